@@ -1,0 +1,102 @@
+# shellcheck shell=bash
+# Sourced by every script: where things are, and which PostgreSQL is meant.
+
+ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd -P)
+cd "$ROOT" || exit
+
+# PostgreSQL refuses to run as root, so root's cache must be readable by another user.
+if ((EUID == 0)); then
+    CACHE=${RATE_LIMIT_CACHE:-/var/cache/rate_limit}
+else
+    CACHE=${RATE_LIMIT_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/rate_limit}
+fi
+umask 022
+
+export PATH=$CACHE/tools/bin:$PATH:${CARGO_HOME:-$HOME/.cargo}/bin
+export CARGO_TARGET_DIR=${CARGO_TARGET_DIR:-$ROOT/target}
+export RATE_LIMIT_CONSOLE=${RATE_LIMIT_CONSOLE:-$CARGO_TARGET_DIR/release/rate-limit-console}
+# Each checkout has a stage of its own, with a folder for each major version.
+RATE_LIMIT_STAGE=$CACHE/stage/$(cksum <<<"$ROOT" | cut -d' ' -f1)
+export RATE_LIMIT_STAGE
+
+die() {
+    echo "error: $*" >&2
+    exit 1
+}
+
+step() {
+    echo "==> $*" >&2
+}
+
+major_of() {
+    "$1" --version | sed -E 's/^PostgreSQL ([0-9]+).*/\1/'
+}
+
+if [[ -n ${PG_CONFIG:-} ]]; then
+    command -v "$PG_CONFIG" >/dev/null || die "PG_CONFIG=$PG_CONFIG is not a program"
+    PG_MAJOR=${PG_MAJOR:-$(major_of "$PG_CONFIG")}
+fi
+export PG_MAJOR=${PG_MAJOR:-15}
+
+# Prints the pg_config of an installation of $PG_MAJOR that has both a server and its headers.
+find_pg_config() {
+    local candidate
+    for candidate in "${PG_CONFIG:-}" "/usr/lib/postgresql/$PG_MAJOR/bin/pg_config" \
+        "$CACHE/postgresql/$PG_MAJOR/bin/pg_config" pg_config; do
+        candidate=$(command -v "$candidate") || continue
+        if [[ $(major_of "$candidate") == "$PG_MAJOR" && -x $("$candidate" --bindir)/initdb &&
+            -f $("$candidate" --includedir-server)/postgres.h ]]; then
+            echo "$candidate"
+            return
+        fi
+    done
+    return 1
+}
+
+# Points pgrx at one pg_config, leaving the user's ~/.pgrx alone.
+use_pg_config() {
+    export PGRX_PG_CONFIG_PATH=$1 PGRX_HOME=$CACHE/pgrx
+    mkdir -p "$PGRX_HOME"
+    # pgrx regenerates its bindings on every build while this file is missing.
+    [[ -e $PGRX_HOME/config.toml ]] || echo '[configs]' >"$PGRX_HOME/config.toml"
+}
+
+# copy_postgresql PG_CONFIG DIR: makes DIR a private installation whose programs are in DIR/bin.
+# PostgreSQL finds its files relative to its programs, so only those need be real copies.
+copy_postgresql() {
+    local pg_config=$1 copy=$2 bindir sharedir origin part source
+    bindir=$("$pg_config" --bindir)
+    sharedir=$("$pg_config" --sharedir)
+    # Changes with the installation, its minor version and its set of extensions.
+    origin=$(stat -c '%n %Y' "$bindir/postgres" "$sharedir/extension")
+    [[ -f $copy/origin && $(<"$copy/origin") == "$origin" ]] && return
+
+    rm -rf "$copy"
+    mkdir -p "$copy$bindir"
+    cp -R "$bindir/." "$copy$bindir"
+    ln -s "$copy$bindir" "$copy/bin"
+    for part in pkglibdir sharedir includedir-server; do
+        source=$("$pg_config" "--$part")
+        mkdir -p "$copy$source"
+        cp -Rs "$source/." "$copy$source"
+    done
+    # A link to an installed rate_limit would let a build write through to the original.
+    find "$copy" -type l -name 'rate_limit*' -delete
+    echo "$origin" >"$copy/origin"
+}
+
+# build_extension PG_CONFIG DIR: a release build, laid out below DIR as it would be below /.
+build_extension() {
+    use_pg_config "$1"
+    cargo pgrx package --pg-config "$1" --out-dir "$2" --no-default-features --features "pg$PG_MAJOR"
+}
+
+# install_tree FROM TO: replaces each file by a rename, as a running server may have it mapped.
+install_tree() {
+    local file
+    while IFS= read -r -d '' file; do
+        mkdir -p "$(dirname "$2/$file")"
+        cp --preserve=mode "$1/$file" "$2/$file.new"
+        mv -f "$2/$file.new" "$2/$file"
+    done < <(find "$1" -type f -printf '%P\0')
+}

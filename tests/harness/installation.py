@@ -1,0 +1,62 @@
+"""Where the staged programs are, and the user, folders and ports that servers get."""
+
+import os
+import pwd
+import random
+import socket
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parents[2]
+MAJOR = int(os.environ["PG_MAJOR"])
+
+_NOBODY = pwd.getpwnam("nobody")
+#: Arguments for `subprocess` that drop root, which PostgreSQL and PgBouncer refuse to run as.
+UNPRIVILEGED: dict[str, Any] = (
+    {"user": _NOBODY.pw_uid, "group": _NOBODY.pw_gid, "extra_groups": []}
+    if os.geteuid() == 0
+    else {}
+)
+
+
+def program_path(major: int, program: str) -> str:
+    path = Path(os.environ["RATE_LIMIT_STAGE"], str(major), "bin", program)
+    if not path.exists():
+        raise FileNotFoundError(f"{path} is missing: run scripts/stage {major}")
+    return str(path.resolve())
+
+
+def clean_environment() -> dict[str, str]:
+    """The environment without libpq's variables, which could point at somebody's real server."""
+    return {name: value for name, value in os.environ.items() if not name.startswith("PG")}
+
+
+def run(command: list[str], **options: Any) -> str:
+    """Returns a program's output, or fails with all that it printed."""
+    options.setdefault("env", clean_environment())
+    done = subprocess.run(command, capture_output=True, text=True, check=False, **options)
+    if done.returncode != 0:
+        raise RuntimeError(f"{command} exited with {done.returncode}:\n{done.stdout}{done.stderr}")
+    return str(done.stdout)
+
+
+def scratch_directory() -> Path:
+    """A new private folder that belongs to the servers' user. The caller removes it."""
+    path = Path(tempfile.mkdtemp(prefix="rate_limit-"))
+    if UNPRIVILEGED:
+        os.chown(path, UNPRIVILEGED["user"], UNPRIVILEGED["group"])
+    return path
+
+
+def free_port() -> int:
+    """A port below the ephemeral range, so that no client takes it while its server restarts."""
+    for port in random.SystemRandom().sample(range(10_000, 32_000), 100):
+        with socket.socket() as probe:
+            try:
+                probe.bind(("127.0.0.1", port))
+            except OSError:
+                continue
+            return port
+    raise RuntimeError("no free port on 127.0.0.1")
