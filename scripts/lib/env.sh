@@ -13,6 +13,7 @@ fi
 umask 022
 
 export PATH=$CACHE/tools/bin:$PATH:${CARGO_HOME:-$HOME/.cargo}/bin
+[[ ! -d $CACHE/clang/lib ]] || export LIBCLANG_PATH=$CACHE/clang/lib CLANG_PATH=$CACHE/clang/bin/clang
 export CARGO_TARGET_DIR=${CARGO_TARGET_DIR:-$ROOT/target}
 export RATE_LIMIT_CONSOLE=${RATE_LIMIT_CONSOLE:-$CARGO_TARGET_DIR/release/rate-limit-console}
 # Each checkout has a stage of its own, with a folder for each major version.
@@ -36,7 +37,8 @@ if [[ -n ${PG_CONFIG:-} ]]; then
     command -v "$PG_CONFIG" >/dev/null || die "PG_CONFIG=$PG_CONFIG is not a program"
     PG_MAJOR=${PG_MAJOR:-$(major_of "$PG_CONFIG")}
 fi
-export PG_MAJOR=${PG_MAJOR:-15}
+export OLDEST_MAJOR=15
+export PG_MAJOR=${PG_MAJOR:-$OLDEST_MAJOR}
 
 # Prints the pg_config of an installation of $PG_MAJOR that has both a server and its headers.
 find_pg_config() {
@@ -51,6 +53,10 @@ find_pg_config() {
         fi
     done
     return 1
+}
+
+require_pg_config() {
+    find_pg_config || die "PostgreSQL $PG_MAJOR is missing: run PG_MAJOR=$PG_MAJOR scripts/setup"
 }
 
 # Points pgrx at one pg_config, leaving the user's ~/.pgrx alone.
