@@ -1,0 +1,32 @@
+//! Everything about rate limiting that needs no PostgreSQL and no clock.
+//!
+//! A [`rule::Rule`] turns a context into a [`Claim`]. [`decide`] judges a call's claims against
+//! their [`counter`]s and charges all or none. What only a database can do comes in through
+//! [`host`], and time is always an argument.
+
+mod amount;
+mod calendar;
+pub mod counter;
+mod decide;
+mod decision;
+mod error;
+pub mod host;
+pub mod http;
+mod identity;
+mod key;
+pub mod memory;
+mod names;
+mod policy;
+mod rate;
+pub mod reads;
+pub mod rule;
+pub mod stored;
+pub mod time;
+
+pub use amount::{Amount, Decimal};
+pub use decide::{Act, Call, Claim, Counters, Part, decide};
+pub use decision::{Decision, Reason, Verdict};
+pub use error::{Error, ErrorKind, Result};
+pub use identity::{Id, Identity};
+pub use policy::{Policy, Shape};
+pub use rate::Rate;

@@ -1,0 +1,161 @@
+//! The level of a token bucket, leaky bucket, GCRA or shaper.
+//!
+//! `drained` is the total that has drained so far, and a mark `m` means that `m - drained` is
+//! used, if that is above zero. Marks are in millionths of a unit times `scale`, which is chosen
+//! so that a whole number drains each microsecond. A shaper's marks are in microseconds times
+//! `scale`: it drains at the pace of the clock, so a new rate moves no slot.
+
+use num_integer::Integer;
+
+use super::hold::{Change, rescale};
+use crate::amount::Amount;
+use crate::rate::{MAX_SCALE, Rate};
+use crate::time::{Instant, Span, instant};
+
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Bucket {
+    drained: i128,
+    /// The mark of all that is final.
+    kept: i128,
+    /// The mark of what is final and what is held.
+    live: i128,
+    /// The sum of open charges, in millionths.
+    held: i128,
+    /// What drains each microsecond.
+    pace: i128,
+    scale: i64,
+    pub shaper: bool,
+}
+
+impl Bucket {
+    pub fn new(shaper: bool) -> Self {
+        Self::restore(shaper, 0, 1, 1)
+    }
+
+    pub fn restore(shaper: bool, level: i128, pace: i128, scale: i64) -> Self {
+        Self { drained: 0, kept: level, live: level, held: 0, pace, scale, shaper }
+    }
+
+    pub fn scale(&self) -> i128 {
+        self.scale.into()
+    }
+
+    pub fn pace(&self) -> i128 {
+        self.pace
+    }
+
+    pub fn live_level(&self) -> i128 {
+        self.live - self.drained
+    }
+
+    pub fn kept_level(&self) -> i128 {
+        (self.kept - self.drained).max(0)
+    }
+
+    /// Lets time pass. Marks are moved back to zero when no hold remembers one.
+    pub fn drain(&mut self, elapsed: Span, held: bool) {
+        self.drained += self.pace.saturating_mul(elapsed.into()).min(self.live_level());
+        if !held {
+            (self.kept, self.live, self.drained) = (self.kept_level(), self.live_level(), 0);
+        }
+    }
+
+    /// Takes on a call's rate. Returns whether what is final now drains differently.
+    pub fn set_rate(&mut self, rate: Rate) -> bool {
+        let (needed, drain) = match self.shaper {
+            true => (rate.millionths, Rate::CLOCK),
+            false => (rate.micros, rate),
+        };
+        let before = (self.pace, self.scale);
+        let old = self.scale();
+        if old == needed && self.pace == if self.shaper { old } else { rate.millionths } {
+            return false;
+        }
+        let scale = match old.lcm(&needed) {
+            _ if self.live == 0 => needed,
+            common if common <= MAX_SCALE => common,
+            // Rounding then errs toward denial, by less than 2^-50 of a millionth.
+            _ => MAX_SCALE / needed * needed,
+        };
+        let empty = self.live == self.drained;
+        self.drained = rescale(self.drained, old, scale, empty);
+        self.kept = rescale(self.kept, old, scale, true);
+        self.live = rescale(self.live, old, scale, true);
+        self.pace = drain.millionths * (scale / drain.micros);
+        self.scale = scale as i64;
+        self.kept_level() > 0 && before != (self.pace, self.scale)
+    }
+
+    /// How far `amount` raises the level.
+    pub fn size(&self, amount: Amount, rate: Rate) -> i128 {
+        match self.shaper {
+            true => (amount.0 * rate.micros).saturating_mul(self.scale() / rate.millionths),
+            false => amount.0 * self.scale(),
+        }
+    }
+
+    /// The amount that a level stands for, rounded up.
+    pub fn amount(&self, level: i128, rate: Rate) -> Amount {
+        Amount(Integer::div_ceil(&level, &self.size(Amount(1), rate)))
+    }
+
+    /// Whether the marks can rise by `size` and stay within range.
+    pub fn has_room(&self, size: i128) -> bool {
+        self.live.saturating_add(size) <= Amount::MAX_USAGE * self.scale()
+    }
+
+    /// When `level` will have drained to `target`, if it is above that.
+    pub fn time_to(&self, now: Instant, level: i128, target: i128) -> Option<Instant> {
+        (level > target)
+            .then(|| instant(i128::from(now) + Integer::div_ceil(&(level - target), &self.pace)))
+    }
+
+    /// The level as the transaction that holds `own` sees it: never below what any outcome of
+    /// the other open transactions would leave.
+    pub fn level(&self, own: &Change) -> i128 {
+        let others = self.held - own.gross;
+        if self.shaper && others > 0 {
+            return self.live_level();
+        }
+        let own = own.apply(self.kept, self.scale()).max(self.drained);
+        own.saturating_add(others.saturating_mul(self.scale())).min(self.live) - self.drained
+    }
+
+    /// Lowers `live` to the bound that `own` proves, unless that relies on an open refund.
+    fn tighten(&mut self, own: &Change) {
+        if !own.refunds {
+            self.live = self.drained + self.level(own);
+        }
+    }
+
+    /// Charges `cost`. A shaper's slot starts no sooner than `delay` from now.
+    pub fn charge(&mut self, own: &Change, cost: Amount, rate: Rate, delay: Span) -> Change {
+        self.tighten(own);
+        let size = self.size(cost, rate);
+        let (add, mark) = if self.shaper {
+            let start = self.level(own).max(i128::from(delay) * self.scale());
+            self.live = self.live.max(self.drained + start + size);
+            (0, self.drained + start + size)
+        } else {
+            self.live += size;
+            (cost.0, self.drained + size)
+        };
+        self.held += cost.0;
+        Change { add, mark, gross: cost.0, scale: self.scale(), refunds: false }
+    }
+
+    pub fn refund(&self, amount: i128) -> Change {
+        Change::refund(amount, self.drained, self.scale())
+    }
+
+    pub fn roll_back(&mut self, dropped_gross: i128, remaining: &Change) {
+        self.held -= dropped_gross;
+        self.tighten(remaining);
+    }
+
+    pub fn commit(&mut self, own: &Change) {
+        self.kept = own.apply(self.kept, self.scale()).min(self.live);
+        self.held -= own.gross;
+        self.tighten(&Change::NONE);
+    }
+}

@@ -1,0 +1,116 @@
+//! What one open transaction has done to one counter.
+
+/// The subtransaction that a step belongs to. One that starts later has a higher number.
+pub type Owner = u32;
+
+/// Charges and refunds, folded into the function `m ↦ max(m + add, mark)` on a counter's mark.
+///
+/// A plain sum will not do: a bucket that has drained since a charge must not get that charge
+/// back a second time when it is rolled back.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Change {
+    /// In millionths.
+    pub add: i128,
+    /// In millionths, times `scale`.
+    pub mark: i128,
+    /// The charges alone: this change's share of what the counter has as held.
+    pub gross: i128,
+    pub scale: i128,
+    pub refunds: bool,
+}
+
+impl Change {
+    pub const NONE: Self = Self { add: 0, mark: 0, gross: 0, scale: 1, refunds: false };
+
+    /// `zero` is the mark of an empty counter.
+    pub fn refund(amount: i128, zero: i128, scale: i128) -> Self {
+        Self { add: -amount, mark: zero, gross: 0, scale, refunds: true }
+    }
+
+    /// Applies this to a mark of the given scale.
+    pub fn apply(&self, mark: i128, scale: i128) -> i128 {
+        let floor = rescale(self.mark, self.scale, scale, true);
+        mark.saturating_add(self.add.saturating_mul(scale)).max(floor)
+    }
+
+    pub fn then(self, next: Self) -> Self {
+        Self {
+            add: self.add.saturating_add(next.add),
+            mark: next.apply(rescale(self.mark, self.scale, next.scale, true), next.scale),
+            gross: self.gross + next.gross,
+            scale: next.scale,
+            refunds: self.refunds || next.refunds,
+        }
+    }
+}
+
+/// `value * to / from`, for a value that is not negative.
+pub(super) fn rescale(value: i128, from: i128, to: i128, round_up: bool) -> i128 {
+    if from == to || value == 0 {
+        return value;
+    }
+    let part = (value % from * to + if round_up { from - 1 } else { 0 }) / from;
+    (value / from).saturating_mul(to).saturating_add(part)
+}
+
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Step<R> {
+    pub owner: Owner,
+    /// The cell that the change is to; none for a bucket.
+    pub cell: Option<R>,
+    pub change: Change,
+}
+
+/// The steps of one transaction on one counter, oldest first.
+#[derive(Debug)]
+pub struct Hold<R> {
+    pub(super) steps: Vec<Step<R>>,
+    /// Some step may be a refund.
+    pub(super) refunds: bool,
+}
+
+impl<R> Default for Hold<R> {
+    fn default() -> Self {
+        Self { steps: Vec::new(), refunds: false }
+    }
+}
+
+impl<R: Copy + PartialEq> Hold<R> {
+    pub fn is_empty(&self) -> bool {
+        self.steps.is_empty()
+    }
+
+    /// Hands a committed subtransaction's steps to its parent. Does not allocate.
+    pub fn adopt(&mut self, child: Owner, parent: Owner) {
+        for step in self.steps.iter_mut().rev().take_while(|step| step.owner >= child) {
+            step.owner = parent;
+        }
+    }
+
+    /// Adds a step, folding what can no longer be rolled back apart and forgetting cells that
+    /// have expired, so that a hold stays small however many calls make it.
+    pub(super) fn push(&mut self, step: Step<R>, exists: impl Fn(R) -> bool) {
+        self.fold();
+        if self.steps.len() == self.steps.capacity() {
+            self.steps.retain(|step| step.cell.is_none_or(&exists));
+            self.steps.reserve_exact(self.steps.len() + 1);
+        }
+        self.refunds |= step.change.refunds;
+        self.steps.push(step);
+        self.fold();
+    }
+
+    fn fold(&mut self) {
+        while let [.., a, b] = &mut self.steps[..]
+            && (a.owner, a.cell) == (b.owner, b.cell)
+        {
+            a.change = a.change.then(b.change);
+            self.steps.pop();
+        }
+    }
+
+    /// The whole hold on a bucket, as one change.
+    pub(super) fn change(&self) -> Change {
+        self.steps.iter().map(|step| step.change).reduce(Change::then).unwrap_or(Change::NONE)
+    }
+}

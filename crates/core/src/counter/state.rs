@@ -1,0 +1,134 @@
+//! What is final of a counter, in the form that a row keeps.
+
+use serde::{Deserialize, Serialize};
+
+use super::bucket::Bucket;
+use super::cells::Cell;
+use super::tally::Tally;
+use super::window::Window;
+use super::{Counter, Level};
+use crate::amount::Amount;
+use crate::error::Result;
+use crate::policy::Shape;
+use crate::rate::{MAX_SCALE, Rate};
+use crate::time::{Instant, NEVER, Span};
+
+/// Stored by position: see [`crate::stored`].
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct State {
+    at: Instant,
+    level: KeptLevel,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+enum KeptLevel {
+    Bucket {
+        level: i128,
+        pace: i128,
+        scale: i64,
+    },
+    /// Each cell's amount, and how long after the one before it expires.
+    Window(Vec<(Span, Amount)>),
+}
+
+impl State {
+    /// From when on there is nothing left of this state; `None` if there is nothing now.
+    pub fn expires_at(&self) -> Option<Instant> {
+        match self.level {
+            KeptLevel::Bucket { level, pace, scale } => {
+                Bucket::restore(false, level, pace, scale).time_to(self.at, level, 0)
+            }
+            KeptLevel::Window(ref cells) if cells.is_empty() => None,
+            KeptLevel::Window(ref cells) => Some(cells.iter().map(|(gap, _)| gap).sum()),
+        }
+    }
+
+    /// The rate at which a bucket other than a shaper drains.
+    pub fn rate(&self) -> Option<Rate> {
+        match self.level {
+            KeptLevel::Bucket { pace, scale, .. } => {
+                Some(Rate { millionths: pace, micros: scale.into() })
+            }
+            KeptLevel::Window(_) => None,
+        }
+    }
+
+    /// Whether a counter of this shape could have been in this state. Rows can be written by hand.
+    pub fn is_sound(&self, shape: Shape) -> bool {
+        (0..=NEVER).contains(&self.at)
+            && match self.level {
+                KeptLevel::Bucket { level, pace, scale } => {
+                    shape.is_bucket()
+                        && pace > 0
+                        && (1..=MAX_SCALE).contains(&scale.into())
+                        && (0..=Amount::MAX_USAGE * i128::from(scale)).contains(&level)
+                }
+                KeptLevel::Window(ref cells) => {
+                    let sum = cells.iter().try_fold((0, 0), |(at, total), &(gap, amount)| {
+                        let in_range = (1..=NEVER - at).contains(&gap)
+                            && (1..=Amount::MAX_USAGE - total).contains(&amount.0);
+                        in_range.then(|| (at + gap, total + amount.0))
+                    });
+                    !shape.is_bucket() && sum.is_some()
+                }
+            }
+    }
+}
+
+impl<R: Copy + PartialEq> Tally<'_, R> {
+    /// What will be final once this tally's hold has committed.
+    pub fn state(&self) -> State {
+        self.state_with(|cell| cell.kept, Bucket::kept_level)
+    }
+
+    /// The same, counting what other transactions hold as well.
+    pub fn live_state(&self) -> State {
+        self.state_with(Cell::total, Bucket::live_level)
+    }
+
+    fn state_with(&self, of_cell: fn(&Cell) -> i128, of_bucket: fn(&Bucket) -> i128) -> State {
+        let level = match self.counter.level {
+            Level::Bucket(mut bucket) => {
+                bucket.commit(&self.hold.change());
+                let (pace, scale) = (bucket.pace(), bucket.scale() as i64);
+                KeptLevel::Bucket { level: of_bucket(&bucket), pace, scale }
+            }
+            Level::Window(window) => {
+                let (_, cells) = window.with_hold(self.cells, self.hold);
+                let mut previous = 0;
+                let charged = cells.into_cells().filter(|cell| of_cell(cell) > 0).map(|cell| {
+                    let gap = cell.expires_at - std::mem::replace(&mut previous, cell.expires_at);
+                    (gap, Amount(of_cell(&cell)))
+                });
+                KeptLevel::Window(charged.collect())
+            }
+        };
+        State { at: self.counter.at, level }
+    }
+
+    /// Puts a counter that nobody holds into a sound `state`, or empties it. If memory is full,
+    /// the counter is left incomplete and has to be restored again.
+    pub fn restore(&mut self, shape: Shape, state: Option<&State>) -> Result<()> {
+        while self.cells.count() > 0 {
+            self.cells.pop();
+        }
+        *self.counter = Counter::new(shape);
+        let Some(state) = state else { return Ok(()) };
+        let level = match state.level {
+            KeptLevel::Bucket { level, pace, scale } => {
+                Level::Bucket(Bucket::restore(shape == Shape::Shaper, level, pace, scale))
+            }
+            KeptLevel::Window(ref cells) => {
+                let (mut expires_at, mut total) = (0, 0);
+                for &(gap, amount) in cells {
+                    expires_at += gap;
+                    total += amount.0;
+                    self.cells.push(Cell { expires_at, kept: amount.0, held: 0 })?;
+                }
+                Level::Window(Window { total })
+            }
+        };
+        *self.counter = Counter { at: state.at, holders: 0, level };
+        Ok(())
+    }
+}

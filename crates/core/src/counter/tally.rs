@@ -1,0 +1,315 @@
+//! The operations on a counter, as one transaction sees it.
+
+use super::bucket::Bucket;
+use super::cells::Cells;
+use super::hold::{Change, Hold, Owner, Step};
+use super::window::Window;
+use super::{Counter, Level};
+use crate::amount::Amount;
+use crate::error::{Error, Result};
+use crate::policy::{Policy, Shape};
+use crate::rate::Rate;
+use crate::time::{Instant, NEVER};
+
+/// What an operation did to the final state, which is all that is ever stored.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Effect {
+    Unchanged,
+    Grew,
+    /// The counter may now expire sooner than a stored copy does.
+    Shrank,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Reading {
+    pub used: Amount,
+    pub remaining: Option<Amount>,
+    pub reset_at: Instant,
+}
+
+/// When a cost fits.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Fit {
+    /// The first instant at which it fits, if it does not now.
+    pub wait_until: Option<Instant>,
+    /// The start of the next free slot, if this is a shaper with a queue.
+    pub slot: Option<Instant>,
+}
+
+pub struct Tally<'a, R> {
+    pub(super) counter: &'a mut Counter,
+    pub(super) cells: &'a mut dyn Cells<R>,
+    pub(super) hold: &'a mut Hold<R>,
+    owner: Owner,
+    pub effect: Effect,
+}
+
+impl<'a, R: Copy + PartialEq> Tally<'a, R> {
+    /// Changes go into `hold`, as steps of `owner`, and are final after [`Self::commit`].
+    pub fn new(
+        counter: &'a mut Counter,
+        cells: &'a mut dyn Cells<R>,
+        hold: &'a mut Hold<R>,
+        owner: Owner,
+    ) -> Self {
+        Self { counter, cells, hold, owner, effect: Effect::Unchanged }
+    }
+
+    pub fn time(&self, now: Instant) -> Instant {
+        self.counter.time(now)
+    }
+
+    /// Brings the counter up to `now` and to the policy's rate. Every change comes after this.
+    pub fn advance(&mut self, policy: &Policy, now: Instant) {
+        let now = self.time(now);
+        let held = self.counter.holders > 0;
+        match &mut self.counter.level {
+            Level::Window(window) => window.prune(self.cells, now, held),
+            Level::Bucket(bucket) => {
+                bucket.drain(now - self.counter.at, held);
+                if bucket.set_rate(rate(policy)) {
+                    self.effect = Effect::Shrank;
+                }
+            }
+        }
+        self.counter.at = now;
+    }
+
+    /// A copy of a bucket as [`Self::advance`] would leave it.
+    fn advanced(&self, mut bucket: Bucket, policy: &Policy, now: Instant) -> Bucket {
+        bucket.drain(now - self.counter.at, true);
+        bucket.set_rate(rate(policy));
+        bucket
+    }
+
+    pub fn read(&self, policy: &Policy, now: Instant) -> Reading {
+        self.judge(policy, now, None).0
+    }
+
+    /// Reads the counter, and finds when `cost` fits, given that it is within the limit.
+    pub(crate) fn judge(
+        &self,
+        policy: &Policy,
+        now: Instant,
+        cost: Option<Amount>,
+    ) -> (Reading, Fit) {
+        let at = self.time(now);
+        let target = policy.limit.zip(cost).map(|(limit, cost)| Amount((limit.0 - cost.0).max(0)));
+        let (used, empty_at, fit) = match self.counter.level {
+            Level::Bucket(bucket) => {
+                let bucket = self.advanced(bucket, policy, at);
+                let level = bucket.level(&self.hold.change());
+                let empty_at = bucket.time_to(at, level, 0);
+                let target = target.map(|target| bucket.size(target, rate(policy)));
+                let wait_until = target.and_then(|target| bucket.time_to(at, level, target));
+                let fit = Fit { wait_until, slot: empty_at.filter(|_| bucket.shaper) };
+                (bucket.amount(level, rate(policy)), empty_at, fit)
+            }
+            Level::Window(window) if self.hold.refunds => {
+                let (window, cells) = window.with_hold(self.cells, self.hold);
+                judge_window(window, &cells, policy.shape, at, target)
+            }
+            Level::Window(window) => judge_window(window, self.cells, policy.shape, at, target),
+        };
+        let remaining = policy.limit.map(|limit| Amount((limit.0 - used.0).max(0)));
+        let remaining = match policy.shape.refills_continuously() {
+            true => remaining.map(Amount::whole_units),
+            false => remaining,
+        };
+        (Reading { used, remaining, reset_at: empty_at.unwrap_or(now) }, fit)
+    }
+
+    /// Does all that can fail of a charge that a window counts until `expires_at`, and returns
+    /// the cell to charge.
+    pub(crate) fn prepare(
+        &mut self,
+        policy: &Policy,
+        cost: Amount,
+        expires_at: Instant,
+    ) -> Result<Option<R>> {
+        self.check_room(policy, cost)?;
+        let held = self.counter.holders > 0;
+        match self.counter.level {
+            Level::Bucket(_) => Ok(None),
+            Level::Window(_) => Window::open(self.cells, policy.shape, expires_at, held).map(Some),
+        }
+    }
+
+    fn check_room(&self, policy: &Policy, cost: Amount) -> Result<()> {
+        let fits = match &self.counter.level {
+            Level::Window(window) => window.total + cost.0 <= Amount::MAX_USAGE,
+            Level::Bucket(bucket) => {
+                let size = bucket.size(cost, rate(policy));
+                let end = || bucket.time_to(self.counter.at, bucket.live_level() + size, 0);
+                bucket.has_room(size) && !(bucket.shaper && end() == Some(NEVER))
+            }
+        };
+        fits.then_some(()).ok_or_else(|| Error::past_limit("the counter cannot take on more debt"))
+    }
+
+    /// Charges a prepared cost. A shaper's slot starts no sooner than `start`. Returns until
+    /// when the charge counts, which is what [`Self::amend`] needs.
+    pub(crate) fn charge(
+        &mut self,
+        policy: &Policy,
+        cost: Amount,
+        cell: Option<R>,
+        start: Option<Instant>,
+    ) -> Instant {
+        let at = self.counter.at;
+        let (change, until) = match &mut self.counter.level {
+            Level::Bucket(bucket) => {
+                let delay = start.map_or(0, |start| (start - at).max(0));
+                let change = bucket.charge(&self.hold.change(), cost, rate(policy), delay);
+                (change, bucket.time_to(at, bucket.live_level(), 0))
+            }
+            Level::Window(window) => {
+                cell.inspect(|&cell| window.update(self.cells, cell, |cell| cell.held += cost.0));
+                let change = Change { add: cost.0, mark: cost.0, gross: cost.0, ..Change::NONE };
+                (change, cell.and_then(|cell| self.cells.get(cell)).map(|cell| cell.expires_at))
+            }
+        };
+        self.record(cell, change);
+        until.unwrap_or(at)
+    }
+
+    /// Makes a [`Shape::Block`] counter block until `until`, or longer if it already does.
+    pub fn block(&mut self, until: Instant) -> Result<()> {
+        let cell = self.prepare(&Policy::BLOCK, Amount(1), until.min(NEVER))?;
+        self.charge(&Policy::BLOCK, Amount(1), cell, None);
+        Ok(())
+    }
+
+    /// When the block on a [`Shape::Block`] counter ends, if there is one.
+    pub fn blocked_until(&self, now: Instant) -> Option<Instant> {
+        let reading = self.read(&Policy::BLOCK, now);
+        (reading.used > Amount::ZERO).then_some(reading.reset_at)
+    }
+
+    /// Gives back `amount`, newest charges first. A shaper's slots are never refunded.
+    pub fn refund(&mut self, amount: Amount) {
+        if !matches!(self.counter.level, Level::Bucket(Bucket { shaper: true, .. })) {
+            self.give_back(amount.0, |_| true);
+        }
+    }
+
+    pub fn reset(&mut self) {
+        self.give_back(i128::MAX, |_| true);
+    }
+
+    /// Takes from the cells whose expiry is `wanted`, and never what other transactions hold.
+    fn give_back(&mut self, mut amount: i128, wanted: impl Fn(Instant) -> bool) {
+        match self.counter.level {
+            _ if amount == 0 => {}
+            Level::Bucket(bucket) if bucket.live_level() == 0 => {}
+            Level::Bucket(bucket) => self.record(None, bucket.refund(amount)),
+            Level::Window(window) => {
+                let (_, own) = window.with_hold(self.cells, self.hold);
+                let cells: Vec<R> = self.cells.iter().map(|(cell, _)| cell).collect();
+                for (cell, own) in cells.into_iter().zip(own.into_cells()).rev() {
+                    let taken = amount.min(own.kept);
+                    if taken > 0 && wanted(own.expires_at) {
+                        self.record(Some(cell), Change::refund(taken, 0, 1));
+                        amount -= taken;
+                    }
+                }
+            }
+        }
+    }
+
+    /// Does all that can fail of an [`Self::amend`] with the same arguments.
+    pub fn prepare_amendment(&mut self, policy: &Policy, until: Instant, by: Amount) -> Result<()> {
+        match self.counter.level {
+            _ if by <= Amount::ZERO => Ok(()),
+            Level::Window(_) if until <= self.counter.at => Ok(()),
+            _ => self.prepare(policy, by, until).map(|_| ()),
+        }
+    }
+
+    /// Corrects, up or down, an earlier charge that counts until `until`. What has expired or
+    /// drained is not given back, since others have had the use of it.
+    pub fn amend(&mut self, policy: &Policy, until: Instant, by: Amount) {
+        let left = until - self.counter.at;
+        match self.counter.level {
+            Level::Bucket(_) if by > Amount::ZERO => _ = self.charge(policy, by, None, None),
+            _ if left <= 0 => {}
+            Level::Bucket(_) => self.refund(Amount(-by.0).min(rate(policy).amount_in(left))),
+            Level::Window(_) if by > Amount::ZERO => {
+                let cell = self.cells.iter().find(|(_, cell)| cell.expires_at >= until);
+                self.charge(policy, by, cell.map(|(cell, _)| cell), None);
+            }
+            Level::Window(_) => {
+                let merged = |at| at > until && policy.shape.are_neighbours(at, until);
+                let cell = self.cells.iter().find(|(_, cell)| cell.expires_at >= until);
+                let expiry = cell.map(|(_, cell)| cell.expires_at);
+                self.give_back(-by.0, |at| Some(at) == expiry && (at == until || merged(at)));
+            }
+        }
+    }
+
+    fn record(&mut self, cell: Option<R>, change: Change) {
+        self.counter.holders += u32::from(self.hold.is_empty());
+        let step = Step { owner: self.owner, cell, change };
+        self.hold.push(step, |cell| self.cells.get(cell).is_some());
+    }
+
+    /// Makes the hold final, and empties it. Neither allocates nor fails.
+    pub fn commit(&mut self) {
+        if self.hold.is_empty() {
+            return;
+        }
+        match &mut self.counter.level {
+            Level::Bucket(bucket) => bucket.commit(&self.hold.change()),
+            Level::Window(window) => {
+                for step in &self.hold.steps {
+                    step.cell.inspect(|&cell| window.commit(self.cells, cell, step));
+                }
+            }
+        }
+        self.effect =
+            self.effect.max(if self.hold.refunds { Effect::Shrank } else { Effect::Grew });
+        self.hold.steps.clear();
+        self.release();
+    }
+
+    /// Drops the steps of `owner` and of all that started after it. Neither allocates nor fails.
+    pub fn roll_back(&mut self, owner: Owner) {
+        if self.hold.is_empty() {
+            return;
+        }
+        let mut gross = 0;
+        while let Some(step) = self.hold.steps.pop_if(|step| step.owner >= owner) {
+            gross += step.change.gross;
+            if let (Level::Window(window), Some(cell)) = (&mut self.counter.level, step.cell) {
+                window.update(self.cells, cell, |cell| cell.held -= step.change.gross);
+            }
+        }
+        if let Level::Bucket(bucket) = &mut self.counter.level {
+            bucket.roll_back(gross, &self.hold.change());
+        }
+        if self.hold.is_empty() {
+            self.release();
+        }
+    }
+
+    fn release(&mut self) {
+        self.hold.refunds = false;
+        self.counter.holders = self.counter.holders.saturating_sub(1);
+    }
+}
+
+fn rate(policy: &Policy) -> Rate {
+    policy.rate.unwrap_or(Rate::CLOCK)
+}
+
+fn judge_window<R: Copy>(
+    window: Window,
+    cells: &dyn Cells<R>,
+    shape: Shape,
+    now: Instant,
+    target: Option<Amount>,
+) -> (Amount, Option<Instant>, Fit) {
+    let wait_until = target.and_then(|target| window.time_to(cells, shape, now, target.0));
+    let empty_at = window.empty_at(cells).filter(|&at| at > now);
+    (Amount(window.used(cells, shape, now)), empty_at, Fit { wait_until, slot: None })
+}

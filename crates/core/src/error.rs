@@ -1,0 +1,104 @@
+//! The one error type, and the SQLSTATE of each kind.
+
+use std::fmt::Display;
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum ErrorKind {
+    Denied,
+    /// A denial in the form that PostgREST turns into a response with headers.
+    DeniedRequest,
+    Invalid,
+    Null,
+    NotFound,
+    NotPermitted,
+    Full,
+    PastLimit,
+    ReadOnly,
+    Unsupported,
+    StillIncluded,
+    InUse,
+    BadTrigger,
+    Corrupt,
+}
+
+impl ErrorKind {
+    pub fn sqlstate(self) -> &'static [u8; 5] {
+        match self {
+            Self::Denied => b"PT429",
+            Self::DeniedRequest => b"PGRST",
+            Self::Invalid => b"22023",
+            Self::Null => b"22004",
+            Self::NotFound => b"42704",
+            Self::NotPermitted => b"42501",
+            Self::Full => b"53200",
+            Self::PastLimit => b"54000",
+            Self::ReadOnly => b"25006",
+            Self::Unsupported => b"0A000",
+            Self::StillIncluded => b"2BP01",
+            Self::InUse => b"55006",
+            Self::BadTrigger => b"39P01",
+            Self::Corrupt => b"XX001",
+        }
+    }
+
+    pub fn error(self, message: impl Into<String>) -> Error {
+        Error { kind: self, message: message.into(), detail: None, hint: None }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("{message}")]
+pub struct Error {
+    pub kind: ErrorKind,
+    pub message: String,
+    pub detail: Option<String>,
+    pub hint: Option<&'static str>,
+}
+
+impl Error {
+    pub fn invalid(message: impl Into<String>) -> Self {
+        ErrorKind::Invalid.error(message)
+    }
+
+    pub fn past_limit(message: impl Into<String>) -> Self {
+        ErrorKind::PastLimit.error(message)
+    }
+
+    pub fn full() -> Self {
+        ErrorKind::Full
+            .error(
+                "shared memory is full of counters that cannot be dropped (rate_limit.max_memory)",
+            )
+            .hint("Raise rate_limit.max_memory, or give the server more dynamic shared memory.")
+    }
+
+    /// Says where the error arose, outermost place last.
+    pub fn within(mut self, place: impl Display) -> Self {
+        self.message = format!("{place}: {}", self.message);
+        self
+    }
+
+    pub fn in_rule(self, name: &str) -> Self {
+        self.within(format_args!("rule \"{name}\""))
+    }
+
+    pub fn detail(mut self, detail: String) -> Self {
+        self.detail = Some(detail);
+        self
+    }
+
+    pub fn hint(mut self, hint: &'static str) -> Self {
+        self.hint = Some(hint);
+        self
+    }
+}
+
+/// A user's text, quoted and cut to a length that suits a message.
+pub(crate) fn quoted(text: &str) -> String {
+    match text.char_indices().nth(80) {
+        Some((end, _)) => format!("\"{}...\"", &text[..end]),
+        None => format!("\"{text}\""),
+    }
+}

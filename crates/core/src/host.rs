@@ -1,0 +1,59 @@
+//! What rules need from the database that runs them.
+
+use std::borrow::Cow;
+
+use crate::time::{Instant, Interval};
+
+/// What a path found in a context, or what a rule document gave in its place.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Found<'a> {
+    Nothing,
+    Several,
+    Null,
+    Bool(bool),
+    /// In decimal notation.
+    Number(Cow<'a, str>),
+    Text(Cow<'a, str>),
+    ObjectOrArray,
+}
+
+impl Found<'_> {
+    pub(crate) fn describe(&self) -> &'static str {
+        match self {
+            Self::Nothing => "nothing",
+            Self::Several => "several values",
+            Self::Null => "null",
+            Self::Bool(_) => "a boolean",
+            Self::Number(_) => "a number",
+            Self::Text(_) => "text",
+            Self::ObjectOrArray => "an object or array",
+        }
+    }
+}
+
+/// SQL/JSON paths, intervals and the calendar. An `Err` is the host's own message.
+///
+/// A wall-clock time is written as the instant at which a clock in UTC would show it.
+pub trait Host: 'static {
+    type Path;
+    type Zone: Copy;
+
+    /// Returns the path and its canonical text, in which every member's name is quoted.
+    fn path(text: &str) -> Result<(Self::Path, String), String>;
+    fn interval(text: &str) -> Result<Interval, String>;
+    /// Reads an ISO 8601 time: as an instant if it has an offset, else as a wall-clock time.
+    fn timestamp(text: &str, has_offset: bool) -> Result<Instant, String>;
+    fn zone(name: &str) -> Option<Self::Zone>;
+    fn wall_clock(zone: Self::Zone, instant: Instant) -> Instant;
+    fn instant(zone: Self::Zone, wall_clock: Instant) -> Instant;
+    /// The same day of another month, or that month's last.
+    fn add_months(wall_clock: Instant, months: i32) -> Instant;
+}
+
+/// The JSON object that describes one call.
+pub trait Context<H: Host> {
+    fn member(&self, names: &[String]) -> Found<'_>;
+    /// `None` if the predicate is unknown.
+    fn matches(&self, predicate: &H::Path) -> Result<Option<bool>, String>;
+    fn query(&self, path: &H::Path) -> Result<Found<'_>, String>;
+}

@@ -1,0 +1,182 @@
+//! Key templates, such as `acc:{user.id}` and `{email|lower|hash}`.
+
+use std::borrow::Cow;
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+
+use sha2::{Digest, Sha256};
+
+use crate::error::{Error, Result, quoted};
+use crate::host::{Context, Found, Host};
+use crate::names::choose;
+
+const MAX_KEY_BYTES: usize = 64 * 1024;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Filter {
+    Ip,
+    Lower,
+    Hash,
+}
+
+#[derive(Debug)]
+struct Placeholder {
+    path: Vec<String>,
+    filters: Vec<Filter>,
+    /// The template's text from here to the next placeholder.
+    suffix: String,
+}
+
+#[derive(Debug)]
+pub(crate) struct Template {
+    prefix: String,
+    placeholders: Vec<Placeholder>,
+}
+
+impl Template {
+    pub(crate) fn parse(text: &str) -> Result<Self> {
+        let bad = |why: &str| Error::invalid(format!("{} {why}", quoted(text)));
+        let text = text.trim();
+        if text.starts_with("$.") {
+            return Err(bad("is a path, but a key is a template such as \"{user.id}\""));
+        }
+        let mut pieces = text.split('{');
+        let prefix = pieces.next().unwrap_or_default().to_owned();
+        let mut placeholders = Vec::new();
+        for piece in pieces {
+            let (inside, suffix) =
+                piece.split_once('}').ok_or_else(|| bad("has an unmatched {"))?;
+            placeholders.push(Placeholder::parse(inside, suffix)?);
+        }
+        if prefix.contains('}') || placeholders.iter().any(|p| p.suffix.contains('}')) {
+            return Err(bad("has an unmatched }"));
+        }
+        check_length(prefix.len())?;
+        Ok(Self { prefix, placeholders })
+    }
+
+    pub(crate) fn paths(&self) -> impl Iterator<Item = &[String]> {
+        self.placeholders.iter().map(|placeholder| placeholder.path.as_slice())
+    }
+
+    /// Different values never make one key: in every value but the last, the character that
+    /// follows it in the template is escaped, so each value's end can be told.
+    pub(crate) fn render<H: Host>(&self, context: &impl Context<H>) -> Result<String> {
+        let mut key = String::with_capacity(self.prefix.len() + 32);
+        key.push_str(&self.prefix);
+        for (index, placeholder) in self.placeholders.iter().enumerate() {
+            let value = placeholder.value(context.member(&placeholder.path)).map_err(|error| {
+                error.within(format_args!("{{{}}}", placeholder.path.join(".")))
+            })?;
+            check_length(key.len() + value.len())?;
+            if index + 1 == self.placeholders.len() {
+                key.push_str(&value);
+            } else {
+                let end = placeholder.suffix.chars().next().unwrap_or('|');
+                let escape = if end == '\\' { '%' } else { '\\' };
+                for c in value.chars() {
+                    key.extend((c == end || c == escape).then_some(escape));
+                    key.push(c);
+                }
+                key.extend(placeholder.suffix.is_empty().then_some(end));
+            }
+            key.push_str(&placeholder.suffix);
+        }
+        check_length(key.len())?;
+        Ok(key)
+    }
+}
+
+fn check_length(bytes: usize) -> Result<()> {
+    match bytes {
+        ..=MAX_KEY_BYTES => Ok(()),
+        _ => Err(Error::past_limit("a key may be at most 64 kB")),
+    }
+}
+
+impl Placeholder {
+    fn parse(inside: &str, suffix: &str) -> Result<Self> {
+        let mut parts = inside.split('|').map(str::trim);
+        let path = parts.next().unwrap_or_default();
+        let names = path.strip_prefix("$.").unwrap_or(path).split('.');
+        let path: Vec<_> = names.map(|name| name.trim().to_owned()).collect();
+        if path.iter().any(String::is_empty) {
+            return Err(Error::invalid(format!("{{{inside}}} is not a dotted path")));
+        }
+        let known = [("ip", Filter::Ip), ("lower", Filter::Lower), ("hash", Filter::Hash)];
+        let filters = parts.map(|name| choose("filter", name, &known)).collect::<Result<_>>()?;
+        Ok(Self { path, filters, suffix: suffix.to_owned() })
+    }
+
+    fn value<'a>(&self, found: Found<'a>) -> Result<Cow<'a, str>> {
+        let unusable = |what: &str| {
+            Error::invalid(format!("the context has {what} there"))
+                .hint("Give the rule a \"when\" if it is optional.")
+        };
+        let mut value = match found {
+            Found::Text(text) => text,
+            Found::Number(number) if number.contains('.') => {
+                number.trim_end_matches('0').trim_end_matches('.').to_owned().into()
+            }
+            Found::Number(number) => number,
+            Found::Bool(flag) => flag.to_string().into(),
+            other => return Err(unusable(other.describe())),
+        };
+        for filter in &self.filters {
+            value = match filter {
+                _ if value.is_empty() => break,
+                Filter::Lower => value.trim().to_lowercase(),
+                Filter::Hash => hex::encode(Sha256::digest(value.as_bytes())),
+                Filter::Ip => network(&value).ok_or_else(|| self.not_an_address(&value))?,
+            }
+            .into();
+        }
+        if value.is_empty() { Err(unusable("empty text")) } else { Ok(value) }
+    }
+
+    fn not_an_address(&self, value: &str) -> Error {
+        let secret = self.filters.contains(&Filter::Hash);
+        let shown = if secret { "the value".to_owned() } else { quoted(value) };
+        Error::invalid(format!("{shown} is not an IP address"))
+    }
+}
+
+/// An IPv4 address, or an IPv6 address's /64, since one customer has a whole /64.
+fn network(text: &str) -> Option<String> {
+    let text = text.trim();
+    // A host's mask is what casting an inet to text adds.
+    let host_mask = if text.contains(':') { "/128" } else { "/32" };
+    let text = text.strip_suffix(host_mask).unwrap_or(text);
+    let bare = text.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(text);
+    let address = bare.parse().or_else(|_| text.parse().map(|socket: SocketAddr| socket.ip()));
+    Some(match address.ok()?.to_canonical() {
+        IpAddr::V4(address) => address.to_string(),
+        IpAddr::V6(address) => format!("{}/64", Ipv6Addr::from_bits(address.to_bits() >> 64 << 64)),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn addresses_become_networks() {
+        for text in ["192.0.2.1", " ::ffff:192.0.2.1", "192.0.2.1:5000", "192.0.2.1/32"] {
+            assert_eq!(network(text).as_deref(), Some("192.0.2.1"), "{text}");
+        }
+        for text in ["2001:DB8::1", "[2001:db8::2]", "[2001:db8::3]:443", "2001:db8::4/128"] {
+            assert_eq!(network(text).as_deref(), Some("2001:db8::/64"), "{text}");
+        }
+        for text in
+            ["localhost", "192.0.2", "192.0.2.0/24", "192.0.2.1, 192.0.2.2", "2001:db8::/32"]
+        {
+            assert_eq!(network(text), None, "{text}");
+        }
+    }
+
+    #[test]
+    fn refuses_malformed_templates() {
+        for text in ["{", "a}", "{}", "{a..b}", "{{a}}", "{a|upper}", "{a}}", "$.user.id"] {
+            assert!(Template::parse(text).is_err(), "{text}");
+        }
+    }
+}

@@ -1,0 +1,58 @@
+//! Rates, kept as ratios.
+
+use num_integer::Integer;
+use serde::{Deserialize, Serialize};
+
+use crate::amount::{Amount, Decimal};
+use crate::error::{Error, Result};
+use crate::time::Span;
+
+/// The largest denominator that a bucket computes with. It is above the longest span, so every
+/// rate with up to six decimals is exact.
+pub(crate) const MAX_SCALE: i128 = 1 << 52;
+
+/// `millionths` of a unit in each `micros` microseconds, in lowest terms. Both are positive.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Rate {
+    pub(crate) millionths: i128,
+    pub(crate) micros: i128,
+}
+
+impl Rate {
+    /// The pace of the clock itself.
+    pub(crate) const CLOCK: Self = Self { millionths: 1, micros: 1 };
+
+    /// Keeps as many decimals of `units` as fit, and rounds down the rest.
+    pub fn new(units: Decimal, per: Span) -> Result<Self> {
+        let keeping = |decimals: u32| {
+            let millionths = units.scaled() / 10i128.pow(Decimal::EXTRA_DECIMALS - decimals);
+            let micros = i128::from(per) * 10i128.pow(decimals);
+            let divisor = millionths.gcd(&micros);
+            Self { millionths: millionths / divisor, micros: micros / divisor }
+        };
+        let rate = (1..=Decimal::EXTRA_DECIMALS)
+            .rev()
+            .map(keeping)
+            .find(|rate| rate.millionths.max(rate.micros) <= MAX_SCALE)
+            .unwrap_or_else(|| keeping(0));
+        match rate.millionths {
+            0 => Err(Error::invalid("a rate must be positive")),
+            _ => Ok(rate),
+        }
+    }
+
+    /// How long `amount` takes, rounded up to the microsecond.
+    pub fn time_for(self, amount: Amount) -> i128 {
+        Integer::div_ceil(&amount.0.saturating_mul(self.micros), &self.millionths)
+    }
+
+    /// How much passes in `span`, rounded down.
+    pub fn amount_in(self, span: Span) -> Amount {
+        Amount(self.millionths.saturating_mul(span.into()) / self.micros)
+    }
+
+    /// The rate as a number of units and the number of seconds that they take.
+    pub fn units_per_seconds(self) -> (Amount, Amount) {
+        (Amount(self.millionths * Amount::ONE.0), Amount(self.micros * Amount::ONE.0))
+    }
+}

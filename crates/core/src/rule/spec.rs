@@ -1,0 +1,236 @@
+//! One case of a rule's policy: an algorithm whose parameters may come from the context.
+
+use serde_json::Value;
+
+use super::param::{Param, Reader};
+use super::value;
+use crate::amount::{Amount, Decimal};
+use crate::calendar::{Anchor, Period};
+use crate::error::{Error, Result};
+use crate::host::{Context, Found, Host};
+use crate::names::{self, Fields, choose, missing, text};
+use crate::policy::{Policy, Shape};
+use crate::rate::{MAX_SCALE, Rate};
+use crate::reads::Reads;
+use crate::time::{Instant, SECOND, Span};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Algorithm {
+    FixedWindow,
+    SlidingLog,
+    SlidingCounter,
+    TokenBucket,
+    LeakyBucket,
+    Shaper,
+    Gcra,
+    Quota,
+    Unlimited,
+}
+
+type Names = &'static [&'static str];
+
+/// Each algorithm's name, its required parameters and its optional ones.
+const ALGORITHMS: [(&str, (Algorithm, Names, Names)); 10] = [
+    ("fixed_window", (Algorithm::FixedWindow, &["limit", "window"], &[])),
+    ("sliding_window", (Algorithm::SlidingLog, &["limit", "window"], &[])),
+    ("sliding_log", (Algorithm::SlidingLog, &["limit", "window"], &[])),
+    ("sliding_window_counter", (Algorithm::SlidingCounter, &["limit", "window"], &["slices"])),
+    ("token_bucket", (Algorithm::TokenBucket, &["capacity"], &["refill_rate", "per"])),
+    ("leaky_bucket", (Algorithm::LeakyBucket, &["capacity", "leak_rate"], &["per"])),
+    ("shaping_leaky_bucket", (Algorithm::Shaper, &["leak_rate"], &["per", "capacity"])),
+    ("gcra", (Algorithm::Gcra, &["burst", "interval"], &[])),
+    ("quota", (Algorithm::Quota, &["limit"], &["period", "time_zone", "anchor"])),
+    ("unlimited", (Algorithm::Unlimited, &[], &[])),
+];
+
+pub(super) struct Spec<H: Host> {
+    algorithm: Algorithm,
+    /// The limit, capacity or burst.
+    limit: Option<Param<H, Amount>>,
+    /// The window, or the time that the rate is for.
+    span: Option<Param<H, Span>>,
+    rate: Option<Param<H, Decimal>>,
+    slices: Option<Param<H, u32>>,
+    period: Option<Param<H, Period>>,
+    zone: Option<Param<H, H::Zone>>,
+    anchor: Option<Param<H, Anchor>>,
+    /// The result, if it is the same for every context.
+    fixed: Option<Built<H>>,
+}
+
+pub(super) type Built<H> = (Policy, Option<Calendar<H>>);
+
+/// A calendar quota's cycle.
+pub struct Calendar<H: Host> {
+    period: Period,
+    pub zone: H::Zone,
+    anchor: Option<Anchor>,
+}
+
+impl<H: Host> Clone for Calendar<H> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<H: Host> Copy for Calendar<H> {}
+
+impl<H: Host> Calendar<H> {
+    /// The start and end of the period that holds `now`.
+    pub fn period_at(&self, now: Instant) -> (Instant, Instant) {
+        self.period.around::<H>(now, self.zone, self.anchor)
+    }
+}
+
+/// Reads the parameter that goes by one of `names`. No algorithm knows more than one of them.
+fn param<H: Host, T: Copy>(
+    (fields, reads): &mut (&Fields<'_>, &mut Reads),
+    names: Names,
+    read: Reader<T>,
+) -> Result<Option<Param<H, T>>> {
+    let mut given = names.iter().filter_map(|&name| {
+        fields.optional(name, |value| Param::parse(name, value, read, reads)).transpose()
+    });
+    given.next().transpose()
+}
+
+/// A parameter's value. Without a context, only a fixed one has a value.
+fn get<H: Host, T: Copy>(
+    param: &Option<Param<H, T>>,
+    context: Option<&impl Context<H>>,
+) -> Result<Option<T>> {
+    let value = param.as_ref().map(|param| match context {
+        Some(context) => param.get(context),
+        None => param.fixed().ok_or_else(|| Error::invalid("depends on the context")),
+    });
+    value.transpose()
+}
+
+impl<H: Host> Spec<H> {
+    pub fn parse(case: &Value, reads: &mut Reads) -> Result<Self> {
+        let object = case.as_object().ok_or_else(|| Error::invalid("must be a JSON object"))?;
+        let name = names::find(object, "algorithm").ok_or_else(|| missing("algorithm"))?;
+        let name = text(name).map_err(|error| error.within("algorithm"))?;
+        let (algorithm, required, optional) = choose("algorithm", name, &ALGORITHMS)?;
+        let fields = Fields::new(case, &[&["algorithm", "when"], required, optional].concat())?;
+        for name in required {
+            fields.required(name, |_| Ok(()))?;
+        }
+        let paths = fields.iter().filter(|(name, _)| *name != "when");
+        let is_fixed =
+            !paths.filter_map(|(_, value)| value.as_str()).any(|text| text.contains('$'));
+        let source = &mut (&fields, reads);
+        let mut spec = Self {
+            algorithm,
+            limit: param(source, &["limit", "capacity", "burst"], value::limit)?,
+            span: param(source, &["window", "per", "interval"], value::duration::<H>)?,
+            rate: param(source, &["refill_rate", "leak_rate"], value::rate)?,
+            slices: param(source, &["slices"], value::slices)?,
+            period: param(source, &["period"], value::period::<H>)?,
+            zone: param(source, &["time_zone"], value::zone::<H>)?,
+            anchor: param(source, &["anchor"], value::anchor::<H>)?,
+            fixed: None,
+        };
+        if algorithm == Algorithm::TokenBucket && spec.rate.is_none() && spec.span.is_none() {
+            return Err(Error::invalid("field \"refill_rate\" or \"per\" is required"));
+        }
+        if spec.period.is_none() && (spec.zone.is_some() || spec.anchor.is_some()) {
+            return Err(Error::invalid("\"time_zone\" and \"anchor\" need a \"period\""));
+        }
+        spec.fixed = is_fixed.then(|| spec.build(NO_CONTEXT)).transpose()?;
+        Ok(spec)
+    }
+
+    pub fn shape(&self, context: Option<&impl Context<H>>) -> Result<Shape> {
+        let window = || get(&self.span, context)?.ok_or_else(|| missing("window"));
+        Ok(match self.algorithm {
+            Algorithm::FixedWindow => Shape::FixedWindow { window: window()? },
+            Algorithm::SlidingLog => Shape::SlidingLog { window: window()? },
+            Algorithm::SlidingCounter => {
+                let (window, slices) = (window()?, get(&self.slices, context)?.unwrap_or(1));
+                if window < slices.into() {
+                    return Err(Error::invalid("slices: a slice is at least a microsecond long"));
+                }
+                Shape::SlidingCounter { window, slices }
+            }
+            Algorithm::Quota => Shape::Quota { period: get(&self.period, context)? },
+            Algorithm::TokenBucket => Shape::TokenBucket,
+            Algorithm::LeakyBucket => Shape::LeakyBucket,
+            Algorithm::Shaper => Shape::Shaper,
+            Algorithm::Gcra => Shape::Gcra,
+            Algorithm::Unlimited => Shape::Unlimited,
+        })
+    }
+
+    pub fn build(&self, context: Option<&impl Context<H>>) -> Result<Built<H>> {
+        if let Some(built) = self.fixed {
+            return Ok(built);
+        }
+        let shape = self.shape(context)?;
+        let limit = get(&self.limit, context)?;
+        let rate = shape.is_bucket().then(|| self.build_rate(limit, context)).transpose()?;
+        let calendar = match shape {
+            Shape::Quota { period: Some(period) } => {
+                let utc = || value::zone::<H>(Found::Text("GMT".into()));
+                let zone = get(&self.zone, context)?.map_or_else(utc, Ok)?;
+                Some(Calendar { period, zone, anchor: get(&self.anchor, context)? })
+            }
+            _ => None,
+        };
+        Ok((Policy::new(shape, limit, rate), calendar))
+    }
+
+    fn build_rate(&self, limit: Option<Amount>, context: Option<&impl Context<H>>) -> Result<Rate> {
+        let units = get(&self.rate, context)?.unwrap_or(match (self.algorithm, limit) {
+            (Algorithm::TokenBucket, Some(capacity)) => capacity.max(Amount(1)).into(),
+            _ => Amount::ONE.into(),
+        });
+        let field =
+            if self.algorithm == Algorithm::TokenBucket { "refill_rate" } else { "leak_rate" };
+        match Rate::new(units, get(&self.span, context)?.unwrap_or(SECOND)) {
+            Ok(rate) if self.algorithm == Algorithm::Shaper && rate.millionths > MAX_SCALE => {
+                Err(Error::past_limit("the rate has too many digits").within(field))
+            }
+            rate => rate.map_err(|error| error.within(field)),
+        }
+    }
+
+    pub fn fixed_limit(&self, shape: Shape) -> Option<Amount> {
+        self.limit.as_ref()?.fixed().filter(|_| self.shape(NO_CONTEXT) == Ok(shape))
+    }
+
+    /// For how long a charge can matter, in microseconds, if that has a bound.
+    pub fn memory(&self) -> Option<i128> {
+        let span = || get(&self.span, NO_CONTEXT).ok().flatten().map(i128::from);
+        match self.algorithm {
+            Algorithm::Unlimited => Some(0),
+            Algorithm::Quota => None,
+            Algorithm::FixedWindow | Algorithm::SlidingLog => span(),
+            Algorithm::TokenBucket if self.rate.is_none() => span(),
+            Algorithm::SlidingCounter => {
+                let slices = get(&self.slices, NO_CONTEXT).ok().flatten().unwrap_or(1);
+                span().map(|window| window + window / i128::from(slices))
+            }
+            _ => self.fixed?.0.window(),
+        }
+    }
+}
+
+/// The type of a context that is not there.
+enum NoContext {}
+
+const NO_CONTEXT: Option<&NoContext> = None;
+
+impl<H: Host> Context<H> for NoContext {
+    fn member(&self, _: &[String]) -> Found<'_> {
+        match *self {}
+    }
+
+    fn matches(&self, _: &H::Path) -> std::result::Result<Option<bool>, String> {
+        match *self {}
+    }
+
+    fn query(&self, _: &H::Path) -> std::result::Result<Found<'_>, String> {
+        match *self {}
+    }
+}

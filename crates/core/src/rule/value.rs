@@ -1,0 +1,123 @@
+//! Readers for the values that parameters take, alike from a rule document and from a context.
+
+use std::borrow::Cow;
+
+use crate::amount::{Amount, Decimal, Notation};
+use crate::calendar::{Anchor, Period};
+use crate::error::{Error, Result, quoted};
+use crate::host::{Found, Host};
+use crate::names::choose;
+use crate::time::{self, Instant, Interval, NEVER, Span};
+
+const MAX_SLICES: i64 = 1000;
+
+fn scalar<'a>(found: Found<'a>, wanted: &str) -> Result<Cow<'a, str>> {
+    match found {
+        Found::Number(text) | Found::Text(text) => Ok(text),
+        other => Err(Error::invalid(format!("expected {wanted}, found {}", other.describe()))),
+    }
+}
+
+fn decimal(found: Found<'_>) -> Result<Decimal> {
+    scalar(found, "a number")?.parse()
+}
+
+pub fn limit(found: Found<'_>) -> Result<Amount> {
+    decimal(found).map(Decimal::floor)
+}
+
+pub fn cost(found: Found<'_>) -> Result<Amount> {
+    decimal(found).map(Decimal::ceil)
+}
+
+pub fn rate(found: Found<'_>) -> Result<Decimal> {
+    let units = decimal(found)?;
+    (units.scaled() > 0).then_some(units).ok_or_else(|| Error::invalid("a rate must be positive"))
+}
+
+pub fn slices(found: Found<'_>) -> Result<u32> {
+    match cost(found)? {
+        slices if slices.0 > Amount::ONE.0 * i128::from(MAX_SLICES) => {
+            Err(Error::past_limit("a window may have at most 1,000 slices"))
+        }
+        slices => match slices.as_integer() {
+            Some(count @ 1..) => Ok(count as u32),
+            _ => Err(Error::invalid(format!("{slices} is not a whole number from 1 up"))),
+        },
+    }
+}
+
+/// A number of seconds, or interval text.
+fn interval<H: Host>(text: &str) -> Result<Interval> {
+    if Notation::of(text).is_some() {
+        let micros = time::span(text.parse::<Decimal>()?.ceil().0)?;
+        return Ok(Interval { micros, ..Interval::default() });
+    }
+    H::interval(text.trim())
+        .map_err(|why| Error::invalid(format!("{} is not a duration: {why}", quoted(text))))
+}
+
+pub fn duration<H: Host>(found: Found<'_>) -> Result<Span> {
+    interval::<H>(&scalar(found, "a duration")?)?.span()
+}
+
+pub fn period<H: Host>(found: Found<'_>) -> Result<Period> {
+    const WORDS: [(&str, Period); 10] = [
+        ("hour", Period::Hours(1)),
+        ("hourly", Period::Hours(1)),
+        ("day", Period::Hours(24)),
+        ("daily", Period::Hours(24)),
+        ("week", Period::Hours(7 * 24)),
+        ("weekly", Period::Hours(7 * 24)),
+        ("month", Period::Months(1)),
+        ("monthly", Period::Months(1)),
+        ("year", Period::Months(12)),
+        ("yearly", Period::Months(12)),
+    ];
+    let text = scalar(found, "a period")?;
+    choose("period", &text, &WORDS).or_else(|_| Period::new(interval::<H>(&text)?))
+}
+
+pub fn zone<H: Host>(found: Found<'_>) -> Result<H::Zone> {
+    let text = scalar(found, "a time zone")?;
+    let name = text.trim();
+    // Other names with digits would be read as POSIX rules, where "UTC+9" is west of Greenwich.
+    let upper = name.to_ascii_uppercase();
+    let iana = !name.contains(|c: char| c.is_ascii_digit())
+        || upper.starts_with("ETC/GMT")
+        || ["EST5EDT", "CST6CDT", "MST7MDT", "PST8PDT"].contains(&upper.as_str());
+    iana.then(|| H::zone(name)).flatten().ok_or_else(|| {
+        Error::invalid(format!("{} is not an IANA time zone, such as \"Asia/Tokyo\"", quoted(name)))
+    })
+}
+
+pub fn anchor<H: Host>(found: Found<'_>) -> Result<Anchor> {
+    let text = scalar(found, "a time")?;
+    let text = text.trim();
+    let bad = |why: &str| Error::invalid(format!("{} {why}", quoted(text)));
+    let in_range = |micros: i128| match Instant::try_from(micros) {
+        Ok(instant) if instant.unsigned_abs() < NEVER as u64 => Ok(instant),
+        _ => Err(bad("is out of range; a Unix time is in seconds")),
+    };
+    if text.len() == 8 && text.bytes().all(|byte| byte.is_ascii_digit()) {
+        return Err(bad("could be a date or a Unix time; write a date as \"2030-01-31\""));
+    }
+    if Notation::of(text).is_some() {
+        return in_range(text.parse::<Decimal>()?.floor().0).map(Anchor::At);
+    }
+    let is_date = |date: &str| {
+        let pattern = date.bytes().map(|byte| if byte.is_ascii_digit() { b'0' } else { byte });
+        pattern.eq(*b"0000-00-00")
+    };
+    let Some((_, time)) = text.split_at_checked(10).filter(|(date, _)| is_date(date)) else {
+        return Err(bad("is neither ISO 8601, such as \"2030-01-31T09:00:00Z\", nor Unix seconds"));
+    };
+    let offset = time.trim_start_matches(|c: char| c.is_ascii_digit() || "Tt :.".contains(c));
+    let has_offset = offset.starts_with(['+', '-'])
+        || ["Z", "UTC"].iter().any(|utc| offset.eq_ignore_ascii_case(utc));
+    if !has_offset && !offset.is_empty() {
+        return Err(bad("is not ISO 8601"));
+    }
+    let at = H::timestamp(text, has_offset).map_err(|why| bad(&format!("is not a time: {why}")))?;
+    in_range(at.into()).map(if has_offset { Anchor::At } else { Anchor::WallClock })
+}
