@@ -1,17 +1,30 @@
 """Fixtures that every test may use."""
 
+import shutil
 import signal
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 
-from harness import MAJOR, Conn, Database, NewServer, Server
+from harness import MAJOR, Conn, Database, Installation, NewServer, Server, scratch_directory
 
 
 def pytest_configure() -> None:
     # Treated like Ctrl-C, a termination still runs the teardown that stops the servers.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption(
+        "--from-clone", action="store_true", help="also build from a git clone of HEAD"
+    )
+
+
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    if not config.getoption("--from-clone"):
+        items[:] = [item for item in items if not item.get_closest_marker("from_clone")]
 
 
 def pytest_report_header() -> str:
@@ -57,11 +70,23 @@ def conn(db: Database) -> Conn:
 
 
 @pytest.fixture
+def scratch() -> Iterator[Path]:
+    """Like `tmp_path`, but servers may use it even when the tests run as root."""
+    path = scratch_directory()
+    yield path
+    shutil.rmtree(path)
+
+
+@pytest.fixture
 def new_server() -> Iterator[NewServer]:
     """Starts private servers: `new_server({"fsync": "on"}).create_database()`."""
     with ExitStack() as servers:
 
-        def start(settings: Mapping[str, object] | None = None, *, major: int = MAJOR) -> Server:
-            return servers.enter_context(Server(settings, major=major))
+        def start(
+            settings: Mapping[str, object] | None = None,
+            *,
+            installation: Installation | None = None,
+        ) -> Server:
+            return servers.enter_context(Server(settings, installation=installation))
 
         yield start

@@ -10,6 +10,7 @@ if ((EUID == 0)); then
 else
     CACHE=${RATE_LIMIT_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/rate_limit}
 fi
+export RATE_LIMIT_CACHE=$CACHE
 umask 022
 
 export PATH=$CACHE/tools/bin:$PATH:${CARGO_HOME:-$HOME/.cargo}/bin
@@ -80,7 +81,7 @@ copy_postgresql() {
     rm -rf "$copy"
     mkdir -p "$copy$bindir"
     cp -R "$bindir/." "$copy$bindir"
-    ln -s "$copy$bindir" "$copy/bin"
+    ln -s ".$bindir" "$copy/bin"
     for part in pkglibdir sharedir includedir-server; do
         source=$("$pg_config" "--$part")
         mkdir -p "$copy$source"
@@ -91,18 +92,27 @@ copy_postgresql() {
     echo "$origin" >"$copy/origin"
 }
 
-# build_extension PG_CONFIG DIR: a release build, laid out below DIR as it would be below /.
-build_extension() {
-    use_pg_config "$1"
-    cargo pgrx package --pg-config "$1" --out-dir "$2" --no-default-features --features "pg$PG_MAJOR"
+# bundle_extension DIR: puts a release build in DIR, with the script that installs it.
+bundle_extension() {
+    local pg_config tree=$1/tree
+    pg_config=$(require_pg_config)
+    use_pg_config "$pg_config"
+    cargo pgrx package --pg-config "$pg_config" --out-dir "$tree" \
+        --no-default-features --features "pg$PG_MAJOR" >/dev/null
+    mv "$tree$("$pg_config" --sharedir)/extension" "$1/extension"
+    mv "$tree$("$pg_config" --pkglibdir)" "$1/lib"
+    rm -r "$tree"
+    cp packaging/install.sh "$1"
+    echo "$PG_MAJOR" >"$1/PG_MAJOR"
 }
 
-# install_tree FROM TO: replaces each file by a rename, as a running server may have it mapped.
-install_tree() {
-    local file
-    while IFS= read -r -d '' file; do
-        mkdir -p "$(dirname "$2/$file")"
-        cp --preserve=mode "$1/$file" "$2/$file.new"
-        mv -f "$2/$file.new" "$2/$file"
-    done < <(find "$1" -type f -printf '%P\0')
+build_console() {
+    cargo build --locked --release --package rate-limit-console
+}
+
+# bundle_all DIR: the extension and the console.
+bundle_all() {
+    bundle_extension "$1"
+    build_console
+    install -D "$CARGO_TARGET_DIR/release/rate-limit-console" "$1/bin/rate-limit-console"
 }

@@ -2,21 +2,33 @@
 
 from .checks import eventually, in_parallel, raises
 from .client import T0, Conn, Database
-from .installation import MAJOR, ROOT, UNPRIVILEGED, free_port, scratch_directory
+from .installation import (
+    MAJOR,
+    OLDEST_MAJOR,
+    ROOT,
+    UNPRIVILEGED,
+    Installation,
+    free_port,
+    run,
+    scratch_directory,
+)
 from .server import NewServer, Server
 
 __all__ = [
     "MAJOR",
+    "OLDEST_MAJOR",
     "ROOT",
     "T0",
     "UNPRIVILEGED",
     "Conn",
     "Database",
+    "Installation",
     "NewServer",
     "Server",
     "eventually",
     "free_port",
     "in_parallel",
     "raises",
+    "run",
     "scratch_directory",
 ]

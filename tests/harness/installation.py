@@ -3,14 +3,17 @@
 import os
 import pwd
 import random
+import shutil
 import socket
 import subprocess
 import tempfile
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).resolve().parents[2]
 MAJOR = int(os.environ["PG_MAJOR"])
+OLDEST_MAJOR = int(os.environ["OLDEST_MAJOR"])
 
 _NOBODY = pwd.getpwnam("nobody")
 #: Arguments for `subprocess` that drop root, which PostgreSQL and PgBouncer refuse to run as.
@@ -21,11 +24,31 @@ UNPRIVILEGED: dict[str, Any] = (
 )
 
 
-def program_path(major: int, program: str) -> str:
-    path = Path(os.environ["RATE_LIMIT_STAGE"], str(major), "bin", program)
-    if not path.exists():
-        raise FileNotFoundError(f"{path} is missing: run scripts/stage {major}")
-    return str(path.resolve())
+@dataclass(frozen=True)
+class Installation:
+    """A private copy of PostgreSQL, as scripts/stage makes it."""
+
+    major: int
+    prefix: Path
+
+    @classmethod
+    def staged(cls, major: int = MAJOR) -> "Installation":
+        prefix = Path(os.environ["RATE_LIMIT_STAGE"], str(major))
+        if not prefix.exists():
+            raise FileNotFoundError(f"{prefix} is missing: run scripts/stage {major}")
+        return cls(major, prefix)
+
+    def bin(self, program: str) -> str:
+        return str((self.prefix / "bin" / program).resolve())
+
+    def directory(self, name: str) -> Path:
+        """`name` is one of pg_config's options, such as pkglibdir."""
+        return Path(run([self.bin("pg_config"), f"--{name}"]).strip())
+
+    def copy_to(self, prefix: Path, *, extension: bool = True) -> "Installation":
+        ignore = None if extension else shutil.ignore_patterns("rate_limit[.-]*")
+        shutil.copytree(self.prefix, prefix, symlinks=True, ignore=ignore)
+        return Installation(self.major, prefix)
 
 
 def clean_environment() -> dict[str, str]:

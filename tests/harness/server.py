@@ -17,11 +17,10 @@ from typing import Protocol
 from .checks import eventually
 from .client import Database
 from .installation import (
-    MAJOR,
     UNPRIVILEGED,
+    Installation,
     clean_environment,
     free_port,
-    program_path,
     run,
     scratch_directory,
 )
@@ -43,7 +42,9 @@ _database_numbers = itertools.count(1)
 class NewServer(Protocol):
     """The type of the `new_server` fixture."""
 
-    def __call__(self, settings: Settings | None = None, *, major: int = MAJOR) -> Server: ...
+    def __call__(
+        self, settings: Settings | None = None, *, installation: Installation | None = None
+    ) -> Server: ...
 
 
 @functools.cache
@@ -52,7 +53,13 @@ def _empty_cluster(major: int) -> Path:
     home = scratch_directory()
     atexit.register(shutil.rmtree, home)
     options = ["--username=postgres", "--auth=trust", "--encoding=UTF8", "--locale=C.UTF-8"]
-    initdb = [program_path(major, "initdb"), *options, "--data-checksums", "--no-sync", "data"]
+    initdb = [
+        Installation.staged(major).bin("initdb"),
+        *options,
+        "--data-checksums",
+        "--no-sync",
+        "data",
+    ]
     run(initdb, cwd=home, **UNPRIVILEGED)
     return home / "data"
 
@@ -71,9 +78,14 @@ class Server:
     """
 
     def __init__(
-        self, settings: Settings | None = None, *, major: int = MAJOR, primary: Server | None = None
+        self,
+        settings: Settings | None = None,
+        *,
+        installation: Installation | None = None,
+        primary: Server | None = None,
     ) -> None:
-        self.major = major
+        self.installation = installation or Installation.staged()
+        self.major = self.installation.major
         self.port = free_port()
         self.settings = {**_DEFAULTS, **(settings or {})}
         self.home = scratch_directory()
@@ -82,7 +94,7 @@ class Server:
         self._databases: dict[str, Database] = {}
         self._standbys: list[Server] = []
         if primary is None:
-            command = ["cp", "-a", str(_empty_cluster(major)), "data"]
+            command = ["cp", "-a", str(_empty_cluster(self.major)), "data"]
         else:
             command = [self.bin("pg_basebackup"), "--dbname", primary.database("postgres").dsn]
             command += ["--pgdata=data", "--write-recovery-conf", "--checkpoint=fast", "--no-sync"]
@@ -113,7 +125,7 @@ class Server:
         return self._process.pid
 
     def bin(self, program: str) -> str:
-        return program_path(self.major, program)
+        return self.installation.bin(program)
 
     def run(
         self, program: str, *args: str, stdin: str | None = None, database: str = "postgres"
@@ -167,7 +179,9 @@ class Server:
 
     def standby(self, settings: Settings | None = None) -> Server:
         """A running hot standby that streams from this server."""
-        standby = Server({**self.settings, **(settings or {})}, major=self.major, primary=self)
+        standby = Server(
+            {**self.settings, **(settings or {})}, installation=self.installation, primary=self
+        )
         self._standbys.append(standby)
         return standby.start()
 

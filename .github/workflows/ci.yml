@@ -1,0 +1,46 @@
+name: CI
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+jobs:
+  test:
+    name: PostgreSQL ${{ matrix.major }}
+    runs-on: ubuntu-24.04
+    # Debian, because the tests drive its Chromium and the packages should run on its glibc.
+    container:
+      image: rust:1.95-bookworm
+      options: --init --shm-size 1g
+    timeout-minutes: 60
+    strategy:
+      fail-fast: false
+      matrix:
+        major: [15, 16, 17, 18]
+    env:
+      PG_MAJOR: ${{ matrix.major }}
+    steps:
+      - uses: actions/checkout@v4
+      - name: Add PostgreSQL's apt repository and Rust's linters
+        run: |
+          git config --global --add safe.directory '*'
+          apt-get update
+          apt-get install --yes --no-install-recommends postgresql-common
+          /usr/share/postgresql-common/pgdg/apt.postgresql.org.sh -y
+          rustup component add clippy rustfmt
+      - uses: actions/cache@v4
+        with:
+          path: |
+            target
+            /var/cache/rate_limit/tools
+          key: pg${{ matrix.major }}-${{ hashFiles('Cargo.lock') }}
+      - run: make lint
+      - run: make test
+      - uses: actions/upload-artifact@v4
+        with:
+          name: packages-pg${{ matrix.major }}
+          path: dist/
