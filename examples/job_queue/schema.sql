@@ -1,0 +1,16 @@
+CREATE EXTENSION IF NOT EXISTS rate_limit;
+
+CREATE TABLE jobs (
+    id      bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    payload jsonb NOT NULL,
+    run_at  timestamptz NOT NULL DEFAULT now()
+);
+CREATE INDEX ON jobs (run_at);
+
+-- The partner accepts 50 calls in any second. Slots are evenly spaced, but each worker can be
+-- late with one call, so a second holds at most 40 + workers calls: room for ten workers.
+--
+-- It counts attempts, because a rollback does not take back a call that the partner received.
+SELECT rl_define('partner', '[
+  {"name": "pace", "key": "all", "counts": "attempts",
+   "policy": {"algorithm": "shaping_leaky_bucket", "leak_rate": 40}}]');

@@ -1,0 +1,57 @@
+"""Posts each due job to a partner. Any number of workers share one pace."""
+
+import argparse
+import logging
+from urllib.request import Request, urlopen
+
+import psycopg
+
+PARTNER_TIMEOUT_SECONDS = 10
+
+CLAIM = """
+    SELECT id, payload::text FROM jobs WHERE run_at <= now()
+    ORDER BY run_at LIMIT 1 FOR UPDATE SKIP LOCKED"""
+WAIT_FOR_SLOT = "SELECT (rl_wait('partner', timeout => '10s') -> 'allowed')::boolean"
+FINISH = "DELETE FROM jobs WHERE id = %s"
+POSTPONE = "UPDATE jobs SET run_at = now() + interval '1 minute' WHERE id = %s"
+
+log = logging.getLogger(__name__)
+
+
+def deliver(partner_url: str, payload: str) -> bool:
+    """Post `payload`, and say whether the partner accepted it."""
+    request = Request(partner_url, payload.encode(), {"Content-Type": "application/json"})
+    try:
+        urlopen(request, timeout=PARTNER_TIMEOUT_SECONDS).close()
+    except OSError as error:
+        log.warning("delivery failed: %s", error)
+        return False
+    return True
+
+
+def run_next_job(conn: psycopg.Connection, partner_url: str) -> bool:
+    """Run one job, or return False if none is due."""
+    with conn.transaction():
+        # Claim first, decide second: in the claim's WHERE, the limiter would charge per row read.
+        job = conn.execute(CLAIM).fetchone()
+        if job is None:
+            return False
+        job_id, payload = job
+        [(has_slot,)] = conn.execute(WAIT_FOR_SLOT)
+        delivered = has_slot and deliver(partner_url, payload)
+        conn.execute(FINISH if delivered else POSTPONE, [job_id])
+    return True
+
+
+def main() -> None:
+    """Work until no job is due. The database is the one that PGHOST and its kin name."""
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("partner_url")
+    partner_url = parser.parse_args().partner_url
+    with psycopg.connect(autocommit=True) as conn:
+        while run_next_job(conn, partner_url):
+            pass
+
+
+if __name__ == "__main__":
+    main()
