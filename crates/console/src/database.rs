@@ -1,0 +1,63 @@
+//! A pool of connections that are made on demand, so the console starts and lives on without its database.
+
+use std::time::Duration;
+
+use deadpool_postgres::{Hook, HookError, Manager, Object, Pool, Runtime};
+use tokio_postgres::Row;
+use tokio_postgres::types::ToSql;
+
+use crate::connection::Connection;
+use crate::failure::Failure;
+
+/// The longest wait for a connection, and the longest statement.
+const PATIENCE: Duration = Duration::from_secs(5);
+/// A server that has not even reported the statement's timeout by now is gone.
+const SILENCE: Duration = Duration::from_secs(7);
+
+/// Makes the `rl_*` functions visible wherever they were installed. No row: no extension.
+const SET_UP: &str = "
+    SELECT set_config('search_path', extnamespace::regnamespace::text, false),
+           set_config('statement_timeout', $1, false)
+    FROM pg_catalog.pg_extension WHERE extname = 'rate_limit'";
+
+#[derive(Clone)]
+pub struct Database {
+    pool: Pool,
+}
+
+impl Database {
+    pub fn new(connection: &Connection, size: usize) -> anyhow::Result<Self> {
+        let set_up = Hook::async_fn(|client, _| {
+            Box::pin(async move {
+                let timeout = PATIENCE.as_millis().to_string();
+                let row =
+                    client.query_opt(SET_UP, &[&timeout]).await.map_err(HookError::Backend)?;
+                row.map(drop).ok_or_else(|| {
+                    HookError::message("the rate_limit extension is not installed in this database")
+                })
+            })
+        });
+        let pool = Pool::builder(Manager::new(connection.config.clone(), connection.tls.clone()))
+            .max_size(size)
+            .runtime(Runtime::Tokio1)
+            .wait_timeout(Some(PATIENCE))
+            .create_timeout(Some(PATIENCE))
+            .post_create(set_up)
+            .build()?;
+        Ok(Self { pool })
+    }
+
+    /// Runs a statement that returns one row, in a transaction of its own.
+    pub async fn row(&self, sql: &str, parameters: &[&(dyn ToSql + Sync)]) -> Result<Row, Failure> {
+        let client = self.pool.get().await?;
+        let query =
+            async { client.query_one(&client.prepare_cached(sql).await?, parameters).await };
+        match tokio::time::timeout(SILENCE, query).await {
+            Ok(row) => Ok(row?),
+            Err(elapsed) => {
+                drop(Object::take(client));
+                Err(Failure::unreachable(elapsed))
+            }
+        }
+    }
+}
