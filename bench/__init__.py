@@ -1,0 +1,1 @@
+"""The benchmark. Its method is in docs/performance.md."""

@@ -1,0 +1,97 @@
+"""Cases that run on PostgreSQL: through pgbench, or as one timed statement."""
+
+import os
+import re
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import quantiles
+
+from harness import Conn, Database, Server
+
+from .sample import Footprint, Sample, WrongWorkloadError
+
+SETTINGS = {"fsync": "on", "shared_buffers": "512MB", "max_wal_size": "4GB"}
+#: Without a meta-command last, pgbench logs a latency of 0 for an answer it did not wait for.
+READ_THE_CLOCK = "\\set done 1"
+
+Step = Callable[[Conn], object]
+
+
+@contextmanager
+def _database(set_up: Step, check: str) -> Iterator[tuple[Database, Conn]]:
+    """A new server, so that no case inherits another's dirty pages, vacuuming or counters."""
+    with Server(SETTINGS) as server:
+        db = server.database("postgres")
+        conn = db.connect()
+        conn.execute("CREATE EXTENSION rate_limit")
+        set_up(conn)
+        os.sync()
+        yield db, conn
+        if not conn.one(check):
+            raise WrongWorkloadError(f"this does not hold (try fewer --seconds): {check}")
+
+
+@dataclass(frozen=True)
+class Pgbench:
+    label: str
+    script: str
+    set_up: Step = lambda conn: None
+    #: A query that is true afterwards if the calls were answered as the load says.
+    check: str = "SELECT true"
+    #: Called before each run with its number of clients.
+    before_run: Callable[[Conn, int], object] = lambda conn, clients: None
+    #: Read after the set-up.
+    footprint: Callable[[Conn], Footprint] | None = None
+    clients: int | None = None
+    #: Seconds of the same load before the first measurement.
+    lead_in: int = 0
+    #: Runs this many times as long as other cases.
+    stretch: int = 1
+    #: The share of transactions whose latency is logged. Logging all would slow pgbench down.
+    sampling: float = 0.05
+
+    def measure(self, client_counts: Sequence[int], seconds: int) -> Iterator[Sample]:
+        counts = [self.clients] if self.clients else client_counts
+        with _database(self.set_up, self.check) as (db, conn):
+            footprint = self.footprint(conn) if self.footprint else None
+            if self.lead_in:
+                self._run(db, counts[0], self.lead_in)
+            for clients in counts:
+                self.before_run(conn, clients)
+                per_second, latencies_ms = self._run(db, clients, seconds * self.stretch)
+                percentiles = quantiles(latencies_ms, n=100, method="inclusive")
+                yield Sample(clients, per_second, percentiles[49], percentiles[98], footprint)
+
+    def _run(self, db: Database, clients: int, seconds: int) -> tuple[float, list[float]]:
+        with tempfile.TemporaryDirectory() as logs:
+            output = db.run(
+                "pgbench",
+                *("--no-vacuum", "--protocol=prepared", "--file=-", f"--time={seconds}"),
+                *(f"--client={clients}", f"--jobs={min(clients, os.cpu_count() or 1)}"),
+                *(f"--define=clients={clients}", "--define=tick=0"),
+                *("--log", f"--log-prefix={logs}/log", f"--sampling-rate={self.sampling}"),
+                stdin=f"{self.script}\n{READ_THE_CLOCK}\n",
+            )
+            lines = [line for log in Path(logs).iterdir() for line in log.read_text().splitlines()]
+        (per_second,) = re.findall(r"^tps = ([\d.]+)", output, re.MULTILINE)
+        return float(per_second), [int(line.split()[2]) / 1000 for line in lines]
+
+
+@dataclass(frozen=True)
+class Statement:
+    """Rows a second of one statement, its commit included."""
+
+    label: str
+    sql: str
+    set_up: Step
+    check: str = "SELECT true"
+
+    def measure(self, client_counts: Sequence[int], seconds: int) -> Iterator[Sample]:
+        with _database(self.set_up, self.check) as (_, conn):
+            start = time.perf_counter()
+            rows = conn.execute(self.sql).rowcount
+            yield Sample(clients=1, per_second=rows / (time.perf_counter() - start))

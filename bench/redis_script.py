@@ -1,0 +1,71 @@
+"""The Redis baseline, through redis-benchmark."""
+
+import csv
+import subprocess
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from harness import ROOT, eventually, free_port
+
+from .sample import Sample, WrongWorkloadError
+
+SCRIPT = ROOT / "bench/baselines/token_bucket.lua"
+#: redis-benchmark runs for a number of requests, not for a time. A trial of so many converts.
+TRIAL_REQUESTS = 10_000
+
+
+def _client(program: str, port: int, *args: str, stdin: str = "", check: bool = True) -> str:
+    command = [program, "-h", "127.0.0.1", "-p", str(port), *args]
+    return subprocess.run(command, input=stdin, capture_output=True, text=True, check=check).stdout
+
+
+@contextmanager
+def _server() -> Iterator[int]:
+    """Yields the port of a new server that saves nothing."""
+    port = free_port()
+    command = ["redis-server", "--bind", "127.0.0.1", "--port", str(port), "--save", ""]
+    with (
+        tempfile.TemporaryDirectory() as home,
+        subprocess.Popen(command, cwd=home, stdout=subprocess.DEVNULL) as process,
+    ):
+        try:
+            eventually(lambda: "PONG" in _client("redis-cli", port, "PING", check=False))
+            yield port
+        finally:
+            process.terminate()
+
+
+@dataclass(frozen=True)
+class RedisScript:
+    label: str
+    keys: int
+    capacity: int
+    rate: float
+
+    def measure(self, client_counts: Sequence[int], seconds: int) -> Iterator[Sample]:
+        with _server() as port:
+            sha = _client("redis-cli", port, "SCRIPT", "LOAD", SCRIPT.read_text()).strip()
+            call = f"EVALSHA {sha} 1 user:__rand_int__ {self.capacity} {self.rate}"
+            fill = (call.replace("__rand_int__", f"{key:012}") + "\r\n" for key in range(self.keys))
+            _client("redis-cli", port, "--pipe", stdin="".join(fill))
+            for clients in client_counts:
+                trial = self._run(port, call, clients, TRIAL_REQUESTS)
+                yield self._run(port, call, clients, round(trial.per_second * seconds))
+            _check_all_allowed(port)
+
+    def _run(self, port: int, call: str, clients: int, requests: int) -> Sample:
+        options = ["--csv", "-c", str(clients), "-n", str(requests), "-r", str(self.keys)]
+        output = _client("redis-benchmark", port, *options, *call.split())
+        (row,) = csv.DictReader(output.splitlines())
+        figures = (float(row[name]) for name in ("rps", "p50_latency_ms", "p99_latency_ms"))
+        return Sample(clients, next(figures), next(figures), next(figures))
+
+
+def _check_all_allowed(port: int) -> None:
+    """The script reaches PEXPIRE only when it allows."""
+    lines = _client("redis-cli", port, "INFO", "commandstats").splitlines()
+    calls = dict(line.split(",")[0].split(":calls=") for line in lines if ":calls=" in line)
+    if calls["cmdstat_pexpire"] != calls["cmdstat_evalsha"]:
+        raise WrongWorkloadError("Redis denied some calls (try fewer --seconds)")

@@ -1,0 +1,98 @@
+"""The results as Markdown."""
+
+import os
+import re
+import subprocess
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from harness import Installation
+
+from .loads import Comparison, Load
+from .results import Results
+from .sample import TARGET_CLIENTS, Case
+
+START, END = "<!-- results: written by the benchmark -->", "<!-- end of results -->"
+
+
+def ratios(loads: Sequence[Load], results: Results) -> str:
+    return _table(
+        ["Load", "Compared to", "Ratio (clients)", "Target", "Met"],
+        "lllll",
+        (_ratio_row(load, other, results) for load in loads for other in load.comparisons),
+    )
+
+
+def figures(cases: Sequence[Case], results: Results) -> str:
+    table = _table(
+        ["Case", "Clients", "Per second", "Spread", "p50 ms", "p99 ms"],
+        "lrrrrr",
+        (row for case in cases for row in _figure_rows(case, results)),
+    )
+    footprints = [
+        f"With {footprint.keys:,} live keys, a key takes {footprint.memory:.0f} bytes of shared"
+        f" memory and {footprint.disk:.0f} bytes on disk, index included."
+        for case in cases
+        if (footprint := results.headline(case).footprint)
+    ]
+    return "\n\n".join([table, *footprints])
+
+
+def conditions(rounds: int, seconds: int) -> str:
+    def version(program: str) -> str:
+        output = subprocess.check_output([program, "--version"], text=True)
+        return str(re.findall(r"\d+(?:\.\d+)+", output)[0])
+
+    postgres = Installation.staged().bin("postgres")
+    models = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
+    return (
+        f"Measured on {os.cpu_count()} cores ({models[0] if models else os.uname().machine}) with"
+        f" {memory:.0f} GiB, PostgreSQL {version(postgres)} and Redis"
+        f" {version('redis-server')}, with `--rounds {rounds} --seconds {seconds}`."
+    )
+
+
+def write(page: Path, text: str) -> None:
+    """Replaces what stands between the page's markers."""
+    before, rest = page.read_text().split(START)
+    _, after = rest.split(END)
+    page.write_text(f"{before}{START}\n\n{text}\n\n{END}{after}")
+
+
+def _ratio_row(load: Load, comparison: Comparison, results: Results) -> list[str]:
+    pairs = zip(results.medians(load.ours), results.medians(comparison.reference), strict=True)
+    by_clients = {
+        ours.clients: comparison.ratio(ours.per_second, theirs.per_second) for ours, theirs in pairs
+    }
+    unit = " the time" if comparison.by_time else ""
+    shown = ", ".join(f"{ratio:.2f}{unit} ({clients})" for clients, ratio in by_clients.items())
+    if comparison.target is None:
+        return [load.title, comparison.reference.label, shown, "", ""]
+    judged = by_clients.get(TARGET_CLIENTS, next(iter(by_clients.values())))
+    target = f"{'≤' if comparison.by_time else '≥'} {comparison.target}"
+    verdict = "yes" if comparison.meets_target(judged) else "**no**"
+    return [load.title, comparison.reference.label, shown, target, verdict]
+
+
+def _figure_rows(case: Case, results: Results) -> Iterator[list[str]]:
+    for sample in results.medians(case):
+        latencies = ("" if ms is None else f"{ms:.3f}" for ms in (sample.p50_ms, sample.p99_ms))
+        spread = f"{results.spread(case, sample.clients):.0%}"
+        yield [case.label, str(sample.clients), f"{sample.per_second:,.0f}", spread, *latencies]
+
+
+def _table(header: list[str], alignment: str, body: Iterable[list[str]]) -> str:
+    """Padded, so that it also reads well in a terminal. `alignment` has an l or r per column."""
+    rows = [header, *body]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    columns = list(zip(widths, alignment, strict=True))
+    rows.insert(1, ["-" * (width - 1) + (":" if side == "r" else "-") for width, side in columns])
+    padded = (
+        [
+            cell.rjust(width) if side == "r" else cell.ljust(width)
+            for cell, (width, side) in zip(row, columns, strict=True)
+        ]
+        for row in rows
+    )
+    return "\n".join(f"| {' | '.join(row)} |" for row in padded)

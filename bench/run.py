@@ -1,0 +1,75 @@
+"""Measures the extension beside a bare SELECT, a hand-written upsert and a Redis script."""
+
+import argparse
+import signal
+import sys
+
+from harness import ROOT
+
+from . import chart, report
+from .loads import LOADS
+from .results import Results
+from .sample import TARGET_CLIENTS, Case
+
+FEWEST_ROUNDS = 3
+
+
+def positive(text: str) -> int:
+    if (number := int(text)) < 1:
+        raise ValueError(text)
+    return number
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="bench.run", description=__doc__)
+    add = parser.add_argument
+    names = f"any of {', '.join(LOADS)}; all by default"
+    add("--loads", nargs="+", choices=LOADS, default=list(LOADS), metavar="LOAD", help=names)
+    add("--clients", nargs="+", type=positive, default=[TARGET_CLIENTS, 32], metavar="N")
+    add("--rounds", type=positive, default=FEWEST_ROUNDS, metavar="N")
+    add("--seconds", type=positive, default=2, metavar="N", help="the length of a measurement")
+    add("--ours-only", action="store_true", help="leave out the references, as for profiling")
+    add("--write", action="store_true", help="rewrite docs/performance.md and its chart")
+    options = parser.parse_args()
+    complete = set(options.loads) == set(LOADS) and TARGET_CLIENTS in options.clients
+    if options.write and (options.ours_only or not complete or options.rounds < FEWEST_ROUNDS):
+        parser.error(
+            f"--write needs every load and reference, {TARGET_CLIENTS} among --clients,"
+            f" and {FEWEST_ROUNDS} rounds or more"
+        )
+    return options
+
+
+def measure(cases: list[Case], client_counts: list[int], rounds: int, seconds: int) -> Results:
+    """Every round runs every case, alternately forwards and backwards, to even out drift."""
+    results = Results()
+    for number in range(1, rounds + 1):
+        for case in cases if number % 2 else reversed(cases):
+            for sample in case.measure(client_counts, seconds):
+                results.add(case, sample)
+                progress = f"round {number}  {case.label:32} {sample.clients:3} clients"
+                print(f"{progress} {sample.per_second:12,.0f}/s", file=sys.stderr)
+    return results
+
+
+def main() -> None:
+    # Treated like Ctrl-C, a termination still stops the servers.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    options = parse_arguments()
+    loads = [load for name, load in LOADS.items() if name in options.loads]
+    wanted = (case for load in loads for case in ([load.ours] if options.ours_only else load.cases))
+    cases = list(dict.fromkeys(wanted))
+    results = measure(cases, sorted(set(options.clients)), options.rounds, options.seconds)
+
+    sections = [report.conditions(options.rounds, options.seconds)]
+    if not options.ours_only:
+        sections.append(report.ratios(loads, results))
+    text = "\n\n".join([*sections, report.figures(cases, results)])
+    print(text)
+    if options.write:
+        report.write(ROOT / "docs/performance.md", text)
+        (ROOT / "docs/performance.svg").write_text(chart.svg(loads, results))
+
+
+if __name__ == "__main__":
+    main()
