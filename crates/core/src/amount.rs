@@ -16,9 +16,14 @@ pub struct Amount(pub i128);
 impl Amount {
     pub const ZERO: Self = Self(0);
     pub const ONE: Self = Self(MILLION);
+    pub const MAX: Self = Self(10i128.pow(21));
     /// The most debt that a counter may run up: ten times the largest amount. Times any span or
     /// scale, this still fits an `i128`.
     pub(crate) const MAX_USAGE: i128 = 10i128.pow(22);
+
+    pub fn times(self, factor: i64) -> Self {
+        Self(self.0 * i128::from(factor))
+    }
 
     /// The number of units, if there is no fraction.
     pub fn as_integer(self) -> Option<i64> {

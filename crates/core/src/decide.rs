@@ -56,6 +56,15 @@ impl Call {
 pub enum Part {
     Usage,
     Block,
+    /// The block's counter, for a change that no rollback undoes.
+    NewBlock,
+}
+
+impl Part {
+    /// Where this counter is in a list that has each claim's usage and then its block.
+    pub fn position(self, claim: usize) -> usize {
+        2 * claim + usize::from(self != Self::Usage)
+    }
 }
 
 /// The counters of a call's claims, all held still for the length of the call.
@@ -103,7 +112,7 @@ fn judge(
     let Claim { policy, cost, .. } = &claims[index];
     let mut verdict = Verdict {
         reason: None,
-        reading: Reading { used: Amount::ZERO, remaining: None, reset_at: now },
+        reading: Reading::unlimited(now),
         available_at: now,
         blocked_until: None,
         charged_until: now,
@@ -158,7 +167,7 @@ fn start_blocks(
         let (Some(Reason::Limit), Some(span)) = (verdict.reason, claims[index].block_for) else {
             continue;
         };
-        let until = counters.with(index, Part::Block, |tally| {
+        let until = counters.with(index, Part::NewBlock, |tally| {
             let until = NEVER.min(tally.time(now) + span);
             if call.act != Act::Peek {
                 tally.advance(&Policy::BLOCK, now);
@@ -188,7 +197,7 @@ fn charge<C: Counters>(decision: &mut Decision, claims: &[Claim], counters: &mut
         let start = Some(decision.available_at)
             .filter(|&start| claim.policy.shape == Shape::Shaper && start > verdict.available_at);
         counters.with(index, Part::Usage, |tally| {
-            verdict.charged_until = tally.charge(&claim.policy, claim.cost, cell, start);
+            verdict.charged_until = tally.charge(claim.cost, cell, start);
             verdict.reading = tally.read(&claim.policy, decision.now);
             verdict.available_at = start.unwrap_or(verdict.available_at);
         });

@@ -39,8 +39,7 @@ impl Verdict {
     pub(crate) fn block(&mut self, until: Instant) {
         self.blocked_until = Some(until);
         self.available_at = self.available_at.max(until);
-        self.reading.reset_at = self.reading.reset_at.max(until);
-        self.reading.remaining = self.reading.remaining.map(|_| Amount::ZERO);
+        self.reading.block(until);
     }
 }
 

@@ -5,6 +5,8 @@ use std::fmt::Write;
 use crate::amount::Amount;
 use crate::time::{Instant, SECOND};
 
+pub const REMAINING: &str = "X-RateLimit-Remaining";
+
 /// The largest integer that a structured field can carry.
 const MAX_INTEGER: i128 = 999_999_999_999_999;
 
@@ -51,7 +53,7 @@ impl Summary {
         }
         if let Some(leading) = &self.leading {
             headers.push(("X-RateLimit-Limit", units(leading.limit).to_string()));
-            headers.push(("X-RateLimit-Remaining", units(leading.remaining).to_string()));
+            headers.push((REMAINING, units(leading.remaining).to_string()));
             let reset = leading.reset_at.map(|at| seconds(at.into()).to_string());
             headers.extend(reset.map(|reset| ("X-RateLimit-Reset", reset)));
         }

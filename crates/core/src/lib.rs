@@ -19,7 +19,9 @@ mod names;
 mod policy;
 mod rate;
 pub mod reads;
+pub mod reservation;
 pub mod rule;
+pub mod simulate;
 pub mod stored;
 pub mod time;
 

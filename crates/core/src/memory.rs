@@ -2,7 +2,8 @@
 
 use std::collections::VecDeque;
 
-use crate::counter::{Cell, Cells, Counter, Hold, Tally};
+use crate::counter::{Cell, Cells, Counter, Hold, State, Tally};
+use crate::decide::{Counters, Part};
 use crate::error::Result;
 use crate::policy::Shape;
 use crate::time::Instant;
@@ -80,6 +81,12 @@ impl LocalCounter {
         Self { counter: Counter::new(shape), cells: CellQueue::default() }
     }
 
+    pub fn restore(shape: Shape, state: Option<&State>) -> Result<Self> {
+        let mut counter = Self::new(shape);
+        counter.with(|tally| tally.restore(shape, state))?;
+        Ok(counter)
+    }
+
     /// Runs an operation whose changes are final at once.
     pub fn with<T>(&mut self, operation: impl FnOnce(&mut Tally<'_, usize>) -> T) -> T {
         let mut hold = Hold::default();
@@ -91,5 +98,19 @@ impl LocalCounter {
 
     pub fn expires_at(&self) -> Instant {
         self.counter.expires_at(&self.cells)
+    }
+}
+
+/// The counters of a call's claims, each at its [`Part::position`].
+impl Counters for Vec<Option<LocalCounter>> {
+    type Ref = usize;
+
+    fn with<T>(
+        &mut self,
+        claim: usize,
+        part: Part,
+        operation: impl FnOnce(&mut Tally<'_, usize>) -> T,
+    ) -> Option<T> {
+        self.get_mut(part.position(claim))?.as_mut().map(|counter| counter.with(operation))
     }
 }

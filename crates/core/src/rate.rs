@@ -19,9 +19,6 @@ pub struct Rate {
 }
 
 impl Rate {
-    /// The pace of the clock itself.
-    pub(crate) const CLOCK: Self = Self { millionths: 1, micros: 1 };
-
     /// Keeps as many decimals of `units` as fit, and rounds down the rest.
     pub fn new(units: Decimal, per: Span) -> Result<Self> {
         let keeping = |decimals: u32| {
@@ -51,8 +48,9 @@ impl Rate {
         Amount(self.millionths.saturating_mul(span.into()) / self.micros)
     }
 
-    /// The rate as a number of units and the number of seconds that they take.
-    pub fn units_per_seconds(self) -> (Amount, Amount) {
-        (Amount(self.millionths * Amount::ONE.0), Amount(self.micros * Amount::ONE.0))
+    /// The rate as an exact amount, and the smallest multiple of `span` that gives one.
+    pub fn in_units(self, span: Span) -> (Amount, i128) {
+        let per = self.micros.lcm(&span.into());
+        (Amount(self.millionths * (per / self.micros)), per)
     }
 }

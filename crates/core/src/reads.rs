@@ -1,9 +1,10 @@
 //! Which parts of a context a rule reads.
 
+use serde::{Deserialize, Serialize};
 use serde_json::{Deserializer, Map, Value};
 
 /// Members of the context, each as a chain of names. The empty chain is the whole context.
-#[derive(Debug, Clone, Default)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Reads(Vec<Vec<String>>);
 
 impl Reads {

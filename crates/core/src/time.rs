@@ -15,6 +15,14 @@ pub const MAX_SPAN: Span = 36_525 * DAY;
 /// The first instant of the year 10000, which ISO 8601 cannot write. It stands for "never".
 pub const NEVER: Instant = 253_402_300_800 * SECOND;
 
+/// Checks that a time to decide at leaves room for every window before never.
+pub fn plausible(instant: Instant) -> Result<Instant> {
+    match (0..NEVER - 2 * MAX_SPAN).contains(&instant) {
+        true => Ok(instant),
+        false => Err(Error::invalid("the time is not between the years 1970 and 9799")),
+    }
+}
+
 /// An instant from wider arithmetic, where all that is too far off is never.
 pub(crate) fn instant(micros: i128) -> Instant {
     micros.clamp(0, NEVER.into()) as Instant

@@ -21,8 +21,8 @@ pub(super) struct Bucket {
     live: i128,
     /// The sum of open charges, in millionths.
     held: i128,
-    /// What drains each microsecond.
-    pace: i128,
+    /// What drains each microsecond; for a shaper, the length of a slot for one millionth.
+    pub rate: i128,
     scale: i64,
     pub shaper: bool,
 }
@@ -32,16 +32,22 @@ impl Bucket {
         Self::restore(shaper, 0, 1, 1)
     }
 
-    pub fn restore(shaper: bool, level: i128, pace: i128, scale: i64) -> Self {
-        Self { drained: 0, kept: level, live: level, held: 0, pace, scale, shaper }
+    pub fn restore(shaper: bool, level: i128, rate: i128, scale: i64) -> Self {
+        Self { drained: 0, kept: level, live: level, held: 0, rate, scale, shaper }
     }
 
     pub fn scale(&self) -> i128 {
         self.scale.into()
     }
 
-    pub fn pace(&self) -> i128 {
-        self.pace
+    /// How far the level falls each microsecond.
+    fn pace(&self) -> i128 {
+        if self.shaper { self.scale() } else { self.rate }
+    }
+
+    /// How far a millionth raises the level.
+    fn unit(&self) -> i128 {
+        if self.shaper { self.rate } else { self.scale() }
     }
 
     pub fn live_level(&self) -> i128 {
@@ -54,7 +60,7 @@ impl Bucket {
 
     /// Lets time pass. Marks are moved back to zero when no hold remembers one.
     pub fn drain(&mut self, elapsed: Span, held: bool) {
-        self.drained += self.pace.saturating_mul(elapsed.into()).min(self.live_level());
+        self.drained += self.pace().saturating_mul(elapsed.into()).min(self.live_level());
         if !held {
             (self.kept, self.live, self.drained) = (self.kept_level(), self.live_level(), 0);
         }
@@ -62,15 +68,15 @@ impl Bucket {
 
     /// Takes on a call's rate. Returns whether what is final now drains differently.
     pub fn set_rate(&mut self, rate: Rate) -> bool {
-        let (needed, drain) = match self.shaper {
-            true => (rate.millionths, Rate::CLOCK),
-            false => (rate.micros, rate),
+        let (numerator, needed) = match self.shaper {
+            true => (rate.micros, rate.millionths),
+            false => (rate.millionths, rate.micros),
         };
-        let before = (self.pace, self.scale);
-        let old = self.scale();
-        if old == needed && self.pace == if self.shaper { old } else { rate.millionths } {
+        let before = (self.rate, self.scale());
+        if before == (numerator, needed) {
             return false;
         }
+        let old = self.scale();
         let scale = match old.lcm(&needed) {
             _ if self.live == 0 => needed,
             common if common <= MAX_SCALE => common,
@@ -81,22 +87,18 @@ impl Bucket {
         self.drained = rescale(self.drained, old, scale, empty);
         self.kept = rescale(self.kept, old, scale, true);
         self.live = rescale(self.live, old, scale, true);
-        self.pace = drain.millionths * (scale / drain.micros);
-        self.scale = scale as i64;
-        self.kept_level() > 0 && before != (self.pace, self.scale)
+        (self.rate, self.scale) = (numerator * (scale / needed), scale as i64);
+        self.kept_level() > 0 && before != (self.rate, scale)
     }
 
     /// How far `amount` raises the level.
-    pub fn size(&self, amount: Amount, rate: Rate) -> i128 {
-        match self.shaper {
-            true => (amount.0 * rate.micros).saturating_mul(self.scale() / rate.millionths),
-            false => amount.0 * self.scale(),
-        }
+    pub fn size(&self, amount: Amount) -> i128 {
+        amount.0.saturating_mul(self.unit())
     }
 
     /// The amount that a level stands for, rounded up.
-    pub fn amount(&self, level: i128, rate: Rate) -> Amount {
-        Amount(Integer::div_ceil(&level, &self.size(Amount(1), rate)))
+    pub fn amount(&self, level: i128) -> Amount {
+        Amount(Integer::div_ceil(&level, &self.unit()))
     }
 
     /// Whether the marks can rise by `size` and stay within range.
@@ -107,7 +109,7 @@ impl Bucket {
     /// When `level` will have drained to `target`, if it is above that.
     pub fn time_to(&self, now: Instant, level: i128, target: i128) -> Option<Instant> {
         (level > target)
-            .then(|| instant(i128::from(now) + Integer::div_ceil(&(level - target), &self.pace)))
+            .then(|| instant(i128::from(now) + Integer::div_ceil(&(level - target), &self.pace())))
     }
 
     /// The level as the transaction that holds `own` sees it: never below what any outcome of
@@ -129,9 +131,9 @@ impl Bucket {
     }
 
     /// Charges `cost`. A shaper's slot starts no sooner than `delay` from now.
-    pub fn charge(&mut self, own: &Change, cost: Amount, rate: Rate, delay: Span) -> Change {
+    pub fn charge(&mut self, own: &Change, cost: Amount, delay: Span) -> Change {
         self.tighten(own);
-        let size = self.size(cost, rate);
+        let size = self.size(cost);
         let (add, mark) = if self.shaper {
             let start = self.level(own).max(i128::from(delay) * self.scale());
             self.live = self.live.max(self.drained + start + size);

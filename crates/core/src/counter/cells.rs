@@ -5,8 +5,9 @@ use std::iter;
 use crate::error::Result;
 use crate::time::Instant;
 
-/// The charges that stop counting at one instant, in millionths.
+/// The charges that stop counting at one instant, in millionths. Packed, as there are many.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[repr(C, packed(8))]
 pub struct Cell {
     pub(crate) expires_at: Instant,
     /// What is final.

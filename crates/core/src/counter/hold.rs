@@ -80,11 +80,18 @@ impl<R: Copy + PartialEq> Hold<R> {
         self.steps.is_empty()
     }
 
-    /// Hands a committed subtransaction's steps to its parent. Does not allocate.
-    pub fn adopt(&mut self, child: Owner, parent: Owner) {
-        for step in self.steps.iter_mut().rev().take_while(|step| step.owner >= child) {
-            step.owner = parent;
-        }
+    /// Whose the latest step is.
+    pub fn owner(&self) -> Option<Owner> {
+        self.steps.last().map(|step| step.owner)
+    }
+
+    /// Hands a committed subtransaction's steps to its parent, and returns whether they are the
+    /// parent's first. Does not allocate.
+    pub fn adopt(&mut self, child: Owner, parent: Owner) -> bool {
+        let older = self.steps.iter().rposition(|step| step.owner < child);
+        let (older, adopted) = self.steps.split_at_mut(older.map_or(0, |last| last + 1));
+        adopted.iter_mut().for_each(|step| step.owner = parent);
+        !adopted.is_empty() && older.last().is_none_or(|step| step.owner != parent)
     }
 
     /// Adds a step, folding what can no longer be rolled back apart and forgetting cells that

@@ -10,7 +10,7 @@ use super::{Counter, Level};
 use crate::amount::Amount;
 use crate::error::Result;
 use crate::policy::Shape;
-use crate::rate::{MAX_SCALE, Rate};
+use crate::rate::MAX_SCALE;
 use crate::time::{Instant, NEVER, Span};
 
 /// Stored by position: see [`crate::stored`].
@@ -24,7 +24,7 @@ pub struct State {
 enum KeptLevel {
     Bucket {
         level: i128,
-        pace: i128,
+        rate: i128,
         scale: i64,
     },
     /// Each cell's amount, and how long after the one before it expires.
@@ -33,33 +33,29 @@ enum KeptLevel {
 
 impl State {
     /// From when on there is nothing left of this state; `None` if there is nothing now.
-    pub fn expires_at(&self) -> Option<Instant> {
+    pub fn expires_at(&self, shape: Shape) -> Option<Instant> {
         match self.level {
-            KeptLevel::Bucket { level, pace, scale } => {
-                Bucket::restore(false, level, pace, scale).time_to(self.at, level, 0)
+            KeptLevel::Bucket { level, rate, scale } => {
+                Bucket::restore(shape == Shape::Shaper, level, rate, scale)
+                    .time_to(self.at, level, 0)
             }
             KeptLevel::Window(ref cells) if cells.is_empty() => None,
             KeptLevel::Window(ref cells) => Some(cells.iter().map(|(gap, _)| gap).sum()),
         }
     }
 
-    /// The rate at which a bucket other than a shaper drains.
-    pub fn rate(&self) -> Option<Rate> {
-        match self.level {
-            KeptLevel::Bucket { pace, scale, .. } => {
-                Some(Rate { millionths: pace, micros: scale.into() })
-            }
-            KeptLevel::Window(_) => None,
-        }
+    /// The time of the latest call.
+    pub fn time(&self) -> Instant {
+        self.at
     }
 
     /// Whether a counter of this shape could have been in this state. Rows can be written by hand.
     pub fn is_sound(&self, shape: Shape) -> bool {
         (0..=NEVER).contains(&self.at)
             && match self.level {
-                KeptLevel::Bucket { level, pace, scale } => {
+                KeptLevel::Bucket { level, rate, scale } => {
                     shape.is_bucket()
-                        && pace > 0
+                        && rate > 0
                         && (1..=MAX_SCALE).contains(&scale.into())
                         && (0..=Amount::MAX_USAGE * i128::from(scale)).contains(&level)
                 }
@@ -90,8 +86,8 @@ impl<R: Copy + PartialEq> Tally<'_, R> {
         let level = match self.counter.level {
             Level::Bucket(mut bucket) => {
                 bucket.commit(&self.hold.change());
-                let (pace, scale) = (bucket.pace(), bucket.scale() as i64);
-                KeptLevel::Bucket { level: of_bucket(&bucket), pace, scale }
+                let (rate, scale) = (bucket.rate, bucket.scale() as i64);
+                KeptLevel::Bucket { level: of_bucket(&bucket), rate, scale }
             }
             Level::Window(window) => {
                 let (_, cells) = window.with_hold(self.cells, self.hold);
@@ -115,8 +111,8 @@ impl<R: Copy + PartialEq> Tally<'_, R> {
         *self.counter = Counter::new(shape);
         let Some(state) = state else { return Ok(()) };
         let level = match state.level {
-            KeptLevel::Bucket { level, pace, scale } => {
-                Level::Bucket(Bucket::restore(shape == Shape::Shaper, level, pace, scale))
+            KeptLevel::Bucket { level, rate, scale } => {
+                Level::Bucket(Bucket::restore(shape == Shape::Shaper, level, rate, scale))
             }
             KeptLevel::Window(ref cells) => {
                 let (mut expires_at, mut total) = (0, 0);

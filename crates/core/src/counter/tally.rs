@@ -8,7 +8,6 @@ use super::{Counter, Level};
 use crate::amount::Amount;
 use crate::error::{Error, Result};
 use crate::policy::{Policy, Shape};
-use crate::rate::Rate;
 use crate::time::{Instant, NEVER};
 
 /// What an operation did to the final state, which is all that is ever stored.
@@ -25,6 +24,18 @@ pub struct Reading {
     pub used: Amount,
     pub remaining: Option<Amount>,
     pub reset_at: Instant,
+}
+
+impl Reading {
+    pub fn unlimited(now: Instant) -> Self {
+        Self { used: Amount::ZERO, remaining: None, reset_at: now }
+    }
+
+    /// Nothing is left to a key that is blocked.
+    pub fn block(&mut self, until: Instant) {
+        self.reset_at = self.reset_at.max(until);
+        self.remaining = self.remaining.map(|_| Amount::ZERO);
+    }
 }
 
 /// When a cost fits.
@@ -59,7 +70,7 @@ impl<'a, R: Copy + PartialEq> Tally<'a, R> {
         self.counter.time(now)
     }
 
-    /// Brings the counter up to `now` and to the policy's rate. Every change comes after this.
+    /// Brings the counter up to `now` and to the policy's rate, if any. Every change comes after this.
     pub fn advance(&mut self, policy: &Policy, now: Instant) {
         let now = self.time(now);
         let held = self.counter.holders > 0;
@@ -67,7 +78,7 @@ impl<'a, R: Copy + PartialEq> Tally<'a, R> {
             Level::Window(window) => window.prune(self.cells, now, held),
             Level::Bucket(bucket) => {
                 bucket.drain(now - self.counter.at, held);
-                if bucket.set_rate(rate(policy)) {
+                if policy.rate.is_some_and(|rate| bucket.set_rate(rate)) {
                     self.effect = Effect::Shrank;
                 }
             }
@@ -78,7 +89,7 @@ impl<'a, R: Copy + PartialEq> Tally<'a, R> {
     /// A copy of a bucket as [`Self::advance`] would leave it.
     fn advanced(&self, mut bucket: Bucket, policy: &Policy, now: Instant) -> Bucket {
         bucket.drain(now - self.counter.at, true);
-        bucket.set_rate(rate(policy));
+        policy.rate.map(|rate| bucket.set_rate(rate));
         bucket
     }
 
@@ -100,10 +111,10 @@ impl<'a, R: Copy + PartialEq> Tally<'a, R> {
                 let bucket = self.advanced(bucket, policy, at);
                 let level = bucket.level(&self.hold.change());
                 let empty_at = bucket.time_to(at, level, 0);
-                let target = target.map(|target| bucket.size(target, rate(policy)));
+                let target = target.map(|target| bucket.size(target));
                 let wait_until = target.and_then(|target| bucket.time_to(at, level, target));
                 let fit = Fit { wait_until, slot: empty_at.filter(|_| bucket.shaper) };
-                (bucket.amount(level, rate(policy)), empty_at, fit)
+                (bucket.amount(level), empty_at, fit)
             }
             Level::Window(window) if self.hold.refunds => {
                 let (window, cells) = window.with_hold(self.cells, self.hold);
@@ -127,7 +138,7 @@ impl<'a, R: Copy + PartialEq> Tally<'a, R> {
         cost: Amount,
         expires_at: Instant,
     ) -> Result<Option<R>> {
-        self.check_room(policy, cost)?;
+        self.check_room(cost)?;
         let held = self.counter.holders > 0;
         match self.counter.level {
             Level::Bucket(_) => Ok(None),
@@ -135,11 +146,11 @@ impl<'a, R: Copy + PartialEq> Tally<'a, R> {
         }
     }
 
-    fn check_room(&self, policy: &Policy, cost: Amount) -> Result<()> {
+    fn check_room(&self, cost: Amount) -> Result<()> {
         let fits = match &self.counter.level {
             Level::Window(window) => window.total + cost.0 <= Amount::MAX_USAGE,
             Level::Bucket(bucket) => {
-                let size = bucket.size(cost, rate(policy));
+                let size = bucket.size(cost);
                 let end = || bucket.time_to(self.counter.at, bucket.live_level() + size, 0);
                 bucket.has_room(size) && !(bucket.shaper && end() == Some(NEVER))
             }
@@ -151,7 +162,6 @@ impl<'a, R: Copy + PartialEq> Tally<'a, R> {
     /// when the charge counts, which is what [`Self::amend`] needs.
     pub(crate) fn charge(
         &mut self,
-        policy: &Policy,
         cost: Amount,
         cell: Option<R>,
         start: Option<Instant>,
@@ -160,7 +170,7 @@ impl<'a, R: Copy + PartialEq> Tally<'a, R> {
         let (change, until) = match &mut self.counter.level {
             Level::Bucket(bucket) => {
                 let delay = start.map_or(0, |start| (start - at).max(0));
-                let change = bucket.charge(&self.hold.change(), cost, rate(policy), delay);
+                let change = bucket.charge(&self.hold.change(), cost, delay);
                 (change, bucket.time_to(at, bucket.live_level(), 0))
             }
             Level::Window(window) => {
@@ -176,7 +186,7 @@ impl<'a, R: Copy + PartialEq> Tally<'a, R> {
     /// Makes a [`Shape::Block`] counter block until `until`, or longer if it already does.
     pub fn block(&mut self, until: Instant) -> Result<()> {
         let cell = self.prepare(&Policy::BLOCK, Amount(1), until.min(NEVER))?;
-        self.charge(&Policy::BLOCK, Amount(1), cell, None);
+        self.charge(Amount(1), cell, None);
         Ok(())
     }
 
@@ -217,8 +227,19 @@ impl<'a, R: Copy + PartialEq> Tally<'a, R> {
         }
     }
 
-    /// Does all that can fail of an [`Self::amend`] with the same arguments.
-    pub fn prepare_amendment(&mut self, policy: &Policy, until: Instant, by: Amount) -> Result<()> {
+    /// Advances the counter, and does all that can fail of an [`Self::amend`]. A bucket that has
+    /// a level keeps its rate, which may be from a later call than the one that is amended.
+    pub fn prepare_amendment(
+        &mut self,
+        policy: &Policy,
+        now: Instant,
+        until: Instant,
+        by: Amount,
+    ) -> Result<()> {
+        self.advance(&Policy { rate: None, ..*policy }, now);
+        if matches!(self.counter.level, Level::Bucket(bucket) if bucket.live_level() == 0) {
+            self.advance(policy, now);
+        }
         match self.counter.level {
             _ if by <= Amount::ZERO => Ok(()),
             Level::Window(_) if until <= self.counter.at => Ok(()),
@@ -231,18 +252,23 @@ impl<'a, R: Copy + PartialEq> Tally<'a, R> {
     pub fn amend(&mut self, policy: &Policy, until: Instant, by: Amount) {
         let left = until - self.counter.at;
         match self.counter.level {
-            Level::Bucket(_) if by > Amount::ZERO => _ = self.charge(policy, by, None, None),
+            Level::Bucket(_) if by > Amount::ZERO => _ = self.charge(by, None, None),
             _ if left <= 0 => {}
-            Level::Bucket(_) => self.refund(Amount(-by.0).min(rate(policy).amount_in(left))),
+            Level::Bucket(_) => {
+                let undrained = policy.rate.map_or(Amount::ZERO, |rate| rate.amount_in(left));
+                self.refund(Amount(-by.0).min(undrained));
+            }
             Level::Window(_) if by > Amount::ZERO => {
                 let cell = self.cells.iter().find(|(_, cell)| cell.expires_at >= until);
-                self.charge(policy, by, cell.map(|(cell, _)| cell), None);
+                self.charge(by, cell.map(|(cell, _)| cell), None);
             }
             Level::Window(_) => {
-                let merged = |at| at > until && policy.shape.are_neighbours(at, until);
-                let cell = self.cells.iter().find(|(_, cell)| cell.expires_at >= until);
-                let expiry = cell.map(|(_, cell)| cell.expires_at);
-                self.give_back(-by.0, |at| Some(at) == expiry && (at == until || merged(at)));
+                let mut expiries = self.cells.iter().map(|(_, cell)| cell.expires_at);
+                let own = expiries
+                    .find(|&at| at >= until)
+                    .filter(|&at| policy.shape.are_neighbours(at, until));
+                drop(expiries);
+                self.give_back(-by.0, |at| Some(at) == own);
             }
         }
     }
@@ -296,10 +322,6 @@ impl<'a, R: Copy + PartialEq> Tally<'a, R> {
         self.hold.refunds = false;
         self.counter.holders = self.counter.holders.saturating_sub(1);
     }
-}
-
-fn rate(policy: &Policy) -> Rate {
-    policy.rate.unwrap_or(Rate::CLOCK)
 }
 
 fn judge_window<R: Copy>(

@@ -4,7 +4,7 @@ use serde_json::{Map, Value};
 
 use super::Rule;
 use super::cases::{Cases, Cost};
-use super::include::{MAX_RULES, too_many_rules};
+use super::include::check_count;
 use super::options::{Counts, Mode, Storage};
 use super::param::{Param, Path};
 use super::spec::Spec;
@@ -24,18 +24,20 @@ pub enum Line<H: Host> {
     Include(String),
 }
 
-/// Checks a document, and returns each line compiled and with its fields under their proper names.
-pub fn lines<H: Host>(document: &Value) -> Result<Vec<(Line<H>, Map<String, Value>)>> {
+/// A line's fields under their proper names, without those that are null.
+type Tidied = Map<String, Value>;
+
+/// Checks a document, and returns each of its lines.
+pub fn lines<H: Host>(document: &Value) -> Result<Vec<(Line<H>, Tidied)>> {
     let lines = match document {
         Value::Array(lines) => lines.as_slice(),
         Value::Object(_) => std::slice::from_ref(document),
         _ => return Err(Error::invalid("rules must be a JSON array of objects")),
     };
-    match lines.len() {
-        0 => return Err(Error::invalid("a rule set needs at least one rule")),
-        1..=MAX_RULES => {}
-        _ => return Err(too_many_rules()),
+    if lines.is_empty() {
+        return Err(Error::invalid("a rule set needs at least one rule"));
     }
+    check_count(lines.len())?;
     let line = |(line, position)| {
         let compiled = Line::parse(line, position)?;
         let fields = Fields::new(line, &FIELDS)?;

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use crate::error::{Error, ErrorKind, Result};
 
-pub(super) const MAX_RULES: usize = 256;
+const MAX_RULES: usize = 256;
 const MAX_DEPTH: usize = 16;
 
 /// As much of a line as includes need: its name, or the rule set that it stands for.
@@ -14,8 +14,16 @@ pub enum Outline {
     Include(String),
 }
 
-pub(super) fn too_many_rules() -> Error {
-    Error::past_limit("a rule set may have at most 256 rules, included ones counted")
+/// Checks a number of rules against the limit.
+pub fn check_count(rules: usize) -> Result<()> {
+    match rules {
+        ..=MAX_RULES => Ok(()),
+        _ => Err(Error::past_limit("a rule set may have at most 256 rules, included ones counted")),
+    }
+}
+
+pub fn name_taken(rule: &str) -> Error {
+    Error::invalid("name: another rule has this name").in_rule(rule)
 }
 
 /// The rules that `lines` come to, in order, each with the rule set that defines it.
@@ -24,7 +32,7 @@ pub(super) fn too_many_rules() -> Error {
 pub fn expand<T>(
     rule_set: &str,
     lines: Vec<(Outline, T)>,
-    load: &mut dyn FnMut(&str) -> Result<Vec<(Outline, T)>>,
+    load: &mut impl FnMut(&str) -> Result<Vec<(Outline, T)>>,
 ) -> Result<Vec<(String, T)>> {
     let mut rules = Vec::new();
     let mut names = HashSet::new();
@@ -32,10 +40,10 @@ pub fn expand<T>(
     while let Some((owner, lines)) = stack.last_mut() {
         match lines.next() {
             None => drop(stack.pop()),
-            Some((Outline::Rule(_), _)) if rules.len() == MAX_RULES => return Err(too_many_rules()),
             Some((Outline::Rule(name), rule)) => {
+                check_count(rules.len() + 1)?;
                 if let Some(name) = names.replace(name) {
-                    return Err(Error::invalid("name: another rule has this name").in_rule(&name));
+                    return Err(name_taken(&name));
                 }
                 rules.push((owner.clone(), rule));
             }

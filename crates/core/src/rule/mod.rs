@@ -10,7 +10,7 @@ mod value;
 
 pub use cases::Cost;
 pub use document::{FIELDS, Line, lines};
-pub use include::{Outline, expand};
+pub use include::{Outline, check_count, expand, name_taken};
 pub use options::{Counts, Mode, Storage};
 pub use spec::Calendar;
 
@@ -124,6 +124,15 @@ impl<H: Host> Rule<H> {
     pub fn fixed_limit(&self, shape: Shape) -> Option<Amount> {
         let mut cases = self.policy.values();
         cases.next().filter(|_| cases.next().is_none())?.fixed_limit(shape)
+    }
+
+    /// Whether some context could give the rule a counter of this shape.
+    pub fn can_have(&self, shape: Shape) -> bool {
+        shape == Shape::Block || self.policy.values().any(|spec| spec.can_have(shape))
+    }
+
+    pub fn when(&self) -> Option<&str> {
+        self.when.as_ref().map(|when| when.text.as_str())
     }
 
     pub fn blocks(&self) -> bool {

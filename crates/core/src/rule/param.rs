@@ -10,7 +10,7 @@ use crate::reads::Reads;
 /// A compiled SQL/JSON path.
 pub(super) struct Path<H: Host> {
     compiled: H::Path,
-    text: String,
+    pub text: String,
 }
 
 impl<H: Host> Path<H> {

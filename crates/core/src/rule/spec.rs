@@ -195,8 +195,13 @@ impl<H: Host> Spec<H> {
         }
     }
 
+    /// A shape that depends on the context could be any.
+    pub fn can_have(&self, shape: Shape) -> bool {
+        self.shape(NO_CONTEXT).ok().is_none_or(|own| own == shape)
+    }
+
     pub fn fixed_limit(&self, shape: Shape) -> Option<Amount> {
-        self.limit.as_ref()?.fixed().filter(|_| self.shape(NO_CONTEXT) == Ok(shape))
+        self.limit.as_ref()?.fixed().filter(|_| shape == Shape::Block || self.can_have(shape))
     }
 
     /// For how long a charge can matter, in microseconds, if that has a bound.

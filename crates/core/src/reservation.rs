@@ -1,0 +1,173 @@
+//! A reservation: what was charged on an estimate, and what settling it comes to.
+//!
+//! These types are stored by position: see [`crate::stored`].
+
+use serde::{Deserialize, Serialize};
+
+use crate::amount::Amount;
+use crate::error::{Error, Result};
+use crate::host::{Context, Host};
+use crate::identity::Id;
+use crate::policy::Policy;
+use crate::reads::Reads;
+use crate::rule::{Cost, Storage};
+use crate::time::{DAY, Instant, NEVER};
+
+/// For how long after its `ttl` an overrun is still charged.
+const GRACE: Instant = DAY;
+
+/// What a caller holds. The id finds the row and can be derived, so the secret is what counts.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Token {
+    pub id: Id,
+    pub secret: [u8; 16],
+}
+
+impl Token {
+    pub fn parse(text: &str) -> Option<Self> {
+        let mut halves = [[0; 16]; 2];
+        hex::decode_to_slice(text.trim(), halves.as_flattened_mut()).ok()?;
+        Some(Self { id: Id(halves[0]), secret: halves[1] })
+    }
+
+    pub fn to_text(self) -> String {
+        hex::encode([self.id.0, self.secret].as_flattened())
+    }
+
+    /// Compares digests, so that the time taken says nothing of the secret.
+    pub fn opens(&self, reservation: &Reservation) -> bool {
+        Id::of(&self.secret) == Id::of(&reservation.secret)
+    }
+}
+
+/// One rule's part. It has all that settling needs, so an edit of the rule does not change it.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Charge {
+    pub rule_set: String,
+    pub generation: i64,
+    pub rule: String,
+    pub key: String,
+    pub home: Storage,
+    pub storage: Storage,
+    pub policy: Policy,
+    pub shadow: bool,
+    pub cost: Amount,
+    /// Until when the charge counts.
+    pub until: Instant,
+    /// The rule's own `cost` field, as JSON.
+    pub pricing: Option<String>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Reservation {
+    pub secret: [u8; 16],
+    pub expires_at: Instant,
+    /// It has been settled or cancelled.
+    pub closed: bool,
+    /// A digest of the call's cost and of each rule's, to tell a retry from another call.
+    pub request: [u8; 16],
+    /// The decision that a retry gets, as JSON; none if there can be no retry.
+    pub answer: Option<String>,
+    /// Some rule of the set takes the call's cost.
+    pub reads_cost: bool,
+    /// What the costs of the set's rules read of a context.
+    pub reads: Reads,
+    /// Only that much of the context, as JSON, since the rest may be secret.
+    pub context: String,
+    pub charges: Vec<Charge>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Status {
+    Settled,
+    Cancelled,
+    Expired,
+    Repeat,
+}
+
+impl Status {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Settled => "settled",
+            Self::Cancelled => "cancelled",
+            Self::Expired => "expired",
+            Self::Repeat => "repeat",
+        }
+    }
+}
+
+impl Reservation {
+    /// When the row can go.
+    pub fn forgotten_at(&self) -> Instant {
+        NEVER.min(self.expires_at + GRACE)
+    }
+
+    /// The first answer, for a call that has come with the same id.
+    pub fn answer_for(&self, retry: &Self) -> Result<&str> {
+        match &self.answer {
+            None => Err(Error::invalid("id: the reservation has been settled or cancelled")),
+            Some(_) if self.request != retry.request => {
+                Err(Error::invalid("id: was reserved with another cost"))
+            }
+            Some(answer) => Ok(answer),
+        }
+    }
+
+    /// Refuses what would be ignored, since the caller would take the estimate for settled.
+    pub fn check_arguments(&self, members: &[&str], cost: Option<Amount>) -> Result<()> {
+        if cost.is_some() && !self.reads_cost {
+            return Err(Error::invalid("cost: no rule reads it, as each has a cost of its own")
+                .hint("Pass what those costs read in the context."));
+        }
+        if !members.is_empty() && !members.iter().any(|&name| self.reads.touches(&[name])) {
+            return Err(Error::invalid(format!(
+                "context: no rule's cost reads \"{}\"",
+                members.join("\" or \"")
+            )));
+        }
+        Ok(())
+    }
+
+    /// What each charge costs in the end.
+    pub fn price<H: Host>(
+        &self,
+        context: &impl Context<H>,
+        cost: Option<Amount>,
+    ) -> Result<Vec<Amount>> {
+        let price = |charge: &Charge| match &charge.pricing {
+            None => Ok(cost.unwrap_or(charge.cost)),
+            Some(pricing) => {
+                let pricing =
+                    serde_json::from_str(pricing).map_err(|why| Error::invalid(why.to_string()))?;
+                Cost::<H>::parse(&pricing)?.of(context)
+            }
+        };
+        self.charges
+            .iter()
+            .map(|charge| price(charge).map_err(|error| error.in_rule(&charge.rule)))
+            .collect()
+    }
+
+    /// Closes an open reservation at the given prices, or cancels it if there are none. Returns
+    /// by how much each charge changes.
+    pub fn close(&mut self, prices: Option<&[Amount]>, now: Instant) -> (Status, Vec<Amount>) {
+        let status = match prices {
+            _ if now >= self.expires_at => Status::Expired,
+            Some(_) => Status::Settled,
+            None => Status::Cancelled,
+        };
+        let forgotten = now >= self.forgotten_at();
+        let changes = self.charges.iter_mut().enumerate().map(|(index, charge)| {
+            let price = prices.map_or(Amount::ZERO, |prices| prices[index]);
+            let cost = match status {
+                _ if forgotten => charge.cost,
+                Status::Expired => price.max(charge.cost),
+                _ => price,
+            };
+            Amount(cost.0 - std::mem::replace(&mut charge.cost, cost).0)
+        });
+        let changes = changes.collect();
+        (self.closed, self.answer) = (true, None);
+        (status, changes)
+    }
+}

@@ -1,0 +1,130 @@
+-- The extension's code reads and writes these tables by the position of each column.
+
+DO $$
+BEGIN
+  -- A schema of this name that someone else made is an error, unless it was chosen on purpose.
+  IF (SELECT nspname FROM pg_namespace JOIN pg_extension ON extnamespace = pg_namespace.oid
+      WHERE extname = 'rate_limit') <> 'rate_limit' THEN
+    CREATE SCHEMA rate_limit;
+    COMMENT ON SCHEMA rate_limit IS 'The tables and views of the rate_limit extension.';
+  END IF;
+END $$;
+
+CREATE TABLE rate_limit.rules (
+  rule_set        text COLLATE "C" NOT NULL,
+  position        integer NOT NULL,
+  name            text,
+  key             text,
+  policy          jsonb,
+  cost            jsonb,
+  "when"          text,
+  counts          text,
+  storage         text,
+  block_for       text,
+  mode            text,
+  include         text COLLATE "C",
+  default_storage text,
+  CONSTRAINT rules_rule_set_name_key UNIQUE (rule_set, name)
+) USING heap;
+CREATE INDEX rules_include_idx ON rate_limit.rules (include);
+-- An include has no name, so there is no primary key for a publication to use.
+ALTER TABLE rate_limit.rules REPLICA IDENTITY FULL;
+COMMENT ON TABLE rate_limit.rules IS
+  'One row for each rule or include. Whoever may insert, update and delete here is an administrator.';
+COMMENT ON COLUMN rate_limit.rules.position IS 'The order within the rule set. Defaults to last.';
+COMMENT ON COLUMN rate_limit.rules.include IS 'The rule set that this row stands for, in place of a rule.';
+COMMENT ON COLUMN rate_limit.rules.default_storage IS
+  'Where a rule that names no storage keeps its counters. Maintained by the extension.';
+
+CREATE TABLE rate_limit.grants (
+  rule_set text COLLATE "C",
+  role     regrole,
+  manage   boolean NOT NULL,
+  CONSTRAINT grants_pkey PRIMARY KEY (rule_set, role)
+) USING heap;
+COMMENT ON TABLE rate_limit.grants IS 'Who may use which rule set. See rl_grant and rl_revoke.';
+
+CREATE TABLE rate_limit.generations (
+  rule_set   text COLLATE "C" CONSTRAINT generations_pkey PRIMARY KEY,
+  generation bigint NOT NULL
+) USING heap;
+COMMENT ON TABLE rate_limit.generations IS
+  'Tells a rule set from dropped ones of the same name, whose counters it must not inherit.';
+
+-- Spare room in each page, and no index on expires_at, let updates stay on their page.
+CREATE UNLOGGED TABLE rate_limit.unlogged_counters (
+  id         uuid CONSTRAINT unlogged_counters_pkey PRIMARY KEY,
+  expires_at timestamptz NOT NULL,
+  generation bigint NOT NULL,
+  rule_set   text NOT NULL,
+  rule       text NOT NULL,
+  key        text NOT NULL,
+  state      bytea NOT NULL
+) USING heap WITH (fillfactor = 70);
+COMMENT ON TABLE rate_limit.unlogged_counters IS
+  'Counters that a crash erases. Shared memory may be ahead: see the view rate_limit.usage.';
+
+CREATE TABLE rate_limit.logged_counters (
+  LIKE rate_limit.unlogged_counters,
+  CONSTRAINT logged_counters_pkey PRIMARY KEY (id)
+) USING heap WITH (fillfactor = 70);
+COMMENT ON TABLE rate_limit.logged_counters IS
+  'Counters that survive a crash. Shared memory may be ahead: see the view rate_limit.usage.';
+
+-- A long sliding log is rewritten often, and hardly compresses.
+ALTER TABLE rate_limit.unlogged_counters ALTER state SET STORAGE EXTERNAL;
+ALTER TABLE rate_limit.logged_counters ALTER state SET STORAGE EXTERNAL;
+
+CREATE TABLE rate_limit.reservations (
+  id         uuid CONSTRAINT reservations_pkey PRIMARY KEY,
+  expires_at timestamptz NOT NULL,
+  generation bigint NOT NULL,
+  rule_set   text NOT NULL,
+  state      bytea NOT NULL
+) USING heap WITH (fillfactor = 90);
+COMMENT ON TABLE rate_limit.reservations IS
+  'What rl_reserve has charged. A row is removed a day after its ttl.';
+
+CREATE FUNCTION rate_limit.follow_edit() RETURNS trigger
+  LANGUAGE c AS 'MODULE_PATHNAME', 'rl_follow_edit';
+COMMENT ON FUNCTION rate_limit.follow_edit IS
+  'Checks plain SQL on the extension''s tables, and keeps what is cached of them up to date.';
+
+CREATE TRIGGER before_statement BEFORE INSERT OR UPDATE OR DELETE OR TRUNCATE ON rate_limit.rules
+  EXECUTE FUNCTION rate_limit.follow_edit();
+CREATE TRIGGER before_row BEFORE INSERT OR UPDATE OR DELETE ON rate_limit.rules
+  FOR EACH ROW EXECUTE FUNCTION rate_limit.follow_edit();
+CREATE TRIGGER after_statement AFTER INSERT OR UPDATE OR DELETE ON rate_limit.rules
+  EXECUTE FUNCTION rate_limit.follow_edit();
+CREATE TRIGGER before_statement BEFORE INSERT OR UPDATE OR DELETE OR TRUNCATE ON rate_limit.grants
+  EXECUTE FUNCTION rate_limit.follow_edit();
+CREATE TRIGGER before_statement BEFORE INSERT OR UPDATE OR DELETE OR TRUNCATE ON rate_limit.generations
+  EXECUTE FUNCTION rate_limit.follow_edit();
+-- Logical replication fires only row triggers.
+CREATE TRIGGER before_row BEFORE INSERT OR UPDATE OR DELETE ON rate_limit.grants
+  FOR EACH ROW EXECUTE FUNCTION rate_limit.follow_edit();
+CREATE TRIGGER before_row BEFORE INSERT OR UPDATE OR DELETE ON rate_limit.generations
+  FOR EACH ROW EXECUTE FUNCTION rate_limit.follow_edit();
+CREATE TRIGGER before_statement BEFORE INSERT OR UPDATE OR DELETE OR TRUNCATE ON rate_limit.unlogged_counters
+  EXECUTE FUNCTION rate_limit.follow_edit();
+CREATE TRIGGER before_statement BEFORE INSERT OR UPDATE OR DELETE OR TRUNCATE ON rate_limit.logged_counters
+  EXECUTE FUNCTION rate_limit.follow_edit();
+
+ALTER TABLE rate_limit.rules
+  ENABLE ALWAYS TRIGGER before_statement, ENABLE ALWAYS TRIGGER before_row, ENABLE ALWAYS TRIGGER after_statement;
+ALTER TABLE rate_limit.grants ENABLE ALWAYS TRIGGER before_statement, ENABLE ALWAYS TRIGGER before_row;
+ALTER TABLE rate_limit.generations ENABLE ALWAYS TRIGGER before_statement, ENABLE ALWAYS TRIGGER before_row;
+ALTER TABLE rate_limit.unlogged_counters ENABLE ALWAYS TRIGGER before_statement;
+ALTER TABLE rate_limit.logged_counters ENABLE ALWAYS TRIGGER before_statement;
+
+-- A dump made of INSERTs is checked row by row, so an include comes after all that it leads to.
+SELECT pg_extension_config_dump('rate_limit.rules', $$
+  ORDER BY (WITH RECURSIVE below (rule_set, depth) AS (
+              SELECT rules.include, 0
+              UNION
+              SELECT next.include, depth + 1 FROM below JOIN rate_limit.rules next USING (rule_set))
+            SELECT max(depth) FROM below)$$);
+SELECT pg_extension_config_dump('rate_limit.grants', 'WHERE role IN (SELECT oid FROM pg_catalog.pg_roles)');
+SELECT pg_extension_config_dump('rate_limit.generations', '');
+SELECT pg_extension_config_dump('rate_limit.logged_counters', '');
+SELECT pg_extension_config_dump('rate_limit.reservations', '');

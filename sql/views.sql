@@ -1,0 +1,31 @@
+-- Each function checks that the caller is an administrator or a member of pg_monitor.
+
+CREATE FUNCTION rate_limit.usage_rows()
+  RETURNS TABLE (rule_set text, rule text, key text, "limit" numeric, used numeric, remaining numeric,
+                 reset_at timestamptz, blocked_until timestamptz)
+  LANGUAGE c AS 'MODULE_PATHNAME', 'rl_usage_rows';
+CREATE VIEW rate_limit.usage AS SELECT * FROM rate_limit.usage_rows();
+COMMENT ON FUNCTION rate_limit.usage_rows IS 'The rows of rate_limit.usage.';
+COMMENT ON VIEW rate_limit.usage IS 'Each live counter, with what open transactions hold.';
+
+CREATE FUNCTION rate_limit.stats_rows()
+  RETURNS TABLE (rule_set text, rule text, allowed bigint, denied bigint, shadow_denied bigint)
+  LANGUAGE c AS 'MODULE_PATHNAME', 'rl_stats_rows';
+CREATE VIEW rate_limit.stats AS SELECT * FROM rate_limit.stats_rows();
+COMMENT ON FUNCTION rate_limit.stats_rows IS 'The rows of rate_limit.stats.';
+COMMENT ON VIEW rate_limit.stats IS 'The calls that each rule has allowed and denied since the server started.';
+
+CREATE FUNCTION rate_limit.event_rows()
+  RETURNS TABLE (id bigint, at timestamptz, rule_set text, rule text, key text, allowed boolean,
+                 remaining numeric, shadow boolean)
+  LANGUAGE c AS 'MODULE_PATHNAME', 'rl_event_rows';
+CREATE VIEW rate_limit.events AS SELECT * FROM rate_limit.event_rows();
+COMMENT ON FUNCTION rate_limit.event_rows IS 'The rows of rate_limit.events.';
+COMMENT ON VIEW rate_limit.events IS 'The latest 1,000 decisions that rate_limit.log_events has chosen.';
+
+CREATE FUNCTION rate_limit.memory_rows()
+  RETURNS TABLE (counters bigint, used_bytes bigint, reserved_bytes bigint)
+  LANGUAGE c AS 'MODULE_PATHNAME', 'rl_memory_rows';
+CREATE VIEW rate_limit.memory AS SELECT * FROM rate_limit.memory_rows();
+COMMENT ON FUNCTION rate_limit.memory_rows IS 'The row of rate_limit.memory.';
+COMMENT ON VIEW rate_limit.memory IS 'The shared memory that the counters of all databases take.';

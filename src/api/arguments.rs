@@ -1,0 +1,40 @@
+//! The arguments that most functions start with.
+
+use std::rc::Rc;
+
+use rate_limit_core::{Amount, Error, ErrorKind, Result};
+
+use crate::catalog::{self, Right, RuleSet};
+use crate::pg::function::Args;
+use crate::pg::{Jsonb, acl, session};
+
+/// Takes `rule_set text`, on which the current user must have `right`.
+pub fn rule_set(args: &mut Args<'_>, right: Right) -> Result<Rc<RuleSet>> {
+    catalog::get(&args.text("rule_set")?, acl::current_user(), right)
+}
+
+/// Takes `context jsonb`.
+pub fn context<'a>(args: &mut Args<'a>) -> Result<Jsonb<'a>> {
+    object(args.jsonb("context")?)
+}
+
+pub fn object(context: Jsonb<'_>) -> Result<Jsonb<'_>> {
+    context.is_object().then_some(context).ok_or_else(|| {
+        Error::invalid("context: must be a JSON object")
+            .hint("If it is a string of JSON, it has been encoded twice.")
+    })
+}
+
+/// Takes `cost numeric`.
+pub fn cost(args: &mut Args<'_>) -> Result<Amount> {
+    Ok(args.decimal("cost")?.ceil())
+}
+
+/// For the functions that write rows within the caller's transaction.
+pub fn require_writable(function: &str) -> Result<()> {
+    match session::is_read_only() {
+        true => Err(ErrorKind::ReadOnly
+            .error(format!("cannot execute {function} in a read-only transaction"))),
+        false => Ok(()),
+    }
+}

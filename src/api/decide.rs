@@ -1,0 +1,76 @@
+//! Deciding: `rl_consume` and its kin.
+
+use rate_limit_core::time::{Interval, NEVER, SECOND, Span};
+use rate_limit_core::{Act, Call, Decision, Result};
+
+use super::{arguments, report};
+use crate::catalog::Right;
+use crate::ledger::{Batch, Clock};
+use crate::pg::function::{Args, Output};
+
+crate::sql_functions!(rl_consume, rl_allow, rl_enforce, rl_peek, rl_charge, rl_wait);
+
+/// How often a waiting call looks whether a rollback or refund has made room early.
+const POLL: Span = SECOND / 4;
+
+fn decide(
+    args: &mut Args<'_>,
+    call: Call,
+    answer: impl FnOnce(&Batch<'_>, &Decision) -> Result<Output>,
+) -> Result<Output> {
+    let rule_set = arguments::rule_set(args, Right::Use)?;
+    let (context, cost) = (arguments::context(args)?, arguments::cost(args)?);
+    let mut batch = rule_set.resolve(&context, cost, false)?;
+    let decision = batch.decide(call, Clock::current()?)?;
+    answer(&batch, &decision)
+}
+
+fn in_full(batch: &Batch<'_>, decision: &Decision) -> Result<Output> {
+    Ok(Output::Jsonb(report::decision(batch, decision, None)))
+}
+
+fn rl_consume(args: &mut Args<'_>) -> Result<Output> {
+    decide(args, Call::booking(Act::Consume), in_full)
+}
+
+fn rl_allow(args: &mut Args<'_>) -> Result<Output> {
+    decide(args, Call::immediate(), |_, decision| Ok(Output::Bool(decision.allowed())))
+}
+
+fn rl_enforce(args: &mut Args<'_>) -> Result<Output> {
+    decide(args, Call::immediate(), |batch, decision| {
+        report::enforce(batch, decision)?;
+        in_full(batch, decision)
+    })
+}
+
+fn rl_peek(args: &mut Args<'_>) -> Result<Output> {
+    decide(args, Call::booking(Act::Peek), in_full)
+}
+
+fn rl_charge(args: &mut Args<'_>) -> Result<Output> {
+    decide(args, Call::booking(Act::Charge), in_full)
+}
+
+fn rl_wait(args: &mut Args<'_>) -> Result<Output> {
+    let rule_set = arguments::rule_set(args, Right::Use)?;
+    let (context, cost) = (arguments::context(args)?, arguments::cost(args)?);
+    let timeout = match args.interval("timeout")? {
+        none if none == Interval::default() => 0,
+        timeout => timeout.span().map_err(|error| error.within("timeout"))?,
+    };
+    let mut batch = rule_set.resolve(&context, cost, false)?;
+    let mut clock = Clock::current()?;
+    let deadline = (NEVER - 1).min(clock.now() + timeout);
+    let call = Call { act: Act::Consume, book_until: deadline, wait_until: Some(deadline) };
+    let mut decision = batch.decide(call, clock)?;
+    while call.waits_for(&decision) {
+        clock.sleep_until(decision.available_at.min(decision.now + POLL));
+        decision = batch.decide(call, clock)?;
+    }
+    if decision.allowed() {
+        clock.sleep_until(decision.available_at);
+        decision.now = decision.available_at;
+    }
+    in_full(&batch, &decision)
+}

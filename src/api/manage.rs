@@ -1,0 +1,47 @@
+//! Managing rule sets and grants, which is for administrators.
+
+use rate_limit_core::{ErrorKind, Result};
+
+use super::arguments::require_writable;
+use crate::catalog::{self, edit, require_administrator};
+use crate::pg::function::{Args, Output};
+use crate::pg::{JsonbBuf, Oid, acl};
+
+crate::sql_functions!(rl_define, rl_export, rl_drop, rl_grant, rl_revoke);
+
+fn administer(function: &str, body: impl FnOnce() -> Result<()>) -> Result<Output> {
+    require_administrator()?;
+    require_writable(function)?;
+    body().map(|()| Output::Void)
+}
+
+fn rl_define(args: &mut Args<'_>) -> Result<Output> {
+    administer("rl_define", || {
+        edit::define(&args.text("rule_set")?, &args.jsonb("rules")?.to_value()?)
+    })
+}
+
+fn rl_export(args: &mut Args<'_>) -> Result<Output> {
+    require_administrator()?;
+    JsonbBuf::from_value(&catalog::export(&args.text("rule_set")?)?).map(Output::Jsonb)
+}
+
+fn rl_drop(args: &mut Args<'_>) -> Result<Output> {
+    administer("rl_drop", || edit::drop(&args.text("rule_set")?))
+}
+
+fn role(args: &mut Args<'_>) -> Result<Oid> {
+    let name = args.text("role")?;
+    acl::find_role(&name)
+        .ok_or_else(|| ErrorKind::NotFound.error(format!("role \"{name}\" does not exist")))
+}
+
+fn rl_grant(args: &mut Args<'_>) -> Result<Output> {
+    administer("rl_grant", || {
+        edit::set_grant(&args.text("rule_set")?, role(args)?, Some(args.bool("manage")?))
+    })
+}
+
+fn rl_revoke(args: &mut Args<'_>) -> Result<Output> {
+    administer("rl_revoke", || edit::set_grant(&args.text("rule_set")?, role(args)?, None))
+}

@@ -1,0 +1,129 @@
+//! Dry runs, which touch no counter: `rl_explain` and `rl_simulate`.
+
+use rate_limit_core::rule::Skip;
+use rate_limit_core::simulate::Simulation;
+use rate_limit_core::time::{SECOND, plausible};
+use rate_limit_core::{Act, Amount, Call, Claim, Error, ErrorKind, Reason, Result, Shape, Verdict};
+
+use super::arguments;
+use super::report::seconds;
+use crate::catalog::{self, require_observer};
+use crate::ledger::{Batch, Clock, Request};
+use crate::pg::function::{Args, Output};
+use crate::pg::{Value, Writer, cursor};
+
+crate::sql_functions!(rl_explain, rl_simulate);
+
+fn rl_explain(args: &mut Args<'_>) -> Result<Output> {
+    require_observer()?;
+    let rule_set = catalog::find(&args.text("rule_set")?)?;
+    let (context, cost) = (arguments::context(args)?, arguments::cost(args)?);
+    let (mut batch, mut outcomes) = (Batch::new(&rule_set.name), Vec::new());
+    for member in &rule_set.members {
+        outcomes.push(match member.rule.skips(&context)? {
+            Some(skip) => Err(skip),
+            None => Ok((batch.claims.len(), member.add_to(&mut batch, &context, cost, false)?)),
+        });
+    }
+    let decision = batch.decide(Call::booking(Act::Peek), Clock::current()?)?;
+    let rules =
+        Writer::array(rule_set.members.iter().zip(outcomes), |object, (member, outcome)| {
+            object.key("name").text(member.rule.name.as_str());
+            object.key("rule_set").text(member.source.rule_set.as_str());
+            object.key("mode").text(member.rule.mode.name());
+            object.key("applies").bool(outcome.is_ok());
+            let why = match (outcome, member.rule.when()) {
+                (Err(Skip::Off), _) => "mode is off".to_owned(),
+                (_, None) => "it has no \"when\"".to_owned(),
+                (_, Some(when)) => format!("\"when\" is {}: {when}", outcome.is_ok()),
+            };
+            object.key("why").text(why.as_str());
+            if let Ok((index, case)) = outcome {
+                let (request, claim) = (&batch.requests[index], &batch.claims[index]);
+                object.key("key").text(request.key.as_str());
+                object.key("case").number(Amount::ONE.times(case as i64 + 1));
+                object.key("cost").number(claim.cost);
+                object.key("counts").text(request.counts.name());
+                object.key("storage").text(request.source.storage.name());
+                object.key("parameters").object(|object| write_parameters(object, request, claim));
+                object.key("state").object(|object| write_state(object, &decision.verdicts[index]));
+            }
+        });
+    Ok(Output::Jsonb(rules))
+}
+
+/// The policy in a rule document's words, with every path worked out.
+fn write_parameters(object: &mut Writer, request: &Request<'_>, claim: &Claim) {
+    let policy = &claim.policy;
+    let (algorithm, limit, rate) = match policy.shape {
+        Shape::FixedWindow { .. } => ("fixed_window", "limit", ""),
+        Shape::SlidingLog { .. } => ("sliding_window", "limit", ""),
+        Shape::SlidingCounter { .. } => ("sliding_window_counter", "limit", ""),
+        Shape::Quota { .. } => ("quota", "limit", ""),
+        Shape::TokenBucket => ("token_bucket", "capacity", "refill_rate"),
+        Shape::LeakyBucket => ("leaky_bucket", "capacity", "leak_rate"),
+        Shape::Shaper => ("shaping_leaky_bucket", "capacity", "leak_rate"),
+        Shape::Gcra => ("gcra", "burst", ""),
+        Shape::Block | Shape::Unlimited => ("unlimited", "", ""),
+    };
+    object.key("algorithm").text(algorithm);
+    policy.limit.inspect(|&amount| object.key(limit).number(amount));
+    claim.block_for.inspect(|&span| object.key("block_for").number(seconds(span)));
+    match (policy.shape, policy.rate) {
+        (Shape::Gcra, Some(pace)) => {
+            object.key("interval").number(seconds(pace.time_for(Amount::ONE)))
+        }
+        (_, Some(pace)) => {
+            let (units, per) = pace.in_units(SECOND);
+            object.key(rate).number(units);
+            object.key("per").number(seconds(per));
+        }
+        (Shape::Quota { period: Some(period) }, _) => {
+            object.key("period").text(period.to_string().as_str());
+            object
+                .key("time_zone")
+                .text(request.calendar.map(|calendar| calendar.zone.name()).as_deref());
+            object.key("period_start").time(policy.period.map(|(start, _)| start));
+            object.key("period_end").time(policy.period.map(|(_, end)| end));
+        }
+        _ => _ = policy.window().map(|window| object.key("window").number(seconds(window))),
+    }
+    if let Shape::SlidingCounter { slices, .. } = policy.shape {
+        object.key("slices").number(Amount::ONE.times(slices.into()));
+    }
+}
+
+fn write_state(object: &mut Writer, verdict: &Verdict) {
+    object.key("allowed").bool(verdict.reason.is_none());
+    object.key("reason").text(verdict.reason.map(Reason::name));
+    object.key("used").number(verdict.reading.used);
+    object.key("remaining").number(verdict.reading.remaining);
+    object.key("reset_at").time(verdict.reading.reset_at);
+    object.key("available_at").time(verdict.available_at);
+    object.key("blocked_until").time(verdict.blocked_until);
+}
+
+fn rl_simulate(args: &mut Args<'_>) -> Result<Output> {
+    require_observer()?;
+    let mut simulation =
+        Simulation::new(catalog::compile_document(&args.jsonb("rules")?.to_value()?)?);
+    let (query, mut rows, mut number) = (args.text("query")?, args.rows(), 0u64);
+    cursor::each_timed_row(&query, |at, context| {
+        number += 1;
+        let mut replay = || {
+            let (at, context) = at
+                .zip(context)
+                .ok_or_else(|| ErrorKind::Null.error("at and context must not be null"))?;
+            let failed = simulation.call(plausible(at)?, &arguments::object(context)?)?;
+            rows.push(&[
+                Value::Time(at),
+                Value::Jsonb(context),
+                Value::Bool(failed.is_none()),
+                Value::maybe(failed, Value::Text),
+            ]);
+            Ok(())
+        };
+        replay().map_err(|error: Error| error.within(format_args!("row {number}")))
+    })?;
+    Ok(Output::Void)
+}

@@ -1,0 +1,89 @@
+//! Who may do what. Every check is on a role's own privileges, whoever may execute the function.
+
+use std::cell::RefCell;
+
+use rate_limit_core::{Error, ErrorKind, Result};
+
+use crate::pg::relation::{Access, Place, Range, Sees};
+use crate::pg::{Oid, Value, acl};
+use crate::store::{Schema, TableName};
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Right {
+    /// To decide, charge, reserve and settle.
+    Use,
+    /// To reset, refund and block as well.
+    Manage,
+}
+
+#[derive(PartialEq)]
+pub(super) struct Grant {
+    pub place: Place,
+    pub role: Oid,
+    right: Right,
+}
+
+/// A rule set's grants, and what they have been found to give each role that asked.
+pub(super) struct Grants {
+    grants: Vec<Grant>,
+    known: RefCell<Vec<(Oid, Option<Right>)>>,
+}
+
+impl Grants {
+    pub fn read(schema: &Schema, rule_set: &str) -> Result<Vec<Grant>> {
+        let table = schema.open(TableName::Grants, Access::Read)?;
+        table.collect(Range::Equal(Value::Text(rule_set)), Sees::Newest, |found| {
+            let right = if found.row.bool(2) == Some(true) { Right::Manage } else { Right::Use };
+            Ok(Grant { place: found.place, role: found.row.role(1).unwrap_or_default(), right })
+        })
+    }
+
+    pub fn new(grants: Vec<Grant>) -> Self {
+        Self { grants, known: RefCell::default() }
+    }
+
+    pub fn right_of(&self, role: Oid) -> Result<Option<Right>> {
+        if let Some(&(_, right)) = self.known.borrow().iter().find(|(known, _)| *known == role) {
+            return Ok(right);
+        }
+        let granted = self.grants.iter().filter(|grant| acl::has_privileges_of(role, grant.role));
+        let right = granted
+            .map(|grant| grant.right)
+            .max()
+            .max(is_administrator(role)?.then_some(Right::Manage));
+        self.known.borrow_mut().push((role, right));
+        Ok(right)
+    }
+}
+
+pub(super) fn is_administrator(role: Oid) -> Result<bool> {
+    Ok(acl::may_write(role, Schema::current()?.oid(TableName::Rules)))
+}
+
+pub(super) fn refusal(rule_set: &str, right: Right) -> Error {
+    ErrorKind::NotPermitted.error(format!("permission denied for rule set \"{rule_set}\"")).hint(
+        match right {
+            Right::Use => "An administrator can allow this with rl_grant.",
+            Right::Manage => "An administrator can allow this with rl_grant and manage => true.",
+        },
+    )
+}
+
+pub fn require_administrator() -> Result<()> {
+    match is_administrator(acl::current_user())? {
+        true => Ok(()),
+        false => Err(ErrorKind::NotPermitted
+            .error("permission denied to administer rate limits")
+            .hint("Administrators have INSERT, UPDATE and DELETE on rate_limit.rules.")),
+    }
+}
+
+pub fn require_observer() -> Result<()> {
+    let role = acl::current_user();
+    match acl::is_monitor(role) || is_administrator(role)? {
+        true => Ok(()),
+        false => Err(ErrorKind::NotPermitted
+            .error("permission denied to observe rate limits")
+            .hint("Administrators and members of pg_monitor may.")),
+    }
+}

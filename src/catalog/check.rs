@@ -1,0 +1,48 @@
+//! Checking that edited rule sets, and those that include them, are still whole.
+
+use std::collections::{BTreeSet, HashMap};
+
+use rate_limit_core::rule::{Outline, expand};
+use rate_limit_core::{ErrorKind, Result};
+
+use super::rows::{self, INCLUDE, RULE_SET};
+use crate::pg::relation::{Access, Range, Sees};
+use crate::pg::{Value, session};
+use crate::store::{Schema, TableName};
+
+/// The caller holds the catalog's lock.
+pub(super) fn check(schema: &Schema, edited: BTreeSet<String>) -> Result<()> {
+    let rules = schema.open(TableName::Rules, Access::Read)?;
+    let by_include =
+        schema.open_by(TableName::Rules, (c"rules_include_idx", INCLUDE), Access::Read)?;
+    let mut outlines: HashMap<String, Vec<(Outline, ())>> = HashMap::new();
+    let load = &mut |rule_set: &str| {
+        if !outlines.contains_key(rule_set) {
+            let lines = rows::read(&rules, rule_set)?;
+            outlines.insert(
+                rule_set.to_owned(),
+                lines.iter().map(|line| (line.outline(), ())).collect(),
+            );
+        }
+        Ok(outlines[rule_set].clone())
+    };
+    let mut seen = edited.clone();
+    let mut pending: Vec<_> = edited.into_iter().collect();
+    while let Some(name) = pending.pop() {
+        session::check_for_interrupts();
+        let lines = load(&name)?;
+        let includers =
+            by_include.collect(Range::Equal(Value::Text(&name)), Sees::Newest, |found| {
+                Ok(found.row.text(RULE_SET).unwrap_or_default().into_owned())
+            })?;
+        if let Some(includer) = includers.first().filter(|_| lines.is_empty()) {
+            let message =
+                format!("cannot drop rule set \"{name}\" because \"{includer}\" includes it");
+            return Err(ErrorKind::StillIncluded.error(message));
+        }
+        expand(&name, lines, load)
+            .map_err(|error| error.within(format_args!("rule set \"{name}\"")))?;
+        pending.extend(includers.into_iter().filter(|includer| seen.insert(includer.clone())));
+    }
+    Ok(())
+}

@@ -1,0 +1,16 @@
+//! Rules and grants: loading, compiling, caching and editing them.
+//!
+//! All edits of a database's rules and grants take one lock, so that no two can together make a
+//! cycle of includes or a name that is used twice. Calls never take it.
+
+mod access;
+mod cache;
+mod check;
+pub mod edit;
+mod rows;
+mod rule_set;
+
+pub use access::{Right, require_administrator, require_observer};
+pub use cache::{find, get};
+pub use rows::{all_rules, export};
+pub use rule_set::{Member, RuleSet, compile_document};

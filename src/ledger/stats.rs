@@ -1,0 +1,79 @@
+//! How many calls each rule has allowed and denied. Counting takes no lock.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use rate_limit_core::rule::Storage;
+use rate_limit_core::{Decision, Error, Id, Identity, Result, Shape, stored};
+
+use super::decide::Batch;
+use super::room;
+use super::source::{ANY_KEY, Source};
+use super::space::{Space, SpaceKey};
+use crate::pg::shared::{Pin, Table};
+
+pub struct Stats;
+
+pub struct Tallies {
+    pub space: SpaceKey,
+    /// Allowed, denied, and denied in shadow mode.
+    calls: [AtomicU64; 3],
+}
+
+impl Table for Stats {
+    const NUMBER: usize = 2;
+    type Fixed = Tallies;
+    type Value = ();
+}
+
+/// In the form of a counter's label, so that both are orphaned alike.
+fn label(rule_set: &str, generation: i64, rule: &str) -> Vec<u8> {
+    let (key, shape, home) = (ANY_KEY, Shape::Unlimited, Storage::Memory);
+    stored::encode(&Identity { rule_set, generation, rule, key, shape, home }, Vec::new())
+}
+
+impl Source {
+    /// Finds or makes the rule's statistics. This comes before a decision, since it can fail.
+    pub(super) fn prepare_stats(&self) -> Result<()> {
+        if self.stats.get().is_some() {
+            return Ok(());
+        }
+        let space = Space::current()?.key;
+        let label = label(&self.rule_set, self.generation, &self.rule);
+        let id = Id::of(&label);
+        let pin: Pin<Stats> = room::retrying(|| {
+            let mut locked = Stats::lock_for(id);
+            if let Some(entry) = locked.find(id, |entry| entry.fixed.space == space) {
+                return Ok(entry.pin());
+            }
+            let entry = locked.insert(id, Tallies { space, calls: Default::default() }, (), &label);
+            entry.map(|entry| entry.pin()).ok_or_else(Error::full)
+        })?;
+        self.stats.get_or_init(|| pin);
+        Ok(())
+    }
+}
+
+/// A rule that passes a call which another denies counts it neither way.
+pub fn count(batch: &Batch<'_>, decision: &Decision) {
+    for ((request, claim), verdict) in
+        batch.requests.iter().zip(&batch.claims).zip(&decision.verdicts)
+    {
+        let outcome = match verdict.reason {
+            None if decision.allowed() => 0,
+            None => continue,
+            Some(_) => 1 + usize::from(claim.shadow),
+        };
+        if let Some(stats) = request.source.stats.get() {
+            stats.fixed().calls[outcome].fetch_add(1, Relaxed);
+        }
+    }
+}
+
+/// A rule's allowed, denied and shadow-denied calls.
+pub fn read(rule_set: &str, generation: i64, rule: &str) -> Result<[u64; 3]> {
+    let (space, id) = (Space::current()?.key, Id::of(&label(rule_set, generation, rule)));
+    let mut locked = Stats::lock_for(id);
+    let entry = locked.find(id, |entry| entry.fixed.space == space);
+    Ok(entry.map_or([0; 3], |entry| entry.fixed.calls.each_ref().map(|calls| calls.load(Relaxed))))
+}

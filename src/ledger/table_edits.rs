@@ -1,0 +1,64 @@
+//! Plain SQL on the tables of counters, such as a restore or TRUNCATE, which entries must follow.
+
+use std::sync::atomic::Ordering::SeqCst;
+
+use rate_limit_core::counter::Owner;
+use rate_limit_core::rule::Storage;
+use rate_limit_core::{ErrorKind, Result};
+
+use super::space::Space;
+
+/// For each storage, the earliest subtransaction that has written its table, and that has
+/// truncated it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct TableEdits {
+    written: [Option<Owner>; 3],
+    truncated: [Option<Owner>; 3],
+}
+
+impl TableEdits {
+    pub const NONE: Self = Self { written: [None; 3], truncated: [None; 3] };
+
+    pub fn note(&mut self, storage: Storage, truncates: bool, owner: Owner) {
+        self.written[storage as usize].get_or_insert(owner);
+        if truncates {
+            self.truncated[storage as usize].get_or_insert(owner);
+        }
+    }
+
+    pub fn truncated(&self, storage: Storage) -> bool {
+        self.truncated[storage as usize].is_some()
+    }
+
+    /// What such a transaction would load into shared memory may yet be rolled back.
+    pub fn check_untouched(&self, storage: Storage) -> Result<()> {
+        match self.written[storage as usize] {
+            None => Ok(()),
+            Some(_) => Err(ErrorKind::InUse
+                .error(format!(
+                    "this transaction has changed rate_limit.{}_counters",
+                    storage.name()
+                ))
+                .hint("Commit it before deciding.")),
+        }
+    }
+
+    pub fn roll_back(&mut self, subtransaction: Owner) {
+        for owner in self.written.iter_mut().chain(&mut self.truncated) {
+            owner.take_if(|owner| *owner >= subtransaction);
+        }
+    }
+
+    pub fn commit(&self, space: &Space) {
+        if *self == Self::NONE {
+            return;
+        }
+        for (epoch, truncated) in space.epochs.iter().zip(self.truncated) {
+            epoch.fetch_add(truncated.is_some().into(), SeqCst);
+        }
+        space.revision.fetch_add(1, SeqCst);
+        space.block_version.fetch_add(1, SeqCst);
+        // The next round of saving drops the entries that are now void.
+        space.note_unsaved();
+    }
+}

@@ -1,0 +1,60 @@
+//! Streaming the rows of a user's query.
+
+use std::{ptr, slice};
+
+use pgrx::pg_sys;
+use rate_limit_core::time::Instant;
+use rate_limit_core::{Error, Result};
+
+use super::jsonb::Jsonb;
+use super::memory::scoped;
+use super::row::Row;
+use super::text::to_cstring;
+
+const BATCH: i64 = 256;
+
+/// Runs a read-only query for rows of `(timestamptz, jsonb)`, with the current user's rights.
+pub fn each_timed_row(
+    query: &str,
+    mut visit: impl FnMut(Option<Instant>, Option<Jsonb<'_>>) -> Result<()>,
+) -> Result<()> {
+    // SAFETY: the usual use of an SPI cursor. A batch is freed after its rows have been visited,
+    // and an error leaves the rest to the abort.
+    unsafe {
+        pg_sys::SPI_connect();
+        let (no_types, no_values, options) =
+            (ptr::null_mut(), ptr::null_mut(), pg_sys::CURSOR_OPT_NO_SCROLL as i32);
+        let portal = pg_sys::SPI_cursor_open_with_args(
+            ptr::null(),
+            to_cstring(query),
+            0,
+            no_types,
+            no_values,
+            ptr::null(),
+            true,
+            options,
+        );
+        let columns = (*portal).tupDesc;
+        let types = (1..=(*columns).natts).map(|column| pg_sys::SPI_gettypeid(columns, column));
+        if !types.eq([pg_sys::TIMESTAMPTZOID, pg_sys::JSONBOID]) {
+            return Err(Error::invalid(
+                "query: must return the columns (at timestamptz, context jsonb)",
+            ));
+        }
+        loop {
+            pg_sys::SPI_cursor_fetch(portal, true, BATCH);
+            let (batch, count) = (pg_sys::SPI_tuptable, pg_sys::SPI_processed as usize);
+            if count == 0 {
+                break;
+            }
+            for &tuple in slice::from_raw_parts((*batch).vals, count) {
+                let row = Row::new(tuple, (*batch).tupdesc);
+                scoped(|| visit(row.time(0), row.jsonb(1)))?;
+            }
+            pg_sys::SPI_freetuptable(batch);
+        }
+        pg_sys::SPI_cursor_close(portal);
+        pg_sys::SPI_finish();
+    }
+    Ok(())
+}

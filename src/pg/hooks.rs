@@ -1,0 +1,127 @@
+//! Callbacks from Postgres: the ends of transactions and of the process, and cache invalidation.
+
+use std::ffi::{c_int, c_void};
+use std::ptr;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU32, AtomicU64};
+
+use pgrx::pg_sys::{self, Datum, Oid, SubXactEvent, SysCacheIdentifier, XactEvent};
+use rate_limit_core::Result;
+
+use super::function::guard;
+
+/// Only the methods that return a `Result` may allocate or fail.
+pub trait Transactions {
+    fn before_commit() -> Result<()>;
+    fn before_prepare() -> Result<()>;
+    /// Runs once others can see the commit, and before the transaction's locks are released.
+    fn commit();
+    fn abort();
+    fn commit_subtransaction(child: u32, parent: u32);
+    fn abort_subtransaction(child: u32);
+    /// The process is leaving. No transaction is open, and shared memory is still there.
+    fn exit() -> Result<()>;
+}
+
+/// Call once for each process, after attaching to shared memory.
+pub fn register<T: Transactions>() {
+    unsafe extern "C-unwind" fn transaction<T: Transactions>(
+        event: XactEvent::Type,
+        _: *mut c_void,
+    ) {
+        match event {
+            // SAFETY: called from C, and this frame owns nothing.
+            XactEvent::XACT_EVENT_PRE_COMMIT => unsafe { guard(T::before_commit) },
+            // SAFETY: as above.
+            XactEvent::XACT_EVENT_PRE_PREPARE => unsafe { guard(T::before_prepare) },
+            XactEvent::XACT_EVENT_COMMIT => T::commit(),
+            XactEvent::XACT_EVENT_ABORT | XactEvent::XACT_EVENT_PREPARE => T::abort(),
+            _ => {}
+        }
+    }
+
+    unsafe extern "C-unwind" fn subtransaction<T: Transactions>(
+        event: SubXactEvent::Type,
+        child: u32,
+        parent: u32,
+        _: *mut c_void,
+    ) {
+        match event {
+            SubXactEvent::SUBXACT_EVENT_COMMIT_SUB => T::commit_subtransaction(child, parent),
+            SubXactEvent::SUBXACT_EVENT_ABORT_SUB => T::abort_subtransaction(child),
+            _ => {}
+        }
+    }
+
+    unsafe extern "C-unwind" fn exit<T: Transactions>(_: c_int, _: Datum) {
+        // SAFETY: called from C. Postgres's own callback for temporary tables starts the same way.
+        unsafe {
+            guard(|| {
+                pg_sys::AbortOutOfAnyTransaction();
+                T::exit()
+            });
+        }
+    }
+
+    // SAFETY: the callbacks have the right signatures, and the library is never unloaded.
+    unsafe {
+        pg_sys::before_shmem_exit(Some(exit::<T>), Datum::null());
+        pg_sys::RegisterXactCallback(Some(transaction::<T>), ptr::null_mut());
+        pg_sys::RegisterSubXactCallback(Some(subtransaction::<T>), ptr::null_mut());
+    }
+}
+
+static WATCHED: AtomicU32 = AtomicU32::new(0);
+static CHANGES: AtomicU64 = AtomicU64::new(0);
+
+/// Call once, when the library is loaded.
+pub fn count_changes() {
+    extern "C-unwind" fn relation(_: Datum, table: Oid) {
+        if table == Oid::INVALID || table.to_u32() == WATCHED.load(Relaxed) {
+            CHANGES.fetch_add(1, Relaxed);
+        }
+    }
+
+    extern "C-unwind" fn role(_: Datum, _: c_int, _: u32) {
+        CHANGES.fetch_add(1, Relaxed);
+    }
+
+    // A database's row says who is in pg_database_owner.
+    let caches = [
+        SysCacheIdentifier::AUTHOID,
+        SysCacheIdentifier::AUTHMEMROLEMEM,
+        SysCacheIdentifier::DATABASEOID,
+    ];
+    // SAFETY: the callbacks have the right signatures, and the library is never unloaded.
+    unsafe {
+        pg_sys::CacheRegisterRelcacheCallback(Some(relation), Datum::null());
+        for cache in caches {
+            pg_sys::CacheRegisterSyscacheCallback(cache as c_int, Some(role), Datum::null());
+        }
+    }
+}
+
+/// Makes [`changes`] follow this table.
+pub fn watch(table: Oid) {
+    WATCHED.store(table.to_u32(), Relaxed);
+}
+
+/// A number that rises when the watched table is invalidated, or a role or membership changes.
+pub fn changes() -> u64 {
+    CHANGES.load(Relaxed)
+}
+
+/// Invalidates a table: for this transaction from its next command, and for others when it commits.
+pub fn invalidate(table: Oid) {
+    // SAFETY: raises an error if there is no such table.
+    unsafe { pg_sys::CacheInvalidateRelcacheByRelid(table) }
+}
+
+/// Starts the next command, so that this transaction sees its own invalidations.
+pub fn next_command() {
+    // SAFETY: the first call marks the command as one that has changed something.
+    unsafe {
+        pg_sys::GetCurrentCommandId(true);
+        pg_sys::CommandCounterIncrement();
+    }
+}

@@ -1,0 +1,140 @@
+//! Postgres's SQL/JSON paths, intervals and calendar, for the core.
+
+use std::borrow::Cow;
+use std::ptr::{self, NonNull};
+
+use pgrx::pg_sys::{self, Datum};
+use rate_limit_core::host::{Context, Found, Host};
+use rate_limit_core::time::{Instant, Interval, SECOND};
+
+use super::datum::{Builtin, call, catch_bad_input, from_timestamp, parse, to_timestamp, try_call};
+use super::jsonb::Jsonb;
+use super::memory::Varlena;
+use super::text::{from_cstring, to_cstring};
+
+pub struct Postgres;
+
+pub struct Path(Varlena);
+
+/// An entry of the backend's cache of zones, which is never emptied.
+#[derive(Clone, Copy)]
+pub struct Zone(NonNull<pg_sys::pg_tz>);
+
+impl Zone {
+    pub fn name(self) -> String {
+        // SAFETY: a zone's name is a C string.
+        unsafe { from_cstring(pg_sys::pg_get_timezone_name(self.0.as_ptr())) }
+    }
+}
+
+/// # Safety
+/// `datum` must be an interval.
+pub(super) unsafe fn interval(datum: Datum) -> Interval {
+    // SAFETY: as the caller promises.
+    let interval = unsafe { *datum.cast_mut_ptr::<pg_sys::Interval>() };
+    Interval { months: interval.month, days: interval.day, micros: interval.time }
+}
+
+impl Host for Postgres {
+    type Path = Path;
+    type Zone = Zone;
+
+    fn path(text: &str) -> Result<(Path, String), String> {
+        // SAFETY: these are the input and output functions of one varlena type.
+        catch_bad_input(|| unsafe {
+            let path = parse(pg_sys::jsonpath_in, text);
+            let canonical = from_cstring(call(pg_sys::jsonpath_out, [path]).cast_mut_ptr());
+            (Path(Varlena::copy_of(path)), canonical)
+        })
+    }
+
+    fn interval(text: &str) -> Result<Interval, String> {
+        // SAFETY: `interval_in` is an input function, and returns an interval.
+        catch_bad_input(|| unsafe { interval(parse(pg_sys::interval_in, text)) })
+    }
+
+    fn timestamp(text: &str, has_offset: bool) -> Result<Instant, String> {
+        let input: Builtin = if has_offset { pg_sys::timestamptz_in } else { pg_sys::timestamp_in };
+        // SAFETY: both are input functions.
+        catch_bad_input(|| from_timestamp(unsafe { parse(input, text) }.value() as i64))
+    }
+
+    fn zone(name: &str) -> Option<Zone> {
+        // SAFETY: takes a C string, and returns null for an unknown name.
+        let zone = NonNull::new(unsafe { pg_sys::pg_tzset(to_cstring(name)) })?;
+        Some(Zone(zone))
+    }
+
+    fn wall_clock(zone: Zone, instant: Instant) -> Instant {
+        // SAFETY: returns a static buffer, or null for a year that does not fit an int.
+        let time =
+            unsafe { pg_sys::pg_localtime(&instant.div_euclid(SECOND), zone.0.as_ptr()).as_ref() };
+        instant + time.map_or(0, |time| time.tm_gmtoff * SECOND)
+    }
+
+    fn instant(zone: Zone, wall_clock: Instant) -> Instant {
+        let (mut time, mut fraction) = (pg_sys::pg_tm::default(), 0);
+        // SAFETY: with no zone, the first call only splits the timestamp into fields.
+        let seconds_west = unsafe {
+            let timestamp = to_timestamp(wall_clock);
+            pg_sys::timestamp2tm(
+                timestamp,
+                ptr::null_mut(),
+                &mut time,
+                &mut fraction,
+                ptr::null_mut(),
+                ptr::null_mut(),
+            );
+            pg_sys::DetermineTimeZoneOffset(&mut time, zone.0.as_ptr())
+        };
+        wall_clock + i64::from(seconds_west) * SECOND
+    }
+
+    fn add_months(wall_clock: Instant, months: i32) -> Instant {
+        let interval = pg_sys::Interval { month: months, day: 0, time: 0 };
+        let args = [to_timestamp(wall_clock).into(), ptr::from_ref(&interval).into()];
+        // SAFETY: these are a timestamp and an interval.
+        from_timestamp(unsafe { call(pg_sys::timestamp_pl_interval, args) }.value() as i64)
+    }
+}
+
+impl Jsonb<'_> {
+    /// The one value that a path finds.
+    pub fn select(self, path: &Path) -> Result<Found<'static>, String> {
+        let Some(results) = self.run(pg_sys::jsonb_path_query_array, path)? else {
+            return Ok(Found::Nothing);
+        };
+        // SAFETY: the result is a jsonb array, and nothing that points into it leaves here.
+        Ok(match unsafe { Jsonb::from_datum(results) }.single() {
+            Found::Text(text) => Found::Text(Cow::Owned(text.into_owned())),
+            other => other,
+        })
+    }
+
+    /// Calls one of the `jsonb_path_*` functions in silent mode, with no variables.
+    fn run(self, function: Builtin, path: &Path) -> Result<Option<Datum>, String> {
+        let mut no_variables = [0, pg_sys::JB_FOBJECT];
+        // SAFETY: `no_variables` is made an empty jsonb object, and the rest have the right types.
+        catch_bad_input(|| unsafe {
+            pgrx::set_varsize_4b(no_variables.as_mut_ptr().cast(), 8);
+            try_call(
+                function,
+                [self.datum(), path.0.datum(), no_variables.as_ptr().into(), true.into()],
+            )
+        })
+    }
+}
+
+impl Context<Postgres> for Jsonb<'_> {
+    fn member(&self, names: &[String]) -> Found<'_> {
+        self.find(names)
+    }
+
+    fn matches(&self, predicate: &Path) -> Result<Option<bool>, String> {
+        Ok(self.run(pg_sys::jsonb_path_match, predicate)?.map(|result| result.value() != 0))
+    }
+
+    fn query(&self, path: &Path) -> Result<Found<'_>, String> {
+        self.select(path)
+    }
+}

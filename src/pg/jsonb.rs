@@ -1,0 +1,193 @@
+//! Reading jsonb in its binary form.
+
+use std::borrow::Cow;
+use std::marker::PhantomData;
+use std::{ptr, slice};
+
+use pgrx::pg_sys::{self, Datum, JsonbContainer, JsonbIteratorToken, JsonbValue, jbvType};
+use rate_limit_core::host::Found;
+use rate_limit_core::{Error, Result};
+use serde_json::Value;
+
+use super::datum::{call, catch_bad_input, numeric_text, parse};
+use super::jsonb_writer::Writer;
+use super::memory::Varlena;
+use super::text::{from_cstring, from_server, to_server};
+
+/// A detoasted jsonb value that something else owns.
+#[derive(Clone, Copy)]
+pub struct Jsonb<'a>(*mut pg_sys::Jsonb, PhantomData<&'a ()>);
+
+/// A jsonb value in Rust's heap.
+#[derive(Clone)]
+pub struct JsonbBuf(pub(super) Varlena);
+
+/// A member of an object.
+pub struct Member<'a>(pub(super) JsonbValue, PhantomData<&'a ()>);
+
+impl JsonbBuf {
+    /// An `Err` is the parser's message.
+    pub fn parse(text: &str) -> std::result::Result<Self, String> {
+        // SAFETY: `jsonb_in` is an input function, and returns a varlena.
+        catch_bad_input(|| Self(unsafe { Varlena::copy_of(parse(pg_sys::jsonb_in, text)) }))
+    }
+
+    pub fn from_value(value: &Value) -> Result<Self> {
+        Self::parse(&value.to_string()).map_err(Error::invalid)
+    }
+
+    pub fn get(&self) -> Jsonb<'_> {
+        Jsonb(self.0.datum().cast_mut_ptr(), PhantomData)
+    }
+}
+
+impl<'a> Jsonb<'a> {
+    /// # Safety
+    /// `datum` must be a jsonb, and it and the current memory context must outlive `'a`.
+    pub(super) unsafe fn from_datum(datum: Datum) -> Self {
+        // SAFETY: a jsonb is a varlena.
+        Self(unsafe { pg_sys::pg_detoast_datum(datum.cast_mut_ptr()) }.cast(), PhantomData)
+    }
+
+    pub(super) fn datum(self) -> Datum {
+        self.0.into()
+    }
+
+    pub(super) fn root(self) -> *mut JsonbContainer {
+        // SAFETY: `self.0` points to a whole jsonb.
+        unsafe { &raw mut (*self.0).root }
+    }
+
+    pub fn is_object(self) -> bool {
+        // SAFETY: the root is a container.
+        unsafe { is_object(self.root()) }
+    }
+
+    pub fn to_text(self) -> String {
+        // SAFETY: `jsonb_out` takes a jsonb and returns a C string.
+        unsafe { from_cstring(call(pg_sys::jsonb_out, [self.datum()]).cast_mut_ptr()) }
+    }
+
+    pub fn to_value(self) -> Result<Value> {
+        serde_json::from_str(&self.to_text())
+            .map_err(|why| Error::invalid(format!("the JSON cannot be read: {why}")))
+    }
+
+    /// The value at a chain of member names.
+    pub fn find(self, names: &[String]) -> Found<'a> {
+        let mut container = Some(self.root());
+        let mut value = JsonbValue::default();
+        for name in names {
+            let name = to_server(name);
+            // SAFETY: `container` lies within `self`, and is searched only if it is an object.
+            // The union's field is the one that the type names.
+            unsafe {
+                let Some(object) = container.filter(|&container| is_object(container)) else {
+                    return Found::Nothing;
+                };
+                let (name, length) = (name.as_ptr().cast(), name.len() as i32);
+                if pg_sys::getKeyJsonValueFromContainer(object, name, length, &mut value).is_null()
+                {
+                    return Found::Nothing;
+                }
+                container = (value.type_ == jbvType::jbvBinary).then_some(value.val.binary.data);
+            }
+        }
+        Member(value, PhantomData).found()
+    }
+
+    /// The only element of an array.
+    pub(super) fn single(self) -> Found<'a> {
+        // SAFETY: the root is a container; the first element of an array of one exists.
+        unsafe {
+            match (*self.root()).header & pg_sys::JB_CMASK {
+                0 => Found::Nothing,
+                1 => Member(*pg_sys::getIthJsonbValueFromContainer(self.root(), 0), PhantomData)
+                    .found(),
+                _ => Found::Several,
+            }
+        }
+    }
+
+    /// The members of an object; none if this is not one.
+    pub fn members(self) -> Vec<(Cow<'a, str>, Member<'a>)> {
+        let mut members = Vec::new();
+        if !self.is_object() {
+            return members;
+        }
+        let (mut name, mut value) = (JsonbValue::default(), JsonbValue::default());
+        // SAFETY: after its start, an object yields a string and a value in turn, all of which
+        // point into `self`.
+        unsafe {
+            let mut iterator = pg_sys::JsonbIteratorInit(self.root());
+            pg_sys::JsonbIteratorNext(&mut iterator, &mut name, true);
+            while pg_sys::JsonbIteratorNext(&mut iterator, &mut name, true)
+                == JsonbIteratorToken::WJB_KEY
+            {
+                pg_sys::JsonbIteratorNext(&mut iterator, &mut value, true);
+                members.push((string(&name), Member(value, PhantomData)));
+            }
+        }
+        members
+    }
+
+    /// An object with the members that `wanted` chooses.
+    pub fn filter(self, wanted: impl Fn(&str) -> bool) -> JsonbBuf {
+        Writer::object(|object| {
+            for (name, member) in self.members().iter().filter(|(name, _)| wanted(name)) {
+                object.key(name).member(member);
+            }
+        })
+    }
+
+    /// This object with the members of `over` added or put in place of its own.
+    pub fn merge(self, over: Jsonb<'_>) -> JsonbBuf {
+        // SAFETY: `jsonb_concat` takes two jsonb values and returns one.
+        JsonbBuf(unsafe {
+            Varlena::copy_of(call(pg_sys::jsonb_concat, [self.datum(), over.datum()]))
+        })
+    }
+
+    /// A copy in the current memory context.
+    pub(super) fn palloc(self) -> Datum {
+        // SAFETY: the header gives the size of the value.
+        unsafe {
+            let size = pgrx::varsize_4b(self.0.cast());
+            let copy = pg_sys::palloc(size);
+            ptr::copy_nonoverlapping(self.0.cast::<u8>(), copy.cast(), size);
+            copy.into()
+        }
+    }
+}
+
+impl<'a> Member<'a> {
+    pub fn found(&self) -> Found<'a> {
+        let value = &self.0;
+        // SAFETY: each arm reads the union's field that the type names.
+        unsafe {
+            match value.type_ {
+                jbvType::jbvNull => Found::Null,
+                jbvType::jbvBool => Found::Bool(value.val.boolean),
+                jbvType::jbvString => Found::Text(string(value)),
+                jbvType::jbvNumeric => Found::Number(numeric_text(value.val.numeric.into()).into()),
+                _ => Found::ObjectOrArray,
+            }
+        }
+    }
+}
+
+/// # Safety
+/// `container` must point to a container.
+unsafe fn is_object(container: *mut JsonbContainer) -> bool {
+    // SAFETY: as the caller promises.
+    unsafe { (*container).header & pg_sys::JB_FOBJECT != 0 }
+}
+
+/// # Safety
+/// `value` must be a string whose bytes outlive `'a`.
+unsafe fn string<'a>(value: &JsonbValue) -> Cow<'a, str> {
+    // SAFETY: as the caller promises.
+    from_server(unsafe {
+        slice::from_raw_parts(value.val.string.val.cast(), value.val.string.len as usize)
+    })
+}

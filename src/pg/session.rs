@@ -1,0 +1,111 @@
+//! The state of this backend and its transaction.
+
+use std::ffi::CStr;
+
+use pgrx::pg_sys::{self, Oid, SysCacheIdentifier};
+use rate_limit_core::time::Instant;
+
+use super::datum::from_timestamp;
+use super::text::{from_cstring, to_cstring};
+
+pub fn database() -> Oid {
+    // SAFETY: set once, when the backend connects.
+    unsafe { pg_sys::MyDatabaseId }
+}
+
+/// The real clock.
+pub fn clock() -> Instant {
+    // SAFETY: has no preconditions.
+    from_timestamp(unsafe { pg_sys::GetCurrentTimestamp() })
+}
+
+pub fn in_recovery() -> bool {
+    // SAFETY: has no preconditions.
+    unsafe { pg_sys::RecoveryInProgress() }
+}
+
+pub fn is_read_only() -> bool {
+    // SAFETY: reads the backend's state.
+    unsafe { pg_sys::XactReadOnly }
+}
+
+/// Whether this transaction has changed anything.
+pub fn has_written() -> bool {
+    // SAFETY: reads the backend's state.
+    unsafe { pg_sys::GetTopTransactionIdIfAny() != pg_sys::InvalidTransactionId }
+}
+
+pub fn subtransaction() -> u32 {
+    // SAFETY: reads the backend's state.
+    unsafe { pg_sys::GetCurrentSubTransactionId() }
+}
+
+fn exists(cache: SysCacheIdentifier::Type, oid: Oid) -> bool {
+    let none = pg_sys::Datum::null();
+    // SAFETY: both caches that this is used for have one key, an OID.
+    unsafe { pg_sys::SearchSysCacheExists(cache as i32, oid.into(), none, none, none) }
+}
+
+pub fn database_exists(oid: Oid) -> bool {
+    exists(SysCacheIdentifier::DATABASEOID, oid)
+}
+
+pub fn table_exists(oid: Oid) -> bool {
+    exists(SysCacheIdentifier::RELOID, oid)
+}
+
+/// A setting's value, unless it is unknown or empty.
+pub fn setting(name: &CStr) -> Option<String> {
+    // SAFETY: returns null or a C string.
+    unsafe {
+        let value = pg_sys::GetConfigOption(name.as_ptr(), true, false);
+        (!value.is_null() && *value != 0).then(|| from_cstring(value))
+    }
+}
+
+/// `SET LOCAL`, with an ordinary user's rights.
+pub fn set_local(name: &CStr, value: &str) {
+    set(name, value, pg_sys::GucAction::GUC_ACTION_LOCAL);
+}
+
+pub(super) fn set(name: &CStr, value: &str, action: pg_sys::GucAction::Type) {
+    let (context, source) = (pg_sys::GucContext::PGC_USERSET, pg_sys::GucSource::PGC_S_SESSION);
+    // SAFETY: takes C strings, and raises an error for a bad value.
+    unsafe {
+        pg_sys::set_config_option(
+            name.as_ptr(),
+            to_cstring(value),
+            context,
+            source,
+            action,
+            true,
+            0,
+            false,
+        )
+    };
+}
+
+pub fn random<const N: usize>() -> [u8; N] {
+    let mut bytes = [0; N];
+    // SAFETY: writes `N` bytes.
+    if !unsafe { pg_sys::pg_strong_random(bytes.as_mut_ptr().cast(), N) } {
+        pgrx::error!("could not generate random bytes");
+    }
+    bytes
+}
+
+pub fn check_for_interrupts() {
+    pgrx::check_for_interrupts!();
+}
+
+/// Runs `body` with a snapshot active, which storing a large value needs and which a transaction
+/// that is committing no longer has.
+pub fn with_snapshot<T>(body: impl FnOnce() -> T) -> T {
+    // SAFETY: every push is popped, here or by the abort.
+    unsafe {
+        pg_sys::PushActiveSnapshot(pg_sys::GetTransactionSnapshot());
+        let result = body();
+        pg_sys::PopActiveSnapshot();
+        result
+    }
+}

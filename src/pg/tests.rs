@@ -1,0 +1,47 @@
+//! Tests of the wrappers that need a backend but no commit.
+
+#[pgrx::pg_schema]
+#[allow(clippy::module_inception, reason = "pgrx looks for tests in a schema of this name")]
+mod tests {
+    use pgrx::pg_test;
+    use rate_limit_core::Amount;
+    use rate_limit_core::host::{Context, Found, Host};
+    use rate_limit_core::time::{DAY, HOUR, NEVER};
+
+    use crate::pg::{JsonbBuf, Postgres, Writer};
+
+    #[pg_test]
+    fn the_writer_builds_what_the_parser_would() {
+        let built = Writer::object(|object| {
+            object.key("text").text("é\"");
+            object.key("fraction").number(Amount(1_250_000));
+            object.key("time").time(DAY + 500_000);
+            object.key("never").time(NEVER);
+            object.key("list").array([true], |item, flag| item.key("flag").bool(flag));
+        });
+        let expected = r#"{"text": "é\"", "fraction": 1.25, "never": null, "list": [{"flag": true}],
+                           "time": "1970-01-02T00:00:00.5+00:00"}"#;
+        assert_eq!(built.get().to_text(), JsonbBuf::parse(expected).unwrap().get().to_text());
+    }
+
+    #[pg_test]
+    fn paths_tell_nothing_from_several() {
+        let context = JsonbBuf::parse(r#"{"a": {"b": 7.50}, "list": [1, 2]}"#).unwrap();
+        let context = context.get();
+        let query = |text: &str| context.query(&Postgres::path(text).unwrap().0).unwrap();
+        assert_eq!(query("$.a.b * 2"), Found::Number("15.00".into()));
+        assert_eq!(query("$.missing"), Found::Nothing);
+        assert_eq!(query("$.list[*]"), Found::Several);
+        assert_eq!(context.member(&["list".to_owned(), "0".to_owned()]), Found::Nothing);
+        assert!(Postgres::path("$.a ==").is_err());
+    }
+
+    #[pg_test]
+    fn wall_clocks_follow_the_zone() {
+        let zone = Postgres::zone("Europe/Berlin").unwrap();
+        let summer = Postgres::timestamp("2030-07-01T00:00:00Z", true).unwrap();
+        assert_eq!(Postgres::wall_clock(zone, summer), summer + 2 * HOUR);
+        assert_eq!(Postgres::instant(zone, summer), summer - 2 * HOUR);
+        assert_eq!(Postgres::add_months(30 * DAY, 1), (31 + 27) * DAY);
+    }
+}

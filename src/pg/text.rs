@@ -1,0 +1,59 @@
+//! Text between the database's encoding and UTF-8.
+
+use std::borrow::Cow;
+use std::ffi::{CStr, c_char, c_int};
+
+use pgrx::pg_sys;
+
+const UTF8: c_int = pg_sys::pg_enc::PG_UTF8 as c_int;
+
+fn needs_conversion(bytes: &[u8]) -> bool {
+    // SAFETY: only reads the backend's encoding.
+    !bytes.is_ascii() && unsafe { pg_sys::GetDatabaseEncoding() } != UTF8
+}
+
+type Convert = unsafe fn(*const c_char, c_int, c_int) -> *mut c_char;
+
+fn convert(bytes: &[u8], direction: Convert) -> Cow<'_, [u8]> {
+    if !needs_conversion(bytes) {
+        return bytes.into();
+    }
+    // SAFETY: both directions read `len` bytes, and return them or a new C string.
+    unsafe {
+        let converted = direction(bytes.as_ptr().cast(), bytes.len() as c_int, UTF8);
+        match converted.cast_const() == bytes.as_ptr().cast() {
+            true => bytes.into(),
+            false => CStr::from_ptr(converted).to_bytes().to_vec().into(),
+        }
+    }
+}
+
+pub(super) fn from_server(bytes: &[u8]) -> Cow<'_, str> {
+    match convert(bytes, pg_sys::pg_server_to_any) {
+        Cow::Borrowed(bytes) => String::from_utf8_lossy(bytes),
+        Cow::Owned(bytes) => String::from_utf8_lossy(&bytes).into_owned().into(),
+    }
+}
+
+pub(super) fn to_server(text: &str) -> Cow<'_, [u8]> {
+    convert(text.as_bytes(), pg_sys::pg_any_to_server)
+}
+
+/// Raises now the error that storing `text` would raise later.
+pub fn check_encodable(text: &str) {
+    to_server(text);
+}
+
+/// A C string in the database's encoding and the current memory context.
+pub(super) fn to_cstring(text: &str) -> *mut c_char {
+    let bytes = to_server(text);
+    // SAFETY: copies no more than `len` bytes.
+    unsafe { pg_sys::pnstrdup(bytes.as_ptr().cast(), bytes.len()) }
+}
+
+/// # Safety
+/// `text` must be a C string.
+pub(super) unsafe fn from_cstring(text: *const c_char) -> String {
+    // SAFETY: as the caller promises.
+    from_server(unsafe { CStr::from_ptr(text) }.to_bytes()).into_owned()
+}

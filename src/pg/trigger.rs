@@ -1,0 +1,219 @@
+//! What a trigger function is told, and the columns of an arbitrary table as JSON.
+
+use std::ffi::{CStr, c_void};
+use std::ptr;
+
+use pgrx::pg_sys::ffi::pg_guard_ffi_boundary;
+use pgrx::pg_sys::{self, Datum, Oid};
+use pgrx::{PgList, PgTupleDesc};
+use rate_limit_core::host::Found;
+use rate_limit_core::{ErrorKind, Result};
+
+use super::datum::Value;
+use super::function::{Args, Output};
+use super::jsonb::JsonbBuf;
+use super::memory::{Varlena, payload};
+use super::row::Row;
+use super::session;
+use super::text::{from_cstring, from_server};
+
+pub struct Trigger<'a>(&'a pg_sys::TriggerData);
+
+pub struct Returned(pub(super) pg_sys::HeapTuple);
+
+impl<'a> Args<'a> {
+    pub fn trigger(&self) -> Result<Trigger<'a>> {
+        // SAFETY: the context is null or a node, and a `TriggerData` lasts for the call.
+        unsafe {
+            match pgrx::called_as_trigger(self.fcinfo) {
+                true => Ok(Trigger(&*(*self.fcinfo).context.cast())),
+                false => {
+                    Err(ErrorKind::BadTrigger
+                        .error("this function can only be called as a trigger"))
+                }
+            }
+        }
+    }
+}
+
+impl<'a> Trigger<'a> {
+    pub fn operation(&self) -> &'static str {
+        match self.0.tg_event & pg_sys::TRIGGER_EVENT_OPMASK {
+            pg_sys::TRIGGER_EVENT_INSERT => "INSERT",
+            pg_sys::TRIGGER_EVENT_UPDATE => "UPDATE",
+            pg_sys::TRIGGER_EVENT_DELETE => "DELETE",
+            _ => "TRUNCATE",
+        }
+    }
+
+    pub fn is_after(&self) -> bool {
+        self.0.tg_event & pg_sys::TRIGGER_EVENT_TIMINGMASK == pg_sys::TRIGGER_EVENT_AFTER
+    }
+
+    pub fn table(&self) -> Oid {
+        // SAFETY: the relation is open.
+        unsafe { (*self.0.tg_relation).rd_id }
+    }
+
+    pub fn table_owner(&self) -> Oid {
+        // SAFETY: the relation is open.
+        unsafe { (*(*self.0.tg_relation).rd_rel).relowner }
+    }
+
+    /// For a trigger that a partition has inherited, the name of the partitioned table.
+    pub fn table_name(&self) -> String {
+        unsafe extern "C-unwind" {
+            fn get_partition_ancestors(table: Oid) -> *mut pg_sys::List;
+        }
+        // SAFETY: the ancestors are a list of OIDs, whose tables exist while a partition is open.
+        unsafe {
+            let ancestors = (*self.0.tg_trigger).tgisclone.then(|| {
+                PgList::<c_void>::from_pg(pg_guard_ffi_boundary(|| {
+                    get_partition_ancestors(self.table())
+                }))
+            });
+            let root = ancestors.and_then(|ancestors| ancestors.iter_oid().last());
+            let name = pg_sys::get_rel_name(root.unwrap_or(self.table()));
+            if name.is_null() { String::new() } else { from_cstring(name) }
+        }
+    }
+
+    /// The argument in CREATE TRIGGER, if there is exactly one.
+    pub fn argument(&self) -> Option<std::borrow::Cow<'a, str>> {
+        // SAFETY: there are `tgnargs` C strings, which last for the call.
+        unsafe {
+            let trigger = &*self.0.tg_trigger;
+            (trigger.tgnargs == 1).then(|| from_server(CStr::from_ptr(*trigger.tgargs).to_bytes()))
+        }
+    }
+
+    fn row_of(&self, tuple: pg_sys::HeapTuple) -> Option<Row<'a>> {
+        let for_row = self.0.tg_event & pg_sys::TRIGGER_EVENT_ROW != 0;
+        // SAFETY: a row trigger's tuples are the relation's, and last for the call.
+        for_row.then(|| unsafe { Row::new(tuple, (*self.0.tg_relation).rd_att) })
+    }
+
+    /// The new row, or the old one for DELETE. A statement trigger has none.
+    pub fn row(&self) -> Option<Row<'a>> {
+        self.row_of(if self.operation() == "UPDATE" {
+            self.0.tg_newtuple
+        } else {
+            self.0.tg_trigtuple
+        })
+    }
+
+    /// The row as it was before an UPDATE.
+    pub fn updated_row(&self) -> Option<Row<'a>> {
+        self.row_of(self.0.tg_trigtuple).filter(|_| self.operation() == "UPDATE")
+    }
+
+    /// Lets the operation go ahead, with some columns of [`Self::row`] replaced.
+    pub fn proceed(&self, changes: &[(usize, Value<'_>)]) -> Output {
+        let Some(row) = self.row() else { return Output::Tuple(Returned(ptr::null_mut())) };
+        let mut tuple = row.tuple;
+        for (column, value) in changes {
+            // SAFETY: the datum has the column's type, and a column that is not there is an error.
+            unsafe {
+                let datum = value.for_column(row.columns, *column);
+                let (number, null) = (&mut (*column as i32 + 1), &mut datum.is_none());
+                let datum = &mut datum.unwrap_or(Datum::null());
+                tuple =
+                    pg_sys::heap_modify_tuple_by_cols(tuple, row.columns, 1, number, datum, null);
+            }
+        }
+        Output::Tuple(Returned(tuple))
+    }
+}
+
+/// A column of any type.
+pub struct Column<'a> {
+    row: Row<'a>,
+    index: usize,
+    kind: Oid,
+}
+
+impl<'a> Row<'a> {
+    /// The columns whose names `wanted` chooses.
+    pub fn columns(self, mut wanted: impl FnMut(&str) -> bool) -> Vec<(String, Column<'a>)> {
+        // SAFETY: the descriptor outlives this function, and is not released by it.
+        let columns = unsafe { PgTupleDesc::from_pg_unchecked(self.columns) };
+        let mut chosen = Vec::new();
+        for (index, column) in columns.iter().enumerate().filter(|(_, column)| !column.attisdropped)
+        {
+            // SAFETY: a name ends with a zero byte within its array.
+            let name =
+                from_server(unsafe { CStr::from_ptr(column.attname.data.as_ptr()) }.to_bytes());
+            if wanted(&name) {
+                chosen
+                    .push((name.into_owned(), Column { row: self, index, kind: column.atttypid }));
+            }
+        }
+        chosen
+    }
+}
+
+impl<'a> Column<'a> {
+    /// The value, if it is of a type that is common in keys and quick to read.
+    pub fn simple(&self) -> Option<Found<'a>> {
+        let Some(datum) = self.row.datum(self.index, self.kind) else { return Some(Found::Null) };
+        let number = |value: i64| Found::Number(value.to_string().into());
+        Some(match self.kind {
+            pg_sys::INT2OID => number((datum.value() as i16).into()),
+            pg_sys::INT4OID => number((datum.value() as i32).into()),
+            pg_sys::INT8OID => number(datum.value() as i64),
+            // SAFETY: both types are varlenas, and last as long as the row.
+            pg_sys::TEXTOID | pg_sys::VARCHAROID => {
+                Found::Text(from_server(unsafe { payload(datum) }))
+            }
+            pg_sys::UUIDOID => {
+                Found::Text(pgrx::Uuid::from_bytes(self.row.uuid(self.index)?.0).to_string().into())
+            }
+            _ => return None,
+        })
+    }
+
+    /// `to_jsonb` of the value, with no setting of the writer's having a say: another time zone
+    /// must not make another key.
+    pub fn to_jsonb(&self) -> Option<JsonbBuf> {
+        const PLAIN: [Oid; 10] = [
+            pg_sys::BOOLOID,
+            pg_sys::INT2OID,
+            pg_sys::INT4OID,
+            pg_sys::INT8OID,
+            pg_sys::NUMERICOID,
+            pg_sys::TEXTOID,
+            pg_sys::VARCHAROID,
+            pg_sys::UUIDOID,
+            pg_sys::INETOID,
+            pg_sys::JSONBOID,
+        ];
+        const FIXED: [(&CStr, &str); 5] = [
+            (c"timezone", "GMT"),
+            (c"datestyle", "ISO, YMD"),
+            (c"intervalstyle", "postgres"),
+            (c"extra_float_digits", "1"),
+            (c"bytea_output", "hex"),
+        ];
+        let datum = self.row.datum(self.index, self.kind)?;
+        // SAFETY: `to_jsonb` learns its argument's type from the expression, which is made to say
+        // the column's. Ending the nest level, here or by the abort, restores the settings.
+        unsafe {
+            let level = (!PLAIN.contains(&self.kind)).then(|| pg_sys::NewGUCNestLevel());
+            for (name, value) in level.iter().flat_map(|_| FIXED) {
+                session::set(name, value, pg_sys::GucAction::GUC_ACTION_SAVE);
+            }
+            let argument = pg_sys::makeVar(1, 1, self.kind, -1, Oid::INVALID, 0);
+            let (function, none) = (Oid::from(pg_sys::F_TO_JSONB), Oid::INVALID);
+            let arguments = pg_sys::lappend(ptr::null_mut(), argument.cast());
+            let mut info = pg_sys::FmgrInfo::default();
+            pg_sys::fmgr_info(function, &mut info);
+            let form = pg_sys::CoercionForm::COERCE_EXPLICIT_CALL;
+            info.fn_expr =
+                pg_sys::makeFuncExpr(function, pg_sys::JSONBOID, arguments, none, none, form)
+                    .cast();
+            let jsonb = Varlena::copy_of(pg_sys::FunctionCall1Coll(&mut info, none, datum));
+            level.inspect(|&level| pg_sys::AtEOXact_GUC(true, level));
+            Some(JsonbBuf(jsonb))
+        }
+    }
+}

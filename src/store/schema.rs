@@ -1,0 +1,85 @@
+//! Where this database's tables are.
+
+use std::ffi::CStr;
+
+use rate_limit_core::{ErrorKind, Result};
+
+use crate::pg::relation::{self, Access, Relation};
+use crate::pg::{Backend, Oid, hooks};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum TableName {
+    Rules,
+    Grants,
+    Generations,
+    UnloggedCounters,
+    LoggedCounters,
+    Reservations,
+}
+
+/// Each table, and the index on its first column, in the order of [`TableName`].
+const TABLES: [(&CStr, &CStr); 6] = [
+    (c"rules", c"rules_rule_set_name_key"),
+    (c"grants", c"grants_pkey"),
+    (c"generations", c"generations_pkey"),
+    (c"unlogged_counters", c"unlogged_counters_pkey"),
+    (c"logged_counters", c"logged_counters_pkey"),
+    (c"reservations", c"reservations_pkey"),
+];
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Schema([Oid; TABLES.len()]);
+
+static CACHED: Backend<Option<(u64, Schema)>> = Backend::new(None);
+
+impl Schema {
+    pub fn find() -> Option<Self> {
+        let changes = hooks::changes();
+        if let Some((_, schema)) =
+            CACHED.with(|cached| *cached).filter(|(seen, _)| *seen == changes)
+        {
+            return Some(schema);
+        }
+        let mut schema = Self([Oid::INVALID; TABLES.len()]);
+        for (oid, (name, _)) in schema.0.iter_mut().zip(TABLES) {
+            *oid = relation::find(name)?;
+        }
+        hooks::watch(schema.oid(TableName::Rules));
+        CACHED.with(|cached| *cached = Some((changes, schema)));
+        Some(schema)
+    }
+
+    pub fn current() -> Result<Self> {
+        Self::find().ok_or_else(missing)
+    }
+
+    pub fn oid(&self, table: TableName) -> Oid {
+        self.0[table as usize]
+    }
+
+    /// Which of the tables that triggers follow this is.
+    pub fn table(&self, oid: Oid) -> Option<TableName> {
+        use TableName::*;
+        [Rules, Grants, Generations, UnloggedCounters, LoggedCounters]
+            .into_iter()
+            .find(|&table| self.oid(table) == oid)
+    }
+
+    pub fn open(&self, table: TableName, access: Access) -> Result<Relation> {
+        self.open_by(table, (TABLES[table as usize].1, 0), access)
+    }
+
+    /// Opens a table for scans on another index, and the column that it starts with.
+    pub fn open_by(
+        &self,
+        table: TableName,
+        index: (&CStr, usize),
+        access: Access,
+    ) -> Result<Relation> {
+        Relation::open(self.oid(table), index, access).ok_or_else(missing)
+    }
+}
+
+fn missing() -> rate_limit_core::Error {
+    ErrorKind::NotFound.error("the tables of extension \"rate_limit\" do not exist")
+}
