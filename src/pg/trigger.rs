@@ -161,8 +161,8 @@ impl<'a> Column<'a> {
             pg_sys::INT2OID => number((datum.value() as i16).into()),
             pg_sys::INT4OID => number((datum.value() as i32).into()),
             pg_sys::INT8OID => number(datum.value() as i64),
-            // SAFETY: both types are varlenas, and last as long as the row.
             pg_sys::TEXTOID | pg_sys::VARCHAROID => {
+                // SAFETY: both types are varlenas, and last as long as the row.
                 Found::Text(from_server(unsafe { payload(datum) }))
             }
             pg_sys::UUIDOID => {
