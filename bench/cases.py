@@ -167,7 +167,7 @@ select = Pgbench("bare SELECT", "SELECT 1;")
 
 upsert_many = _upsert("upsert, 100,000 keys", KEYS, MANY)
 upsert_hot = _upsert("upsert, one key", 1, HOT)
-upsert_logged = _upsert("upsert, logged table", KEYS, MANY, logged=True)
+upsert_logged = replace(_upsert("upsert, logged table", KEYS, MANY, logged=True), sampling=1)
 redis_many = RedisScript("Redis, 100,000 keys", KEYS, MANY.capacity, MANY.rate)
 redis_hot = RedisScript("Redis, one key", 1, HOT.capacity, HOT.rate)
 
@@ -179,7 +179,10 @@ million = replace(
     footprint=_footprint,
 )
 memory = _allow("rl_allow, memory rule", KEYS, _filled(MANY.rule(storage="memory"), KEYS, 10))
-logged = _allow("rl_allow, logged rule", KEYS, _filled(MANY.rule(storage="logged"), KEYS, 10))
+logged = replace(
+    _allow("rl_allow, logged rule", KEYS, _filled(MANY.rule(storage="logged"), KEYS, 10)),
+    sampling=1,
+)
 denied = replace(
     _allow("rl_allow, denied", KEYS, _filled(Bucket(1, 300).rule(), KEYS, 1)),
     check=f"SELECT sum(allowed) = {KEYS} AND sum(denied) > 0 FROM rate_limit.stats",

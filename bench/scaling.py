@@ -57,7 +57,7 @@ def is_linear(shape: str, storage: str) -> bool:
     tenth, whole = (statistics.median(times) for times in zip(*rounds, strict=True))
     figures = f"{tenth * 1000:.0f} ms | {whole * 1000:.0f} ms | {whole / tenth:.1f}"
     print(f"| {shape}, {rows:,} rows | `{storage}` | {figures} |", flush=True)
-    return whole <= MOST_TIMES_A_TENTH * tenth
+    return bool(whole <= MOST_TIMES_A_TENTH * tenth)
 
 
 def private_kb(conn: Conn) -> int:
