@@ -31,6 +31,7 @@ def test_without_a_terminal_it_shows_a_denial_and_ends() -> None:
 
 def test_on_a_terminal_it_ends_in_psql_beside_the_console() -> None:
     keyboard, terminal = pty.openpty()
+    env = {**os.environ, "PSQL_PAGER": "", "PSQL_HISTORY": os.devnull, "PSQLRC": os.devnull}
     output = ""
 
     def read_until(text: str) -> None:
@@ -38,7 +39,9 @@ def test_on_a_terminal_it_ends_in_psql_beside_the_console() -> None:
         while text not in output:
             output += os.read(keyboard, 4096).decode()
 
-    with subprocess.Popen([SCRIPT], stdin=terminal, stdout=terminal, stderr=terminal) as script:
+    with subprocess.Popen(
+        [SCRIPT], stdin=terminal, stdout=terminal, stderr=terminal, env=env
+    ) as script:
         os.close(terminal)
         try:
             read_until("postgres=#")

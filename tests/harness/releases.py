@@ -1,0 +1,38 @@
+"""What scripts/freeze_release.py keeps of each released version."""
+
+import json
+from pathlib import Path
+
+from .client import Conn, Database
+from .installation import ROOT
+
+RELEASES = ROOT / "tests" / "data" / "releases"
+
+
+class Release:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.version = path.name
+        self.script_name = f"rate_limit--{self.version}.sql"
+        #: What CREATE EXTENSION ran.
+        self.script = path / f"{self.script_name}.gz"
+        #: A database with one of everything that is stored.
+        self.dump = path / "dump.sql"
+        #: Queries on that database, in order, and what the release answered.
+        self.answers = path / "answers.jsonl"
+
+    @classmethod
+    def all(cls) -> list["Release"]:
+        return [cls(path) for path in sorted(RELEASES.iterdir())]
+
+    def restore(self, database: Database) -> None:
+        database.connect().execute("CREATE ROLE app")
+        database.run("psql", "--no-psqlrc", "--set=ON_ERROR_STOP=1", f"--file={self.dump}")
+
+    def check_answers(self, conn: Conn) -> None:
+        lines = self.answers.read_text().splitlines()
+        assert lines
+        for step in map(json.loads, lines):
+            conn.at(step["at"])
+            answer = conn.one(step["query"])
+            assert answer == step["answer"], f"got {answer} for {step}"
