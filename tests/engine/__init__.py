@@ -1,0 +1,1 @@
+"""Rules, decisions, transactions and storage, tested on real servers."""

@@ -1,0 +1,95 @@
+"""pg_dump keeps rules, includes, grants and logged counters."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import pytest
+
+from engine.support import bucket, define, fixed, freeze, left, log, names, quota, rule, stored
+from harness import Conn, Database, eventually, raises
+
+CONTEXT = {"id": 'it\'s a "key"\t\\ é'}
+
+
+@pytest.fixture
+def target(db: Database) -> Iterator[Database]:
+    target = freeze(db.server.create_database(extension=False))
+    yield target
+    target.drop()
+
+
+def populate(conn: Conn) -> None:
+    # Dropped once, so that stale rows exist and must stay stale.
+    define(conn, quota(10), key="{id}")
+    conn.consume("r", CONTEXT, 9)
+    conn.one("SELECT rl_drop('r')")
+    # An including set comes first in the table, before the set that it includes.
+    conn.define("r", [rule(fixed(1))])
+    conn.define("base", [rule(log(10, "1 day"), name="daily")])
+    own = [rule(quota(10), key="{id}"), rule(fixed(10), name="brief")]
+    conn.define("r", [{"include": "base"}, *own])
+    conn.define("base", [rule(log(10, "1 day"), name="daily", when="$.id != null")])
+    # Logged only because it once was slow.
+    for rate in (0.001, 1):
+        conn.define("moved", [rule(bucket(10, refill_rate=rate))])
+    conn.execute("CREATE ROLE app LOGIN; SELECT rl_grant('r', 'app', true)")
+    conn.consume("r", CONTEXT, 3)
+    conn.consume("moved", cost=4)
+    rows = "SELECT count(*) FROM rate_limit.logged_counters WHERE key = 'banned'"
+    conn.one("SELECT rl_block('r', %s, '1 day', 'n')", {"id": "banned"})
+    eventually(lambda: conn.one(rows))
+
+
+def copy(source: Database, target: Database, method: str, folder: Path) -> None:
+    if method in ("plain", "inserts"):
+        script = source.run("pg_dump", *["--inserts"] * (method == "inserts"))
+        target.run("psql", "--no-psqlrc", "--set=ON_ERROR_STOP=1", stdin=script)
+    else:
+        source.run("pg_dump", "--format=directory", "--jobs=2", f"--file={folder}")
+        mode = "--jobs=4" if method == "parallel" else "--single-transaction"
+        target.run("pg_restore", "--exit-on-error", mode, f"--dbname={target.name}", str(folder))
+
+
+@pytest.mark.parametrize("method", ["plain", "inserts", "parallel", "one transaction"])
+def test_dump_and_restore(
+    db: Database, conn: Conn, target: Database, method: str, tmp_path: Path
+) -> None:
+    populate(conn)
+    copy(db, target, method, tmp_path / "dump")
+
+    restored, app = target.connect(), target.connect("app")
+    for rule_set in ("r", "base", "moved"):
+        export = "SELECT rl_export(%s)"
+        assert restored.one(export, rule_set) == conn.one(export, rule_set)
+    assert stored(restored, "unlogged") == 0
+    decision = app.consume("r", CONTEXT)
+    assert names(decision) == ["daily", "n", "brief"]
+    assert [entry["remaining"] for entry in decision["rules"]] == [6, 6, 9]
+    assert left(restored, rule_set="moved") == 6
+    assert app.consume("r", {"id": "banned"})["reason"] == "blocked"
+    app.one("SELECT rl_reset('r', %s)", {"id": "banned"})
+    with raises("42501"):
+        app.consume("base")
+    with raises("2BP01"):
+        restored.one("SELECT rl_drop('base')")
+    assert left(conn, CONTEXT) == 7
+
+
+def test_a_grant_to_a_dropped_role_does_not_spoil_a_dump(
+    db: Database, conn: Conn, target: Database, tmp_path: Path
+) -> None:
+    define(conn, quota(1))
+    conn.execute("CREATE ROLE gone; SELECT rl_grant('r', 'gone'); DROP ROLE gone")
+    copy(db, target, "plain", tmp_path)
+    assert target.connect().allow("r")
+
+
+def test_a_restore_over_a_database_in_use_brings_back_the_dumped_usage(
+    db: Database, conn: Conn, tmp_path: Path
+) -> None:
+    define(conn, quota(10))
+    conn.consume("r", cost=3)
+    db.run("pg_dump", "--format=custom", f"--file={tmp_path}/dump")
+    conn.consume("r", cost=5)
+    db.run("pg_restore", "--exit-on-error", "--clean", f"--dbname={db.name}", f"{tmp_path}/dump")
+    assert left(conn) == 7

@@ -1,0 +1,152 @@
+"""Shared memory under floods of new keys: it drops only what is expired or equals its row."""
+
+import shlex
+
+import psycopg
+import pytest
+
+from engine.support import FROZEN, TABLES, define, fixed, flood, log, quota, rule, verdicts
+from harness import Conn, NewServer, Server, eventually, in_parallel, raises
+
+SMALL = {"rate_limit.max_memory": "1MB"}
+BATCH = 500
+
+
+def memory(conn: Conn, column: str) -> int:
+    return int(conn.one(f"SELECT {column} FROM rate_limit.memory"))
+
+
+def lock_out(conn: Conn, storage: str) -> None:
+    conn.define("login", [rule(log(1, 10), block_for="1 day", storage=storage)])
+    conn.define("trial", [rule(quota(1), storage=storage)])
+    for rule_set in ("login", "trial"):
+        assert [conn.allow(rule_set), conn.allow(rule_set)] == [True, False]
+
+
+def assert_locked_out(conn: Conn) -> None:
+    assert [conn.consume(name)["reason"] for name in ("login", "trial")] == ["blocked", "limit"]
+
+
+def fill(conn: Conn) -> int:
+    """Floods the rule set until memory is full, and says how many keys fitted."""
+    fitted = 0
+    with raises("53200", "rate_limit.max_memory"):
+        while fitted < 100_000:
+            fitted += flood(conn, "r", fitted, BATCH)
+    return fitted
+
+
+def has_room(conn: Conn) -> bool:
+    try:
+        return flood(conn, "r", 10**6, 1000) > 0
+    except psycopg.errors.OutOfMemory:
+        return False
+
+
+@pytest.mark.parametrize("storage", TABLES)
+@pytest.mark.parametrize("counts", ["commits", "attempts"])
+@pytest.mark.parametrize("worker_slots", [8, 0])
+def test_a_flood_frees_nobody(
+    new_server: NewServer, storage: str, counts: str, worker_slots: int
+) -> None:
+    db = new_server({**FROZEN, **SMALL, "max_worker_processes": worker_slots}).create_database()
+    conn, holder = db.connect(), db.connect()
+    lock_out(conn, storage)
+    define(conn, quota(1), key="{id}", storage=storage, counts=counts)
+    holder.execute("BEGIN")
+    assert holder.allow("r", {"id": "open"})
+    keys = 24_000
+    for expected in (BATCH, 0):
+        for first in range(0, keys, BATCH):
+            assert flood(conn, "r", first, BATCH) == expected
+    assert memory(conn, "counters") < keys / 3
+    assert memory(conn, "used_bytes") <= 2**20
+    assert not conn.allow("r", {"id": "open"})
+    assert_locked_out(conn)
+
+
+def test_counts_stay_exact_while_concurrent_calls_evict_each_other(new_server: NewServer) -> None:
+    db = new_server({**FROZEN, **SMALL}).create_database()
+    conn = db.connect()
+    conn.define("r", [rule(quota(2), key="{id}"), rule(fixed(3), name="brief", key="{id}")])
+
+    def sweep(i: int) -> int:
+        client = db.connect()
+        starts = range(0, 8000, 50)
+        return sum(flood(client, "r", first, 50) for first in (starts[::-1] if i % 2 else starts))
+
+    assert sum(in_parallel(4, sweep)) == 2 * 8000
+
+
+def test_memory_rules_fill_up_and_recover_as_they_expire(new_server: NewServer) -> None:
+    conn = new_server(SMALL).create_database().connect()
+    lock_out(conn, "memory")
+    define(conn, log(1, 3), key="{id}", storage="memory", counts="attempts")
+    fitted = fill(conn)
+    assert fitted >= 1000
+    assert conn.consume("trial")["reason"] == "limit"
+
+    eventually(lambda: has_room(conn))
+    assert_locked_out(conn)
+
+
+def test_a_full_memory_grows_when_the_setting_is_raised(new_server: NewServer) -> None:
+    conn = new_server(SMALL).create_database().connect()
+    define(conn, quota(1), key="{id}", storage="memory")
+    fitted = fill(conn)
+    conn.execute("ALTER SYSTEM SET rate_limit.max_memory = '16MB'")
+    conn.execute("SELECT pg_reload_conf()")
+    eventually(lambda: conn.one("SHOW rate_limit.max_memory") == "16MB")
+    assert flood(conn, "r", 0, 3 * fitted) == 2 * fitted
+
+
+def test_dropping_a_rule_set_frees_its_memory(new_server: NewServer) -> None:
+    conn = new_server(SMALL).create_database().connect()
+    define(conn, quota(1), key="{id}", storage="memory")
+    fill(conn)
+    conn.one("SELECT rl_drop('r')")
+    define(conn, quota(1), key="{id}", storage="memory")
+    eventually(lambda: has_room(conn))
+
+
+def test_a_transaction_that_holds_too_much_fails_and_frees_it(new_server: NewServer) -> None:
+    conn = new_server(SMALL).create_database().connect()
+    define(conn, quota(1), key="{id}")
+    with raises("53200", "rate_limit.max_memory"):
+        flood(conn, "r", 0, 100_000)
+    assert flood(conn, "r", 0, BATCH) == BATCH
+
+
+class ServerWithSmallShm(Server):
+    """Runs in a mount namespace of its own, where /dev/shm has Docker's default size."""
+
+    def bin(self, program: str) -> str:
+        path = super().bin(program)
+        if program != "postgres":
+            return path
+        mount = 'mount -t tmpfs -o size=64m tmpfs /dev/shm && exec "$@"'
+        unshare = ["unshare", "--user", "--map-current-user", "--keep-caps", "--mount"]
+        command = shlex.join([*unshare, "sh", "-c", mount, "sh", path])
+        launcher = self.home / "postgres"
+        launcher.write_text(f'#!/bin/sh\nexec {command} "$@"\n')
+        launcher.chmod(0o755)
+        return str(launcher)
+
+
+def test_a_64_mb_dev_shm() -> None:
+    with ServerWithSmallShm(FROZEN) as server:
+        db = server.create_database()
+        conn = db.connect()
+        assert "size=65536k" in conn.one("SELECT pg_read_file('/proc/self/mounts')")
+        lock_out(conn, "logged")
+        wide = "x" * 8000 + "{id}"
+        define(conn, quota(1), key=wide)
+        for expected in (100, 0):
+            for first in range(0, 12_000, 100):
+                assert flood(conn, "r", first, 100) == expected
+        assert_locked_out(db.connect())
+
+        define(conn, quota(1), key=wide, storage="memory")
+        fill(conn)
+        assert verdicts(db.connect(), 1, {"id": 0}) == [False]
+        assert "terminated by signal" not in server.log
