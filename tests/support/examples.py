@@ -1,0 +1,66 @@
+"""Runs the programs in examples/ as their READMEs do."""
+
+import json
+import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from http.client import HTTPConnection, HTTPMessage
+from typing import Any
+
+from harness import ROOT, T0, Database
+from harness.installation import clean_environment
+
+EXAMPLES = ROOT / "examples"
+
+
+def load(db: Database, script: str) -> None:
+    db.run("psql", "--no-psqlrc", "--set=ON_ERROR_STOP=1", f"--file={EXAMPLES / script}")
+
+
+def freeze_clock(db: Database) -> None:
+    """Freezes the clock at T0 for every new connection to the database."""
+    db.connect().execute(f"ALTER DATABASE {db.name} SET rate_limit.now = '{T0}'")
+
+
+def environment(db: Database, user: str = "postgres") -> dict[str, str]:
+    target = {"PGHOST": "127.0.0.1", "PGPORT": str(db.server.port), "PGDATABASE": db.name}
+    return {**clean_environment(), **target, "PGUSER": user}
+
+
+@contextmanager
+def serving(command: list[str], env: dict[str, str]) -> Iterator[str]:
+    """Starts a server in examples/, and yields the URL that it prints."""
+    with subprocess.Popen(
+        command, cwd=EXAMPLES, env=env, stdout=subprocess.PIPE, text=True
+    ) as process:
+        try:
+            assert process.stdout is not None
+            url = process.stdout.readline().strip()
+            assert url.startswith("http://127.0.0.1:"), f"{command} did not start"
+            yield url
+        finally:
+            process.terminate()
+
+
+@dataclass
+class Answer:
+    status: int
+    headers: HTTPMessage
+    text: str
+
+    @property
+    def json(self) -> Any:
+        return json.loads(self.text)
+
+
+def fetch(
+    url: str, method: str, path: str, body: Any = None, headers: dict[str, str] | None = None
+) -> Answer:
+    connection = HTTPConnection(url.removeprefix("http://"), timeout=60)
+    try:
+        connection.request(method, path, None if body is None else json.dumps(body), headers or {})
+        response = connection.getresponse()
+        return Answer(response.status, response.headers, response.read().decode())
+    finally:
+        connection.close()

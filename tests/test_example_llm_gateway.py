@@ -1,0 +1,100 @@
+"""examples/llm_gateway, over HTTP against its fake provider."""
+
+import socket
+import sys
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from decimal import Decimal
+from typing import Any
+
+import pytest
+
+from harness import Conn, Database, in_parallel
+from support.examples import Answer, environment, fetch, freeze_clock, load, serving
+
+
+@pytest.fixture
+def admin(empty_db: Database) -> Conn:
+    """One account, with 5 dollars a month from the 31st in Tokyo."""
+    load(empty_db, "llm_gateway/schema.sql")
+    freeze_clock(empty_db)
+    conn = empty_db.connect()
+    conn.execute("""
+        INSERT INTO accounts (api_key_sha256, monthly_dollars, time_zone, subscribed_at)
+        VALUES (sha256('key'), 5, 'Asia/Tokyo', '2039-10-31 00:00+09')""")
+    return conn
+
+
+def gateway(db: Database, provider: str) -> AbstractContextManager[str]:
+    command = [sys.executable, "llm_gateway/gateway.py", provider, "--port=0"]
+    return serving(command, environment(db))
+
+
+@pytest.fixture
+def url(empty_db: Database, admin: Conn) -> Iterator[str]:
+    command = [sys.executable, "llm_gateway/fake_provider.py", "--port=0"]
+    with serving(command, environment(empty_db)) as provider, gateway(empty_db, provider) as url:
+        yield url
+
+
+def chat(url: str, words: int = 5, key: str = "key", **fields: Any) -> Answer:
+    """The fake provider reports twice `words` tokens."""
+    messages = [{"role": "user", "content": "a " * words}]
+    body = {"model": "small", "messages": messages, "max_tokens": words} | fields
+    return fetch(url, "POST", "/v1/chat/completions", body, {"Authorization": f"Bearer {key}"})
+
+
+def spent(admin: Conn) -> dict[str, Decimal]:
+    return dict(admin.rows("SELECT rule, used FROM rate_limit.usage WHERE used > 0"))
+
+
+def test_account_pays_for_what_it_used_by_model(admin: Conn, url: str) -> None:
+    answer = chat(url, max_tokens=4000)
+    assert (answer.status, answer.json["choices"][0]["message"]["content"]) == (200, "a a a a a")
+    assert chat(url, model="large").status == 200
+    assert spent(admin) == {"requests": 2, "tokens": 20, "dollars": Decimal("0.00021")}
+
+
+def test_requests_a_minute(url: str) -> None:
+    assert (
+        sorted(in_parallel(4, lambda _: [chat(url).status for _ in range(15)])) == [[200] * 15] * 4
+    )
+    refused = chat(url)
+    assert (refused.json["failed_rule"], refused.headers["Retry-After"]) == ("requests", "60")
+
+
+def test_tokens_a_minute(url: str) -> None:
+    answers = [chat(url, 2000) for _ in range(3)]
+    assert [answer.status for answer in answers] == [200, 429, 429]
+    assert answers[1].json["failed_rule"] == "tokens"
+
+
+def test_parallel_calls_stay_within_the_monthly_budget(admin: Conn, url: str) -> None:
+    admin.execute("UPDATE accounts SET monthly_dollars = 0.02")
+    answers = in_parallel(12, lambda _: chat(url, 100, model="large"))
+    served = sum(answer.status == 200 for answer in answers)
+    assert 0 < spent(admin)["dollars"] == served * Decimal("0.004") <= Decimal("0.02")
+
+    refused = next(answer for answer in answers if answer.status != 200)
+    assert (refused.status, refused.json["failed_rule"]) == (429, "dollars")
+    until_the_31st_in_tokyo = (29 * 24 + 15) * 3600
+    assert refused.headers["Retry-After"] == str(until_the_31st_in_tokyo)
+
+
+def test_refusal_by_the_provider_costs_one_request(admin: Conn, url: str) -> None:
+    assert chat(url, messages=[]).status == 502
+    assert spent(admin) == {"requests": 1}
+
+
+def test_estimate_stands_when_the_provider_does_not_answer(empty_db: Database, admin: Conn) -> None:
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        with gateway(empty_db, f"http://127.0.0.1:{deaf.getsockname()[1]}") as url:
+            assert chat(url, messages=[], max_tokens=98).status == 502
+    assert spent(admin)["tokens"] == 100
+
+
+def test_bad_requests_cost_nothing(admin: Conn, url: str) -> None:
+    answers = [chat(url, key="wrong"), chat(url, model="unpriced"), chat(url, max_tokens=-1)]
+    assert [answer.status for answer in answers] == [401, 400, 400]
+    assert spent(admin) == {}
