@@ -10,7 +10,8 @@ from typing import Any
 import pytest
 
 from harness import Conn, Database, in_parallel
-from support.examples import Answer, environment, fetch, freeze_clock, load, serving
+from support.console import Reply
+from support.examples import environment, fetch, freeze_clock, load, serving
 
 
 @pytest.fixture
@@ -37,7 +38,7 @@ def url(empty_db: Database, admin: Conn) -> Iterator[str]:
         yield url
 
 
-def chat(url: str, words: int = 5, key: str = "key", **fields: Any) -> Answer:
+def chat(url: str, words: int = 5, key: str = "key", **fields: Any) -> Reply:
     """The fake provider reports twice `words` tokens."""
     messages = [{"role": "user", "content": "a " * words}]
     body = {"model": "small", "messages": messages, "max_tokens": words} | fields

@@ -4,12 +4,12 @@ import json
 import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from http.client import HTTPConnection, HTTPMessage
+from http.client import HTTPConnection
 from typing import Any
 
 from harness import ROOT, T0, Database
 from harness.installation import clean_environment
+from support.console import Reply
 
 EXAMPLES = ROOT / "examples"
 
@@ -43,24 +43,13 @@ def serving(command: list[str], env: dict[str, str]) -> Iterator[str]:
             process.terminate()
 
 
-@dataclass
-class Answer:
-    status: int
-    headers: HTTPMessage
-    text: str
-
-    @property
-    def json(self) -> Any:
-        return json.loads(self.text)
-
-
 def fetch(
     url: str, method: str, path: str, body: Any = None, headers: dict[str, str] | None = None
-) -> Answer:
+) -> Reply:
     connection = HTTPConnection(url.removeprefix("http://"), timeout=60)
     try:
         connection.request(method, path, None if body is None else json.dumps(body), headers or {})
         response = connection.getresponse()
-        return Answer(response.status, response.headers, response.read().decode())
+        return Reply(response.status, response.headers, response.read().decode())
     finally:
         connection.close()

@@ -4,8 +4,7 @@ from typing import Any
 
 import pytest
 
-from harness import Conn, Database, eventually, in_parallel, raises
-from support.budgets import (
+from budgets.support import (
     BUCKETS,
     HOUR,
     SHAPER,
@@ -18,6 +17,7 @@ from support.budgets import (
     rule,
     settle,
 )
+from harness import Conn, Database, eventually, in_parallel, raises
 
 DAY = 24 * HOUR
 

@@ -6,7 +6,7 @@ import pytest
 
 from harness import Conn, Database
 from support.postgrest import ADDRESS, PostgREST, limited_api
-from support.web import per_minute, used
+from web.support import per_minute, used
 
 VICTIM = "198.51.100.1"
 ON_VICTIM = {"rule_set": "api", "context": {"ip": VICTIM}}
@@ -96,7 +96,8 @@ def test_hostile_search_path_changes_nothing(api: PostgREST, admin: Conn) -> Non
                 FROM pg_proc
                 WHERE (proname ~ '^(rl_|jsonb_|to_jsonb)'
                        OR proname IN ('current_setting', 'set_config', 'now', 'lower', 'format'))
-                  AND prokind = 'f' AND pg_get_function_arguments(oid) !~ 'internal|cstring|"any"|OUT '
+                  AND prokind = 'f'
+                  AND pg_get_function_arguments(oid) !~ 'internal|cstring|"any"|OUT '
             LOOP
                 EXECUTE format('CREATE FUNCTION trap.%I(%s) RETURNS boolean LANGUAGE plpgsql '
                                'AS $$ BEGIN RAISE ''trapped''; END $$', f.proname, f.arguments);

@@ -6,7 +6,7 @@ import pytest
 
 from harness import T0, Conn, raises
 from support.postgrest import parse_policies
-from support.web import per_minute
+from web.support import per_minute
 
 EPOCH = int(T0.timestamp())
 

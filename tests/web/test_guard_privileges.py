@@ -3,7 +3,7 @@
 import pytest
 
 from harness import Conn, raises
-from support.web import per_minute, used
+from web.support import per_minute, used
 
 
 @pytest.fixture(autouse=True)

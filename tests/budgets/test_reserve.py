@@ -4,8 +4,7 @@ from datetime import timedelta
 
 import pytest
 
-from harness import T0, Conn, Database, NewServer, eventually, in_parallel, raises
-from support.budgets import (
+from budgets.support import (
     PARAMETERS,
     SHAPER,
     cancel,
@@ -15,6 +14,7 @@ from support.budgets import (
     rule,
     settle,
 )
+from harness import T0, Conn, Database, NewServer, eventually, in_parallel, raises
 
 
 def connections(db: Database, count: int) -> list[Conn]:
@@ -178,33 +178,33 @@ def test_token_with_one_character_changed_is_unknown(conn: Conn) -> None:
             cancel(conn, {"reservation": token[:index] + other + token[index + 1 :]})
 
 
-def test_plain_grant_covers_reserving_and_settling(conn: Conn) -> None:
-    define_budget(conn)
-    conn.execute("CREATE ROLE app; CREATE ROLE stranger; SELECT rl_grant('budget', 'app')")
-    conn.execute("SET ROLE app")
-    decision = reserve(conn, 60)
-    conn.execute("SET ROLE stranger")
+def test_plain_grant_covers_reserving_and_settling(fresh: Conn) -> None:
+    define_budget(fresh)
+    fresh.execute("CREATE ROLE app; CREATE ROLE stranger; SELECT rl_grant('budget', 'app')")
+    fresh.execute("SET ROLE app")
+    decision = reserve(fresh, 60)
+    fresh.execute("SET ROLE stranger")
     with raises("42501"):
-        cancel(conn, decision)
-    conn.execute("SET ROLE app")
-    assert (settle(conn, decision, 25), remaining(conn)) == ("settled", 75)
+        cancel(fresh, decision)
+    fresh.execute("SET ROLE app")
+    assert (settle(fresh, decision, 25), remaining(fresh)) == ("settled", 75)
 
 
-def test_old_reservations_are_removed_by_themselves(conn: Conn) -> None:
-    define_budget(conn, key="{user}")
-    conn.at("2020-01-01 00:00Z")
-    old = [reserve(conn, context={"user": "old"}) for _ in range(20)]
-    conn.execute("RESET rate_limit.now")
-    live = reserve(conn, context={"user": "live"})
+def test_old_reservations_are_removed_by_themselves(fresh: Conn) -> None:
+    define_budget(fresh, key="{user}")
+    fresh.at("2020-01-01 00:00Z")
+    old = [reserve(fresh, context={"user": "old"}) for _ in range(20)]
+    fresh.execute("RESET rate_limit.now")
+    live = reserve(fresh, context={"user": "live"})
 
     def only_the_live_one_is_left() -> bool:
-        conn.consume("budget", {"user": "traffic"}, 0.000001)
-        return bool(conn.one("SELECT count(*) = 1 FROM rate_limit.reservations"))
+        fresh.consume("budget", {"user": "traffic"}, 0.000001)
+        return bool(fresh.one("SELECT count(*) = 1 FROM rate_limit.reservations"))
 
     eventually(only_the_live_one_is_left)
-    assert cancel(conn, live) == "cancelled"
+    assert cancel(fresh, live) == "cancelled"
     with raises("42704"):
-        cancel(conn, old[0])
+        cancel(fresh, old[0])
 
 
 @pytest.mark.parametrize("event", ["restart", "crash", "dump"])

@@ -7,8 +7,8 @@ from typing import Any
 
 import pytest
 
+from budgets.support import SHAPER, define_budget, remaining, rule
 from harness import T0, Conn, Database, eventually, in_parallel, raises
-from support.budgets import SHAPER, define_budget, remaining, rule
 
 EVERY_100_MS: dict[str, dict[str, Any]] = {
     "fixed_window": {"limit": 1, "window": 0.1},
@@ -94,11 +94,11 @@ def test_waits_for_every_rule_and_charges_each_once(conn: Conn) -> None:
     assert wait(conn, "10s")["rules"][0]["remaining"] == 98
 
 
-def test_waiting_starts_no_block_and_counts_as_one_allowed_call(conn: Conn) -> None:
+def test_waiting_starts_no_block_and_counts_as_one_allowed_call(fresh: Conn) -> None:
     policy = {"algorithm": "gcra", **EVERY_100_MS["gcra"]}
-    define_budget(conn, policy=policy, block_for="1 hour")
-    assert [wait(conn, "10s")["allowed"] for _ in range(2)] == [True, True]
-    assert conn.rows("SELECT allowed, denied FROM rate_limit.stats") == [(2, 0)]
+    define_budget(fresh, policy=policy, block_for="1 hour")
+    assert [wait(fresh, "10s")["allowed"] for _ in range(2)] == [True, True]
+    assert fresh.rows("SELECT allowed, denied FROM rate_limit.stats") == [(2, 0)]
 
 
 @fitting_and_booking

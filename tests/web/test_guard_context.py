@@ -6,7 +6,7 @@ from typing import Any
 import pytest
 
 from harness import Conn, raises
-from support.web import per_minute, used
+from web.support import per_minute, used
 
 UUID = "00000000-0000-4000-8000-000000000007"
 

@@ -6,7 +6,7 @@ import pytest
 
 from harness import T0, Conn, Database
 from support.postgrest import ADDRESS, PostgREST, limited_api, parse_policies, user
-from support.web import per_minute, used
+from web.support import per_minute, used
 
 NOTE = [{"body": "hello"}]
 ODD_TEXTS = ['a"b\\', "a\r\nSet-Cookie: x=1", 'x";r=9, "y', "naïve 制限 🙂", "%s %n 100%", "'; --"]

@@ -6,8 +6,7 @@ from typing import Any
 
 import pytest
 
-from harness import T0, Conn, Database, raises
-from support.budgets import (
+from budgets.support import (
     BUCKETS,
     HOUR,
     SHAPER,
@@ -17,6 +16,7 @@ from support.budgets import (
     remaining,
     rule,
 )
+from harness import T0, Conn, Database, raises
 
 
 def charge(conn: Conn, cost: float) -> Any:
@@ -178,15 +178,15 @@ def test_refund_of_one_rule_at_that_rules_cost(conn: Conn) -> None:
     assert [each["remaining"] for each in conn.peek("budget")["rules"]] == [90, 46]
 
 
-def test_plain_grant_may_charge_but_only_manage_may_refund(conn: Conn) -> None:
-    define_budget(conn)
-    conn.execute("CREATE ROLE app; SELECT rl_grant('budget', 'app'); SET ROLE app")
-    charge(conn, 30)
+def test_plain_grant_may_charge_but_only_manage_may_refund(fresh: Conn) -> None:
+    define_budget(fresh)
+    fresh.execute("CREATE ROLE app; SELECT rl_grant('budget', 'app'); SET ROLE app")
+    charge(fresh, 30)
     with raises("42501"):
-        refund(conn, 10)
-    conn.execute("RESET ROLE; SELECT rl_grant('budget', 'app', manage => true); SET ROLE app")
-    refund(conn, 10)
-    assert remaining(conn) == 80
+        refund(fresh, 10)
+    fresh.execute("RESET ROLE; SELECT rl_grant('budget', 'app', manage => true); SET ROLE app")
+    refund(fresh, 10)
+    assert remaining(fresh) == 80
 
 
 @pytest.mark.parametrize(

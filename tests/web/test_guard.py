@@ -7,7 +7,7 @@ import psycopg
 import pytest
 
 from harness import Conn, Database, in_parallel, raises
-from support.web import per_minute, used
+from web.support import per_minute, used
 
 ATTACH = "CREATE TRIGGER guard {} EXECUTE FUNCTION rl_guard('posts')"
 

@@ -1,0 +1,1 @@
+"""Reservations, debt, refunds, calendar quotas and pacing."""

@@ -1,0 +1,1 @@
+"""Guards on tables, and requests through PostgREST."""
