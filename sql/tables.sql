@@ -1,5 +1,8 @@
 -- The extension's code reads and writes these tables by the position of each column.
 
+-- From here on, nothing that a role has put into the extension's schema can stand in for a built-in.
+SET LOCAL search_path = pg_catalog, pg_temp;
+
 DO $$
 BEGIN
   -- A schema of this name that someone else made is an error, unless it was chosen on purpose.
@@ -23,9 +26,10 @@ CREATE TABLE rate_limit.rules (
   block_for       text,
   mode            text,
   include         text COLLATE "C",
-  default_storage text,
-  CONSTRAINT rules_rule_set_name_key UNIQUE (rule_set, name)
+  default_storage text
 ) USING heap;
+-- That names are unique is checked by a trigger, since included rules count too.
+CREATE INDEX rules_rule_set_idx ON rate_limit.rules (rule_set);
 CREATE INDEX rules_include_idx ON rate_limit.rules (include);
 -- An include has no name, so there is no primary key for a publication to use.
 ALTER TABLE rate_limit.rules REPLICA IDENTITY FULL;

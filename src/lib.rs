@@ -13,10 +13,10 @@ mod store;
 
 pgrx::pg_module_magic!(name, version);
 
-pgrx::extension_sql_file!("../sql/tables.sql", name = "tables", bootstrap);
-pgrx::extension_sql_file!("../sql/functions.sql", name = "functions");
+pgrx::extension_sql_file!("../sql/functions.sql", name = "functions", bootstrap);
 pgrx::extension_sql_file!("../sql/llm.sql", name = "llm");
-pgrx::extension_sql_file!("../sql/views.sql", name = "views");
+pgrx::extension_sql_file!("../sql/tables.sql", name = "tables", requires = ["llm"]);
+pgrx::extension_sql_file!("../sql/views.sql", name = "views", requires = ["tables"]);
 pgrx::extension_sql_file!("../sql/privileges.sql", name = "privileges", finalize);
 
 #[cfg(test)]

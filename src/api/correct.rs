@@ -75,6 +75,6 @@ fn rl_block(args: &mut Args<'_>) -> Result<Output> {
     let context = arguments::context(args)?;
     let duration = args.interval("duration")?.span().map_err(|error| error.within("duration"))?;
     let Member { rule, source } = rule_set.member(&args.text("rule")?)?;
-    source.block(&rule.key(&context)?, duration, Clock::current()?)?;
+    source.block(&rule.key(&context)?, Clock::current()?.now(), duration)?;
     Ok(Output::Void)
 }

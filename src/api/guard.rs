@@ -35,7 +35,7 @@ fn rl_guard(args: &mut Args<'_>) -> Result<Output> {
         })
     });
     let is_read = |column: &str| column != RL && rule_set.reads.touches(&[column]);
-    let columns = trigger.row().map(|row| row.columns(is_read)).unwrap_or_default();
+    let columns = trigger.row().map(|row| row.columns(is_read)).transpose()?.unwrap_or_default();
     let context = RowContext { columns, rl: rl.transpose()?, whole: OnceCell::new() };
     let mut batch = rule_set.resolve(&context, Amount::ONE, false)?;
     let decision = batch.decide(Call::immediate(), Clock::current()?)?;

@@ -62,7 +62,7 @@ fn rl_enforce_request(args: &mut Args<'_>) -> Result<Output> {
     let (context, cost) = (arguments::context(args)?, arguments::cost(args)?);
     let context = request(|_| ())?.get().merge(context);
     let earlier = response_headers()?;
-    let mut batch = rule_set.resolve(&context.get(), cost, true)?;
+    let mut batch = rule_set.resolve(&context.get(), cost, true).map_err(explain_address)?;
     let decision = batch.decide(Call::immediate(), Clock::current()?)?;
     let summary = headers::summarize(&batch, &decision);
     if decision.allowed() {
@@ -79,6 +79,17 @@ fn rl_enforce_request(args: &mut Args<'_>) -> Result<Output> {
     Err(ErrorKind::DeniedRequest
         .error(body.to_string())
         .detail(json!({"status": 429, "headers": headers}).to_string()))
+}
+
+/// The usual advice for a missing value, a `when`, would leave such requests unlimited.
+fn explain_address(error: Error) -> Error {
+    match error.message.contains("{ip}") {
+        true => error.hint(
+            "The address comes from the header rate_limit.ip_header, \
+             which must have rate_limit.trusted_proxies entries or more.",
+        ),
+        false => error,
+    }
 }
 
 const RESPONSE_HEADERS: &CStr = c"response.headers";

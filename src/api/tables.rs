@@ -28,9 +28,10 @@ fn rl_follow_edit(args: &mut Args<'_>) -> Result<Output> {
             edit::touch(row)?;
         }
         (Some(TableName::Rules), None) if trigger.is_after() => edit::finish()?,
-        (Some(TableName::Rules | TableName::Grants | TableName::Generations), _) => {
-            _ = edit::begin()?
+        (Some(TableName::Rules | TableName::Grants | TableName::Generations), None) => {
+            edit::start()?;
         }
+        (Some(TableName::Grants | TableName::Generations), Some(_)) => _ = edit::begin()?,
         (Some(table @ TableName::UnloggedCounters), _) => counters(table, Storage::Unlogged)?,
         (Some(table @ TableName::LoggedCounters), _) => counters(table, Storage::Logged)?,
         _ => {

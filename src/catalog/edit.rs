@@ -29,6 +29,14 @@ pub fn begin() -> Result<Schema> {
     Ok(schema)
 }
 
+/// The same, before a statement of plain SQL. A rollback repeats only the invalidations of finished
+/// commands, and the statement itself may read its half-done edit into the cache.
+pub fn start() -> Result<()> {
+    begin()?;
+    hooks::next_command();
+    Ok(())
+}
+
 fn edit(body: impl FnOnce(&Schema, &Relation) -> Result<()>) -> Result<()> {
     // The table's lock comes first, as it does for plain SQL.
     let rules = Schema::current()?.open(TableName::Rules, Access::Write)?;
@@ -47,14 +55,6 @@ fn check_name(rule_set: &str) -> Result<()> {
 pub fn define(rule_set: &str, document: &Json) -> Result<()> {
     check_name(rule_set)?;
     let lines = rule::lines::<Postgres>(document)?;
-    let mut names = BTreeSet::new();
-    for (line, _) in &lines {
-        if let Line::Rule(rule) = line
-            && !names.insert(&rule.name)
-        {
-            return Err(rule::name_taken(&rule.name));
-        }
-    }
     edit(|schema, rules| {
         let old = rows::read(rules, rule_set)?;
         old.iter().for_each(|line| rules.delete(line.place));

@@ -2,7 +2,9 @@
 
 use rate_limit_core::rule::{Calendar, Counts, Storage};
 use rate_limit_core::time::Instant;
-use rate_limit_core::{Act, Call, Claim, Counters, Decision, Part, Result, Shape, decide};
+use rate_limit_core::{
+    Act, Call, Claim, Counters, Decision, ErrorKind, Part, Reason, Result, Shape, decide,
+};
 
 use super::clock::Clock;
 use super::entries::Target;
@@ -45,8 +47,16 @@ impl<'a> Batch<'a> {
         if call.act != Act::Consume {
             return self.judge(call, clock);
         }
-        self.requests.iter().try_for_each(|request| request.source.prepare_stats())?;
+        for request in &self.requests {
+            unless_full(request.source.prepare_stats())?;
+        }
         let decision = self.judge(call, clock)?;
+        // A block that `block_for` has started outlasts an edit that takes `block_for` away.
+        for (request, verdict) in self.requests.iter().zip(&decision.verdicts) {
+            if let (Some(Reason::Limit), Some(until)) = (verdict.reason, verdict.blocked_until) {
+                unless_full(request.source.announce_block(decision.now, until))?;
+            }
+        }
         if !call.waits_for(&decision) {
             stats::count(self, &decision);
             events::log(self.rule_set, self, &decision)?;
@@ -58,7 +68,8 @@ impl<'a> Batch<'a> {
         let Self { requests, claims, .. } = self;
         let mut targets = Vec::with_capacity(2 * claims.len());
         for (request, claim) in requests.iter().zip(&mut *claims) {
-            let blockable = claim.block_for.is_some() || request.source.may_be_blocked(clock)?;
+            let blockable = claim.block_for.is_some()
+                || matches!(request.source.blocks_until()?, until @ 1.. if until > clock.now());
             targets.push(request.usage(claim.policy.shape));
             targets.push(
                 blockable
@@ -95,6 +106,11 @@ impl<'a> Batch<'a> {
             session::check_for_interrupts();
         }
     }
+}
+
+/// For what is not worth failing a call whose counters are in memory.
+fn unless_full(result: Result<()>) -> Result<()> {
+    result.or_else(|error| if error.kind == ErrorKind::Full { Ok(()) } else { Err(error) })
 }
 
 fn decide_in_period(

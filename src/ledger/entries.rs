@@ -1,6 +1,7 @@
 //! A counter's entry in shared memory: finding it, loading it, and knowing when it can go.
 
 use rate_limit_core::counter::{Counter, Effect, Hold, Owner, Tally};
+use rate_limit_core::memory::LocalCounter;
 use rate_limit_core::rule::{Counts, Storage};
 use rate_limit_core::stored::{self, StoredCounter};
 use rate_limit_core::time::Instant;
@@ -9,7 +10,6 @@ use rate_limit_core::{Amount, Error, Id, Identity, Result};
 use super::room;
 use super::space::{Space, SpaceKey};
 use crate::pg;
-use crate::pg::relation::Sees;
 use crate::pg::shared::{CellRef, Entry, Pin, Table};
 use crate::store::counters;
 
@@ -72,13 +72,23 @@ impl Target<'_> {
         stored::encode(&self.identity, Vec::with_capacity(128))
     }
 
-    /// The counter's row, as of now.
-    pub(super) fn read_row(&self, space: &Space) -> Result<Option<StoredCounter>> {
-        self.row(space, Id::of(&self.label()), Sees::Snapshot)
+    /// A copy of the counter, from its entry or else its row. Takes no shared memory, and so works
+    /// when that is full, and on a standby, where rows change without our knowing.
+    pub(super) fn copy(&self, space: &Space) -> Result<LocalCounter> {
+        let id = Id::of(&self.label());
+        let mut locked = Entries::lock_for(id);
+        let entry = locked.find(id, |entry| entry.is_current(space));
+        let mut counter =
+            entry.map(|mut entry| entry.snapshot(&self.identity, &mut Hold::default(), true));
+        drop(locked);
+        if counter.is_none() {
+            counter = self.row(space, id)?;
+        }
+        LocalCounter::restore(self.identity.shape, counter.as_ref().map(|counter| &counter.state))
     }
 
-    fn row(&self, space: &Space, id: Id, sees: Sees) -> Result<Option<StoredCounter>> {
-        let row = counters::read(&space.schema, id, self.identity.home, self.storage, sees)?;
+    fn row(&self, space: &Space, id: Id) -> Result<Option<StoredCounter>> {
+        let row = counters::read(&space.schema, id, self.identity.home, self.storage)?;
         Ok(row.filter(|row| row.shape == self.identity.shape))
     }
 
@@ -91,7 +101,7 @@ impl Target<'_> {
             // A key that cannot be stored must fail its call, rather than whoever saves it.
             pg::check_encodable(self.identity.key);
             let revision = space.revision();
-            let row = self.row(space, id, Sees::Newest)?;
+            let row = self.row(space, id)?;
             room::retrying(|| {
                 let mut locked = Entries::lock_one(pin.partition());
                 let mut entry = locked.get(&pin);
@@ -150,6 +160,13 @@ impl Entry<'_, Entries> {
         *self.fixed == space.key && !self.value.is_void(space)
     }
 
+    /// Whether the entry, rather than its row, has the counter's state.
+    pub(super) fn is_current(&self, space: &Space) -> bool {
+        self.is_in(space)
+            && self.value.loaded
+            && (self.is_pinned() || !self.value.is_outdated(space))
+    }
+
     /// Notes a change to what is final that the row lacks. An `urgent` one is queued for the
     /// worker's next tick. Neither allocates nor fails.
     pub(super) fn changed(&mut self, space: &Space, effect: Effect, urgent: bool) {
@@ -185,6 +202,12 @@ impl Entry<'_, Entries> {
         let limit = Some(self.value.limit).filter(|&limit| limit >= Amount::ZERO);
         let tally = self.tally(hold, 0);
         let state = if live { tally.live_state() } else { tally.state() };
-        StoredCounter { shape: identity.shape, home: identity.home, limit, state }
+        StoredCounter {
+            shape: identity.shape,
+            home: identity.home,
+            storage: self.value.storage,
+            limit,
+            state,
+        }
     }
 }

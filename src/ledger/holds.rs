@@ -42,6 +42,8 @@ pub struct Transaction {
     pub edits: TableEdits,
     /// The commit has been prepared for, and leaves only unlogged counters to a running worker.
     pub can_defer: bool,
+    /// How many changes have been final at once, and so are not this transaction's to write.
+    pub dirtied: usize,
     dropped_rule_set: bool,
 }
 
@@ -78,6 +80,7 @@ impl Transaction {
             saved: Vec::new(),
             edits: TableEdits::NONE,
             can_defer: false,
+            dirtied: 0,
             dropped_rule_set: false,
         }
     }
@@ -191,6 +194,7 @@ impl Transaction {
         self.positions.clear();
         self.journal.clear();
         self.saved.clear();
+        self.dirtied = 0;
         (self.edits, self.can_defer, self.dropped_rule_set) = (TableEdits::NONE, false, false);
     }
 }

@@ -27,17 +27,17 @@ pub fn held(space: &Rc<Space>, wanted: impl Fn(Storage) -> bool) -> Result<()> {
         return Ok(());
     }
     session::with_snapshot(|| {
-        let Some(writer) = Writer::open(&space.schema) else { return Ok(()) };
+        let writer = &mut writer_for(space, &pins);
         let stripes: Partitions = pins.iter().map(Pin::partition).collect();
         stripes.iter().for_each(|stripe| Lock::Stripe(stripe).acquire());
-        pins.iter().try_for_each(|pin| write(space, &writer, pin))
+        pins.iter().try_for_each(|pin| write(space, writer, pin))
     })
 }
 
 /// Writes dirty entries. With `wait`, they must all be of one stripe; without, those whose stripe
 /// is taken go back into the queue.
 pub fn dirty(space: &Rc<Space>, pins: &[Pin<Entries>], wait: bool) -> Result<()> {
-    let Some(writer) = Writer::open(&space.schema) else { return Ok(()) };
+    let writer = &mut writer_for(space, pins);
     if let Some(pin) = pins.first().filter(|_| wait) {
         stripe(pin.id()).acquire();
     }
@@ -45,7 +45,7 @@ pub fn dirty(space: &Rc<Space>, pins: &[Pin<Entries>], wait: bool) -> Result<()>
         // What this transaction holds is its commit's to write.
         let held = TRANSACTION.with(|open| open.position(pin).is_some());
         if !held && (wait || stripe(pin.id()).try_acquire()) {
-            write(space, &writer, pin)?;
+            write(space, writer, pin)?;
         } else {
             Entries::lock_one(pin.partition()).get(pin).enqueue();
         }
@@ -53,14 +53,21 @@ pub fn dirty(space: &Rc<Space>, pins: &[Pin<Entries>], wait: bool) -> Result<()>
     Ok(())
 }
 
+fn writer_for<'a>(space: &'a Space, pins: &[Pin<Entries>]) -> Writer<'a> {
+    let storages = pins.iter().filter_map(|pin| {
+        let home = stored::decode::<Identity<'_>>(pin.label()).ok()?.home;
+        Some((home, Entries::lock_one(pin.partition()).get(pin).value.storage))
+    });
+    Writer::new(&space.schema, storages)
+}
+
 /// Writes one row, whose stripe is locked.
-fn write(space: &Rc<Space>, writer: &Writer, pin: &Pin<Entries>) -> Result<()> {
+fn write(space: &Rc<Space>, writer: &mut Writer<'_>, pin: &Pin<Entries>) -> Result<()> {
     let identity: Identity<'_> = stored::decode(pin.label())?;
     let row = TRANSACTION.with(|open| {
         let mut locked = Entries::lock_one(pin.partition());
         let mut entry = locked.get(pin);
-        let storage = entry.value.storage;
-        if !entry.is_in(space) || open.edits.truncated(storage) {
+        if !entry.is_in(space) || open.edits.truncated(entry.value.storage) {
             return None;
         }
         if entry.value.is_dirty() {
@@ -76,12 +83,12 @@ fn write(space: &Rc<Space>, writer: &Writer, pin: &Pin<Entries>) -> Result<()> {
             None if entry.value.is_dirty() => &mut none,
             None => return None,
         };
-        Some((storage, entry.snapshot(&identity, hold, false)))
+        Some(entry.snapshot(&identity, hold, false))
     });
-    let Some((storage, counter)) = row else { return Ok(()) };
+    let Some(counter) = row else { return Ok(()) };
     session::check_for_interrupts();
     if !space.worker.is_running() {
         space.written.fetch_add(1, Relaxed);
     }
-    writer.write(pin.id(), &identity, storage, &counter)
+    writer.write(pin.id(), &identity, &counter)
 }

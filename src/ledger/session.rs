@@ -37,6 +37,12 @@ pub fn operate<T>(
     intent: Intent,
     mut body: impl FnMut(&mut Session<'_>) -> Result<T>,
 ) -> Result<T> {
+    // A parallel worker's holds would belong to no transaction that commits.
+    if session::in_parallel_query() {
+        return Err(ErrorKind::Unsupported
+            .error("cannot use a rate limit during a parallel query")
+            .hint("Mark the calling function PARALLEL UNSAFE."));
+    }
     let space = &Space::current()?;
     if let Some(target) = targets.iter().flatten().find(|target| target.storage != Storage::Memory)
     {
@@ -74,19 +80,12 @@ pub fn operate<T>(
     }
 }
 
-/// Copies of the counters, for a peek on a standby. Rows change there without our knowing, so
-/// nothing that is read from them is kept.
+/// Copies of the counters, for a peek on a standby.
 pub fn copies(targets: &[Option<Target<'_>>]) -> Result<Vec<Option<LocalCounter>>> {
     let space = Space::current()?;
-    let copy = |target: &Target<'_>| {
-        let state = match target.storage {
-            Storage::Unlogged => return Err(not_on_standby(target)),
-            Storage::Logged => target.read_row(&space)?.map(|row| row.state),
-            Storage::Memory => operate(&[Some(*target)], Intent::Read, |session| {
-                Ok(session.counter(0, |tally| tally.live_state()))
-            })?,
-        };
-        LocalCounter::restore(target.identity.shape, state.as_ref())
+    let copy = |target: &Target<'_>| match target.storage {
+        Storage::Unlogged => Err(not_on_standby(target)),
+        _ => target.copy(&space),
     };
     targets.iter().map(|target| target.as_ref().map(copy).transpose()).collect()
 }
@@ -132,6 +131,7 @@ impl Session<'_> {
         };
         entry.changed(self.space, effect, true);
         let saves = effect != Effect::Unchanged && storage != Storage::Memory;
+        self.transaction.dirtied += usize::from(saves);
         if saves || !self.transaction.held.is_empty() {
             self.transaction.join(self.space);
         }

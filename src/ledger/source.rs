@@ -4,18 +4,17 @@ use std::cell::{Cell, OnceCell};
 use std::sync::atomic::Ordering::SeqCst;
 
 use rate_limit_core::rule::{Counts, Storage};
-use rate_limit_core::time::{Instant, NEVER, Span};
+use rate_limit_core::time::{Instant, Span};
 use rate_limit_core::{Identity, Policy, Result, Shape};
 
-use super::clock::Clock;
 use super::entries::Target;
-use super::session::{Intent, copies, operate};
+use super::session::{Intent, operate};
 use super::space::Space;
 use super::stats::Stats;
 use crate::pg::session;
 use crate::pg::shared::Pin;
 
-/// No call has this key. Its block lasts as long as any that `rl_block` has put on the rule.
+/// No call has this key. Its block lasts at least as long as any other of the rule's.
 pub(super) const ANY_KEY: &str = "";
 
 pub struct Source {
@@ -63,45 +62,46 @@ impl Source {
         }
     }
 
-    /// Whether `rl_block` may have blocked any key. Most rules never see a block, and this spares
-    /// each of their calls a second counter.
-    pub(super) fn may_be_blocked(&self, clock: Clock) -> Result<bool> {
-        let target = || [Some(self.target(ANY_KEY, Shape::Block, Counts::Attempts))];
-        if self.block_storage != Storage::Memory && session::in_recovery() {
-            return Ok(copies(&target())?.iter().flatten().any(|copy| copy.expires_at() > 0));
+    /// Until when any of the rule's keys may be blocked. Most rules never see a block, and knowing
+    /// that spares each of their calls a second counter.
+    pub(super) fn blocks_until(&self) -> Result<Instant> {
+        let space = Space::current()?;
+        let version = space.block_version.load(SeqCst);
+        if let Some((_, until)) = self.blocks.get().filter(|(seen, _)| *seen == version) {
+            return Ok(until);
         }
-        let version = Space::current()?.block_version.load(SeqCst);
-        let until = match self.blocks.get() {
-            Some((seen, until)) if seen == version => until,
-            _ => {
-                let read = operate(&target(), Intent::Read, |session| {
-                    Ok(session.counter(0, |tally| tally.blocked_until(0)))
-                });
-                let until = read?.flatten().unwrap_or(0);
-                self.blocks.set(Some((version, until)));
-                until
-            }
-        };
-        Ok(until > 0 && until > clock.now())
+        let until = self.target(ANY_KEY, Shape::Block, Counts::Attempts).copy(&space)?.expires_at();
+        if self.block_storage == Storage::Memory || !session::in_recovery() {
+            self.blocks.set(Some((version, until)));
+        }
+        Ok(until)
     }
 
-    pub fn block(&self, key: &str, span: Span, clock: Clock) -> Result<()> {
-        let targets =
-            [ANY_KEY, key].map(|key| Some(self.target(key, Shape::Block, Counts::Attempts)));
-        let space = Space::current()?;
-        operate(&targets, Intent::Change, |session| {
-            let now = clock.now();
-            let until =
-                session.counter(1, |tally| NEVER.min(tally.time(now) + span)).unwrap_or(now);
-            space.block_version.fetch_add(1, SeqCst);
-            for position in 0..targets.len() {
-                let blocked = session.counter(position, |tally| {
+    /// Has [`Self::blocks_until`] cover a block, and with time to spare, so that it seldom changes.
+    pub(super) fn announce_block(&self, now: Instant, until: Instant) -> Result<()> {
+        if self.blocks_until()? < until {
+            self.put_block(ANY_KEY, now, until + (until - now))?;
+            Space::current()?.block_version.fetch_add(1, SeqCst);
+        }
+        Ok(())
+    }
+
+    pub fn block(&self, key: &str, now: Instant, span: Span) -> Result<()> {
+        self.announce_block(now, now + span)?;
+        self.put_block(key, now, now + span)
+    }
+
+    fn put_block(&self, key: &str, now: Instant, until: Instant) -> Result<()> {
+        operate(
+            &[Some(self.target(key, Shape::Block, Counts::Attempts))],
+            Intent::Change,
+            |session| {
+                let blocked = session.counter(0, |tally| {
                     tally.advance(&Policy::BLOCK, now);
                     tally.block(until)
                 });
-                blocked.transpose()?;
-            }
-            Ok(())
-        })
+                blocked.unwrap_or(Ok(()))
+            },
+        )
     }
 }

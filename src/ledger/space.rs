@@ -40,7 +40,7 @@ pub struct Shared {
     pub epochs: [AtomicU32; 3],
     /// How often a table has been written by hand. Older entries that are clean are read again.
     pub revision: AtomicU32,
-    /// Rises when a rule's keys may have become blocked: see `Source::may_be_blocked`.
+    /// Rises when a rule's keys may have become blocked: see `Source::blocks_until`.
     pub block_version: AtomicU32,
     /// Some entry may be dirty.
     pub unsaved: AtomicBool,

@@ -76,10 +76,7 @@ fn each_counter(space: &Space, mut visit: impl FnMut(Identity<'_>, StoredCounter
     let mut seen = HashSet::new();
     for partition in 0..PARTITIONS {
         Entries::lock_one(partition).retain(|entry| {
-            let current = entry.is_pinned() || !entry.value.is_outdated(space);
-            if entry.is_in(space)
-                && entry.value.loaded
-                && current
+            if entry.is_current(space)
                 && let Ok(identity) = stored::decode(entry.label())
             {
                 seen.insert(entry.id());

@@ -139,16 +139,20 @@ fn clean_up(space: &Space) -> Result<bool> {
 }
 
 /// A committing backend's share of the work of a worker that cannot be had. It waits for no stripe,
-/// and cleans up in step with what has been written.
+/// and keeps in step with what is being changed and written.
 pub fn stand_in(space: &Rc<Space>) -> Result<()> {
     // After its own edits, this transaction's view of the tables is not what will last.
     if TRANSACTION.with(|open| open.edits != TableEdits::NONE) || !is_installed(space.key.rules) {
         return Ok(());
     }
     session::with_snapshot(|| {
+        let most = match space.pressed.swap(false, Relaxed) {
+            true => usize::MAX,
+            false => BATCH + TRANSACTION.with(|open| open.dirtied),
+        };
         let (mut pins, first) = (Vec::new(), session::clock() as u32);
         for partition in (0..PARTITIONS).map(|step| first.wrapping_add(step) % PARTITIONS) {
-            pins.extend(take_queued(space, partition, BATCH - pins.len()));
+            pins.extend(take_queued(space, partition, most - pins.len()));
         }
         save::dirty(space, &pins, false)?;
         if space.written.load(Relaxed) < BATCH && !is_due(space.cleaned_at.load(Relaxed), SECOND) {

@@ -68,9 +68,25 @@ pub unsafe fn enter(argument: Datum, main: fn(Oid) -> Result<()>) {
             pg_sys::BackgroundWorkerUnblockSignals();
             let flags = pg_sys::BGWORKER_BYPASS_ALLOWCONN;
             pg_sys::BackgroundWorkerInitializeConnectionByOid(database.into(), Oid::INVALID, flags);
+            belong_to_database_owner()?;
             main(argument.into())
         });
     }
+}
+
+/// Lets the database's owner end this process, which DROP DATABASE WITH (FORCE) insists on.
+fn belong_to_database_owner() -> Result<()> {
+    // SAFETY: a cached row of pg_database starts with this struct, and is released after use.
+    transaction(|| unsafe {
+        let cache = pg_sys::SysCacheIdentifier::DATABASEOID as c_int;
+        let row = pg_sys::SearchSysCache1(cache, session::database().into());
+        if !row.is_null() {
+            (*pg_sys::MyProc).roleId =
+                (*pg_sys::GETSTRUCT(row).cast::<pg_sys::FormData_pg_database>()).datdba;
+            pg_sys::ReleaseSysCache(row);
+        }
+        Ok(())
+    })
 }
 
 pub fn shutdown_requested() -> bool {

@@ -24,6 +24,26 @@ pub fn find(name: &CStr) -> Option<Oid> {
     (oid != Oid::INVALID).then_some(oid)
 }
 
+/// Locks tables for [`Access::Write`], never waiting for one while holding another. So whoever
+/// locks them for maintenance may do so in any order.
+pub fn lock_for_writing(tables: &[Oid]) {
+    let mode = pg_sys::RowExclusiveLock as i32;
+    let mut order = tables.to_vec();
+    // SAFETY: locks need no open relation, and only those just taken are released.
+    unsafe {
+        while let Some((&first, rest)) = order.split_first() {
+            pg_sys::LockRelationOid(first, mode);
+            let Some(taken) =
+                rest.iter().position(|&table| !pg_sys::ConditionalLockRelationOid(table, mode))
+            else {
+                return;
+            };
+            order[..=taken].iter().for_each(|&table| pg_sys::UnlockRelationOid(table, mode));
+            order.swap(0, taken + 1);
+        }
+    }
+}
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Access {
     /// The lock goes when the table is closed, so an open transaction holds up no maintenance.

@@ -29,6 +29,11 @@ pub fn is_read_only() -> bool {
     unsafe { pg_sys::XactReadOnly }
 }
 
+pub fn in_parallel_query() -> bool {
+    // SAFETY: reads the backend's state.
+    unsafe { pg_sys::IsInParallelMode() }
+}
+
 /// Whether this transaction has changed anything.
 pub fn has_written() -> bool {
     // SAFETY: reads the backend's state.

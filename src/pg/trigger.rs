@@ -134,7 +134,10 @@ pub struct Column<'a> {
 
 impl<'a> Row<'a> {
     /// The columns whose names `wanted` chooses.
-    pub fn columns(self, mut wanted: impl FnMut(&str) -> bool) -> Vec<(String, Column<'a>)> {
+    pub fn columns(
+        self,
+        mut wanted: impl FnMut(&str) -> bool,
+    ) -> Result<Vec<(String, Column<'a>)>> {
         // SAFETY: the descriptor outlives this function, and is not released by it.
         let columns = unsafe { PgTupleDesc::from_pg_unchecked(self.columns) };
         let mut chosen = Vec::new();
@@ -144,11 +147,19 @@ impl<'a> Row<'a> {
             let name =
                 from_server(unsafe { CStr::from_ptr(column.attname.data.as_ptr()) }.to_bytes());
             if wanted(&name) {
+                // A trigger's row has NULL there, so a `when` would silently never hold.
+                if column.attgenerated as u8 == b'v' {
+                    let message =
+                        format!("a rule cannot read the virtual generated column \"{name}\"");
+                    return Err(ErrorKind::Unsupported
+                        .error(message)
+                        .hint("Make the column STORED."));
+                }
                 chosen
                     .push((name.into_owned(), Column { row: self, index, kind: column.atttypid }));
             }
         }
-        chosen
+        Ok(chosen)
     }
 }
 

@@ -8,7 +8,7 @@ use rate_limit_core::{Id, Identity, Result};
 
 use super::{Schema, TableName};
 use crate::pg::lock::Lock;
-use crate::pg::relation::{Access, Range, Relation, Sees};
+use crate::pg::relation::{self, Access, Range, Relation, Sees};
 use crate::pg::shared::partition_of;
 use crate::pg::{Row, Value, session};
 
@@ -47,22 +47,32 @@ fn state(row: Row<'_>) -> Result<StoredCounter> {
     StoredCounter::open(row.bytes(STATE).unwrap_or_default())
 }
 
+/// A snapshot would take predicate locks under SERIALIZABLE. A standby has none of those, and there
+/// a row can change with no entry to show for it.
+fn sees() -> Sees {
+    if session::in_recovery() { Sees::Snapshot } else { Sees::Newest }
+}
+
+/// Whether this is only the unlogged copy of a logged row.
+fn is_copy(table: TableName, counter: &StoredCounter) -> bool {
+    table == TableName::UnloggedCounters && counter.storage == Storage::Logged
+}
+
 pub fn read(
     schema: &Schema,
     id: Id,
     home: Storage,
     storage: Storage,
-    sees: Sees,
 ) -> Result<Option<StoredCounter>> {
-    let mut rows = Vec::new();
     for &table in tables(home, storage).iter().filter(readable) {
-        rows.extend(
-            schema
-                .open(table, Access::Read)?
-                .fetch(Value::Uuid(id), sees, |found| state(found.row))?,
-        );
+        let row = schema
+            .open(table, Access::Read)?
+            .fetch(Value::Uuid(id), sees(), |found| state(found.row))?;
+        if let Some(row) = row.filter(|row| storage == Storage::Unlogged || !is_copy(table, row)) {
+            return Ok(Some(row));
+        }
     }
-    Ok(rows.into_iter().max_by_key(|counter| counter.state.time()))
+    Ok(None)
 }
 
 /// Visits every row, the logged ones first.
@@ -71,8 +81,11 @@ pub fn for_each(
     mut visit: impl FnMut(Id, Identity<'_>, StoredCounter) -> Result<()>,
 ) -> Result<()> {
     for &table in [TableName::LoggedCounters, TableName::UnloggedCounters].iter().filter(readable) {
-        schema.open(table, Access::Read)?.scan(Range::All, Sees::Snapshot, |found| {
+        schema.open(table, Access::Read)?.scan(Range::All, sees(), |found| {
             let (row, counter) = (found.row, state(found.row)?);
+            if is_copy(table, &counter) {
+                return Ok(ControlFlow::Continue(()));
+            }
             let text = |column| row.text(column).unwrap_or_default();
             let identity = Identity {
                 rule_set: &text(RULE_SET),
@@ -88,32 +101,42 @@ pub fn for_each(
     Ok(())
 }
 
-/// Both tables, open for writing. The caller locks each row's stripe.
-pub struct Writer {
-    unlogged: Relation,
-    logged: Relation,
+/// The tables, open for writing. The caller locks each row's stripe.
+pub struct Writer<'a> {
+    schema: &'a Schema,
+    open: Vec<(TableName, Relation)>,
 }
 
-impl Writer {
+impl<'a> Writer<'a> {
+    /// Locks the tables for counters of these first and present storages.
+    pub fn new(schema: &'a Schema, counters: impl Iterator<Item = (Storage, Storage)>) -> Self {
+        let mut oids = Vec::new();
+        for oid in
+            counters.flat_map(|(home, storage)| tables(home, storage)).map(|&name| schema.oid(name))
+        {
+            oids.extend((!oids.contains(&oid)).then_some(oid));
+        }
+        relation::lock_for_writing(&oids);
+        Self { schema, open: Vec::new() }
+    }
+
     /// `None` if the extension has been dropped.
-    pub fn open(schema: &Schema) -> Option<Self> {
-        Some(Self {
-            unlogged: schema.open(TableName::UnloggedCounters, Access::Write).ok()?,
-            logged: schema.open(TableName::LoggedCounters, Access::Write).ok()?,
-        })
+    fn table(&mut self, name: TableName) -> Option<&Relation> {
+        if !self.open.iter().any(|(open, _)| *open == name) {
+            self.open.push((name, self.schema.open(name, Access::Write).ok()?));
+        }
+        self.open.iter().find(|(open, _)| *open == name).map(|(_, table)| table)
     }
 
     /// Makes a counter's row this, or deletes it if the counter is empty.
     pub fn write(
-        &self,
+        &mut self,
         id: Id,
         identity: &Identity<'_>,
-        storage: Storage,
         counter: &StoredCounter,
     ) -> Result<()> {
-        for &name in tables(identity.home, storage) {
-            let table =
-                if name == TableName::LoggedCounters { &self.logged } else { &self.unlogged };
+        for &name in tables(identity.home, counter.storage) {
+            let Some(table) = self.table(name) else { continue };
             let old = table.fetch(Value::Uuid(id), Sees::Newest, |found| Ok(found.place))?;
             match (counter.state.expires_at(counter.shape), old) {
                 (None, None) => {}

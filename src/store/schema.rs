@@ -19,7 +19,7 @@ pub enum TableName {
 
 /// Each table, and the index on its first column, in the order of [`TableName`].
 const TABLES: [(&CStr, &CStr); 6] = [
-    (c"rules", c"rules_rule_set_name_key"),
+    (c"rules", c"rules_rule_set_idx"),
     (c"grants", c"grants_pkey"),
     (c"generations", c"generations_pkey"),
     (c"unlogged_counters", c"unlogged_counters_pkey"),

@@ -75,6 +75,7 @@ impl Worker {
                 let quiet_for = (session::clock() - called_at).abs();
                 let busy = tick(quiet_for)?;
                 if process::shutdown_requested() {
+                    self.requested_at.store(0, Relaxed);
                     return Ok(());
                 }
                 if quiet_for >= LINGER && !busy {

@@ -103,7 +103,17 @@ impl Placeholder {
             return Err(Error::invalid(format!("{{{inside}}} is not a dotted path")));
         }
         let known = [("ip", Filter::Ip), ("lower", Filter::Lower), ("hash", Filter::Hash)];
-        let filters = parts.map(|name| choose("filter", name, &known)).collect::<Result<_>>()?;
+        let filters: Vec<_> =
+            parts.map(|name| choose("filter", name, &known)).collect::<Result<_>>()?;
+        if filters
+            .iter()
+            .skip_while(|&&filter| filter != Filter::Hash)
+            .any(|&filter| filter != Filter::Hash)
+        {
+            return Err(Error::invalid(format!(
+                "in {{{inside}}}, \"hash\" must be the last filter"
+            )));
+        }
         Ok(Self { path, filters, suffix: suffix.to_owned() })
     }
 

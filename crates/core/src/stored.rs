@@ -19,6 +19,7 @@ const VERSION: u8 = 1;
 pub struct StoredCounter {
     pub shape: Shape,
     pub home: Storage,
+    pub storage: Storage,
     /// The limit at the latest call, for reports.
     pub limit: Option<Amount>,
     pub state: State,

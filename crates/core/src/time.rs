@@ -63,7 +63,7 @@ impl Interval {
             0 => span(self.fixed_part()),
             ..0 => span(-1),
             _ => Err(Error::invalid(
-                "months and years vary in length: use a quota, or a duration such as \"30 days\"",
+                "months and years vary in length: use a duration such as \"30 days\"",
             )),
         }
     }

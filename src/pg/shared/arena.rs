@@ -55,6 +55,9 @@ static CONTROL: AtomicPtr<Control> = AtomicPtr::new(ptr::null_mut());
 /// Creates or maps the arena. Returns whether this is the process's first call.
 pub fn attach() -> Result<bool> {
     extern "C-unwind" fn exit(_: c_int, _: Datum) {
+        // SAFETY: called at exit. An earlier exit callback may have failed in a transaction, whose
+        // abort still needs its pins.
+        unsafe { pg_sys::AbortOutOfAnyTransaction() };
         pin::release_all();
     }
     if !CONTROL.load(Relaxed).is_null() {
@@ -137,10 +140,18 @@ pub(super) fn address<T>(pointer: Pointer) -> *mut T {
     unsafe { pg_sys::dsa_get_address(AREA.load(Relaxed), pointer).cast() }
 }
 
-/// Zeroed memory, or `None` if the arena has to grow first. Sizes are rounded to a multiple of 16,
-/// which gives them that alignment.
+/// A size whose objects are aligned to 16 bytes. Between 1,280 bytes and 8 kB, some of the area's
+/// size classes are odd multiples of 8, but every power of two leads to one that is not.
+fn aligned(size: usize) -> usize {
+    match size {
+        1281..=8192 => size.next_power_of_two(),
+        _ => size.next_multiple_of(16),
+    }
+}
+
+/// Zeroed memory that is aligned to 16 bytes, or `None` if the arena has to grow first.
 pub(super) fn allocate(size: usize) -> Option<Pointer> {
-    let (size, used) = (size.next_multiple_of(16), &control().used);
+    let (size, used) = (aligned(size), &control().used);
     if used.load(Relaxed) + size > settings::max_memory() {
         return None;
     }
@@ -157,7 +168,7 @@ pub(super) fn allocate(size: usize) -> Option<Pointer> {
 /// # Safety
 /// `pointer` must come from `allocate(size)`, and nothing may refer to it any more.
 pub(super) unsafe fn free(pointer: Pointer, size: usize) {
-    control().used.fetch_sub(size.next_multiple_of(16), Relaxed);
+    control().used.fetch_sub(aligned(size), Relaxed);
     // SAFETY: as the caller promises.
     unsafe { pg_sys::dsa_free(AREA.load(Relaxed), pointer) }
 }

@@ -46,6 +46,7 @@ impl<T: Table> Record<T> {
     pub fn create(id: Id, fixed: T::Fixed, value: T::Value, label: &[u8]) -> Option<Pointer> {
         let pointer = arena::allocate(Self::size(label.len()))?;
         let record: *mut Self = address(pointer);
+        assert!(record.is_aligned());
         // SAFETY: the memory is new, large enough and aligned, and zeros are a valid header.
         unsafe {
             let header = &mut (*record).header;

@@ -22,10 +22,6 @@ pub fn check_count(rules: usize) -> Result<()> {
     }
 }
 
-pub fn name_taken(rule: &str) -> Error {
-    Error::invalid("name: another rule has this name").in_rule(rule)
-}
-
 /// The rules that `lines` come to, in order, each with the rule set that defines it.
 ///
 /// `load` gives the lines of an included rule set, none if there is no such set.
@@ -43,7 +39,7 @@ pub fn expand<T>(
             Some((Outline::Rule(name), rule)) => {
                 check_count(rules.len() + 1)?;
                 if let Some(name) = names.replace(name) {
-                    return Err(name_taken(&name));
+                    return Err(Error::invalid("name: another rule has this name").in_rule(&name));
                 }
                 rules.push((owner.clone(), rule));
             }

@@ -10,7 +10,7 @@ mod value;
 
 pub use cases::Cost;
 pub use document::{FIELDS, Line, lines};
-pub use include::{Outline, check_count, expand, name_taken};
+pub use include::{Outline, check_count, expand};
 pub use options::{Counts, Mode, Storage};
 pub use spec::Calendar;
 

@@ -53,12 +53,34 @@ fn interval<H: Host>(text: &str) -> Result<Interval> {
         let micros = time::span(text.parse::<Decimal>()?.ceil().0)?;
         return Ok(Interval { micros, ..Interval::default() });
     }
-    H::interval(text.trim())
+    let text = text.trim();
+    if let Some(why) = ambiguity(text) {
+        return Err(Error::invalid(format!("{} {why}", quoted(text))));
+    }
+    H::interval(text)
         .map_err(|why| Error::invalid(format!("{} is not a duration: {why}", quoted(text))))
 }
 
+/// Interval text that Postgres reads otherwise than many who write it mean.
+fn ambiguity(text: &str) -> Option<&'static str> {
+    let mut words = text.split(|c: char| !c.is_alphabetic());
+    if text.starts_with('P') {
+        None
+    } else if words.any(|word| word == "M") {
+        Some("could be minutes or months; write \"min\" or \"month\"")
+    } else if text.ends_with(|c: char| c.is_ascii_digit()) && !text.contains(':') {
+        Some("ends in a number with no unit")
+    } else {
+        None
+    }
+}
+
 pub fn duration<H: Host>(found: Found<'_>) -> Result<Span> {
-    interval::<H>(&scalar(found, "a duration")?)?.span()
+    let interval = interval::<H>(&scalar(found, "a duration")?)?;
+    interval.span().map_err(|mut error| {
+        error.message.extend((interval.months > 0).then_some(", or a quota with a period"));
+        error
+    })
 }
 
 pub fn period<H: Host>(found: Found<'_>) -> Result<Period> {
