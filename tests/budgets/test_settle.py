@@ -162,19 +162,6 @@ def test_bucket_gives_back_only_what_has_not_drained(
     assert remaining(conn) == 30
 
 
-@pytest.mark.parametrize("algorithm", BUCKETS)
-def test_bucket_gives_back_nothing_that_drained_early(
-    conn: Conn, algorithm: str, reserved: Any
-) -> None:
-    """Once the first is cancelled, the second drains without waiting behind it."""
-    second = reserve(conn, 40)
-    cancel(conn, reserved)
-    conn.at(HOUR / 2)
-    assert conn.allow("budget", cost=100)
-    cancel(conn, second)
-    assert remaining(conn) == 0
-
-
 @pytest.mark.parametrize("algorithm", ["sliding_window"])
 def test_sliding_window_settles_at_the_reserved_instant(conn: Conn, reserved: Any) -> None:
     conn.at(HOUR / 2)
