@@ -13,7 +13,7 @@
  * @property {string} [counts]
  * @property {string} [storage]
  * @property {string} [block_for]
- * @property {string} [mode]
+ * @property {string} mode
  * @property {number} allowed
  * @property {number} denied
  * @property {number} shadow_denied
@@ -36,11 +36,19 @@
  *
  * @typedef {object} LogEvent
  * @property {string} at
- * @property {string} rule
- * @property {string} key
+ * @property {string | null} rule Null if no rule applied, as is the key.
+ * @property {string | null} key
  * @property {boolean} allowed
  * @property {boolean} shadow
  * @property {number | null} remaining
+ *
+ * @typedef {object} Verdict
+ * @property {string} name
+ * @property {string} key
+ * @property {boolean} allowed
+ * @property {number | null} limit
+ * @property {number | null} remaining
+ * @property {"shadow"} [mode]
  *
  * @typedef {object} Decision
  * @property {boolean} allowed
@@ -49,7 +57,7 @@
  * @property {number | null} limit
  * @property {number | null} remaining
  * @property {number | null} retry_after
- * @property {{name: string, key: string, allowed: boolean, remaining: number | null, mode?: string}[]} rules
+ * @property {Verdict[]} rules
  *
  * @typedef {{decision: Decision, at: string, log_events: LogEvents}} Call
  * @typedef {{rule_set: string, rule?: string}} Scope

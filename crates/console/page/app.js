@@ -13,7 +13,7 @@ const POLL_MS = 1000;
 /** After something the user did, the next poll comes this soon. */
 const SOON_MS = 125;
 /** Finding the busiest keys reads every counter. Resting so many times as long bounds the load. */
-const KEYS_REST = 10;
+const KEYS_REST = 4;
 
 const filter = find("rule-filter", HTMLSelectElement);
 const dashboard = find("dashboard", HTMLElement);
@@ -65,7 +65,7 @@ async function refresh() {
     overview = await api.overview();
     const { database, memory, log_events } = overview;
     find("facts", HTMLElement).textContent =
-      `${database} · ${amount(memory.counters)} in memory, ${bytes(memory.used_bytes)}`;
+      `Database ${database} · Counters in memory: ${amount(memory.counters)} (${bytes(memory.used_bytes)})`;
     chart.record(overview);
     choose();
     const asked = scope;
@@ -136,7 +136,4 @@ find("sign-in", HTMLFormElement).addEventListener("submit", (event) => {
   api.setToken(find("token", HTMLInputElement).value);
   hurry();
 });
-tester.start((ruleSet, call) => {
-  log.record(ruleSet, call);
-  hurry();
-});
+tester.start({ onCall: log.record, onEnd: hurry });

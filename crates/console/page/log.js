@@ -23,16 +23,30 @@ pause.addEventListener("click", () => {
 });
 
 /**
- * Keeps a row for each rule that allowed the call, or for the one that denied it.
+ * Keeps the events that the database would have, had it logged everything, less those it did log.
  * @param {string} ruleSet
  * @param {import("./api.js").Call} call
  */
 export function record(ruleSet, { decision, at, log_events }) {
-  const rows = decision.rules
-    .filter((rule) => decision.allowed || rule.name === decision.failed_rule)
-    .filter((rule) => log_events === "none" || (log_events === "denied" && rule.allowed))
-    .map(({ name, mode, ...rule }) => ({ ...rule, at, rule: name, shadow: mode === "shadow" }));
-  tested.set(ruleSet, [...rows.reverse(), ...(tested.get(ruleSet) ?? [])].slice(0, 10 * ROWS));
+  const { allowed, failed_rule, limit, remaining, rules } = decision;
+  const leading = rules.find((rule) =>
+    allowed
+      ? !rule.mode && rule.limit === limit && rule.remaining === remaining
+      : rule.name === failed_rule,
+  );
+  /** @param {import("./api.js").Verdict | undefined} rule */
+  const about = (rule) => ({
+    at,
+    rule: rule?.name ?? null,
+    key: rule?.key ?? null,
+    remaining: rule?.remaining ?? null,
+  });
+  const wouldBlock = rules.filter((rule) => rule.mode === "shadow" && !rule.allowed);
+  const unlogged = [
+    ...wouldBlock.map((rule) => ({ ...about(rule), allowed: false, shadow: true })),
+    { ...about(leading ?? rules[0]), allowed, shadow: false },
+  ].filter((event) => log_events === "none" || (log_events === "denied" && event.allowed));
+  tested.set(ruleSet, [...unlogged, ...(tested.get(ruleSet) ?? [])].slice(0, ROWS));
 }
 
 /**
@@ -51,8 +65,8 @@ export function draw(events, scope, setting) {
         "tr",
         {},
         cell("time", clock(event.at)),
-        clippedCell("key", event.key),
-        clippedCell("rule", event.rule),
+        clippedCell("key", event.key ?? ""),
+        clippedCell("rule", event.rule ?? ""),
         cell("number remaining", amount(event.remaining)),
         cell("number", result(event)),
       ),

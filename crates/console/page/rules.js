@@ -9,7 +9,7 @@ import { amount } from "./format.js";
  */
 
 /** Parameters in the order in which they read best. Others follow. */
-const ORDER = ["limit", "capacity", "burst", "refill_rate", "leak_rate", "window", "per", "period"];
+const ORDER = ["limit", "capacity", "burst", "refill rate", "leak rate", "window", "per", "period"];
 const DURATIONS = ["window", "per", "interval"];
 
 /**
@@ -59,21 +59,34 @@ function denials({ mode, denied, shadow_denied }) {
   return cell(`number stopped ${denied > 0 ? "blocked" : ""}`, amount(denied));
 }
 
-/** @param {Case} policy */
-function policy({ algorithm, when, ...parameters }) {
+/**
+ * Names are stored as they were written, in any letter case and with any separator.
+ * @param {string} name
+ */
+const words = (name) =>
+  name.replace(/([a-z])([A-Z])/g, "$1 $2").replace(/[_-]/g, " ").toLowerCase();
+
+/** @param {Case} written */
+const inWords = (written) =>
+  Object.fromEntries(Object.entries(written).map(([name, value]) => [words(name), value]));
+
+/** @param {Case} written */
+function policy(written) {
+  const { algorithm, when, ...parameters } = inWords(written);
   /** @param {string} name */
   const rank = (name) => (ORDER.includes(name) ? ORDER.indexOf(name) : ORDER.length);
   const fields = Object.entries(parameters)
     .sort(([a], [b]) => rank(a) - rank(b))
     .map(([name, value]) => field(name, value));
   if (when !== undefined) fields.push(field("when", when));
-  const title = element("span", { className: "algorithm" }, String(algorithm).replaceAll("_", " "));
+  const title = element("span", { className: "algorithm" }, words(String(algorithm)));
   return element("div", {}, title, ...fields);
 }
 
 /** @param {Rule} rule */
 function details({ cost, when, block_for, counts, storage }) {
-  const costs = Array.isArray(cost) ? cost : [{ cost }];
+  const cases = Array.isArray(cost) ? cost.map(inWords) : [{ cost, when: undefined }];
+  const costs = cases.map(({ cost, when }) => ({ cost, when }));
   /** @type {Record<string, string | number | undefined>[]} */
   const lines = [...costs, { when, block_for, counts, storage }];
   return lines
@@ -89,6 +102,5 @@ function details({ cost, when, block_for, counts, storage }) {
 function field(name, value) {
   const unit = DURATIONS.includes(name) ? " s" : "";
   const text = typeof value === "number" ? amount(value) + unit : value;
-  const label = `${name.replaceAll("_", " ")} `;
-  return element("span", { className: "field" }, label, element("code", {}, text));
+  return element("span", { className: "field" }, `${words(name)} `, element("code", {}, text));
 }

@@ -16,8 +16,14 @@ let ruleSet;
 /** @type {object | null} Stands for the run in progress, which ends when this changes. */
 let current = null;
 
-/** @param {(ruleSet: string, call: import("./api.js").Call) => void} onCall */
-export function start(onCall) {
+/**
+ * @typedef {object} Listeners
+ * @property {(ruleSet: string, call: import("./api.js").Call) => void} onCall
+ * @property {() => void} onEnd Of a run of calls.
+ */
+
+/** @param {Listeners} listeners */
+export function start({ onCall, onEnd }) {
   context.addEventListener("input", () => edits.set(ruleSet, context.value));
   stop.addEventListener("click", () => setRun(null));
   form.addEventListener("submit", (event) => {
@@ -25,7 +31,7 @@ export function start(onCall) {
     const pace = event.submitter?.id;
     const calls = pace === "single" ? 1 : find("calls", HTMLInputElement).valueAsNumber;
     const gap = pace === "gradual" ? find("gap", HTMLInputElement).valueAsNumber : 0;
-    run(calls, gap, onCall);
+    run(calls, gap, onCall).then(onEnd);
   });
 }
 
@@ -44,7 +50,7 @@ export function choose(name, rules) {
 /**
  * @param {number} calls
  * @param {number} gap In milliseconds.
- * @param {Parameters<typeof start>[0]} onCall
+ * @param {Listeners["onCall"]} onCall
  */
 async function run(calls, gap, onCall) {
   const cost = find("cost", HTMLInputElement).value;

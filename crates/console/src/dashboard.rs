@@ -11,9 +11,8 @@ use crate::database::Database;
 use crate::failure::Failure;
 
 const OVERVIEW: &str = include_str!("queries/overview.sql");
-const KEYS: &str = concat!(include_str!("queries/members.sql"), include_str!("queries/keys.sql"));
-const EVENTS: &str =
-    concat!(include_str!("queries/members.sql"), include_str!("queries/events.sql"));
+const KEYS: &str = include_str!("queries/keys.sql");
+const EVENTS: &str = include_str!("queries/events.sql");
 const CONSUME: &str = include_str!("queries/consume.sql");
 
 type Answer = Result<Json<Value>, Failure>;

@@ -6,6 +6,7 @@ SELECT jsonb_build_object(
   'memory', (SELECT to_jsonb(memory) FROM rate_limit.memory),
   'rules', (
     SELECT coalesce(jsonb_agg(jsonb_strip_nulls(to_jsonb(rules)) || jsonb_build_object(
+      'mode', lower(coalesce(rules.mode, 'enforce')),
       'allowed', coalesce(stats.allowed, 0),
       'denied', coalesce(stats.denied, 0),
       'shadow_denied', coalesce(stats.shadow_denied, 0)) ORDER BY rules.rule_set, rules.position), '[]')

@@ -1,0 +1,97 @@
+"""A running rate-limit-console, and requests to it."""
+
+import json
+import os
+import subprocess
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from http.client import HTTPConnection, HTTPMessage
+from typing import Any
+
+from harness import Database
+
+TOKEN = "a-token-for-the-tests"
+
+
+@dataclass(frozen=True)
+class Reply:
+    status: int
+    headers: HTTPMessage
+    text: str
+
+    @property
+    def json(self) -> Any:
+        return json.loads(self.text)
+
+
+@dataclass(frozen=True)
+class Console:
+    port: int
+
+    @property
+    def url(self) -> str:
+        return f"http://127.0.0.1:{self.port}"
+
+    def request(
+        self,
+        path: str,
+        headers: Mapping[str, str] | None = None,
+        *,
+        method: str = "GET",
+        body: str | None = None,
+    ) -> Reply:
+        with closing(HTTPConnection("127.0.0.1", self.port, timeout=60)) as connection:
+            connection.request(method, path, body, dict(headers or {}))
+            response = connection.getresponse()
+            return Reply(response.status, response.headers, response.read().decode())
+
+    def press(self, rule_set: str, headers: Mapping[str, str] | None = None) -> Reply:
+        """The request that the tester's buttons send."""
+        call = json.dumps({"rule_set": rule_set, "context": "{}", "cost": "1"})
+        headers = {"Content-Type": "application/json", **(headers or {})}
+        return self.request("/api/consume", headers, method="POST", body=call)
+
+
+def _spawn(args: tuple[str, ...], variables: Mapping[str, str]) -> subprocess.Popen[str]:
+    """With no environment but `variables`, so that it cannot find somebody's real server."""
+    command = [os.environ["RATE_LIMIT_CONSOLE"], *args]
+    pipe = subprocess.PIPE
+    return subprocess.Popen(command, env=variables, stdout=pipe, stderr=pipe, text=True)
+
+
+@contextmanager
+def console_on(*args: str, **variables: str) -> Iterator[Console]:
+    with _spawn((*args, "--listen", "127.0.0.1:0"), variables) as process:
+        try:
+            assert process.stdout and process.stderr
+            line = process.stdout.readline()
+            assert line.startswith("listening on http://127.0.0.1:"), line or process.stderr.read()
+            yield Console(int(line.rpartition(":")[2]))
+        finally:
+            process.kill()
+
+
+def refusal_to_start(*args: str, **variables: str) -> str:
+    """What a console says when it exits without ever listening."""
+    with _spawn(args, variables) as process:
+        try:
+            output, errors = process.communicate(timeout=30)
+        finally:
+            process.kill()
+    assert process.returncode != 0 and output == ""
+    return errors
+
+
+def freeze(db: Database) -> None:
+    """Stops the clock of every later connection, a console's included."""
+    db.connect().execute(f"ALTER DATABASE {db.name} SET rate_limit.now = '2040-01-01T00:00:00Z'")
+
+
+def operator_url(db: Database, *rule_sets: str) -> str:
+    """Connects as a role with no more rights than docs/console.md asks for."""
+    conn = db.connect()
+    conn.execute("CREATE ROLE operator LOGIN IN ROLE pg_monitor")
+    for rule_set in rule_sets:
+        conn.one("SELECT rl_grant(%s, 'operator')", rule_set)
+    return db.url("operator")
