@@ -2,15 +2,29 @@
 
 use std::{ptr, slice};
 
-use pgrx::{PgMemoryContexts, pg_sys};
+use pgrx::pg_sys;
 
 /// Runs `body` in a memory context that is deleted afterwards.
 ///
 /// # Safety
 /// Nothing that `body` allocates with `palloc` may be used once it has returned.
 pub(super) unsafe fn scoped<T>(body: impl FnOnce() -> T) -> T {
-    // SAFETY: the context is new, and the caller keeps nothing of it.
-    unsafe { PgMemoryContexts::new("rate_limit").switch_to(|_| body()) }
+    // SAFETY: the context is new, and the caller keeps nothing of it. After an error it goes with
+    // its parent.
+    unsafe {
+        let context = pg_sys::AllocSetContextCreateInternal(
+            pg_sys::CurrentMemoryContext,
+            c"rate_limit".as_ptr(),
+            pg_sys::ALLOCSET_DEFAULT_MINSIZE as usize,
+            pg_sys::ALLOCSET_DEFAULT_INITSIZE as usize,
+            pg_sys::ALLOCSET_DEFAULT_MAXSIZE as usize,
+        );
+        let outer = pg_sys::MemoryContextSwitchTo(context);
+        let result = body();
+        pg_sys::MemoryContextSwitchTo(outer);
+        pg_sys::MemoryContextDelete(context);
+        result
+    }
 }
 
 /// A varlena with a four-byte header, in Rust's heap.
