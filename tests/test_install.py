@@ -32,7 +32,7 @@ def check_installed(installation: Installation) -> None:
 
 @pytest.fixture
 def bare(scratch: Path) -> Installation:
-    return Installation.staged().copy_to(scratch / "postgresql", extension=False)
+    return Installation.bare(scratch / "postgresql")
 
 
 @pytest.fixture
@@ -73,7 +73,7 @@ def test_make_install_from_a_clone(scratch: Path) -> None:
     # Paths that stay the same from run to run keep the compiled dependencies valid.
     cache = Path(os.environ["RATE_LIMIT_CACHE"], "clone")
     shutil.rmtree(cache / str(MAJOR), ignore_errors=True)
-    bare = Installation.staged().copy_to(cache / str(MAJOR), extension=False)
+    bare = Installation.bare(cache / str(MAJOR))
     run(["git", "clone", "--quiet", ROOT.as_uri(), "clone"], cwd=scratch)
     make = ["make", "install", f"PG_CONFIG={bare.bin('pg_config')}"]
     env = {**os.environ, "CARGO_TARGET_DIR": str(cache / "target")}

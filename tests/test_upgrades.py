@@ -2,6 +2,7 @@
 
 import gzip
 import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -36,7 +37,11 @@ def test_a_dump_restores_and_gives_the_same_answers(release: Release, empty_db: 
 def test_an_upgraded_schema_equals_a_fresh_one(
     release: Release, db: Database, scratch: Path
 ) -> None:
-    installation = Installation.staged().copy_to(scratch / "postgresql")
+    installation = Installation.bare(scratch / "postgresql")
+    for name, pattern in [("pkglibdir", "rate_limit.so"), ("sharedir", "extension/rate_limit*")]:
+        staged = Installation.staged().directory(name)
+        for file in staged.glob(pattern):
+            shutil.copy(file, installation.directory(name) / file.relative_to(staged))
     script = installation.directory("sharedir") / "extension" / release.script_name
     script.write_bytes(gzip.decompress(release.script.read_bytes()))
     with Server(installation=installation) as server:

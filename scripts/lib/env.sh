@@ -60,36 +60,16 @@ require_pg_config() {
     find_pg_config || die "PostgreSQL $PG_MAJOR is missing: run PG_MAJOR=$PG_MAJOR scripts/setup"
 }
 
+find_conda() {
+    command -v micromamba || command -v mamba || command -v conda
+}
+
 # Points pgrx at one pg_config, leaving the user's ~/.pgrx alone.
 use_pg_config() {
     export PGRX_PG_CONFIG_PATH=$1 PGRX_HOME=$CACHE/pgrx
     mkdir -p "$PGRX_HOME"
     # pgrx regenerates its bindings on every build while this file is missing.
     [[ -e $PGRX_HOME/config.toml ]] || echo '[configs]' >"$PGRX_HOME/config.toml"
-}
-
-# copy_postgresql PG_CONFIG DIR: makes DIR a private installation whose programs are in DIR/bin.
-# PostgreSQL finds its files relative to its programs, so only those need be real copies.
-copy_postgresql() {
-    local pg_config=$1 copy=$2 bindir sharedir origin part source
-    bindir=$("$pg_config" --bindir)
-    sharedir=$("$pg_config" --sharedir)
-    # Changes with the installation, its minor version and its set of extensions.
-    origin=$(stat -c '%n %Y' "$bindir/postgres" "$sharedir/extension")
-    [[ -f $copy/origin && $(<"$copy/origin") == "$origin" ]] && return
-
-    rm -rf "$copy"
-    mkdir -p "$copy$bindir"
-    cp -R "$bindir/." "$copy$bindir"
-    ln -s ".$bindir" "$copy/bin"
-    for part in pkglibdir sharedir includedir-server; do
-        source=$("$pg_config" "--$part")
-        mkdir -p "$copy$source"
-        cp -Rs "$source/." "$copy$source"
-    done
-    # A link to an installed rate_limit would let a build write through to the original.
-    find "$copy" -type l -name 'rate_limit*' -delete
-    echo "$origin" >"$copy/origin"
 }
 
 # bundle_extension DIR: puts a release build in DIR, with the script that installs it.

@@ -3,7 +3,6 @@
 import os
 import pwd
 import random
-import shutil
 import socket
 import subprocess
 import tempfile
@@ -26,7 +25,7 @@ UNPRIVILEGED: dict[str, Any] = (
 
 @dataclass(frozen=True)
 class Installation:
-    """A private copy of PostgreSQL, as scripts/stage makes it."""
+    """A private copy of PostgreSQL, as scripts/copy-postgresql makes it."""
 
     major: int
     prefix: Path
@@ -45,10 +44,11 @@ class Installation:
         """`name` is one of pg_config's options, such as pkglibdir."""
         return Path(run([self.bin("pg_config"), f"--{name}"]).strip())
 
-    def copy_to(self, prefix: Path, *, extension: bool = True) -> "Installation":
-        ignore = None if extension else shutil.ignore_patterns("rate_limit[.-]*")
-        shutil.copytree(self.prefix, prefix, symlinks=True, ignore=ignore)
-        return Installation(self.major, prefix)
+    @classmethod
+    def bare(cls, prefix: Path) -> "Installation":
+        """A new copy, without the extension."""
+        run([str(ROOT / "scripts" / "copy-postgresql"), str(prefix)], env=os.environ)
+        return cls(MAJOR, prefix)
 
 
 def clean_environment() -> dict[str, str]:
