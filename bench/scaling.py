@@ -6,7 +6,6 @@ Run it with `scripts/python -m bench.scaling`. It exits with 1 if a bound is mis
 import re
 import statistics
 import sys
-import time
 from pathlib import Path
 from typing import Any
 
@@ -38,14 +37,19 @@ def call(conn: Conn, sql: str, rows: int, keys: int) -> None:
         raise RuntimeError(f"only {allowed} of {rows} calls were allowed")
 
 
+def processor_seconds(conn: Conn) -> float:
+    """How long the backend has run. Unlike the wall clock, other processes hardly disturb it."""
+    return int(Path(f"/proc/{conn.info.backend_pid}/schedstat").read_text().split()[0]) / 1e9
+
+
 def statement_seconds(key: str, storage: str, rows: int) -> float:
     """One statement and its commit, on a new server so that no run inherits another's memory."""
     with Server() as server:
         conn = connect(server, key=key, storage=storage)
         conn.peek("r", {"id": 0})
-        start = time.perf_counter()
+        start = processor_seconds(conn)
         call(conn, ALLOW, rows, rows)
-        return time.perf_counter() - start
+        return processor_seconds(conn) - start
 
 
 def is_linear(shape: str, storage: str) -> bool:

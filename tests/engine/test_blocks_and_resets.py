@@ -69,6 +69,18 @@ def test_a_block_covers_every_case_of_one_key(solo: Conn) -> None:
     assert solo.allow("r", {"id": 2})
 
 
+def test_only_a_reset_ends_a_block_early(solo: Conn) -> None:
+    define(solo, fixed(1, 10), block_for=600)
+    assert verdicts(solo, 2) == [True, False]
+    solo.at(100)
+    define(solo, fixed(5, 10))
+    assert pick(solo.consume("r"), "reason", "retry_after") == ("blocked", 500)
+    solo.one("SELECT rl_block('r', '{}', '1 s', 'n')")
+    assert solo.consume("r")["retry_after"] == 500
+    solo.one("SELECT rl_reset('r', '{}', 'n')")
+    assert solo.allow("r")
+
+
 def test_a_blocked_shadow_rule_denies_nothing(solo: Conn) -> None:
     define(solo, fixed(1, 10), block_for=600, mode="shadow")
     assert verdicts(solo, 2) == [True, True]
@@ -96,6 +108,8 @@ def test_block_and_reset_refuse_bad_arguments(solo: Conn) -> None:
             solo.one(f"SELECT {call}", {"id": 1}, "absent")
         with raises("22023", "id"):
             solo.one(f"SELECT {call}", {}, "n")
+    with raises("22023", "context"):
+        solo.one("SELECT rl_reset('r', '{}')")
     for duration in ("0", "-1 min"):
         with raises("22023", "duration"):
             solo.one("SELECT rl_block('r', %s, %s::interval, 'n')", {"id": 1}, duration)
