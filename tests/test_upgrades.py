@@ -64,6 +64,8 @@ def test_pg_upgrade_from_the_oldest_postgresql_keeps_rules_and_counters(
     conn = database.connect()
     conn.at(0)
     assert conn.consume("for_ever", {"user": "bob"}, 3)["remaining"] == 7
+    # PostgreSQL 15.20 stamps this option on every column of every table, and 18.6 refuses it.
+    conn.execute("UPDATE pg_attribute SET attoptions = NULL WHERE attoptions[1] ^@ 'pg_attver='")
     old.stop()
     new.stop()
 
@@ -71,7 +73,11 @@ def test_pg_upgrade_from_the_oldest_postgresql_keeps_rules_and_counters(
     for age, server in {"old": old, "new": new}.items():
         command += [f"--{age}-bindir={server.bin('')}", f"--{age}-datadir={server.data}"]
         command += [f"--{age}-port={server.port}"]
-    run(command, cwd=new.home, **UNPRIVILEGED)
+    try:
+        run(command, cwd=new.home, **UNPRIVILEGED)
+    finally:
+        for log in new.data.glob("pg_upgrade_output.d/*/log/pg_upgrade_dump_*.log"):
+            print(*re.findall(r".*error.*", log.read_text()), sep="\n")
 
     conn = new.start().database("limits").connect()
     release.check_answers(conn)
