@@ -27,6 +27,7 @@
  * @property {Rule[]} rules
  *
  * @typedef {object} Usage
+ * @property {string} at The database's clock.
  * @property {string} rule
  * @property {string} key
  * @property {number | null} limit
@@ -64,7 +65,9 @@
  */
 
 const TOKEN = "rate-limit-console-token";
-const PATIENCE_MS = 15_000;
+/** Longer than the console waits for its database, so that its own answer comes first. */
+const PATIENCE_MS = 20_000;
+const SCAN_PATIENCE_MS = 70_000;
 
 export class Failure extends Error {
   /**
@@ -92,7 +95,8 @@ export const overview = () => request("overview");
  * @param {Scope} scope
  * @returns {Promise<Usage[]>}
  */
-export const keys = (scope) => request(`keys?${new URLSearchParams(scope)}`);
+export const keys = (scope) =>
+  request(`keys?${new URLSearchParams(scope)}`, { signal: AbortSignal.timeout(SCAN_PATIENCE_MS) });
 
 /**
  * @param {Scope} scope
@@ -116,7 +120,7 @@ async function request(path, options) {
     "x-console-token": sessionStorage.getItem(TOKEN) ?? "",
   };
   const signal = AbortSignal.timeout(PATIENCE_MS);
-  const response = await fetch(`api/${path}`, { ...options, headers, signal }).catch(() => {
+  const response = await fetch(`api/${path}`, { headers, signal, ...options }).catch(() => {
     throw new Failure(0, "the console does not answer");
   });
   if (response.ok) return response.json();

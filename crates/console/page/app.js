@@ -79,10 +79,10 @@ async function refresh() {
 
 async function refreshKeys() {
   const asked = scope;
-  if (!asked || !overview || document.hidden) return;
+  if (!asked || document.hidden) return;
   try {
     const busiest = await api.keys(asked);
-    if (asked === scope) keys.draw(busiest, overview.at);
+    if (asked === scope) keys.draw(busiest);
   } catch (error) {
     keys.drawMessage(sentence(error));
   }

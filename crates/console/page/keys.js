@@ -10,14 +10,8 @@ const body = find("keys", HTMLTableSectionElement);
 /** @param {string} message Stands in place of the keys. */
 export const drawMessage = (message) => updateTable(body, [], message);
 
-/**
- * @param {Usage[]} keys
- * @param {string} now The database's clock.
- */
-export function draw(keys, now) {
-  /** @param {string | null} instant */
-  const until = (instant) =>
-    instant === null ? "never" : duration((Date.parse(instant) - Date.parse(now)) / 1000);
+/** @param {Usage[]} keys */
+export function draw(keys) {
   const rows = keys.map((usage) =>
     element(
       "tr",
@@ -26,8 +20,8 @@ export function draw(keys, now) {
       clippedCell("rule", usage.rule),
       usage.blocked_until === null
         ? quota(usage)
-        : cell("quota", badge("blocked", `Blocked for ${until(usage.blocked_until)}`)),
-      cell("number", until(usage.reset_at)),
+        : cell("quota", badge("blocked", `Blocked for ${until(usage.blocked_until, usage.at)}`)),
+      cell("number", until(usage.reset_at, usage.at)),
     ),
   );
   updateTable(body, rows, "No key is using its quota");
@@ -43,3 +37,10 @@ function quota({ limit, remaining }) {
     element("span", { className: "note" }, ` of ${amount(limit)}`),
   );
 }
+
+/**
+ * @param {string | null} instant
+ * @param {string} now
+ */
+const until = (instant, now) =>
+  instant === null ? "never" : duration((Date.parse(instant) - Date.parse(now)) / 1000);

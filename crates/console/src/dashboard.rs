@@ -32,10 +32,10 @@ struct Call {
     cost: String,
 }
 
-pub fn routes(database: Database) -> Router {
+pub fn routes(database: Database, scanning: Database) -> Router {
     Router::new()
         .route("/api/overview", get(overview))
-        .route("/api/keys", get(keys))
+        .route("/api/keys", get(keys).with_state(scanning))
         .route("/api/events", get(events))
         .route("/api/consume", post(consume))
         .with_state(database)

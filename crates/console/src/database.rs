@@ -9,10 +9,8 @@ use tokio_postgres::types::ToSql;
 use crate::connection::Connection;
 use crate::failure::Failure;
 
-/// The longest wait for a connection, and the longest statement.
-const PATIENCE: Duration = Duration::from_secs(5);
-/// A server that has not even reported the statement's timeout by now is gone.
-const SILENCE: Duration = Duration::from_secs(7);
+/// A server that has not even reported a statement's timeout this long after it is gone.
+const GRACE: Duration = Duration::from_secs(2);
 
 /// Makes the `rl_*` functions visible wherever they were installed. No row: no extension.
 const SET_UP: &str = "
@@ -23,13 +21,15 @@ const SET_UP: &str = "
 #[derive(Clone)]
 pub struct Database {
     pool: Pool,
+    patience: Duration,
 }
 
 impl Database {
-    pub fn new(connection: &Connection, size: usize) -> anyhow::Result<Self> {
-        let set_up = Hook::async_fn(|client, _| {
+    /// `patience` bounds the wait for a connection, and then the statement.
+    pub fn new(connection: &Connection, size: usize, patience: Duration) -> anyhow::Result<Self> {
+        let set_up = Hook::async_fn(move |client, _| {
             Box::pin(async move {
-                let timeout = PATIENCE.as_millis().to_string();
+                let timeout = patience.as_millis().to_string();
                 let row =
                     client.query_opt(SET_UP, &[&timeout]).await.map_err(HookError::Backend)?;
                 row.map(drop).ok_or_else(|| {
@@ -40,11 +40,11 @@ impl Database {
         let pool = Pool::builder(Manager::new(connection.config.clone(), connection.tls.clone()))
             .max_size(size)
             .runtime(Runtime::Tokio1)
-            .wait_timeout(Some(PATIENCE))
-            .create_timeout(Some(PATIENCE))
+            .wait_timeout(Some(patience))
+            .create_timeout(Some(patience))
             .post_create(set_up)
             .build()?;
-        Ok(Self { pool })
+        Ok(Self { pool, patience })
     }
 
     /// Runs a statement that returns one row, in a transaction of its own.
@@ -52,7 +52,7 @@ impl Database {
         let client = self.pool.get().await?;
         let query =
             async { client.query_one(&client.prepare_cached(sql).await?, parameters).await };
-        match tokio::time::timeout(SILENCE, query).await {
+        match tokio::time::timeout(self.patience + GRACE, query).await {
             Ok(row) => Ok(row?),
             Err(elapsed) => {
                 drop(Object::take(client));

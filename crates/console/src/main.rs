@@ -14,6 +14,7 @@ mod options;
 mod page;
 
 use std::net::SocketAddr;
+use std::time::Duration;
 
 use anyhow::Context as _;
 use axum::{Router, middleware};
@@ -26,8 +27,9 @@ use crate::connection::Connection;
 use crate::database::Database;
 use crate::options::Options;
 
-/// The dashboard and the metrics have their own pool, so that they and `/check` cannot starve each other.
-const OBSERVING_CONNECTIONS: usize = 4;
+const PATIENCE: Duration = Duration::from_secs(5);
+/// Finding the busiest keys reads every counter, which takes seconds once there are a million.
+const SCAN_PATIENCE: Duration = Duration::from_secs(30);
 
 #[tokio::main]
 async fn main() -> anyhow::Result<()> {
@@ -52,10 +54,12 @@ async fn main() -> anyhow::Result<()> {
 fn router(options: &Options) -> anyhow::Result<Router> {
     let access = Access::new(options.listen.ip(), options.token.as_deref())?;
     let connection = Connection::new(options.url.as_deref(), |name| std::env::var(name).ok())?;
-    let deciding = Database::new(&connection, options.pool_size.get())?;
-    let observing = Database::new(&connection, OBSERVING_CONNECTIONS)?;
+    // Three pools, so that none of these can starve another, and only one scan runs at a time.
+    let deciding = Database::new(&connection, options.pool_size.get(), PATIENCE)?;
+    let observing = Database::new(&connection, 3, PATIENCE)?;
+    let scanning = Database::new(&connection, 1, SCAN_PATIENCE)?;
     Ok(check::routes(deciding, options.proxies.clone())
-        .merge(dashboard::routes(observing.clone()))
+        .merge(dashboard::routes(observing.clone(), scanning))
         .merge(metrics::routes(observing))
         .layer(middleware::from_fn_with_state(access, access::guard))
         .merge(page::routes())
