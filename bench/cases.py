@@ -64,7 +64,8 @@ def _filled(rule: Rule, keys: int, cost: int) -> Step:
             )
         if rule.get("storage") != "memory":
             table = f"rate_limit.{rule.get('storage', 'unlogged')}_counters"
-            eventually(lambda: conn.one(f"SELECT count(*) FROM {table}") == keys, timeout=120)
+            count = f"SELECT (SELECT count(*) FROM {table}) FROM pg_sleep(0.1)"
+            eventually(lambda: conn.one(count) == keys, timeout=120)
 
     return set_up
 

@@ -67,7 +67,8 @@ def main() -> None:
     text = "\n\n".join([*sections, report.figures(cases, results)])
     print(text)
     if options.write:
-        report.write(ROOT / "docs/performance.md", text)
+        image = "![Throughput of each load beside its references](performance.svg)"
+        report.write(ROOT / "docs/performance.md", f"{image}\n\n{text}")
         (ROOT / "docs/performance.svg").write_text(chart.svg(loads, results))
 
 
