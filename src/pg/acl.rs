@@ -3,10 +3,10 @@
 use pgrx::pg_sys::{self, AclMaskHow, Oid};
 
 use super::text::{from_cstring, to_cstring};
+use super::unguarded;
 
 pub fn current_user() -> Oid {
-    // SAFETY: reads the backend's state.
-    unsafe { pg_sys::GetUserId() }
+    unguarded::GetUserId()
 }
 
 /// The name of the `SET ROLE` role, else of `session_user`, even in a SECURITY DEFINER function.

@@ -17,7 +17,7 @@ use super::datum::{Value, form_tuple, numeric_text};
 use super::jsonb::{Jsonb, JsonbBuf};
 use super::memory::{payload, scoped};
 use super::text::{from_server, to_cstring};
-use super::{host, trigger};
+use super::{Backend, host, trigger};
 
 /// Exports functions of type `fn(&mut Args) -> Result<Output>` under their own names, for
 /// `LANGUAGE c` declarations in `sql/`. Each must read the arguments that it is declared with.
@@ -94,9 +94,21 @@ impl<'a> Args<'a> {
     }
 
     pub fn decimal(&mut self, name: &str) -> Result<Decimal> {
+        /// Nearly every call has the cost of the one before.
+        static LAST: Backend<Option<(Vec<u8>, Decimal)>> = Backend::new(None);
+        let datum = self.next(name)?;
+        // SAFETY: declared as numeric, which is a varlena.
+        let bytes = unsafe { payload(datum) };
+        if let Some(value) =
+            LAST.with(|last| last.as_ref().filter(|last| last.0 == bytes).map(|last| last.1))
+        {
+            return Ok(value);
+        }
         // SAFETY: declared as numeric.
-        let text = self.next(name).map(|datum| unsafe { numeric_text(datum) })?;
-        text.parse().map_err(|error: Error| error.within(name))
+        let value =
+            unsafe { numeric_text(datum) }.parse().map_err(|error: Error| error.within(name))?;
+        LAST.with(|last| *last = Some((bytes.to_vec(), value)));
+        Ok(value)
     }
 
     pub fn interval(&mut self, name: &str) -> Result<Interval> {

@@ -11,7 +11,7 @@ use serde_json::Value;
 
 use super::datum::{call, catch_bad_input, numeric_text, parse};
 use super::jsonb_writer::Writer;
-use super::memory::Varlena;
+use super::memory::{Varlena, with_header};
 use super::text::{from_cstring, from_server, to_server};
 
 /// A detoasted jsonb value that something else owns.
@@ -23,7 +23,7 @@ pub struct Jsonb<'a>(*mut pg_sys::Jsonb, PhantomData<&'a ()>);
 pub struct JsonbBuf(pub(super) Varlena);
 
 /// A member of an object.
-pub struct Member<'a>(pub(super) JsonbValue, PhantomData<&'a ()>);
+pub struct Member<'a>(JsonbValue, PhantomData<&'a ()>);
 
 impl JsonbBuf {
     /// An `Err` is the parser's message.
@@ -135,7 +135,7 @@ impl<'a> Jsonb<'a> {
     pub fn filter(self, wanted: impl Fn(&str) -> bool) -> JsonbBuf {
         Writer::object(|object| {
             for (name, member) in self.members().iter().filter(|(name, _)| wanted(name)) {
-                object.key(name).member(member);
+                object.key(name).jsonb(member.to_jsonb());
             }
         })
     }
@@ -148,20 +148,30 @@ impl<'a> Jsonb<'a> {
         })
     }
 
+    pub(super) fn bytes(self) -> &'a [u8] {
+        // SAFETY: the value is detoasted.
+        unsafe { with_header(self.datum()) }
+    }
+
     /// A copy in the current memory context.
     pub(super) fn palloc(self) -> Datum {
-        // SAFETY: the header gives the size of the value.
+        let bytes = self.bytes();
+        // SAFETY: the copy is as large as the value.
         unsafe {
-            let size = pgrx::varsize_4b(self.0.cast());
-            let copy = pg_sys::palloc(size);
-            ptr::copy_nonoverlapping(self.0.cast::<u8>(), copy.cast(), size);
+            let copy = pg_sys::palloc(bytes.len());
+            ptr::copy_nonoverlapping(bytes.as_ptr(), copy.cast(), bytes.len());
             copy.into()
         }
     }
 }
 
 impl<'a> Member<'a> {
-    pub fn found(&self) -> Found<'a> {
+    fn to_jsonb(&self) -> Jsonb<'a> {
+        // SAFETY: makes a new jsonb of the value, which it only reads.
+        Jsonb(unsafe { pg_sys::JsonbValueToJsonb(&mut { self.0 }) }, PhantomData)
+    }
+
+    fn found(&self) -> Found<'a> {
         let value = &self.0;
         // SAFETY: each arm reads the union's field that the type names.
         unsafe {

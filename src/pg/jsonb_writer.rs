@@ -1,24 +1,37 @@
 //! Building jsonb in its binary form.
+//!
+//! Containers are laid out here, as `jsonb.h` describes, because `pushJsonbValue` took longer than
+//! deciding four rules. That layout is the one on disk, so no version of Postgres changes it.
 
 use std::ffi::CStr;
+use std::ops::Range;
 use std::ptr;
 
-use pgrx::pg_sys::JsonbIteratorToken::{
-    self as Token, WJB_BEGIN_ARRAY, WJB_BEGIN_OBJECT, WJB_END_ARRAY, WJB_END_OBJECT, WJB_KEY,
-    WJB_VALUE,
+use pgrx::pg_sys::{
+    self, JB_FARRAY, JB_FOBJECT, JB_FSCALAR, JB_OFFSET_STRIDE, JENTRY_HAS_OFF, JENTRY_ISBOOL_FALSE,
+    JENTRY_ISBOOL_TRUE, JENTRY_ISCONTAINER, JENTRY_ISNULL, JENTRY_ISNUMERIC, JENTRY_ISSTRING,
+    JENTRY_OFFLENMASK, JENTRY_TYPEMASK,
 };
-use pgrx::pg_sys::{self, JsonbValue, jbvType};
 use rate_limit_core::Amount;
 use rate_limit_core::time::{Instant, NEVER};
 
 use super::datum::{numeric, to_timestamp};
-use super::jsonb::{Jsonb, JsonbBuf, Member};
-use super::memory::Varlena;
-use super::text::to_cstring;
+use super::jsonb::{Jsonb, JsonbBuf};
+use super::memory::{Varlena, with_header};
+use super::text::to_server;
 
-/// An object that is being built.
+const WORD: usize = size_of::<u32>();
+
+/// A finished value: its `JENTRY_IS*` kind, and where its bytes are in the writer.
+#[derive(Clone)]
+struct Piece(u32, Range<usize>);
+
 pub struct Writer {
-    state: *mut pg_sys::JsonbParseState,
+    bytes: Vec<u8>,
+    /// The names and values of the containers that are open, innermost last.
+    members: Vec<[Piece; 2]>,
+    /// A decision has the same few instants many times.
+    times: Vec<(Instant, Piece)>,
 }
 
 /// The place for one member's value. A member is added when its value is given.
@@ -29,9 +42,7 @@ pub struct Slot<'a> {
 
 impl Writer {
     pub fn object(fill: impl FnOnce(&mut Self)) -> JsonbBuf {
-        let object = Self { state: ptr::null_mut() }.nest(fill);
-        // SAFETY: closing the outermost container returned the finished value.
-        JsonbBuf(unsafe { Varlena::copy_of(pg_sys::JsonbValueToJsonb(object).into()) })
+        Self::build(|writer| writer.nest(fill))
     }
 
     /// An array with an object for each item.
@@ -39,74 +50,107 @@ impl Writer {
         items: impl IntoIterator<Item = T>,
         fill: impl FnMut(&mut Self, T),
     ) -> JsonbBuf {
-        let array = Self { state: ptr::null_mut() }.list(items, fill);
-        // SAFETY: closing the outermost container returned the finished value.
-        JsonbBuf(unsafe { Varlena::copy_of(pg_sys::JsonbValueToJsonb(array).into()) })
+        Self::build(|writer| writer.list(items, fill))
     }
 
     pub fn key<'a>(&'a mut self, name: &'a str) -> Slot<'a> {
         Slot { writer: self, name }
     }
 
-    fn push(&mut self, token: Token::Type, value: Option<JsonbValue>) -> *mut JsonbValue {
-        let mut value = value;
-        let value = value.as_mut().map_or(ptr::null_mut(), ptr::from_mut);
-        // SAFETY: this file's methods push tokens in a valid order, and what a value points to is
-        // in the current memory context.
-        unsafe { pg_sys::pushJsonbValue(&mut self.state, token, value) }
+    fn build(root: impl FnOnce(&mut Self) -> Piece) -> JsonbBuf {
+        let (bytes, members) = (Vec::with_capacity(8192), Vec::with_capacity(32));
+        let mut writer = Self { bytes, members, times: Vec::new() };
+        let Piece(_, root) = root(&mut writer);
+        JsonbBuf(Varlena::new(&writer.bytes[root]))
     }
 
-    fn nest(&mut self, fill: impl FnOnce(&mut Self)) -> *mut JsonbValue {
-        self.push(WJB_BEGIN_OBJECT, None);
+    fn add(&mut self, kind: u32, bytes: &[u8]) -> Piece {
+        self.bytes.extend_from_slice(bytes);
+        Piece(kind, self.bytes.len() - bytes.len()..self.bytes.len())
+    }
+
+    /// Each name is to be given once. The work is least when they come shortest first, and in
+    /// alphabetical order within a length, which is how they are kept.
+    fn nest(&mut self, fill: impl FnOnce(&mut Self)) -> Piece {
+        let first = self.members.len();
         fill(self);
-        self.push(WJB_END_OBJECT, None)
+        let Self { bytes, members, .. } = self;
+        members[first..].sort_by_key(|[Piece(_, name), _]| (name.len(), &bytes[name.clone()]));
+        let column = |side: usize| members[first..].iter().map(move |member| &member[side]);
+        let count = members.len() - first;
+        let object =
+            container(bytes, JB_FOBJECT | count as u32, 2 * count, column(0).chain(column(1)));
+        members.truncate(first);
+        object
     }
 
     fn list<T>(
         &mut self,
         items: impl IntoIterator<Item = T>,
         mut fill: impl FnMut(&mut Self, T),
-    ) -> *mut JsonbValue {
-        self.push(WJB_BEGIN_ARRAY, None);
-        for item in items {
-            self.nest(|object| fill(object, item));
-        }
-        self.push(WJB_END_ARRAY, None)
+    ) -> Piece {
+        let items: Vec<_> =
+            items.into_iter().map(|item| self.nest(|object| fill(object, item))).collect();
+        container(&mut self.bytes, JB_FARRAY | items.len() as u32, items.len(), items.iter())
     }
 }
 
-impl<'a> Slot<'a> {
-    fn open(self) -> &'a mut Writer {
-        self.writer.push(WJB_KEY, Some(string(to_cstring(self.name))));
-        self.writer
+/// Appends a header, an entry for each piece, and then the pieces.
+fn container<'a>(
+    bytes: &mut Vec<u8>,
+    header: u32,
+    count: usize,
+    pieces: impl Iterator<Item = &'a Piece>,
+) -> Piece {
+    let start = bytes.len();
+    let data = start + WORD * (1 + count);
+    bytes.extend_from_slice(&header.to_ne_bytes());
+    bytes.resize(data, 0);
+    for (index, Piece(kind, piece)) in pieces.enumerate() {
+        let before = bytes.len();
+        if matches!(*kind, JENTRY_ISNUMERIC | JENTRY_ISCONTAINER) {
+            bytes.resize(data + (before - data).next_multiple_of(WORD), 0);
+        }
+        bytes.extend_from_within(piece.clone());
+        if bytes.len() - start > JENTRY_OFFLENMASK as usize {
+            pgrx::ereport!(
+                ERROR,
+                pgrx::PgSqlErrorCode::ERRCODE_PROGRAM_LIMIT_EXCEEDED,
+                "the jsonb value is too large"
+            );
+        }
+        let entry = match index as u32 % JB_OFFSET_STRIDE {
+            0 => kind | JENTRY_HAS_OFF | (bytes.len() - data) as u32,
+            _ => kind | (bytes.len() - before) as u32,
+        };
+        bytes[start + WORD * (1 + index)..][..WORD].copy_from_slice(&entry.to_ne_bytes());
     }
+    Piece(JENTRY_ISCONTAINER, start..bytes.len())
+}
 
-    fn put(self, kind: jbvType::Type, set: impl FnOnce(&mut JsonbValue)) {
-        let mut value = JsonbValue { type_: kind, ..JsonbValue::default() };
-        set(&mut value);
-        self.open().push(WJB_VALUE, Some(value));
+impl Slot<'_> {
+    fn put(self, value: impl FnOnce(&mut Writer) -> Piece) {
+        let member = [self.writer.add(JENTRY_ISSTRING, &to_server(self.name)), value(self.writer)];
+        self.writer.members.push(member);
     }
 
     pub fn null(self) {
-        self.put(jbvType::jbvNull, |_| ());
+        self.put(|_| Piece(JENTRY_ISNULL, 0..0));
     }
 
     pub fn bool(self, flag: bool) {
-        self.put(jbvType::jbvBool, |value| value.val.boolean = flag);
+        self.put(|_| Piece(if flag { JENTRY_ISBOOL_TRUE } else { JENTRY_ISBOOL_FALSE }, 0..0));
     }
 
     pub fn text<'t>(self, text: impl Into<Option<&'t str>>) {
-        match text.into() {
-            Some(text) => _ = self.open().push(WJB_VALUE, Some(string(to_cstring(text)))),
-            None => self.null(),
-        }
+        let Some(text) = text.into() else { return self.null() };
+        self.put(|writer| writer.add(JENTRY_ISSTRING, &to_server(text)));
     }
 
     pub fn number(self, amount: impl Into<Option<Amount>>) {
-        match amount.into().map(numeric) {
-            Some(datum) => self.put(jbvType::jbvNumeric, |v| v.val.numeric = datum.cast_mut_ptr()),
-            None => self.null(),
-        }
+        let Some(amount) = amount.into() else { return self.null() };
+        // SAFETY: a new numeric has a four-byte header, and is copied at once.
+        self.put(|writer| writer.add(JENTRY_ISNUMERIC, unsafe { with_header(numeric(amount)) }));
     }
 
     /// ISO 8601 in UTC; null for never.
@@ -114,39 +158,38 @@ impl<'a> Slot<'a> {
         let Some(instant) = instant.into().filter(|&instant| instant < NEVER) else {
             return self.null();
         };
-        let timestamp = to_timestamp(instant).into();
-        // SAFETY: with no buffer, this allocates the result; the last argument is the offset.
-        let text = unsafe {
-            pg_sys::JsonEncodeDateTime(ptr::null_mut(), timestamp, pg_sys::TIMESTAMPTZOID, &0)
-        };
-        self.open().push(WJB_VALUE, Some(string(text)));
+        self.put(|writer| {
+            if let Some((_, text)) =
+                writer.times.iter().rev().take(8).find(|(at, _)| *at == instant)
+            {
+                return text.clone();
+            }
+            let (timestamp, kind) = (to_timestamp(instant).into(), pg_sys::TIMESTAMPTZOID);
+            // SAFETY: with no buffer, this returns a new C string. The last argument is the offset.
+            let text = unsafe {
+                CStr::from_ptr(pg_sys::JsonEncodeDateTime(ptr::null_mut(), timestamp, kind, &0))
+            };
+            let text = writer.add(JENTRY_ISSTRING, text.to_bytes());
+            writer.times.push((instant, text.clone()));
+            text
+        });
     }
 
     pub fn object(self, fill: impl FnOnce(&mut Writer)) {
-        self.open().nest(fill);
+        self.put(|writer| writer.nest(fill));
     }
 
     pub fn array<T>(self, items: impl IntoIterator<Item = T>, fill: impl FnMut(&mut Writer, T)) {
-        self.open().list(items, fill);
+        self.put(|writer| writer.list(items, fill));
     }
 
     pub fn jsonb(self, jsonb: Jsonb<'_>) {
-        let mut value = JsonbValue::default();
-        // SAFETY: the copy is a jsonb, which lasts as long as the writer.
-        unsafe { pg_sys::JsonbToJsonbValue(jsonb.palloc().cast_mut_ptr(), &mut value) };
-        self.open().push(WJB_VALUE, Some(value));
+        let root = &jsonb.bytes()[WORD..];
+        let word = |index: usize| u32::from_ne_bytes(root.as_chunks().0[index]);
+        self.put(|writer| match word(0) & JB_FSCALAR {
+            0 => writer.add(JENTRY_ISCONTAINER, root),
+            // A scalar is kept as an array of one.
+            _ => writer.add(word(1) & JENTRY_TYPEMASK, &root[2 * WORD..]),
+        });
     }
-
-    /// What `member` points into must outlive the writer.
-    pub(super) fn member(self, member: &Member<'_>) {
-        self.open().push(WJB_VALUE, Some(member.0));
-    }
-}
-
-fn string(text: *mut std::ffi::c_char) -> JsonbValue {
-    let mut value = JsonbValue { type_: jbvType::jbvString, ..JsonbValue::default() };
-    value.val.string.val = text;
-    // SAFETY: every caller in this file passes a C string that Postgres has just made.
-    value.val.string.len = unsafe { CStr::from_ptr(text) }.count_bytes() as i32;
-    value
 }

@@ -32,17 +32,26 @@ pub(super) unsafe fn scoped<T>(body: impl FnOnce() -> T) -> T {
 pub(super) struct Varlena(Box<[u32]>);
 
 impl Varlena {
+    pub fn new(contents: &[u8]) -> Self {
+        let size = pg_sys::VARHDRSZ + contents.len();
+        let mut words = vec![0u32; size.div_ceil(4)].into_boxed_slice();
+        // SAFETY: there is room for the header, which is one word, and the contents.
+        unsafe {
+            pgrx::set_varsize_4b(words.as_mut_ptr().cast(), size as i32);
+            ptr::copy_nonoverlapping(
+                contents.as_ptr(),
+                words.as_mut_ptr().add(1).cast(),
+                contents.len(),
+            );
+        }
+        Self(words)
+    }
+
     /// # Safety
     /// `datum` must be a varlena.
     pub unsafe fn copy_of(datum: pg_sys::Datum) -> Self {
-        // SAFETY: a detoasted varlena has a four-byte header that gives its size.
-        unsafe {
-            let source = pg_sys::pg_detoast_datum(datum.cast_mut_ptr());
-            let size = pgrx::varsize_4b(source);
-            let mut words = vec![0u32; size.div_ceil(4)].into_boxed_slice();
-            ptr::copy_nonoverlapping(source.cast::<u8>(), words.as_mut_ptr().cast(), size);
-            Self(words)
-        }
+        // SAFETY: as the caller promises.
+        Self::new(unsafe { payload(datum) })
     }
 
     /// Good for as long as `self` is.
@@ -58,7 +67,19 @@ impl Varlena {
 pub(super) unsafe fn payload<'a>(datum: pg_sys::Datum) -> &'a [u8] {
     // SAFETY: once detoasted, the header gives the position and length of the contents.
     unsafe {
-        let varlena = pg_sys::pg_detoast_datum_packed(datum.cast_mut_ptr());
+        let mut varlena = datum.cast_mut_ptr();
+        if !pgrx::varatt_is_4b_u(varlena) {
+            varlena = pg_sys::pg_detoast_datum_packed(varlena);
+        }
         slice::from_raw_parts(pgrx::vardata_any(varlena).cast(), pgrx::varsize_any_exhdr(varlena))
     }
+}
+
+/// All the bytes of a varlena.
+///
+/// # Safety
+/// `datum` must be a varlena with a four-byte header, not compressed, that outlives `'a`.
+pub(super) unsafe fn with_header<'a>(datum: pg_sys::Datum) -> &'a [u8] {
+    // SAFETY: the header gives the size.
+    unsafe { slice::from_raw_parts(datum.cast_mut_ptr(), pgrx::varsize_4b(datum.cast_mut_ptr())) }
 }

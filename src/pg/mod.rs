@@ -25,6 +25,7 @@ pub mod shared;
 mod tests;
 mod text;
 pub mod trigger;
+mod unguarded;
 
 pub use backend::Backend;
 pub use datum::Value;

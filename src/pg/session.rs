@@ -7,6 +7,7 @@ use rate_limit_core::time::Instant;
 
 use super::datum::from_timestamp;
 use super::text::{from_cstring, to_cstring};
+use super::unguarded;
 
 pub fn database() -> Oid {
     // SAFETY: set once, when the backend connects.
@@ -15,13 +16,11 @@ pub fn database() -> Oid {
 
 /// The real clock.
 pub fn clock() -> Instant {
-    // SAFETY: has no preconditions.
-    from_timestamp(unsafe { pg_sys::GetCurrentTimestamp() })
+    from_timestamp(unguarded::GetCurrentTimestamp())
 }
 
 pub fn in_recovery() -> bool {
-    // SAFETY: has no preconditions.
-    unsafe { pg_sys::RecoveryInProgress() }
+    unguarded::RecoveryInProgress()
 }
 
 pub fn is_read_only() -> bool {
@@ -30,8 +29,7 @@ pub fn is_read_only() -> bool {
 }
 
 pub fn in_parallel_query() -> bool {
-    // SAFETY: reads the backend's state.
-    unsafe { pg_sys::IsInParallelMode() }
+    unguarded::IsInParallelMode()
 }
 
 /// Whether this transaction has changed anything.
@@ -41,8 +39,7 @@ pub fn has_written() -> bool {
 }
 
 pub fn subtransaction() -> u32 {
-    // SAFETY: reads the backend's state.
-    unsafe { pg_sys::GetCurrentSubTransactionId() }
+    unguarded::GetCurrentSubTransactionId()
 }
 
 fn exists(cache: SysCacheIdentifier::Type, oid: Oid) -> bool {

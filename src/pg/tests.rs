@@ -21,7 +21,36 @@ mod tests {
         });
         let expected = r#"{"text": "é\"", "fraction": 1.25, "never": null, "list": [{"flag": true}],
                            "time": "1970-01-02T00:00:00.5+00:00"}"#;
-        assert_eq!(built.get().to_text(), JsonbBuf::parse(expected).unwrap().get().to_text());
+        assert_eq!(built.get().bytes(), JsonbBuf::parse(expected).unwrap().get().bytes());
+    }
+
+    #[pg_test]
+    fn the_writer_embeds_every_kind_of_value_in_a_large_object() {
+        let values = [
+            "null",
+            "true",
+            "false",
+            "\"\"",
+            "\"abc\"",
+            "-1.50",
+            "[]",
+            "[1, \"a\", {}]",
+            "{\"a\": 1}",
+        ];
+        let members: Vec<_> = (0..100)
+            .rev()
+            .map(|n: usize| ("k".repeat(n % 3) + &n.to_string(), values[n % values.len()]))
+            .collect();
+        let built = Writer::object(|object| {
+            for (name, value) in &members {
+                object.key(name).jsonb(JsonbBuf::parse(value).unwrap().get());
+            }
+        });
+        let text: Vec<_> =
+            members.iter().map(|(name, value)| format!("\"{name}\": {value}")).collect();
+        let parsed = JsonbBuf::parse(&format!("{{{}}}", text.join(", "))).unwrap();
+        assert_eq!(built.get().bytes(), parsed.get().bytes());
+        assert_eq!(parsed.get().filter(|_| true).get().bytes(), parsed.get().bytes());
     }
 
     #[pg_test]

@@ -30,7 +30,9 @@ fn convert(bytes: &[u8], direction: Convert) -> Cow<'_, [u8]> {
 
 pub(super) fn from_server(bytes: &[u8]) -> Cow<'_, str> {
     match convert(bytes, pg_sys::pg_server_to_any) {
-        Cow::Borrowed(bytes) => String::from_utf8_lossy(bytes),
+        Cow::Borrowed(bytes) => {
+            str::from_utf8(bytes).map_or_else(|_| String::from_utf8_lossy(bytes), Cow::from)
+        }
         Cow::Owned(bytes) => String::from_utf8_lossy(&bytes).into_owned().into(),
     }
 }

@@ -13,6 +13,7 @@ use super::entry::{Entry, Header, Record};
 use super::partition::{Index, Partition, partition_of};
 use super::pin::Pin;
 use super::{PARTITIONS, TABLES};
+use crate::pg::unguarded::{LWLockAcquire, LWLockRelease};
 
 /// Describes a table. Several entries may have one id. Neither part may hold an address.
 pub trait Table: Sized + 'static {
@@ -29,10 +30,7 @@ pub trait Table: Sized + 'static {
         for number in partitions.iter() {
             // SAFETY: the lock was initialised with the arena.
             unsafe {
-                pg_sys::LWLockAcquire(
-                    partition::<Self>(number).lock.get(),
-                    LWLockMode::LW_EXCLUSIVE,
-                )
+                LWLockAcquire(partition::<Self>(number).lock.get(), LWLockMode::LW_EXCLUSIVE)
             };
         }
         Locked { partitions, table: PhantomData }
@@ -199,7 +197,7 @@ impl<T: Table> Drop for Locked<T> {
         // count, though, and then leaves the locks for the abort to release.
         unsafe {
             for number in self.partitions.iter().take_while(|_| pg_sys::InterruptHoldoffCount > 0) {
-                pg_sys::LWLockRelease(partition::<T>(number).lock.get());
+                LWLockRelease(partition::<T>(number).lock.get());
             }
         }
     }

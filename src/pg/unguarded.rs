@@ -1,0 +1,16 @@
+//! Functions that every call uses and that raise no error, declared without the `sigsetjmp` that
+//! pgrx puts around each call.
+
+use pgrx::pg_sys::{LWLock, LWLockMode, Oid, SubTransactionId, TimestampTz};
+
+unsafe extern "C-unwind" {
+    pub safe fn GetCurrentSubTransactionId() -> SubTransactionId;
+    pub safe fn GetCurrentTimestamp() -> TimestampTz;
+    pub safe fn GetUserId() -> Oid;
+    pub safe fn IsInParallelMode() -> bool;
+    pub safe fn RecoveryInProgress() -> bool;
+    /// Fails only past 200 locks, and a table has 128.
+    pub fn LWLockAcquire(lock: *mut LWLock, mode: LWLockMode::Type) -> bool;
+    /// Fails only if the lock is not held.
+    pub fn LWLockRelease(lock: *mut LWLock);
+}
