@@ -1,7 +1,6 @@
 //! The SQL functions that `sql/` declares, one file for each group.
 
 mod arguments;
-mod budget;
 mod correct;
 mod decide;
 mod guard;
@@ -10,5 +9,7 @@ mod manage;
 mod observe;
 mod report;
 mod request;
+mod reserve;
+mod settle;
 mod tables;
 mod trial;

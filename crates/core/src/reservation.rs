@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::amount::Amount;
 use crate::error::{Error, Result};
 use crate::host::{Context, Host};
-use crate::identity::Id;
+use crate::identity::{Id, Identity};
 use crate::policy::Policy;
 use crate::reads::Reads;
 use crate::rule::{Cost, Storage};
@@ -56,6 +56,14 @@ pub struct Charge {
     pub until: Instant,
     /// The rule's own `cost` field, as JSON.
     pub pricing: Option<String>,
+}
+
+impl Charge {
+    pub fn identity(&self) -> Identity<'_> {
+        let Self { rule_set, rule, key, .. } = self;
+        let (generation, shape, home) = (self.generation, self.policy.shape, self.home);
+        Identity { rule_set, generation, rule, key, shape, home }
+    }
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
