@@ -17,7 +17,8 @@ COPY scripts/setup scripts/
 COPY scripts/lib/env.sh scripts/lib/
 RUN apt-get update && apt-get install --yes --no-install-recommends ca-certificates && scripts/setup
 COPY . .
-RUN DESTDIR=/out scripts/install
+# pgrx formats the bindings that it generates, and the Rust image has no rustfmt.
+RUN RUSTFMT=true DESTDIR=/out scripts/install
 
 FROM ${POSTGRES_IMAGE}
 COPY --from=build /out/ /
