@@ -17,7 +17,8 @@ impl Transactions for Callbacks {
         let space = TRANSACTION.with(|open| open.space.clone().filter(|_| open.saved.is_empty()));
         let Some(space) = space.filter(|_| !session::in_recovery()) else { return Ok(()) };
         let only_memory = TRANSACTION.with(|open| {
-            !open.held.is_empty() && open.held.iter().all(|held| held.storage == Storage::Memory)
+            let in_memory = open.held.iter().all(|held| held.storage == Storage::Memory);
+            in_memory && !open.held.is_empty() && open.dirtied == 0
         });
         if only_memory {
             return Ok(());

@@ -178,8 +178,7 @@ impl Transaction {
 
     pub fn abort(&mut self) {
         let Some(space) = self.space.take() else { return };
-        for (pin, _) in &self.saved {
-            Entries::lock_one(pin.partition()).get(pin).enqueue();
+        if !self.saved.is_empty() {
             space.note_unsaved();
         }
         self.held.iter_mut().for_each(|held| held.roll_back(0));

@@ -35,7 +35,7 @@ pub fn held(space: &Rc<Space>, wanted: impl Fn(Storage) -> bool) -> Result<()> {
 }
 
 /// Writes dirty entries. With `wait`, they must all be of one stripe; without, those whose stripe
-/// is taken go back into the queue.
+/// is taken are left for later.
 pub fn dirty(space: &Rc<Space>, pins: &[Pin<Entries>], wait: bool) -> Result<()> {
     let writer = &mut writer_for(space, pins);
     if let Some(pin) = pins.first().filter(|_| wait) {
@@ -46,8 +46,6 @@ pub fn dirty(space: &Rc<Space>, pins: &[Pin<Entries>], wait: bool) -> Result<()>
         let held = TRANSACTION.with(|open| open.position(pin).is_some());
         if !held && (wait || stripe(pin.id()).try_acquire()) {
             write(space, writer, pin)?;
-        } else {
-            Entries::lock_one(pin.partition()).get(pin).enqueue();
         }
     }
     Ok(())

@@ -8,9 +8,11 @@ use rate_limit_core::time::{Instant, Span};
 use rate_limit_core::{Identity, Policy, Result, Shape};
 
 use super::entries::Target;
+use super::holds::TRANSACTION;
 use super::session::{Intent, operate};
 use super::space::Space;
 use super::stats::Stats;
+use super::table_edits::TableEdits;
 use crate::pg::session;
 use crate::pg::shared::Pin;
 
@@ -71,7 +73,9 @@ impl Source {
             return Ok(until);
         }
         let until = self.target(ANY_KEY, Shape::Block, Counts::Attempts).copy(&space)?.expires_at();
-        if self.block_storage == Storage::Memory || !session::in_recovery() {
+        // What a standby or an open edit by hand shows can change with no new version.
+        let edited = TRANSACTION.with(|open| open.edits != TableEdits::NONE);
+        if self.block_storage == Storage::Memory || !(edited || session::in_recovery()) {
             self.blocks.set(Some((version, until)));
         }
         Ok(until)
@@ -81,7 +85,6 @@ impl Source {
     pub(super) fn announce_block(&self, now: Instant, until: Instant) -> Result<()> {
         if self.blocks_until()? < until {
             self.put_block(ANY_KEY, now, until + (until - now))?;
-            Space::current()?.block_version.fetch_add(1, SeqCst);
         }
         Ok(())
     }
@@ -92,16 +95,15 @@ impl Source {
     }
 
     fn put_block(&self, key: &str, now: Instant, until: Instant) -> Result<()> {
-        operate(
-            &[Some(self.target(key, Shape::Block, Counts::Attempts))],
-            Intent::Change,
-            |session| {
-                let blocked = session.counter(0, |tally| {
-                    tally.advance(&Policy::BLOCK, now);
-                    tally.block(until)
-                });
-                blocked.unwrap_or(Ok(()))
-            },
-        )
+        let (space, target) = (Space::current()?, self.target(key, Shape::Block, Counts::Attempts));
+        operate(&[Some(target)], Intent::Change, |session| {
+            // Under the lock, so that whoever finds the announcement knows that all others will.
+            space.block_version.fetch_add((key == ANY_KEY).into(), SeqCst);
+            let blocked = session.counter(0, |tally| {
+                tally.advance(&Policy::BLOCK, now);
+                tally.block(until)
+            });
+            blocked.unwrap_or(Ok(()))
+        })
     }
 }

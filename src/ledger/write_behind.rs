@@ -13,7 +13,7 @@ use super::space::{self, Space, Spaces};
 use super::table_edits::TableEdits;
 use super::{room, save};
 use crate::pg::shared::{PARTITIONS, Pin, Table, partition_of};
-use crate::pg::{Oid, process, session};
+use crate::pg::{Oid, process, relation, session};
 use crate::store::cleanup::{self, Cleanup, Stretch};
 use crate::store::{Schema, TableName};
 
@@ -75,7 +75,7 @@ fn save_dirty(space: &Rc<Space>, everything: bool) -> Result<()> {
         space.unsaved.store(false, SeqCst);
     }
     for partition in 0..PARTITIONS {
-        let mut pins = take_queued(space, partition, usize::MAX);
+        let mut pins = find_queued(space, partition, usize::MAX);
         if everything {
             pins = find_dirty(space, partition);
         }
@@ -86,12 +86,14 @@ fn save_dirty(space: &Rc<Space>, everything: bool) -> Result<()> {
     Ok(())
 }
 
-fn take_queued(space: &Space, partition: u32, most: usize) -> Vec<Pin<Entries>> {
-    let mut pins = Vec::new();
+/// Pins what there is to save in a queue. An entry leaves the queue only once that is done, so a
+/// transaction that fails loses none.
+fn find_queued(space: &Space, partition: u32, most: usize) -> Vec<Pin<Entries>> {
+    let (mut pins, now) = (Vec::new(), session::clock());
     Entries::lock_one(partition).dequeue(|entry| {
-        let take = *entry.fixed == space.key && pins.len() < most;
-        pins.extend((take && entry.value.is_dirty()).then(|| entry.pin()));
-        take
+        let due = entry.is_in(space) && entry.value.is_dirty() && !entry.is_spent(now);
+        pins.extend((due && pins.len() < most).then(|| entry.pin()));
+        *entry.fixed == space.key && !due
     });
     pins
 }
@@ -138,11 +140,16 @@ fn clean_up(space: &Space) -> Result<bool> {
     Ok(more)
 }
 
-/// A committing backend's share of the work of a worker that cannot be had. It waits for no stripe,
+/// A committing backend's share of the work of a worker that cannot be had. It waits for no lock,
 /// and keeps in step with what is being changed and written.
 pub fn stand_in(space: &Rc<Space>) -> Result<()> {
     // After its own edits, this transaction's view of the tables is not what will last.
     if TRANSACTION.with(|open| open.edits != TableEdits::NONE) || !is_installed(space.key.rules) {
+        return Ok(());
+    }
+    // This transaction may hold stripes already, and tables come before those.
+    let mut tables = cleanup::TABLES.into_iter().chain([TableName::Generations]);
+    if !tables.all(|table| relation::try_lock_for_writing(space.schema.oid(table))) {
         return Ok(());
     }
     session::with_snapshot(|| {
@@ -152,7 +159,7 @@ pub fn stand_in(space: &Rc<Space>) -> Result<()> {
         };
         let (mut pins, first) = (Vec::new(), session::clock() as u32);
         for partition in (0..PARTITIONS).map(|step| first.wrapping_add(step) % PARTITIONS) {
-            pins.extend(take_queued(space, partition, most - pins.len()));
+            pins.extend(find_queued(space, partition, most - pins.len()));
         }
         save::dirty(space, &pins, false)?;
         if space.written.load(Relaxed) < BATCH && !is_due(space.cleaned_at.load(Relaxed), SECOND) {

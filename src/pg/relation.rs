@@ -14,6 +14,7 @@ use super::memory::scoped;
 use super::row::Row;
 
 const SCHEMA: &CStr = c"rate_limit";
+const WRITING: i32 = pg_sys::RowExclusiveLock as i32;
 
 /// A table or index in the extension's schema.
 pub fn find(name: &CStr) -> Option<Oid> {
@@ -27,21 +28,24 @@ pub fn find(name: &CStr) -> Option<Oid> {
 /// Locks tables for [`Access::Write`], never waiting for one while holding another. So whoever
 /// locks them for maintenance may do so in any order.
 pub fn lock_for_writing(tables: &[Oid]) {
-    let mode = pg_sys::RowExclusiveLock as i32;
     let mut order = tables.to_vec();
-    // SAFETY: locks need no open relation, and only those just taken are released.
-    unsafe {
-        while let Some((&first, rest)) = order.split_first() {
-            pg_sys::LockRelationOid(first, mode);
-            let Some(taken) =
-                rest.iter().position(|&table| !pg_sys::ConditionalLockRelationOid(table, mode))
-            else {
-                return;
-            };
-            order[..=taken].iter().for_each(|&table| pg_sys::UnlockRelationOid(table, mode));
-            order.swap(0, taken + 1);
+    while let Some((&first, rest)) = order.split_first() {
+        // SAFETY: a lock needs no open relation.
+        unsafe { pg_sys::LockRelationOid(first, WRITING) };
+        let Some(taken) = rest.iter().position(|&table| !try_lock_for_writing(table)) else {
+            return;
+        };
+        for &table in &order[..=taken] {
+            // SAFETY: this lock has just been taken.
+            unsafe { pg_sys::UnlockRelationOid(table, WRITING) };
         }
+        order.swap(0, taken + 1);
     }
+}
+
+pub fn try_lock_for_writing(table: Oid) -> bool {
+    // SAFETY: a lock needs no open relation.
+    unsafe { pg_sys::ConditionalLockRelationOid(table, WRITING) }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -75,12 +75,12 @@ pub fn read(
     Ok(None)
 }
 
-/// Visits every row, the logged ones first.
+/// Visits every row but copies, in the order in which [`read`] would take them.
 pub fn for_each(
     schema: &Schema,
     mut visit: impl FnMut(Id, Identity<'_>, StoredCounter) -> Result<()>,
 ) -> Result<()> {
-    for &table in [TableName::LoggedCounters, TableName::UnloggedCounters].iter().filter(readable) {
+    for &table in [TableName::UnloggedCounters, TableName::LoggedCounters].iter().filter(readable) {
         schema.open(table, Access::Read)?.scan(Range::All, sees(), |found| {
             let (row, counter) = (found.row, state(found.row)?);
             if is_copy(table, &counter) {

@@ -2,8 +2,8 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-from engine.support import bucket, define, fixed, left, log, quota, rule, workers
-from harness import MAJOR, Conn, Database, Server, eventually, raises
+from engine.support import bucket, define, fixed, left, log, quota, rule, stored, workers
+from harness import MAJOR, Conn, Database, NewServer, Server, eventually, raises
 
 
 def test_keys_of_every_size_class_of_shared_memory(conn: Conn) -> None:
@@ -117,3 +117,34 @@ def test_a_guard_reads_a_generated_column_or_says_that_it_cannot(conn: Conn) -> 
             FOR EACH ROW EXECUTE FUNCTION rl_guard('r')""")
         with raises(sqlstate):
             conn.execute(f"INSERT INTO {kind}_rows VALUES (100), (100)")
+
+
+def test_a_commit_that_stands_in_for_the_worker_waits_for_no_table(new_server: NewServer) -> None:
+    db = new_server({"max_worker_processes": 0, "lock_timeout": "5s"}).create_database()
+    administrator, caller = db.connect(), db.connect()
+    define(caller, quota(5))
+    with administrator.transaction():
+        administrator.execute("TRUNCATE rate_limit.unlogged_counters")
+        assert caller.allow("r")
+    assert stored(caller, "logged") == 1
+
+
+def test_attempts_beside_a_memory_rule_are_saved_with_no_worker(new_server: NewServer) -> None:
+    conn = new_server({"max_worker_processes": 0}).create_database().connect()
+    attempts = rule(quota(5), name="m", counts="attempts")
+    conn.define("r", [rule(quota(5), storage="memory"), attempts])
+    assert conn.allow("r")
+    assert stored(conn, "logged") == 1
+
+
+def test_a_rolled_back_delete_hides_no_block(new_server: NewServer) -> None:
+    db = new_server().create_database()
+    with db.connect() as conn:
+        define(conn, log(5), key="{id}")
+        conn.one("SELECT rl_block('r', %s, '1 day', 'n')", {"id": 1})
+    db.server.restart("fast")
+    conn = db.connect()
+    with conn.transaction(force_rollback=True):
+        conn.execute("DELETE FROM rate_limit.logged_counters")
+        assert conn.allow("r", {"id": 2})
+    assert conn.peek("r", {"id": 1})["reason"] == "blocked"
