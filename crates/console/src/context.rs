@@ -5,6 +5,7 @@ use std::net::IpAddr;
 
 use axum::http::HeaderName;
 use axum::http::request::Parts;
+use percent_encoding::percent_decode_str;
 use serde::Serialize;
 
 #[derive(Clone, clap::Args)]
@@ -51,8 +52,24 @@ impl Context {
         let method = forwarded("x-forwarded-method").unwrap_or(request.method.as_str());
         let uri = forwarded("x-forwarded-uri").unwrap_or(request.uri.path());
         let path = uri.split_once('?').map_or(uri, |(path, _)| path);
-        Self { ip, method: method.to_owned(), path: path.to_owned(), headers }
+        Self { ip, method: method.to_owned(), path: normalized(path), headers }
     }
+}
+
+/// The path as an application would route it, so that no other spelling gets past a rule.
+fn normalized(path: &str) -> String {
+    // jsonb cannot hold a NUL.
+    let decoded = percent_decode_str(path).decode_utf8_lossy().replace('\0', "\u{fffd}");
+    let mut segments = Vec::new();
+    for segment in decoded.split('/') {
+        match segment {
+            "" | "." => {}
+            ".." => _ = segments.pop(),
+            name => segments.push(name),
+        }
+    }
+    segments.extend(decoded.ends_with('/').then_some(""));
+    format!("/{}", segments.join("/"))
 }
 
 #[cfg(test)]
@@ -83,6 +100,14 @@ mod tests {
         {
             assert_eq!(context(proxies, &headers).ip, ip, "{proxies} proxies");
         }
+    }
+
+    #[test]
+    fn every_spelling_of_a_path_is_one_path() {
+        for path in ["/login", "/%6cogin", "//login", "/./login", "/a/../login", "/%2e%2e/login"] {
+            assert_eq!(context(1, &[("x-forwarded-uri", path)]).path, "/login", "{path}");
+        }
+        assert_eq!(["/", "/a/", "/%00%ff"].map(normalized), ["/", "/a/", "/\u{fffd}\u{fffd}"]);
     }
 
     #[test]
