@@ -165,6 +165,10 @@ def _window(name: str, key: str, algorithm: str, limit: int) -> Rule:
 
 
 select = Pgbench("bare SELECT", "SELECT 1;")
+context_only = Pgbench(
+    "the context alone",
+    f"{_pick(KEYS)}SELECT jsonb_exists(jsonb_build_object('id', :id::int), 'id');",
+)
 
 upsert_many = _upsert("upsert, 100,000 keys", KEYS, MANY)
 upsert_hot = _upsert("upsert, one key", 1, HOT)

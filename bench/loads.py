@@ -35,6 +35,8 @@ class Load:
         return [self.ours, *(comparison.reference for comparison in self.comparisons)]
 
 
+_CEILINGS = [Comparison(cases.select, 0.8), Comparison(cases.context_only)]
+
 LOADS = {
     "many": Load(
         "One token bucket, 100,000 keys",
@@ -51,8 +53,8 @@ LOADS = {
     "four": Load(
         "Four rules, 10,000 users", cases.four_rules, [Comparison(cases.upsert_many, 1.0)]
     ),
-    "memory": Load("A memory rule", cases.memory, [Comparison(cases.select, 0.8)]),
-    "denied": Load("Denied calls", cases.denied, [Comparison(cases.select, 0.8)]),
+    "memory": Load("A memory rule", cases.memory, _CEILINGS),
+    "denied": Load("Denied calls", cases.denied, _CEILINGS),
     "logged": Load("A logged commits rule", cases.logged, [Comparison(cases.upsert_logged, 0.95)]),
     "open": Load(
         "One global key, 8 clients, transactions open for 20 ms",
