@@ -15,7 +15,8 @@ jobs:
     # Debian, because the tests drive its Chromium and the packages should run on its glibc.
     container:
       image: rust:1.95-bookworm
-      options: --init --shm-size 1g
+      # One test gives a server a small /dev/shm, in namespaces of its own.
+      options: --init --shm-size 1g --privileged
     timeout-minutes: 60
     strategy:
       fail-fast: false
@@ -32,6 +33,7 @@ jobs:
           apt-get install --yes --no-install-recommends postgresql-common
           /usr/share/postgresql-common/pgdg/apt.postgresql.org.sh -y
           rustup component add clippy rustfmt
+      - run: echo 0 >/proc/sys/kernel/apparmor_restrict_unprivileged_userns
       - uses: actions/cache@v4
         with:
           path: |
