@@ -5,13 +5,13 @@ from collections.abc import Iterator
 import pytest
 
 from harness import Database, in_parallel
-from support.examples import environment, fetch, freeze_clock, load, serving
+from support.examples import environment, fetch, load, serving
 
 
 @pytest.fixture
 def url(empty_db: Database) -> Iterator[str]:
     load(empty_db, "express/rules.sql")
-    freeze_clock(empty_db)
+    empty_db.freeze()
     empty_db.connect().execute("CREATE ROLE web LOGIN; SELECT rl_grant('web', 'web')")
     env = environment(empty_db, "web") | {"PORT": "0", "NODE_ENV": "production"}
     with serving(["node", "express/server.js"], env) as address:

@@ -11,14 +11,14 @@ import pytest
 
 from harness import Conn, Database, in_parallel
 from support.console import Reply
-from support.examples import environment, fetch, freeze_clock, load, serving
+from support.examples import environment, fetch, load, serving
 
 
 @pytest.fixture
 def admin(empty_db: Database) -> Conn:
     """One account, with 5 dollars a month from the 31st in Tokyo."""
     load(empty_db, "llm_gateway/schema.sql")
-    freeze_clock(empty_db)
+    empty_db.freeze()
     conn = empty_db.connect()
     conn.execute("""
         INSERT INTO accounts (api_key_sha256, monthly_dollars, time_zone, subscribed_at)

@@ -7,7 +7,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from harness import Conn, Database
-from support.console import console_on, freeze, operator_url
+from support.console import console_on, operator_url
 from support.observing import per_minute, shared
 
 FORWARDED = {
@@ -20,7 +20,7 @@ FORWARDED = {
 
 @pytest.fixture(autouse=True)
 def frozen(db: Database) -> None:
-    freeze(db)
+    db.freeze()
 
 
 def test_check_answers_200_then_429_with_the_headers_of_rl_headers(db: Database, conn: Conn):

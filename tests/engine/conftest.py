@@ -4,13 +4,12 @@ from collections.abc import Iterator
 
 import pytest
 
-from engine.support import freeze
 from harness import Conn, Database, Server
 
 
 @pytest.fixture
 def db(db: Database) -> Database:
-    return freeze(db)
+    return db.freeze()
 
 
 @pytest.fixture
@@ -23,7 +22,7 @@ def live(empty_db: Database) -> Conn:
 
 @pytest.fixture(scope="session")
 def reused_db(shared_server: Server) -> Database:
-    return freeze(shared_server.create_database())
+    return shared_server.create_database().freeze()
 
 
 @pytest.fixture

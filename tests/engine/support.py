@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import Any
 
-from harness import T0, Conn, Database
+from harness import T0, Conn
 
 Json = dict[str, Any]
 
@@ -101,10 +101,3 @@ def workers(conn: Conn) -> int:
     sql = """SELECT count(*) FROM pg_stat_activity
              WHERE backend_type = 'rate_limit worker' AND datname = current_database()"""
     return int(conn.one(sql))
-
-
-def freeze(db: Database) -> Database:
-    """Starts the clock of every later connection to the database at T0."""
-    with db.connect() as conn:
-        conn.execute(f"ALTER DATABASE {db.name} SET rate_limit.now = '{T0}'")
-    return db

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from engine.support import bucket, define, fixed, freeze, left, log, names, quota, rule, stored
+from engine.support import bucket, define, fixed, left, log, names, quota, rule, stored
 from harness import Conn, Database, eventually, raises
 
 CONTEXT = {"id": 'it\'s a "key"\t\\ é'}
@@ -13,7 +13,7 @@ CONTEXT = {"id": 'it\'s a "key"\t\\ é'}
 
 @pytest.fixture
 def target(db: Database) -> Iterator[Database]:
-    target = freeze(db.server.create_database(extension=False))
+    target = db.server.create_database(extension=False).freeze()
     yield target
     target.drop()
 

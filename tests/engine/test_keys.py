@@ -6,7 +6,7 @@ from typing import Any
 
 import pytest
 
-from engine.support import define, flood, freeze, left, quota, rule, verdicts
+from engine.support import define, flood, left, quota, rule, verdicts
 from harness import Conn, Server, raises
 
 #: A template, and groups of JSON values. Each group is one key, and no two groups share one.
@@ -103,7 +103,7 @@ def test_long_keys_are_compared_in_full(solo: Conn) -> None:
 
 def test_a_latin1_database(shared_server: Server) -> None:
     options = "TEMPLATE template0 ENCODING 'LATIN1' LOCALE 'C'"
-    db = freeze(shared_server.create_database(options=options))
+    db = shared_server.create_database(options=options).freeze()
     conn = db.connect(client_encoding="UTF8")
     key = "clé:{prénom|lower}"
     conn.define("café", [rule(quota(2), name="règle", key=key, when='$.année == "été"')])

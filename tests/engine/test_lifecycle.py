@@ -2,7 +2,7 @@
 
 import pytest
 
-from engine.support import STORAGES, TABLES, define, freeze, left, quota, rule, stored, workers
+from engine.support import STORAGES, TABLES, define, left, quota, rule, stored, workers
 from harness import Conn, Database, eventually, raises
 
 
@@ -24,7 +24,7 @@ def test_a_copy_of_a_template_starts_from_its_rows_and_goes_its_own_way(db: Data
     with db.connect() as conn:
         spend(conn, 3)
     copy = db.server.create_database(extension=False, options=f"TEMPLATE {db.name}")
-    assert spend(freeze(copy).connect(), 1) == [6, 6, 9]
+    assert spend(copy.freeze().connect(), 1) == [6, 6, 9]
     assert spend(db.connect(), 2) == [5, 5, 5]
     copy.drop()
 

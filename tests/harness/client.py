@@ -78,6 +78,12 @@ class Database:
         """Runs a client such as psql, pg_dump or pgbench on this database; returns its output."""
         return self.server.run(program, *args, stdin=stdin, database=self.name)
 
+    def freeze(self) -> Database:
+        """Starts the clock of every later connection at T0."""
+        with self.connect() as conn:
+            conn.execute(f"ALTER DATABASE {self.name} SET rate_limit.now = '{T0}'")
+        return self
+
     def close(self) -> None:
         while self._connections:
             self._connections.pop().close()

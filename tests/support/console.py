@@ -83,11 +83,6 @@ def refusal_to_start(*args: str, **variables: str) -> str:
     return errors
 
 
-def freeze(db: Database) -> None:
-    """Stops the clock of every later connection, a console's included."""
-    db.connect().execute(f"ALTER DATABASE {db.name} SET rate_limit.now = '2040-01-01T00:00:00Z'")
-
-
 def operator_url(db: Database, *rule_sets: str) -> str:
     """Connects as a role with no more rights than docs/console.md asks for."""
     conn = db.connect()

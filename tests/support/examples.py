@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from http.client import HTTPConnection
 from typing import Any
 
-from harness import ROOT, T0, Database
+from harness import ROOT, Database
 from harness.installation import clean_environment
 from support.console import Reply
 
@@ -16,11 +16,6 @@ EXAMPLES = ROOT / "examples"
 
 def load(db: Database, script: str) -> None:
     db.run("psql", "--no-psqlrc", "--set=ON_ERROR_STOP=1", f"--file={EXAMPLES / script}")
-
-
-def freeze_clock(db: Database) -> None:
-    """Freezes the clock at T0 for every new connection to the database."""
-    db.connect().execute(f"ALTER DATABASE {db.name} SET rate_limit.now = '{T0}'")
 
 
 def environment(db: Database, user: str = "postgres") -> dict[str, str]:
