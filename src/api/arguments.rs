@@ -2,6 +2,7 @@
 
 use std::rc::Rc;
 
+use rate_limit_core::rule::read_cost;
 use rate_limit_core::{Amount, Error, ErrorKind, Result};
 
 use crate::catalog::{self, Right, RuleSet};
@@ -27,7 +28,7 @@ pub fn object(context: Jsonb<'_>) -> Result<Jsonb<'_>> {
 
 /// Takes `cost numeric`.
 pub fn cost(args: &mut Args<'_>) -> Result<Amount> {
-    Ok(args.decimal("cost")?.ceil())
+    read_cost(args.numeric("cost")?).map_err(|error| error.within("cost"))
 }
 
 /// For the functions that write rows within the caller's transaction.

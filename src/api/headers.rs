@@ -52,8 +52,8 @@ struct Reported {
 
 /// Numbers past the largest amount come only from spans, and no header can tell them from it.
 fn amount(number: Option<&Number>) -> Result<Option<Amount>> {
-    match number.map(|number| number.as_str().parse()).transpose() {
-        Err(Error { kind: ErrorKind::PastLimit, .. }) => Ok(Some(Amount::MAX)),
+    match number.map(|number| number.as_str().parse::<Decimal>()).transpose() {
+        Err(error) if error.kind == ErrorKind::PastLimit => Ok(Some(Amount::MAX)),
         parsed => Ok(parsed?.map(Decimal::floor)),
     }
 }

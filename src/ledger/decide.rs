@@ -3,7 +3,8 @@
 use rate_limit_core::rule::{Calendar, Counts, Storage};
 use rate_limit_core::time::Instant;
 use rate_limit_core::{
-    Act, Call, Claim, Counters, Decision, ErrorKind, Part, Reason, Result, Shape, decide,
+    Act, Call, Claim, Counters, Decision, ErrorKind, Part, PerCounter, Reason, Result, Shape,
+    decide,
 };
 
 use super::clock::Clock;
@@ -66,7 +67,7 @@ impl<'a> Batch<'a> {
 
     fn judge(&mut self, call: Call, clock: Clock) -> Result<Decision> {
         let Self { requests, claims, .. } = self;
-        let mut targets = Vec::with_capacity(2 * claims.len());
+        let mut targets = PerCounter::new();
         for (request, claim) in requests.iter().zip(&mut *claims) {
             let blockable = claim.block_for.is_some()
                 || matches!(request.source.blocks_until()?, until @ 1.. if until > clock.now());

@@ -68,14 +68,10 @@ pub struct Target<'a> {
 }
 
 impl Target<'_> {
-    fn label(&self) -> Vec<u8> {
-        stored::encode(&self.identity, Vec::with_capacity(128))
-    }
-
     /// A copy of the counter, from its entry or else its row. Takes no shared memory, and so works
     /// when that is full, and on a standby, where rows change without our knowing.
     pub(super) fn copy(&self, space: &Space) -> Result<LocalCounter> {
-        let id = Id::of(&self.label());
+        let id = self.identity.id();
         let mut locked = Entries::lock_for(id);
         let entry = locked.find(id, |entry| entry.is_current(space));
         let mut counter =
@@ -94,9 +90,8 @@ impl Target<'_> {
 
     /// Pins the counter's entry, having made and loaded it if need be.
     pub(super) fn pin(&self, space: &Space) -> Result<Pin<Entries>> {
-        let label = self.label();
-        let id = Id::of(&label);
-        let (pin, loaded) = room::retrying(|| self.find_or_insert(space, id, &label))?;
+        let id = self.identity.id();
+        let (pin, loaded) = room::retrying(|| self.find_or_insert(space, id))?;
         if !loaded {
             // A key that cannot be stored must fail its call, rather than whoever saves it.
             pg::check_encodable(self.identity.key);
@@ -117,7 +112,7 @@ impl Target<'_> {
         Ok(pin)
     }
 
-    fn find_or_insert(&self, space: &Space, id: Id, label: &[u8]) -> Result<(Pin<Entries>, bool)> {
+    fn find_or_insert(&self, space: &Space, id: Id) -> Result<(Pin<Entries>, bool)> {
         let mut locked = Entries::lock_for(id);
         if let Some(mut entry) = locked.find(id, |entry| entry.is_in(space)) {
             if entry.value.is_outdated(space) && !entry.is_pinned() {
@@ -142,7 +137,8 @@ impl Target<'_> {
             loaded: self.storage == Storage::Memory,
             unsaved: Effect::Unchanged,
         };
-        let entry = locked.insert(id, space.key, status, label).ok_or_else(Error::full)?;
+        let label = stored::encode(&self.identity, Vec::with_capacity(128));
+        let entry = locked.insert(id, space.key, status, &label).ok_or_else(Error::full)?;
         Ok((entry.pin(), status.loaded))
     }
 }

@@ -5,7 +5,7 @@ use std::rc::Rc;
 use rate_limit_core::counter::{Effect, Hold, Owner, Tally};
 use rate_limit_core::memory::LocalCounter;
 use rate_limit_core::rule::{Counts, Storage};
-use rate_limit_core::{Amount, Counters, ErrorKind, Part, Result};
+use rate_limit_core::{Amount, Counters, ErrorKind, Part, PerCounter, Result};
 
 use super::entries::{Entries, Target};
 use super::holds::{TRANSACTION, Transaction};
@@ -54,7 +54,7 @@ pub fn operate<T>(
         }
     }
     let owner = session::subtransaction();
-    let mut pins = Vec::with_capacity(targets.len());
+    let mut pins = PerCounter::new();
     loop {
         pins.clear();
         for target in targets {

@@ -1,6 +1,5 @@
 //! Rust values as datums, and calls to Postgres's own functions.
 
-use std::ffi::CStr;
 use std::panic::AssertUnwindSafe;
 
 use pgrx::pg_sys::panic::CaughtError;
@@ -10,6 +9,7 @@ use rate_limit_core::time::{DAY, Instant, NEVER};
 use rate_limit_core::{Amount, Id};
 
 use super::jsonb::Jsonb;
+use super::numeric;
 use super::text::{to_cstring, to_server};
 
 /// Postgres counts from 2000, and we from 1970.
@@ -52,7 +52,7 @@ impl Value<'_> {
             Self::Bool(value) => ((*value).into(), pg_sys::BOOLOID),
             Self::Int4(value) => ((*value).into(), pg_sys::INT4OID),
             Self::Int8(value) => ((*value).into(), pg_sys::INT8OID),
-            Self::Numeric(amount) => (numeric(*amount), pg_sys::NUMERICOID),
+            Self::Numeric(amount) => (numeric::make(*amount), pg_sys::NUMERICOID),
             Self::Text(text) => (to_server(text).as_ref().into_datum()?, pg_sys::TEXTOID),
             Self::Bytes(bytes) => (bytes.into_datum()?, pg_sys::BYTEAOID),
             Self::Uuid(id) => (id.0.as_ptr().into(), pg_sys::UUIDOID),
@@ -144,25 +144,6 @@ pub(super) unsafe fn call<const N: usize>(function: Builtin, args: [Datum; N]) -
 pub(super) unsafe fn parse(input: Builtin, text: &str) -> Datum {
     // SAFETY: these are the arguments of every input function.
     unsafe { call(input, [to_cstring(text).into(), Oid::INVALID.into(), (-1i32).into()]) }
-}
-
-pub(super) fn numeric(amount: Amount) -> Datum {
-    // SAFETY: `numeric_in` is an input function, and the other call takes any integer.
-    unsafe {
-        match amount.as_integer() {
-            Some(integer) => pg_sys::int64_to_numeric(integer).into(),
-            None => parse(pg_sys::numeric_in, &amount.to_string()),
-        }
-    }
-}
-
-/// # Safety
-/// `datum` must be a numeric.
-pub(super) unsafe fn numeric_text(datum: Datum) -> String {
-    // SAFETY: `numeric_out` returns a C string of ASCII.
-    unsafe { CStr::from_ptr(call(pg_sys::numeric_out, [datum]).cast_mut_ptr()) }
-        .to_string_lossy()
-        .into_owned()
 }
 
 /// Turns an error that `body` raises about its input into its message, so that the caller can say

@@ -10,14 +10,15 @@ use std::ptr;
 
 use pgrx::pg_sys::panic::pgrx_extern_c_guard;
 use pgrx::pg_sys::{self, Datum, FunctionCallInfo};
+use rate_limit_core::host::Found;
 use rate_limit_core::time::Interval;
-use rate_limit_core::{Decimal, Error, ErrorKind, Result};
+use rate_limit_core::{Error, ErrorKind, Result};
 
-use super::datum::{Value, form_tuple, numeric_text};
+use super::datum::{Value, form_tuple};
 use super::jsonb::{Jsonb, JsonbBuf};
 use super::memory::{payload, scoped};
 use super::text::{from_server, to_cstring};
-use super::{Backend, host, trigger};
+use super::{host, numeric, trigger};
 
 /// Exports functions of type `fn(&mut Args) -> Result<Output>` under their own names, for
 /// `LANGUAGE c` declarations in `sql/`. Each must read the arguments that it is declared with.
@@ -93,22 +94,9 @@ impl<'a> Args<'a> {
         self.next(name).map(|datum| unsafe { Jsonb::from_datum(datum) })
     }
 
-    pub fn decimal(&mut self, name: &str) -> Result<Decimal> {
-        /// Nearly every call has the cost of the one before.
-        static LAST: Backend<Option<(Vec<u8>, Decimal)>> = Backend::new(None);
-        let datum = self.next(name)?;
-        // SAFETY: declared as numeric, which is a varlena.
-        let bytes = unsafe { payload(datum) };
-        if let Some(value) =
-            LAST.with(|last| last.as_ref().filter(|last| last.0 == bytes).map(|last| last.1))
-        {
-            return Ok(value);
-        }
+    pub fn numeric(&mut self, name: &str) -> Result<Found<'static>> {
         // SAFETY: declared as numeric.
-        let value =
-            unsafe { numeric_text(datum) }.parse().map_err(|error: Error| error.within(name))?;
-        LAST.with(|last| *last = Some((bytes.to_vec(), value)));
-        Ok(value)
+        self.next(name).map(|datum| unsafe { numeric::read(datum) })
     }
 
     pub fn interval(&mut self, name: &str) -> Result<Interval> {

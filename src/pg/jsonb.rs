@@ -9,10 +9,11 @@ use rate_limit_core::host::Found;
 use rate_limit_core::{Error, Result};
 use serde_json::Value;
 
-use super::datum::{call, catch_bad_input, numeric_text, parse};
+use super::datum::{call, catch_bad_input, parse};
 use super::jsonb_writer::Writer;
-use super::memory::{Varlena, with_header};
+use super::memory::{Varlena, detoast, with_header};
 use super::text::{from_cstring, from_server, to_server};
+use super::{numeric, unguarded};
 
 /// A detoasted jsonb value that something else owns.
 #[derive(Clone, Copy)]
@@ -46,7 +47,7 @@ impl<'a> Jsonb<'a> {
     /// `datum` must be a jsonb, and it and the current memory context must outlive `'a`.
     pub(super) unsafe fn from_datum(datum: Datum) -> Self {
         // SAFETY: a jsonb is a varlena.
-        Self(unsafe { pg_sys::pg_detoast_datum(datum.cast_mut_ptr()) }.cast(), PhantomData)
+        Self(unsafe { detoast(datum) }.cast(), PhantomData)
     }
 
     pub(super) fn datum(self) -> Datum {
@@ -86,7 +87,8 @@ impl<'a> Jsonb<'a> {
                     return Found::Nothing;
                 };
                 let (name, length) = (name.as_ptr().cast(), name.len() as i32);
-                if pg_sys::getKeyJsonValueFromContainer(object, name, length, &mut value).is_null()
+                if unguarded::getKeyJsonValueFromContainer(object, name, length, &mut value)
+                    .is_null()
                 {
                     return Found::Nothing;
                 }
@@ -179,7 +181,7 @@ impl<'a> Member<'a> {
                 jbvType::jbvNull => Found::Null,
                 jbvType::jbvBool => Found::Bool(value.val.boolean),
                 jbvType::jbvString => Found::Text(string(value)),
-                jbvType::jbvNumeric => Found::Number(numeric_text(value.val.numeric.into()).into()),
+                jbvType::jbvNumeric => numeric::read(value.val.numeric.into()),
                 _ => Found::ObjectOrArray,
             }
         }

@@ -15,9 +15,10 @@ use pgrx::pg_sys::{
 use rate_limit_core::Amount;
 use rate_limit_core::time::{Instant, NEVER};
 
-use super::datum::{numeric, to_timestamp};
+use super::datum::to_timestamp;
 use super::jsonb::{Jsonb, JsonbBuf};
 use super::memory::{Varlena, with_header};
+use super::numeric;
 use super::text::to_server;
 
 const WORD: usize = size_of::<u32>();
@@ -150,7 +151,8 @@ impl Slot<'_> {
     pub fn number(self, amount: impl Into<Option<Amount>>) {
         let Some(amount) = amount.into() else { return self.null() };
         // SAFETY: a new numeric has a four-byte header, and is copied at once.
-        self.put(|writer| writer.add(JENTRY_ISNUMERIC, unsafe { with_header(numeric(amount)) }));
+        let bytes = unsafe { with_header(numeric::make(amount)) };
+        self.put(|writer| writer.add(JENTRY_ISNUMERIC, bytes));
     }
 
     /// ISO 8601 in UTC; null for never.

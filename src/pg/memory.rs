@@ -1,5 +1,6 @@
 //! Memory contexts, and values copied out of them.
 
+use std::hint::cold_path;
 use std::{ptr, slice};
 
 use pgrx::pg_sys;
@@ -60,6 +61,22 @@ impl Varlena {
     }
 }
 
+/// A varlena with a four-byte header, not compressed.
+///
+/// # Safety
+/// `datum` must be a varlena.
+pub(super) unsafe fn detoast(datum: pg_sys::Datum) -> *mut pg_sys::varlena {
+    let varlena = datum.cast_mut_ptr();
+    // SAFETY: as the caller promises.
+    unsafe {
+        if pgrx::varatt_is_4b_u(varlena) {
+            return varlena;
+        }
+        cold_path();
+        pg_sys::pg_detoast_datum(varlena)
+    }
+}
+
 /// The contents of a varlena.
 ///
 /// # Safety
@@ -68,7 +85,8 @@ pub(super) unsafe fn payload<'a>(datum: pg_sys::Datum) -> &'a [u8] {
     // SAFETY: once detoasted, the header gives the position and length of the contents.
     unsafe {
         let mut varlena = datum.cast_mut_ptr();
-        if !pgrx::varatt_is_4b_u(varlena) {
+        if pgrx::varatt_is_1b_e(varlena) || pgrx::varatt_is_4b_c(varlena) {
+            cold_path();
             varlena = pg_sys::pg_detoast_datum_packed(varlena);
         }
         slice::from_raw_parts(pgrx::vardata_any(varlena).cast(), pgrx::varsize_any_exhdr(varlena))

@@ -15,6 +15,7 @@ mod jsonb;
 mod jsonb_writer;
 pub mod lock;
 mod memory;
+mod numeric;
 pub mod process;
 pub mod relation;
 mod row;

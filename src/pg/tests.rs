@@ -66,6 +66,28 @@ mod tests {
     }
 
     #[pg_test]
+    fn numbers_are_read_as_postgres_prints_them() {
+        let read = |number: &str| {
+            let context = JsonbBuf::parse(&format!("{{\"n\": {number}}}")).unwrap();
+            match context.get().member(&["n".to_owned()]) {
+                Found::Integer(integer) => Ok(integer),
+                Found::Number(text) => Err(text.into_owned()),
+                other => panic!("{number} is read as {other:?}"),
+            }
+        };
+        let powers = (0..19).map(|exponent| 10i64.pow(exponent));
+        for integer in powers.flat_map(|power| [power - 1, power, power + 1]).chain([i64::MAX]) {
+            assert_eq!(read(&integer.to_string()), Ok(integer));
+            assert_eq!(read(&format!("-{integer}")), Ok(-integer));
+        }
+        assert_eq!(read("12e3"), Ok(12_000));
+        let long = format!("1{}", "0".repeat(300));
+        for text in ["7.0", "0.00", "0.5", "-0.00001", "9223372036854775808", &long[..250], &long] {
+            assert_eq!(read(text), Err(text.to_owned()));
+        }
+    }
+
+    #[pg_test]
     fn wall_clocks_follow_the_zone() {
         let zone = Postgres::zone("Europe/Berlin").unwrap();
         let summer = Postgres::timestamp("2030-07-01T00:00:00Z", true).unwrap();

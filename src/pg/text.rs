@@ -7,19 +7,15 @@ use pgrx::pg_sys;
 
 const UTF8: c_int = pg_sys::pg_enc::PG_UTF8 as c_int;
 
-fn needs_conversion(bytes: &[u8]) -> bool {
-    // SAFETY: only reads the backend's encoding.
-    !bytes.is_ascii() && unsafe { pg_sys::GetDatabaseEncoding() } != UTF8
-}
-
 type Convert = unsafe fn(*const c_char, c_int, c_int) -> *mut c_char;
 
+#[cold]
 fn convert(bytes: &[u8], direction: Convert) -> Cow<'_, [u8]> {
-    if !needs_conversion(bytes) {
-        return bytes.into();
-    }
     // SAFETY: both directions read `len` bytes, and return them or a new C string.
     unsafe {
+        if pg_sys::GetDatabaseEncoding() == UTF8 {
+            return bytes.into();
+        }
         let converted = direction(bytes.as_ptr().cast(), bytes.len() as c_int, UTF8);
         match converted.cast_const() == bytes.as_ptr().cast() {
             true => bytes.into(),
@@ -29,16 +25,21 @@ fn convert(bytes: &[u8], direction: Convert) -> Cow<'_, [u8]> {
 }
 
 pub(super) fn from_server(bytes: &[u8]) -> Cow<'_, str> {
+    if bytes.is_ascii() {
+        // SAFETY: ASCII is UTF-8.
+        return unsafe { str::from_utf8_unchecked(bytes) }.into();
+    }
     match convert(bytes, pg_sys::pg_server_to_any) {
-        Cow::Borrowed(bytes) => {
-            str::from_utf8(bytes).map_or_else(|_| String::from_utf8_lossy(bytes), Cow::from)
-        }
+        Cow::Borrowed(bytes) => String::from_utf8_lossy(bytes),
         Cow::Owned(bytes) => String::from_utf8_lossy(&bytes).into_owned().into(),
     }
 }
 
 pub(super) fn to_server(text: &str) -> Cow<'_, [u8]> {
-    convert(text.as_bytes(), pg_sys::pg_any_to_server)
+    match text.is_ascii() {
+        true => text.as_bytes().into(),
+        false => convert(text.as_bytes(), pg_sys::pg_any_to_server),
+    }
 }
 
 /// Raises now the error that storing `text` would raise later.

@@ -167,11 +167,10 @@ impl<'a> Column<'a> {
     /// The value, if it is of a type that is common in keys and quick to read.
     pub fn simple(&self) -> Option<Found<'a>> {
         let Some(datum) = self.row.datum(self.index, self.kind) else { return Some(Found::Null) };
-        let number = |value: i64| Found::Number(value.to_string().into());
         Some(match self.kind {
-            pg_sys::INT2OID => number((datum.value() as i16).into()),
-            pg_sys::INT4OID => number((datum.value() as i32).into()),
-            pg_sys::INT8OID => number(datum.value() as i64),
+            pg_sys::INT2OID => Found::Integer((datum.value() as i16).into()),
+            pg_sys::INT4OID => Found::Integer((datum.value() as i32).into()),
+            pg_sys::INT8OID => Found::Integer(datum.value() as i64),
             pg_sys::TEXTOID | pg_sys::VARCHAROID => {
                 // SAFETY: both types are varlenas, and last as long as the row.
                 Found::Text(from_server(unsafe { payload(datum) }))

@@ -1,7 +1,11 @@
 //! Functions that every call uses and that raise no error, declared without the `sigsetjmp` that
 //! pgrx puts around each call.
 
-use pgrx::pg_sys::{LWLock, LWLockMode, Oid, SubTransactionId, TimestampTz};
+use std::ffi::{c_char, c_int};
+
+use pgrx::pg_sys::{
+    JsonbContainer, JsonbValue, LWLock, LWLockMode, Oid, SubTransactionId, TimestampTz,
+};
 
 unsafe extern "C-unwind" {
     pub safe fn GetCurrentSubTransactionId() -> SubTransactionId;
@@ -9,6 +13,13 @@ unsafe extern "C-unwind" {
     pub safe fn GetUserId() -> Oid;
     pub safe fn IsInParallelMode() -> bool;
     pub safe fn RecoveryInProgress() -> bool;
+    /// Allocates only if `result` is null.
+    pub fn getKeyJsonValueFromContainer(
+        object: *mut JsonbContainer,
+        name: *const c_char,
+        length: c_int,
+        result: *mut JsonbValue,
+    ) -> *mut JsonbValue;
     /// Fails only past 200 locks, and a table has 128.
     pub fn LWLockAcquire(lock: *mut LWLock, mode: LWLockMode::Type) -> bool;
     /// Fails only if the lock is not held.

@@ -6,6 +6,7 @@ use std::str::FromStr;
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result, quoted};
+use crate::wide;
 
 const MILLION: i128 = 1_000_000;
 
@@ -32,7 +33,7 @@ impl Amount {
     }
 
     pub(crate) fn whole_units(self) -> Self {
-        Self(self.0 - self.0 % MILLION)
+        Self(self.0 - wide::rem(self.0, MILLION as u64))
     }
 }
 

@@ -1,11 +1,16 @@
 //! Judging a call by all of its rules, and charging all or none.
 
+use smallvec::SmallVec;
+
 use crate::amount::Amount;
 use crate::counter::{Reading, Tally};
 use crate::decision::{Decision, Reason, Verdict};
 use crate::error::Result;
 use crate::policy::{Policy, Shape};
 use crate::time::{Instant, NEVER, Span};
+
+/// A list with an item for each of a call's counters. Up to four rules' need no heap.
+pub type PerCounter<T> = SmallVec<[T; 8]>;
 
 /// What one applying rule asks of its counter.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -92,7 +97,7 @@ pub fn decide(
         (0..claims.len()).map(|index| judge(claims, index, counters, call, now)).collect();
     let mut decision = Decision { now, failed: None, available_at: now, verdicts };
     conclude(&mut decision, claims);
-    if !call.waits_for(&decision) {
+    if claims.iter().any(|claim| claim.block_for.is_some()) && !call.waits_for(&decision) {
         start_blocks(&mut decision, claims, counters, call)?;
         conclude(&mut decision, claims);
     }
@@ -181,17 +186,17 @@ fn start_blocks(
 }
 
 fn charge<C: Counters>(decision: &mut Decision, claims: &[Claim], counters: &mut C) -> Result<()> {
-    let mut prepared = Vec::with_capacity(claims.len());
+    let mut prepared = PerCounter::new();
     for (index, (claim, verdict)) in claims.iter().zip(&decision.verdicts).enumerate() {
         if verdict.reason.is_none() && claim.cost > Amount::ZERO {
             let prepare = |tally: &mut Tally<'_, C::Ref>| {
                 tally.prepare(&claim.policy, claim.cost, verdict.charged_until)
             };
             let cell = counters.with(index, Part::Usage, prepare).transpose()?;
-            prepared.extend(cell.map(|cell| (index, cell)));
+            cell.inspect(|&cell| prepared.push((index, cell)));
         }
     }
-    for (index, cell) in prepared {
+    for &(index, cell) in &prepared {
         let (claim, verdict) = (&claims[index], &mut decision.verdicts[index]);
         // The call runs when its last slot starts, so that is when it occupies every shaper.
         let start = Some(decision.available_at)

@@ -1,6 +1,7 @@
 //! The one error type, and the SQLSTATE of each kind.
 
 use std::fmt::Display;
+use std::ops::Deref;
 
 pub type Result<T> = std::result::Result<T, Error>;
 
@@ -43,18 +44,31 @@ impl ErrorKind {
         }
     }
 
+    #[cold]
     pub fn error(self, message: impl Into<String>) -> Error {
-        Error { kind: self, message: message.into(), detail: None, hint: None }
+        Error(Box::new(Details { kind: self, message: message.into(), detail: None, hint: None }))
     }
 }
 
+/// One pointer wide, so that a [`Result`] costs next to nothing where there is no error.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
-#[error("{message}")]
-pub struct Error {
+#[error("{}", .0.message)]
+pub struct Error(Box<Details>);
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Details {
     pub kind: ErrorKind,
     pub message: String,
     pub detail: Option<String>,
     pub hint: Option<&'static str>,
+}
+
+impl Deref for Error {
+    type Target = Details;
+
+    fn deref(&self) -> &Details {
+        &self.0
+    }
 }
 
 impl Error {
@@ -75,8 +89,9 @@ impl Error {
     }
 
     /// Says where the error arose, outermost place last.
+    #[cold]
     pub fn within(mut self, place: impl Display) -> Self {
-        self.message = format!("{place}: {}", self.message);
+        self.0.message = format!("{place}: {}", self.message);
         self
     }
 
@@ -85,12 +100,12 @@ impl Error {
     }
 
     pub fn detail(mut self, detail: String) -> Self {
-        self.detail = Some(detail);
+        self.0.detail = Some(detail);
         self
     }
 
     pub fn hint(mut self, hint: &'static str) -> Self {
-        self.hint = Some(hint);
+        self.0.hint = Some(hint);
         self
     }
 }

@@ -11,7 +11,8 @@ pub enum Found<'a> {
     Several,
     Null,
     Bool(bool),
-    /// In decimal notation.
+    Integer(i64),
+    /// Any number, in decimal notation.
     Number(Cow<'a, str>),
     Text(Cow<'a, str>),
     ObjectOrArray,
@@ -24,7 +25,7 @@ impl Found<'_> {
             Self::Several => "several values",
             Self::Null => "null",
             Self::Bool(_) => "a boolean",
-            Self::Number(_) => "a number",
+            Self::Integer(_) | Self::Number(_) => "a number",
             Self::Text(_) => "text",
             Self::ObjectOrArray => "an object or array",
         }

@@ -12,8 +12,12 @@ pub struct Id(pub [u8; 16]);
 
 impl Id {
     pub fn of(bytes: &[u8]) -> Self {
+        Self::finish(Sha256::new_with_prefix(bytes))
+    }
+
+    fn finish(digest: Sha256) -> Self {
         let mut id = [0; 16];
-        id.copy_from_slice(&Sha256::digest(bytes)[..16]);
+        id.copy_from_slice(&digest.finalize()[..16]);
         Self(id)
     }
 }
@@ -31,4 +35,12 @@ pub struct Identity<'a> {
     pub shape: Shape,
     /// The storage that the rule started out with.
     pub home: Storage,
+}
+
+impl Identity<'_> {
+    pub fn id(&self) -> Id {
+        let mut digest = Sha256::new();
+        postcard::to_io(self, &mut digest).expect("a digest takes any bytes");
+        Id::finish(digest)
+    }
 }

@@ -63,10 +63,12 @@ impl Template {
     pub(crate) fn render<H: Host>(&self, context: &impl Context<H>) -> Result<String> {
         let mut key = String::with_capacity(self.prefix.len() + 32);
         key.push_str(&self.prefix);
+        let digits = &mut itoa::Buffer::new();
         for (index, placeholder) in self.placeholders.iter().enumerate() {
-            let value = placeholder.value(context.member(&placeholder.path)).map_err(|error| {
-                error.within(format_args!("{{{}}}", placeholder.path.join(".")))
-            })?;
+            let value =
+                placeholder.value(context.member(&placeholder.path), digits).map_err(|error| {
+                    error.within(format_args!("{{{}}}", placeholder.path.join(".")))
+                })?;
             check_length(key.len() + value.len())?;
             if index + 1 == self.placeholders.len() {
                 key.push_str(&value);
@@ -117,13 +119,14 @@ impl Placeholder {
         Ok(Self { path, filters, suffix: suffix.to_owned() })
     }
 
-    fn value<'a>(&self, found: Found<'a>) -> Result<Cow<'a, str>> {
+    fn value<'a>(&self, found: Found<'a>, digits: &'a mut itoa::Buffer) -> Result<Cow<'a, str>> {
         let unusable = |what: &str| {
             Error::invalid(format!("the context has {what} there"))
                 .hint("Give the rule a \"when\" if it is optional.")
         };
         let mut value = match found {
             Found::Text(text) => text,
+            Found::Integer(number) => digits.format(number).into(),
             Found::Number(number) if number.contains('.') => {
                 number.trim_end_matches('0').trim_end_matches('.').to_owned().into()
             }

@@ -24,9 +24,10 @@ pub mod rule;
 pub mod simulate;
 pub mod stored;
 pub mod time;
+mod wide;
 
 pub use amount::{Amount, Decimal};
-pub use decide::{Act, Call, Claim, Counters, Part, decide};
+pub use decide::{Act, Call, Claim, Counters, Part, PerCounter, decide};
 pub use decision::{Decision, Reason, Verdict};
 pub use error::{Error, ErrorKind, Result};
 pub use identity::{Id, Identity};

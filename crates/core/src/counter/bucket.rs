@@ -11,6 +11,7 @@ use super::hold::{Change, rescale};
 use crate::amount::Amount;
 use crate::rate::{MAX_SCALE, Rate};
 use crate::time::{Instant, Span, instant};
+use crate::wide::{div_ceil, times};
 
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Bucket {
@@ -60,7 +61,7 @@ impl Bucket {
 
     /// Lets time pass. Marks are moved back to zero when no hold remembers one.
     pub fn drain(&mut self, elapsed: Span, held: bool) {
-        self.drained += self.pace().saturating_mul(elapsed.into()).min(self.live_level());
+        self.drained += times(self.pace(), elapsed.into()).min(self.live_level());
         if !held {
             (self.kept, self.live, self.drained) = (self.kept_level(), self.live_level(), 0);
         }
@@ -72,10 +73,12 @@ impl Bucket {
             true => (rate.micros, rate.millionths),
             false => (rate.millionths, rate.micros),
         };
+        (self.rate, self.scale()) != (numerator, needed) && self.change_rate(numerator, needed)
+    }
+
+    #[cold]
+    fn change_rate(&mut self, numerator: i128, needed: i128) -> bool {
         let before = (self.rate, self.scale());
-        if before == (numerator, needed) {
-            return false;
-        }
         let old = self.scale();
         let scale = match old.lcm(&needed) {
             _ if self.live == 0 => needed,
@@ -93,12 +96,12 @@ impl Bucket {
 
     /// How far `amount` raises the level.
     pub fn size(&self, amount: Amount) -> i128 {
-        amount.0.saturating_mul(self.unit())
+        times(amount.0, self.unit())
     }
 
     /// The amount that a level stands for, rounded up.
     pub fn amount(&self, level: i128) -> Amount {
-        Amount(Integer::div_ceil(&level, &self.unit()))
+        Amount(div_ceil(level, self.unit()))
     }
 
     /// Whether the marks can rise by `size` and stay within range.
@@ -108,8 +111,7 @@ impl Bucket {
 
     /// When `level` will have drained to `target`, if it is above that.
     pub fn time_to(&self, now: Instant, level: i128, target: i128) -> Option<Instant> {
-        (level > target)
-            .then(|| instant(i128::from(now) + Integer::div_ceil(&(level - target), &self.pace())))
+        (level > target).then(|| instant(i128::from(now) + div_ceil(level - target, self.pace())))
     }
 
     /// The level as the transaction that holds `own` sees it: never below what any outcome of
@@ -120,7 +122,7 @@ impl Bucket {
             return self.live_level();
         }
         let own = own.apply(self.kept, self.scale()).max(self.drained);
-        own.saturating_add(others.saturating_mul(self.scale())).min(self.live) - self.drained
+        own.saturating_add(times(others, self.scale())).min(self.live) - self.drained
     }
 
     /// Lowers `live` to the bound that `own` proves, unless that relies on an open refund.

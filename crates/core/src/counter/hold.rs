@@ -1,5 +1,11 @@
 //! What one open transaction has done to one counter.
 
+use std::hint::cold_path;
+
+use smallvec::SmallVec;
+
+use crate::wide::times;
+
 /// The subtransaction that a step belongs to. One that starts later has a higher number.
 pub type Owner = u32;
 
@@ -30,7 +36,7 @@ impl Change {
     /// Applies this to a mark of the given scale.
     pub fn apply(&self, mark: i128, scale: i128) -> i128 {
         let floor = rescale(self.mark, self.scale, scale, true);
-        mark.saturating_add(self.add.saturating_mul(scale)).max(floor)
+        mark.saturating_add(times(self.add, scale)).max(floor)
     }
 
     pub fn then(self, next: Self) -> Self {
@@ -49,6 +55,7 @@ pub(super) fn rescale(value: i128, from: i128, to: i128, round_up: bool) -> i128
     if from == to || value == 0 {
         return value;
     }
+    cold_path();
     let part = (value % from * to + if round_up { from - 1 } else { 0 }) / from;
     (value / from).saturating_mul(to).saturating_add(part)
 }
@@ -61,17 +68,23 @@ pub(super) struct Step<R> {
     pub change: Change,
 }
 
+impl<R: PartialEq> Step<R> {
+    fn absorbs(&self, next: &Self) -> bool {
+        self.owner == next.owner && self.cell == next.cell
+    }
+}
+
 /// The steps of one transaction on one counter, oldest first.
 #[derive(Debug)]
 pub struct Hold<R> {
-    pub(super) steps: Vec<Step<R>>,
+    pub(super) steps: SmallVec<[Step<R>; 1]>,
     /// Some step may be a refund.
     pub(super) refunds: bool,
 }
 
 impl<R> Default for Hold<R> {
     fn default() -> Self {
-        Self { steps: Vec::new(), refunds: false }
+        Self { steps: SmallVec::new(), refunds: false }
     }
 }
 
@@ -97,19 +110,22 @@ impl<R: Copy + PartialEq> Hold<R> {
     /// Adds a step, folding what can no longer be rolled back apart and forgetting cells that
     /// have expired, so that a hold stays small however many calls make it.
     pub(super) fn push(&mut self, step: Step<R>, exists: impl Fn(R) -> bool) {
+        self.refunds |= step.change.refunds;
         self.fold();
+        if let Some(last) = self.steps.last_mut().filter(|last| last.absorbs(&step)) {
+            last.change = last.change.then(step.change);
+            return;
+        }
         if self.steps.len() == self.steps.capacity() {
             self.steps.retain(|step| step.cell.is_none_or(&exists));
             self.steps.reserve_exact(self.steps.len() + 1);
         }
-        self.refunds |= step.change.refunds;
         self.steps.push(step);
-        self.fold();
     }
 
     fn fold(&mut self) {
         while let [.., a, b] = &mut self.steps[..]
-            && (a.owner, a.cell) == (b.owner, b.cell)
+            && a.absorbs(b)
         {
             a.change = a.change.then(b.change);
             self.steps.pop();
@@ -118,6 +134,13 @@ impl<R: Copy + PartialEq> Hold<R> {
 
     /// The whole hold on a bucket, as one change.
     pub(super) fn change(&self) -> Change {
-        self.steps.iter().map(|step| step.change).reduce(Change::then).unwrap_or(Change::NONE)
+        match &self.steps[..] {
+            [] => Change::NONE,
+            [only] => only.change,
+            [first, rest @ ..] => {
+                cold_path();
+                rest.iter().fold(first.change, |all, step| all.then(step.change))
+            }
+        }
     }
 }

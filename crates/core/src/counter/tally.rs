@@ -304,7 +304,8 @@ impl<'a, R: Copy + PartialEq> Tally<'a, R> {
             return;
         }
         let mut gross = 0;
-        while let Some(step) = self.hold.steps.pop_if(|step| step.owner >= owner) {
+        while let Some(&step) = self.hold.steps.last().filter(|step| step.owner >= owner) {
+            self.hold.steps.pop();
             gross += step.change.gross;
             if let (Level::Window(window), Some(cell)) = (&mut self.counter.level, step.cell) {
                 window.update(self.cells, cell, |cell| cell.held -= step.change.gross);

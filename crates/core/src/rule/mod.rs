@@ -13,6 +13,7 @@ pub use document::{FIELDS, Line, lines};
 pub use include::{Outline, check_count, expand};
 pub use options::{Counts, Mode, Storage};
 pub use spec::Calendar;
+pub use value::cost as read_cost;
 
 use crate::amount::Amount;
 use crate::decide::Claim;

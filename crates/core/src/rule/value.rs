@@ -13,6 +13,7 @@ const MAX_SLICES: i64 = 1000;
 
 fn scalar<'a>(found: Found<'a>, wanted: &str) -> Result<Cow<'a, str>> {
     match found {
+        Found::Integer(number) => Ok(number.to_string().into()),
         Found::Number(text) | Found::Text(text) => Ok(text),
         other => Err(Error::invalid(format!("expected {wanted}, found {}", other.describe()))),
     }
@@ -22,12 +23,22 @@ fn decimal(found: Found<'_>) -> Result<Decimal> {
     scalar(found, "a number")?.parse()
 }
 
-pub fn limit(found: Found<'_>) -> Result<Amount> {
-    decimal(found).map(Decimal::floor)
+fn amount(found: Found<'_>, round: fn(Decimal) -> Amount) -> Result<Amount> {
+    match found {
+        Found::Integer(units @ 0..) if Amount::ONE.times(units) <= Amount::MAX => {
+            Ok(Amount::ONE.times(units))
+        }
+        _ => decimal(found).map(round),
+    }
 }
 
+pub fn limit(found: Found<'_>) -> Result<Amount> {
+    amount(found, Decimal::floor)
+}
+
+/// A cost, rounded up.
 pub fn cost(found: Found<'_>) -> Result<Amount> {
-    decimal(found).map(Decimal::ceil)
+    amount(found, Decimal::ceil)
 }
 
 pub fn rate(found: Found<'_>) -> Result<Decimal> {
@@ -77,9 +88,9 @@ fn ambiguity(text: &str) -> Option<&'static str> {
 
 pub fn duration<H: Host>(found: Found<'_>) -> Result<Span> {
     let interval = interval::<H>(&scalar(found, "a duration")?)?;
-    interval.span().map_err(|mut error| {
-        error.message.extend((interval.months > 0).then_some(", or a quota with a period"));
-        error
+    interval.span().map_err(|error| match interval.months {
+        1.. => Error::invalid(format!("{error}, or a quota with a period")),
+        _ => error,
     })
 }
 

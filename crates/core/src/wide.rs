@@ -1,0 +1,50 @@
+//! Arithmetic on `i128` that takes one instruction for values that fit 64 bits, as nearly all do.
+
+use std::hint::cold_path;
+
+use num_integer::Integer;
+
+/// The product, saturating.
+pub(crate) fn times(a: i128, b: i128) -> i128 {
+    if let (Ok(a), Ok(b)) = (i64::try_from(a), i64::try_from(b)) {
+        return i128::from(a) * i128::from(b);
+    }
+    cold_path();
+    a.saturating_mul(b)
+}
+
+/// The quotient, rounded up.
+pub(crate) fn div_ceil(a: i128, b: i128) -> i128 {
+    if let (Ok(a), Ok(b)) = (u64::try_from(a), u64::try_from(b)) {
+        return a.div_ceil(b).into();
+    }
+    cold_path();
+    Integer::div_ceil(&a, &b)
+}
+
+/// The remainder, with the sign of `a`.
+pub(crate) fn rem(a: i128, b: u64) -> i128 {
+    if let Ok(a) = u64::try_from(a) {
+        return (a % b).into();
+    }
+    cold_path();
+    a % i128::from(b)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn agrees_with_plain_arithmetic_on_both_sides_of_64_bits() {
+        let edges = [0, 1_000_000, 1 << 32, 1 << 63, 1 << 64, 1 << 100, i128::MAX - 1];
+        let values = edges.map(|edge| [edge - 1, edge, edge + 1, -edge, -edge - 1]).concat();
+        for &a in &values {
+            assert_eq!(rem(a, 1_000_000), a % 1_000_000, "{a}");
+            for &b in &values {
+                assert_eq!(times(a, b), a.saturating_mul(b), "{a} {b}");
+                assert!(b <= 0 || div_ceil(a, b) == Integer::div_ceil(&a, &b), "{a} {b}");
+            }
+        }
+    }
+}
