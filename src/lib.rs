@@ -17,6 +17,7 @@ pgrx::extension_sql_file!("../sql/functions.sql", name = "functions", bootstrap)
 pgrx::extension_sql_file!("../sql/llm.sql", name = "llm");
 pgrx::extension_sql_file!("../sql/tables.sql", name = "tables", requires = ["llm"]);
 pgrx::extension_sql_file!("../sql/views.sql", name = "views", requires = ["tables"]);
+pgrx::extension_sql_file!("../sql/planner.sql", name = "planner", requires = ["views"]);
 pgrx::extension_sql_file!("../sql/privileges.sql", name = "privileges", finalize);
 
 #[cfg(test)]

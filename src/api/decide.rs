@@ -1,14 +1,18 @@
 //! Deciding: `rl_consume` and its kin.
 
+use rate_limit_core::host::Context;
 use rate_limit_core::time::{Interval, NEVER, SECOND, Span};
-use rate_limit_core::{Act, Call, Decision, Result};
+use rate_limit_core::{Act, Amount, Call, Decision, Result};
 
+use super::lazy::Lazy;
 use super::{arguments, report};
-use crate::catalog::Right;
-use crate::ledger::{Batch, Clock};
+use crate::catalog::{Right, RuleSet};
+use crate::ledger::{Answers, Batch, Clock};
+use crate::pg::Postgres;
 use crate::pg::function::{Args, Output};
 
 crate::sql_functions!(rl_consume, rl_allow, rl_enforce, rl_peek, rl_charge, rl_wait);
+crate::sql_functions!(rl_allow_members, rl_allow_support);
 
 /// How often a waiting call looks whether a rollback or refund has made room early.
 const POLL: Span = SECOND / 4;
@@ -34,7 +38,31 @@ fn rl_consume(args: &mut Args<'_>) -> Result<Output> {
 }
 
 fn rl_allow(args: &mut Args<'_>) -> Result<Output> {
-    decide(args, Call::immediate(), |_, decision| Ok(Output::Bool(decision.allowed())))
+    let rule_set = arguments::rule_set(args, Right::Use)?;
+    let (context, cost) = (arguments::context(args)?, arguments::cost(args)?);
+    allow(&rule_set, &context, cost)
+}
+
+/// `rl_allow`, with the members of its context as arguments: see sql/planner.sql.
+fn rl_allow_members(args: &mut Args<'_>) -> Result<Output> {
+    let rule_set = arguments::rule_set(args, Right::Use)?;
+    let cost = arguments::cost(args)?;
+    allow(&rule_set, &Lazy::new(args.pairs()?), cost)
+}
+
+fn rl_allow_support(args: &mut Args<'_>) -> Result<Output> {
+    args.unfold_context(c"allow")
+}
+
+fn allow(rule_set: &RuleSet, context: &impl Context<Postgres>, cost: Amount) -> Result<Output> {
+    let answer = rule_set.try_shortcut(context, cost, Answers::YesOrNo)?;
+    answer.map_or_else(|| allows(rule_set, context, cost), Ok).map(Output::Bool)
+}
+
+#[inline(never)]
+fn allows(rule_set: &RuleSet, context: &impl Context<Postgres>, cost: Amount) -> Result<bool> {
+    let mut batch = rule_set.resolve(context, cost, false)?;
+    Ok(batch.decide(Call::immediate(), Clock::current()?)?.allowed())
 }
 
 fn rl_enforce(args: &mut Args<'_>) -> Result<Output> {

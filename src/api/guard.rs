@@ -1,16 +1,15 @@
 //! `rl_guard`, the trigger that limits writes to a table.
 
-use std::cell::OnceCell;
-
-use rate_limit_core::host::{Context, Found, Host};
+use rate_limit_core::host::Found;
 use rate_limit_core::{Amount, Call, ErrorKind, Result};
 
+use super::lazy::{Lazy, Members};
 use super::{report, request};
 use crate::catalog::{self, Right};
-use crate::ledger::Clock;
+use crate::ledger::{Answers, Clock};
 use crate::pg::function::{Args, Output};
 use crate::pg::trigger::Column;
-use crate::pg::{Jsonb, JsonbBuf, Postgres, Writer};
+use crate::pg::{JsonbBuf, Writer};
 
 crate::sql_functions!(rl_guard);
 
@@ -36,23 +35,28 @@ fn rl_guard(args: &mut Args<'_>) -> Result<Output> {
     });
     let is_read = |column: &str| column != RL && rule_set.reads.touches(&[column]);
     let columns = trigger.row().map(|row| row.columns(is_read)).transpose()?.unwrap_or_default();
-    let context = RowContext { columns, rl: rl.transpose()?, whole: OnceCell::new() };
-    let mut batch = rule_set.resolve(&context, Amount::ONE, false)?;
-    let decision = batch.decide(Call::immediate(), Clock::current()?)?;
-    report::enforce(&batch, &decision)?;
+    let context = Lazy::new(Row { columns, rl: rl.transpose()? });
+    if rule_set.try_shortcut(&context, Amount::ONE, Answers::Yes)?.is_none() {
+        let mut batch = rule_set.resolve(&context, Amount::ONE, false)?;
+        let decision = batch.decide(Call::immediate(), Clock::current()?)?;
+        report::enforce(&batch, &decision)?;
+    }
     Ok(trigger.proceed(&[]))
 }
 
-/// The columns that the rules read. They are made into jsonb only if a path needs that.
-struct RowContext<'a> {
+/// The columns that the rules read.
+struct Row<'a> {
     columns: Vec<(String, Column<'a>)>,
     rl: Option<JsonbBuf>,
-    whole: OnceCell<JsonbBuf>,
 }
 
-impl RowContext<'_> {
-    fn whole(&self) -> Jsonb<'_> {
-        let build = |context: &mut Writer| {
+impl Members for Row<'_> {
+    fn simple(&self, name: &str) -> Option<Found<'_>> {
+        self.columns.iter().find(|(column, _)| column == name)?.1.simple()
+    }
+
+    fn build(&self) -> JsonbBuf {
+        Writer::object(|context| {
             for (name, column) in &self.columns {
                 match column.to_jsonb() {
                     Some(value) => context.key(name).jsonb(value.get()),
@@ -60,24 +64,6 @@ impl RowContext<'_> {
                 }
             }
             self.rl.iter().for_each(|rl| context.key(RL).jsonb(rl.get()));
-        };
-        self.whole.get_or_init(|| Writer::object(build)).get()
-    }
-}
-
-type Path = <Postgres as Host>::Path;
-
-impl Context<Postgres> for RowContext<'_> {
-    fn member(&self, names: &[String]) -> Found<'_> {
-        let column = self.columns.iter().find(|(name, _)| names == std::slice::from_ref(name));
-        column.and_then(|(_, column)| column.simple()).unwrap_or_else(|| self.whole().find(names))
-    }
-
-    fn matches(&self, predicate: &Path) -> std::result::Result<Option<bool>, String> {
-        self.whole().matches(predicate)
-    }
-
-    fn query(&self, path: &Path) -> std::result::Result<Found<'_>, String> {
-        self.whole().select(path)
+        })
     }
 }

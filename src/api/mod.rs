@@ -5,6 +5,7 @@ mod correct;
 mod decide;
 mod guard;
 mod headers;
+mod lazy;
 mod manage;
 mod observe;
 mod report;

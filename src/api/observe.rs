@@ -64,13 +64,14 @@ fn rl_stats_rows(args: &mut Args<'_>) -> Result<Output> {
 fn rl_event_rows(args: &mut Args<'_>) -> Result<Output> {
     require_observer()?;
     let mut rows = args.rows();
-    for event in events::read()? {
+    for slot in events::read()? {
+        let (event, [rule_set, rule, key]) = (slot.event, slot.names());
         rows.push(&[
-            Int8(event.id as i64),
+            Int8(slot.id as i64),
             Time(event.at),
-            Value::maybe(event.rule_set.get(), Text),
-            Value::maybe(event.rule.get(), Text),
-            Value::maybe(event.key.get(), Text),
+            Value::maybe(rule_set, Text),
+            Value::maybe(rule, Text),
+            Value::maybe(key, Text),
             Bool(event.allowed),
             Value::maybe(event.remaining, Numeric),
             Bool(event.shadow),

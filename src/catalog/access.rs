@@ -46,6 +46,11 @@ impl Grants {
         if let Some(&(_, right)) = self.known.borrow().iter().find(|(known, _)| *known == role) {
             return Ok(right);
         }
+        self.work_out(role)
+    }
+
+    #[cold]
+    fn work_out(&self, role: Oid) -> Result<Option<Right>> {
         let granted = self.grants.iter().filter(|grant| acl::has_privileges_of(role, grant.role));
         let right = granted
             .map(|grant| grant.right)

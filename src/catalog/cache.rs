@@ -44,9 +44,11 @@ fn lookup(name: &str) -> Result<Option<Rc<RuleSet>>> {
         }
         cache.rule_sets.get(name).cloned()
     });
-    if cached.is_some() {
-        return Ok(cached);
-    }
+    if cached.is_some() { Ok(cached) } else { load(name) }
+}
+
+#[cold]
+fn load(name: &str) -> Result<Option<Rc<RuleSet>>> {
     let loaded = RuleSet::load(&Schema::current()?, name)?.map(Rc::new);
     CACHE.with(|cache| {
         cache.rule_sets.extend(loaded.clone().map(|loaded| (name.to_owned(), loaded)))

@@ -1,5 +1,7 @@
 //! A rule set, compiled, with its includes followed.
 
+use std::cell::Cell;
+
 use rate_limit_core::host::Context;
 use rate_limit_core::reads::Reads;
 use rate_limit_core::rule::{self, Counts, Line, Outline, Resolved, Rule, expand};
@@ -8,7 +10,7 @@ use serde_json::Value as Json;
 
 use super::access::Grants;
 use super::rows::{self, DefaultStorage, LineRow, consistently};
-use crate::ledger::{Batch, Request, Source};
+use crate::ledger::{Answers, Batch, Request, Shortcut, Source};
 use crate::pg::Postgres;
 use crate::pg::relation::Access;
 use crate::store::{Schema, TableName, generations};
@@ -25,6 +27,10 @@ pub struct RuleSet {
     /// All that its rules read of a context.
     pub reads: Reads,
     pub(super) grants: Grants,
+    /// Set if there is only one rule, and that is plain.
+    shortcut: Option<Shortcut>,
+    /// Kept for its memory, from one use of the shortcut to the next.
+    key: Cell<String>,
 }
 
 impl RuleSet {
@@ -51,13 +57,37 @@ impl RuleSet {
             });
         }
         let (name, grants) = (name.to_owned(), Grants::new(grants));
-        Ok((!members.is_empty()).then_some(Self { name, generation, members, reads, grants }))
+        let shortcut = match &members[..] {
+            [Member { rule, source }] => rule.plain().map(|plain| Shortcut::new(source, plain)),
+            _ => None,
+        };
+        let key = Cell::default();
+        let rule_set = Self { name, generation, members, reads, grants, shortcut, key };
+        Ok((!rule_set.members.is_empty()).then_some(rule_set))
     }
 
     pub fn member(&self, name: &str) -> Result<&Member> {
         self.members.iter().find(|member| member.rule.name == name).ok_or_else(|| {
             ErrorKind::NotFound.error(format!("rule set \"{}\" has no rule \"{name}\"", self.name))
         })
+    }
+
+    /// Decides a call that goes ahead now or not at all, if the [`Shortcut`] can.
+    pub fn try_shortcut(
+        &self,
+        context: &impl Context<Postgres>,
+        cost: Amount,
+        answers: Answers,
+    ) -> Result<Option<bool>> {
+        let (Some(shortcut), [Member { rule, source }]) = (&self.shortcut, &self.members[..])
+        else {
+            return Ok(None);
+        };
+        let mut key = self.key.take();
+        rule.write_key(context, &mut key)?;
+        let answer = shortcut.decide((&self.name, source), &key, cost, answers);
+        self.key.set(key);
+        answer
     }
 
     /// What the applying rules make of a call. `for_request` is for [`Rule::counts`].

@@ -12,17 +12,18 @@ use crate::pg::session;
 pub struct Callbacks;
 
 impl Transactions for Callbacks {
+    fn may_write() -> bool {
+        TRANSACTION.with(|open| {
+            let in_memory = || open.held.iter().all(|held| held.storage == Storage::Memory);
+            let only_memory = || !open.held.is_empty() && open.dirtied == 0 && in_memory();
+            // A transaction that only saves has done so already.
+            open.space.is_some() && open.saved.is_empty() && !only_memory()
+        })
+    }
+
     fn before_commit() -> Result<()> {
-        // A transaction that only saves has done so already.
-        let space = TRANSACTION.with(|open| open.space.clone().filter(|_| open.saved.is_empty()));
+        let space = TRANSACTION.with(|open| open.space.clone());
         let Some(space) = space.filter(|_| !session::in_recovery()) else { return Ok(()) };
-        let only_memory = TRANSACTION.with(|open| {
-            let in_memory = open.held.iter().all(|held| held.storage == Storage::Memory);
-            in_memory && !open.held.is_empty() && open.dirtied == 0
-        });
-        if only_memory {
-            return Ok(());
-        }
         let worker = space.summon_worker();
         if session::is_read_only() && !session::has_written() {
             return Ok(());

@@ -11,6 +11,7 @@ use super::clock::Clock;
 use super::entries::Target;
 use super::session::{Intent, copies, operate};
 use super::source::Source;
+use super::space::Space;
 use super::{events, stats};
 use crate::pg::{Postgres, session};
 
@@ -70,7 +71,7 @@ impl<'a> Batch<'a> {
         let mut targets = PerCounter::new();
         for (request, claim) in requests.iter().zip(&mut *claims) {
             let blockable = claim.block_for.is_some()
-                || matches!(request.source.blocks_until()?, until @ 1.. if until > clock.now());
+                || request.source.may_block(&*Space::current()?, clock)?;
             targets.push(request.usage(claim.policy.shape));
             targets.push(
                 blockable

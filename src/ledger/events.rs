@@ -19,35 +19,48 @@ pub struct Events;
 impl Table for Events {
     const NUMBER: usize = 3;
     type Fixed = SpaceKey;
-    type Value = Event;
+    type Value = Slot;
 }
 
 #[derive(Clone, Copy)]
 pub struct Event {
-    pub id: u64,
     pub at: Instant,
-    pub rule_set: Clipped<63>,
-    pub rule: Clipped<63>,
-    pub key: Clipped<189>,
     pub allowed: bool,
     pub shadow: bool,
     pub remaining: Option<Amount>,
 }
 
-/// The first `N` bytes of some text, in whole characters.
-#[derive(Clone, Copy)]
-pub struct Clipped<const N: usize>(u8, [u8; N]);
+/// How many bytes are kept of the rule set's name, the rule's name and the key.
+const WIDTHS: [usize; 3] = [63, 63, 189];
 
-impl<const N: usize> Clipped<N> {
-    fn new(text: &str) -> Self {
-        let (length, mut bytes) = (text.floor_char_boundary(N), [0; N]);
-        bytes[..length].copy_from_slice(&text.as_bytes()[..length]);
-        Self(length as u8, bytes)
+/// The names lie end to end after the rest, so that short ones touch few cache lines.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Slot {
+    pub event: Event,
+    pub id: u64,
+    lengths: [u8; 3],
+    text: [u8; WIDTHS[0] + WIDTHS[1] + WIDTHS[2]],
+}
+
+impl Slot {
+    fn set_names(&mut self, names: [&str; 3]) {
+        let mut start = 0;
+        for ((name, width), length) in names.into_iter().zip(WIDTHS).zip(&mut self.lengths) {
+            let kept = &name.as_bytes()[..name.floor_char_boundary(width)];
+            self.text[start..start + kept.len()].copy_from_slice(kept);
+            *length = kept.len() as u8;
+            start += kept.len();
+        }
     }
 
-    /// `None` for no text.
-    pub fn get(&self) -> Option<&str> {
-        str::from_utf8(&self.1[..self.0.into()]).ok().filter(|text| !text.is_empty())
+    /// The rule set, rule and key; `None` for no text.
+    pub fn names(&self) -> [Option<&str>; 3] {
+        let mut rest = &self.text[..];
+        self.lengths.map(|length| {
+            let name = rest.split_off(..length.into())?;
+            str::from_utf8(name).ok().filter(|name| !name.is_empty())
+        })
     }
 }
 
@@ -59,21 +72,10 @@ pub fn log(rule_set: &str, batch: &Batch<'_>, decision: &Decision) -> Result<()>
     }
     let log = |claim: Option<usize>, allowed: bool, shadow: bool| {
         let request = claim.map(|claim| &batch.requests[claim]);
-        let space = Space::current()?;
-        put(
-            &space,
-            Event {
-                id: space.events.fetch_add(1, Relaxed) + 1,
-                at: decision.now,
-                rule_set: Clipped::new(rule_set),
-                rule: Clipped::new(request.map_or("", |request| &request.source.rule)),
-                key: Clipped::new(request.map_or("", |request| &request.key)),
-                allowed,
-                shadow,
-                remaining: claim.and_then(|claim| decision.verdicts[claim].reading.remaining),
-            },
-        );
-        Ok(())
+        let (rule, key) = request.map_or(("", ""), |request| (&request.source.rule, &request.key));
+        let remaining = claim.and_then(|claim| decision.verdicts[claim].reading.remaining);
+        let event = Event { at: decision.now, allowed, shadow, remaining };
+        Space::current().map(|space| put(&space, [rule_set, rule, key], event))
     };
     if setting == LogEvents::All || !decision.allowed() {
         let first = (!batch.claims.is_empty()).then_some(0);
@@ -85,18 +87,23 @@ pub fn log(rule_set: &str, batch: &Batch<'_>, decision: &Decision) -> Result<()>
 }
 
 /// An event is not worth failing or stalling a call for, so it is lost if memory stays full.
-fn put(space: &Space, event: Event) {
-    let id = space.key.id(event.id % SLOTS);
+pub(super) fn put(space: &Space, names: [&str; 3], event: Event) {
+    let number = space.events.fetch_add(1, Relaxed) + 1;
+    let id = space.key.id(number % SLOTS);
+    let fill = |slot: &mut Slot| {
+        if slot.id < number {
+            (slot.id, slot.event) = (number, event);
+            slot.set_names(names);
+        }
+    };
     for _ in 0..4 {
         let mut locked = Events::lock_for(id);
         if let Some(slot) = locked.find(id, |_| true) {
-            if slot.value.id < event.id {
-                *slot.value = event;
-            }
-            return;
+            return fill(slot.value);
         }
-        if locked.insert(id, space.key, event, &[]).is_some() {
-            return;
+        let blank = Slot { event, id: 0, lengths: [0; _], text: [0; _] };
+        if let Some(slot) = locked.insert(id, space.key, blank, &[]) {
+            return fill(slot.value);
         }
         drop(locked);
         if !room::make_some() {
@@ -106,9 +113,9 @@ fn put(space: &Space, event: Event) {
 }
 
 /// Oldest first.
-pub fn read() -> Result<Vec<Event>> {
+pub fn read() -> Result<Vec<Slot>> {
     let (space, mut events) = (Space::current()?.key, Vec::new());
     Events::for_each(|slot| events.extend((*slot.fixed == space).then_some(*slot.value)));
-    events.sort_by_key(|event| event.id);
+    events.sort_by_key(|slot| slot.id);
     Ok(events)
 }

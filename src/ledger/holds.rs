@@ -2,18 +2,19 @@
 //!
 //! The methods for commit and abort neither allocate nor fail.
 
+use std::hint::cold_path;
 use std::rc::Rc;
 use std::sync::atomic::Ordering::SeqCst;
 
 use rate_limit_core::Result;
-use rate_limit_core::counter::{Effect, Hold, Owner};
-use rate_limit_core::rule::Storage;
+use rate_limit_core::counter::{Effect, Hold, Owner, Tally};
+use rate_limit_core::rule::{Counts, Storage};
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::entries::Entries;
 use super::space::Space;
 use super::table_edits::TableEdits;
-use crate::pg::shared::{CellRef, Pin, Table};
+use crate::pg::shared::{CellRef, Entry, Pin, Table};
 use crate::pg::{Backend, session};
 
 const TOP_LEVEL: Owner = 1;
@@ -33,7 +34,7 @@ pub struct Transaction {
     /// Set once the transaction has changed anything there.
     pub space: Option<Rc<Space>>,
     pub held: Vec<Held>,
-    /// Where in `held` each entry is.
+    /// Where in `held` each entry is, but for the first: most transactions have no other.
     positions: FxHashMap<u64, usize>,
     /// Which holds each open subtransaction has steps in, innermost last.
     journal: Vec<(Owner, usize)>,
@@ -92,21 +93,37 @@ impl Transaction {
     }
 
     pub fn position(&self, pin: &Pin<Entries>) -> Option<usize> {
-        self.positions.get(&pin.key()).copied()
+        self.position_of(pin.key())
     }
 
-    /// Runs `body` on this transaction's hold on an entry, which may be empty.
-    pub fn with_hold<T>(
+    fn position_of(&self, key: u64) -> Option<usize> {
+        match self.held.first()?.pin.key() == key {
+            true => Some(0),
+            false => self.positions.get(&key).copied(),
+        }
+    }
+
+    /// Runs an operation on an entry. What it changes is held by `owner` or final at once, as
+    /// `counts` says.
+    pub fn operate<T>(
         &mut self,
-        (pin, storage): (&Pin<Entries>, Storage),
+        space: &Rc<Space>,
+        entry: &mut Entry<'_, Entries>,
+        counts: Counts,
         owner: Owner,
-        body: impl FnOnce(&mut Hold<CellRef>) -> T,
+        operation: impl FnOnce(&mut Tally<'_, CellRef>) -> T,
     ) -> T {
-        let position = self.position(pin);
+        let position = self.position_of(entry.key()).filter(|_| counts == Counts::Commits);
         let mut new = Hold::default();
         let hold = position.map_or(&mut new, |position| &mut self.held[position].hold);
         let before = hold.owner();
-        let result = body(hold);
+        let mut tally = entry.tally(hold, owner);
+        let result = operation(&mut tally);
+        if counts == Counts::Attempts {
+            tally.commit();
+        }
+        let (effect, storage) = (tally.effect, entry.value.storage);
+        entry.changed(space, effect, true);
         if hold.owner() != before && owner != TOP_LEVEL {
             self.journal.push((owner, position.unwrap_or(self.held.len())));
         }
@@ -114,9 +131,16 @@ impl Transaction {
             Some(position) => self.held[position].storage = storage,
             None if new.is_empty() => {}
             None => {
-                self.positions.insert(pin.key(), self.held.len());
-                self.held.push(Held { pin: pin.clone(), hold: new, storage, written: false });
+                if !self.held.is_empty() {
+                    self.positions.insert(entry.key(), self.held.len());
+                }
+                self.held.push(Held { pin: entry.pin(), hold: new, storage, written: false });
             }
+        }
+        let saves = effect != Effect::Unchanged && storage != Storage::Memory;
+        self.dirtied += usize::from(saves);
+        if saves || !self.held.is_empty() {
+            self.join(space);
         }
         result
     }
@@ -187,6 +211,7 @@ impl Transaction {
 
     fn clear(&mut self) {
         if self.held.capacity().max(self.saved.capacity()) > KEPT_CAPACITY {
+            cold_path();
             *self = Self::new();
         }
         self.held.clear();

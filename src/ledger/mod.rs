@@ -7,7 +7,8 @@
 //!    loaded entry until the transaction ends: if the read races with a write, the entry is
 //!    loaded already and what was read is thrown away.
 //! 2. It locks the entries' partitions, reads the clock, decides, and unlocks. Nothing that can
-//!    wait or be interrupted happens under a partition's lock.
+//!    wait or be interrupted happens under a partition's lock. A call that finds its only entry
+//!    loaded may skip step 1, since the lock keeps the entry there.
 //! 3. Before commit, a transaction locks the stripes of the rows that it has to write, and writes
 //!    what will be final. Entries change only at commit, which comes before those locks go. So
 //!    whoever holds a stripe sees in its entries all that the rows have.
@@ -23,6 +24,7 @@ mod holds;
 mod room;
 mod save;
 mod session;
+mod shortcut;
 mod source;
 mod space;
 pub mod stats;
@@ -36,4 +38,5 @@ pub use entries::Target;
 pub use holds::{note_drop, note_table_edit};
 pub use room::memory_usage;
 pub use session::{Intent, operate};
+pub use shortcut::{Answers, Shortcut};
 pub use source::Source;

@@ -16,6 +16,7 @@ use crate::pg::shared::{Partitions, Pin, Table};
 use crate::store::counters::{Writer, stripe};
 
 /// Writes what will be final of this transaction's holds, on the storages that `wanted` chooses.
+#[inline(never)]
 pub fn held(space: &Rc<Space>, wanted: impl Fn(Storage) -> bool) -> Result<()> {
     let pins: Vec<_> = TRANSACTION.with(|open| {
         let due = |held: &&Held| {

@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use rate_limit_core::counter::{Effect, Hold, Owner, Tally};
+use rate_limit_core::counter::{Owner, Tally};
 use rate_limit_core::memory::LocalCounter;
 use rate_limit_core::rule::{Counts, Storage};
 use rate_limit_core::{Amount, Counters, ErrorKind, Part, PerCounter, Result};
@@ -114,28 +114,8 @@ impl Session<'_> {
         counts: Counts,
         operation: impl FnOnce(&mut Tally<'_, CellRef>) -> T,
     ) -> Option<T> {
-        let pin = self.pins.get(position)?.as_ref()?;
-        let mut entry = self.locked.get(pin);
-        let (storage, owner) = (entry.value.storage, self.owner);
-        let on = |hold: &mut Hold<CellRef>| {
-            let mut tally = entry.tally(hold, owner);
-            let result = operation(&mut tally);
-            if counts == Counts::Attempts {
-                tally.commit();
-            }
-            (result, tally.effect)
-        };
-        let (result, effect) = match counts {
-            Counts::Commits => self.transaction.with_hold((pin, storage), owner, on),
-            Counts::Attempts => on(&mut Hold::default()),
-        };
-        entry.changed(self.space, effect, true);
-        let saves = effect != Effect::Unchanged && storage != Storage::Memory;
-        self.transaction.dirtied += usize::from(saves);
-        if saves || !self.transaction.held.is_empty() {
-            self.transaction.join(self.space);
-        }
-        Some(result)
+        let entry = &mut self.locked.get(self.pins.get(position)?.as_ref()?);
+        Some(self.transaction.operate(self.space, entry, counts, self.owner, operation))
     }
 
     /// Remembers the limit that a counter is under, for reports.

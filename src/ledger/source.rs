@@ -1,12 +1,14 @@
 //! A rule as the ledger knows it: whose its counters are, where they are kept, and its blocks.
 
 use std::cell::{Cell, OnceCell};
+use std::hint::cold_path;
 use std::sync::atomic::Ordering::SeqCst;
 
 use rate_limit_core::rule::{Counts, Storage};
 use rate_limit_core::time::{Instant, Span};
 use rate_limit_core::{Identity, Policy, Result, Shape};
 
+use super::clock::Clock;
 use super::entries::Target;
 use super::holds::TRANSACTION;
 use super::session::{Intent, operate};
@@ -64,15 +66,19 @@ impl Source {
         }
     }
 
-    /// Until when any of the rule's keys may be blocked. Most rules never see a block, and knowing
+    /// Whether any of the rule's keys may be blocked. Most rules never see a block, and knowing
     /// that spares each of their calls a second counter.
-    pub(super) fn blocks_until(&self) -> Result<Instant> {
-        let space = Space::current()?;
+    pub(super) fn may_block(&self, space: &Space, clock: Clock) -> Result<bool> {
+        Ok(matches!(self.blocks_until(space)?, until @ 1.. if until > clock.now()))
+    }
+
+    fn blocks_until(&self, space: &Space) -> Result<Instant> {
         let version = space.block_version.load(SeqCst);
         if let Some((_, until)) = self.blocks.get().filter(|(seen, _)| *seen == version) {
             return Ok(until);
         }
-        let until = self.target(ANY_KEY, Shape::Block, Counts::Attempts).copy(&space)?.expires_at();
+        cold_path();
+        let until = self.target(ANY_KEY, Shape::Block, Counts::Attempts).copy(space)?.expires_at();
         // What a standby or an open edit by hand shows can change with no new version.
         let edited = TRANSACTION.with(|open| open.edits != TableEdits::NONE);
         if self.block_storage == Storage::Memory || !(edited || session::in_recovery()) {
@@ -83,7 +89,7 @@ impl Source {
 
     /// Has [`Self::blocks_until`] cover a block, and with time to spare, so that it seldom changes.
     pub(super) fn announce_block(&self, now: Instant, until: Instant) -> Result<()> {
-        if self.blocks_until()? < until {
+        if self.blocks_until(&*Space::current()?)? < until {
             self.put_block(ANY_KEY, now, until + (until - now))?;
         }
         Ok(())

@@ -103,9 +103,11 @@ impl Space {
 
     pub fn current() -> Result<Rc<Self>> {
         let schema = Schema::current()?;
-        if let Some(space) = Self::latest().filter(|space| space.schema == schema) {
-            return Ok(space);
-        }
+        Self::latest().filter(|space| space.schema == schema).map_or_else(|| Self::open(schema), Ok)
+    }
+
+    #[cold]
+    fn open(schema: Schema) -> Result<Rc<Self>> {
         attach()?;
         let key = SpaceKey { database: session::database(), rules: schema.oid(TableName::Rules) };
         let previous = CURRENT.with(Option::take);

@@ -16,8 +16,15 @@ pub struct Stats;
 
 pub struct Tallies {
     pub space: SpaceKey,
-    /// Allowed, denied, and denied in shadow mode.
+    /// For each [`Outcome`].
     calls: [AtomicU64; 3],
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Outcome {
+    Allowed,
+    Denied,
+    ShadowDenied,
 }
 
 impl Table for Stats {
@@ -52,6 +59,12 @@ impl Source {
         self.stats.get_or_init(|| pin);
         Ok(())
     }
+
+    pub(super) fn count(&self, outcome: Outcome) {
+        if let Some(stats) = self.stats.get() {
+            stats.fixed().calls[outcome as usize].fetch_add(1, Relaxed);
+        }
+    }
 }
 
 /// A rule that passes a call which another denies counts it neither way.
@@ -59,14 +72,12 @@ pub fn count(batch: &Batch<'_>, decision: &Decision) {
     for ((request, claim), verdict) in
         batch.requests.iter().zip(&batch.claims).zip(&decision.verdicts)
     {
-        let outcome = match verdict.reason {
-            None if decision.allowed() => 0,
+        request.source.count(match verdict.reason {
+            None if decision.allowed() => Outcome::Allowed,
             None => continue,
-            Some(_) => 1 + usize::from(claim.shadow),
-        };
-        if let Some(stats) = request.source.stats.get() {
-            stats.fixed().calls[outcome].fetch_add(1, Relaxed);
-        }
+            Some(_) if claim.shadow => Outcome::ShadowDenied,
+            Some(_) => Outcome::Denied,
+        });
     }
 }
 

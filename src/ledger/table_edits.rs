@@ -26,15 +26,19 @@ impl TableEdits {
         }
     }
 
+    pub fn written(&self, storage: Storage) -> bool {
+        self.written[storage as usize].is_some()
+    }
+
     pub fn truncated(&self, storage: Storage) -> bool {
         self.truncated[storage as usize].is_some()
     }
 
     /// What such a transaction would load into shared memory may yet be rolled back.
     pub fn check_untouched(&self, storage: Storage) -> Result<()> {
-        match self.written[storage as usize] {
-            None => Ok(()),
-            Some(_) => Err(ErrorKind::InUse
+        match self.written(storage) {
+            false => Ok(()),
+            true => Err(ErrorKind::InUse
                 .error(format!(
                     "this transaction has changed rate_limit.{}_counters",
                     storage.name()

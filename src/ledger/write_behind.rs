@@ -142,6 +142,7 @@ fn clean_up(space: &Space) -> Result<bool> {
 
 /// A committing backend's share of the work of a worker that cannot be had. It waits for no lock,
 /// and keeps in step with what is being changed and written.
+#[cold]
 pub fn stand_in(space: &Rc<Space>) -> Result<()> {
     // After its own edits, this transaction's view of the tables is not what will last.
     if TRANSACTION.with(|open| open.edits != TableEdits::NONE) || !is_installed(space.key.rules) {

@@ -18,7 +18,7 @@ use super::datum::{Value, form_tuple};
 use super::jsonb::{Jsonb, JsonbBuf};
 use super::memory::{payload, scoped};
 use super::text::{from_server, to_cstring};
-use super::{host, numeric, trigger};
+use super::{host, numeric, planner, trigger};
 
 /// Exports functions of type `fn(&mut Args) -> Result<Output>` under their own names, for
 /// `LANGUAGE c` declarations in `sql/`. Each must read the arguments that it is declared with.
@@ -49,23 +49,28 @@ pub enum Output {
     Jsonb(JsonbBuf),
     /// What a trigger returns.
     Tuple(trigger::Returned),
+    /// What a planner support function returns.
+    Expression(planner::Simplified),
 }
 
 /// A call's arguments, which are taken in order. A name is only for the error about a NULL.
 pub struct Args<'a> {
     pub(super) fcinfo: FunctionCallInfo,
-    taken: usize,
+    pub(super) taken: usize,
     lifetime: PhantomData<&'a ()>,
 }
 
 impl<'a> Args<'a> {
-    fn peek(&self) -> Option<Datum> {
-        // SAFETY: the function manager passes `nargs` arguments.
-        let args = unsafe { (*self.fcinfo).args.as_slice((*self.fcinfo).nargs as usize) };
-        args.get(self.taken).filter(|arg| !arg.isnull).map(|arg| arg.value)
+    pub(super) fn all(&self) -> &'a [pg_sys::NullableDatum] {
+        // SAFETY: the function manager passes `nargs` arguments, which last for the call.
+        unsafe { (*self.fcinfo).args.as_slice((*self.fcinfo).nargs as usize) }
     }
 
-    fn next(&mut self, name: &str) -> Result<Datum> {
+    fn peek(&self) -> Option<Datum> {
+        self.all().get(self.taken).filter(|arg| !arg.isnull).map(|arg| arg.value)
+    }
+
+    pub(super) fn next(&mut self, name: &str) -> Result<Datum> {
         let datum = self.peek();
         self.taken += 1;
         datum.ok_or_else(|| ErrorKind::Null.error(format!("{name} must not be null")))
@@ -141,6 +146,7 @@ pub unsafe fn enter(fcinfo: FunctionCallInfo, body: fn(&mut Args<'_>) -> Result<
                 Output::Bool(value) => value.into(),
                 Output::Jsonb(jsonb) => jsonb.get().palloc(),
                 Output::Tuple(tuple) => tuple.0.into(),
+                Output::Expression(expression) => expression.0.into(),
             })
         })
     }

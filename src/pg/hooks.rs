@@ -12,6 +12,8 @@ use super::function::guard;
 
 /// Only the methods that return a `Result` may allocate or fail.
 pub trait Transactions {
+    /// Whether [`Self::before_commit`] is to be called.
+    fn may_write() -> bool;
     fn before_commit() -> Result<()>;
     fn before_prepare() -> Result<()>;
     /// Runs once others can see the commit, and before the transaction's locks are released.
@@ -31,7 +33,9 @@ pub fn register<T: Transactions>() {
     ) {
         match event {
             // SAFETY: called from C, and this frame owns nothing.
-            XactEvent::XACT_EVENT_PRE_COMMIT => unsafe { guard(T::before_commit) },
+            XactEvent::XACT_EVENT_PRE_COMMIT if T::may_write() => unsafe {
+                guard(T::before_commit)
+            },
             // SAFETY: as above.
             XactEvent::XACT_EVENT_PRE_PREPARE => unsafe { guard(T::before_prepare) },
             XactEvent::XACT_EVENT_COMMIT => T::commit(),

@@ -1,6 +1,5 @@
 //! Memory contexts, and values copied out of them.
 
-use std::hint::cold_path;
 use std::{ptr, slice};
 
 use pgrx::pg_sys;
@@ -68,13 +67,15 @@ impl Varlena {
 pub(super) unsafe fn detoast(datum: pg_sys::Datum) -> *mut pg_sys::varlena {
     let varlena = datum.cast_mut_ptr();
     // SAFETY: as the caller promises.
-    unsafe {
-        if pgrx::varatt_is_4b_u(varlena) {
-            return varlena;
-        }
-        cold_path();
-        pg_sys::pg_detoast_datum(varlena)
-    }
+    unsafe { if pgrx::varatt_is_4b_u(varlena) { varlena } else { expand(varlena) } }
+}
+
+/// # Safety
+/// `varlena` must be one.
+#[cold]
+unsafe fn expand(varlena: *mut pg_sys::varlena) -> *mut pg_sys::varlena {
+    // SAFETY: as the caller promises.
+    unsafe { pg_sys::pg_detoast_datum(varlena) }
 }
 
 /// The contents of a varlena.
@@ -86,8 +87,7 @@ pub(super) unsafe fn payload<'a>(datum: pg_sys::Datum) -> &'a [u8] {
     unsafe {
         let mut varlena = datum.cast_mut_ptr();
         if pgrx::varatt_is_1b_e(varlena) || pgrx::varatt_is_4b_c(varlena) {
-            cold_path();
-            varlena = pg_sys::pg_detoast_datum_packed(varlena);
+            varlena = expand(varlena);
         }
         slice::from_raw_parts(pgrx::vardata_any(varlena).cast(), pgrx::varsize_any_exhdr(varlena))
     }

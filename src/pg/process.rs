@@ -29,6 +29,7 @@ pub fn id() -> i32 {
 }
 
 /// Asks for a worker in the current database. False if there is no free slot.
+#[cold]
 pub fn start_worker(argument: Oid) -> bool {
     fn put(field: &mut [c_char], text: &CStr) {
         field.iter_mut().zip(text.to_bytes()).for_each(|(to, &from)| *to = from as c_char);

@@ -13,7 +13,7 @@ use super::datum::{Value, altered, form_tuple};
 use super::memory::scoped;
 use super::row::Row;
 
-const SCHEMA: &CStr = c"rate_limit";
+pub(super) const SCHEMA: &CStr = c"rate_limit";
 const WRITING: i32 = pg_sys::RowExclusiveLock as i32;
 
 /// A table or index in the extension's schema.

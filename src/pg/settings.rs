@@ -1,6 +1,6 @@
 //! The extension's settings, all for superusers alone.
 
-use std::ffi::CString;
+use std::ffi::{CStr, CString};
 
 use pgrx::{GucContext, GucFlags, GucRegistry, GucSetting, PostgresGucEnum, pg_sys};
 
@@ -73,7 +73,12 @@ pub fn define() {
 }
 
 fn text(setting: &GucSetting<Option<CString>>) -> Option<String> {
-    let text = from_server(setting.get()?.as_bytes()).trim().to_owned();
+    setting.get().and_then(|value| trimmed(&value))
+}
+
+#[cold]
+fn trimmed(value: &CStr) -> Option<String> {
+    let text = from_server(value.to_bytes()).trim().to_owned();
     (!text.is_empty()).then_some(text)
 }
 

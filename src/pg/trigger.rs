@@ -12,10 +12,10 @@ use rate_limit_core::{ErrorKind, Result};
 use super::datum::Value;
 use super::function::{Args, Output};
 use super::jsonb::JsonbBuf;
-use super::memory::{Varlena, payload};
+use super::memory::Varlena;
 use super::row::Row;
-use super::session;
 use super::text::{from_cstring, from_server};
+use super::{scalar, session};
 
 pub struct Trigger<'a>(&'a pg_sys::TriggerData);
 
@@ -167,19 +167,8 @@ impl<'a> Column<'a> {
     /// The value, if it is of a type that is common in keys and quick to read.
     pub fn simple(&self) -> Option<Found<'a>> {
         let Some(datum) = self.row.datum(self.index, self.kind) else { return Some(Found::Null) };
-        Some(match self.kind {
-            pg_sys::INT2OID => Found::Integer((datum.value() as i16).into()),
-            pg_sys::INT4OID => Found::Integer((datum.value() as i32).into()),
-            pg_sys::INT8OID => Found::Integer(datum.value() as i64),
-            pg_sys::TEXTOID | pg_sys::VARCHAROID => {
-                // SAFETY: both types are varlenas, and last as long as the row.
-                Found::Text(from_server(unsafe { payload(datum) }))
-            }
-            pg_sys::UUIDOID => {
-                Found::Text(pgrx::Uuid::from_bytes(self.row.uuid(self.index)?.0).to_string().into())
-            }
-            _ => return None,
-        })
+        // SAFETY: the datum has the column's type, and lasts as long as the row.
+        unsafe { scalar::read(datum, self.kind) }
     }
 
     /// `to_jsonb` of the value, with no setting of the writer's having a say: another time zone

@@ -4,7 +4,7 @@
 use std::ffi::{c_char, c_int};
 
 use pgrx::pg_sys::{
-    JsonbContainer, JsonbValue, LWLock, LWLockMode, Oid, SubTransactionId, TimestampTz,
+    JsonbContainer, JsonbValue, LWLock, LWLockMode, Node, Oid, SubTransactionId, TimestampTz,
 };
 
 unsafe extern "C-unwind" {
@@ -13,6 +13,8 @@ unsafe extern "C-unwind" {
     pub safe fn GetUserId() -> Oid;
     pub safe fn IsInParallelMode() -> bool;
     pub safe fn RecoveryInProgress() -> bool;
+    /// Fails only for a node that the executor would have refused.
+    pub fn exprType(expression: *const Node) -> Oid;
     /// Allocates only if `result` is null.
     pub fn getKeyJsonValueFromContainer(
         object: *mut JsonbContainer,

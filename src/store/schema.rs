@@ -35,11 +35,14 @@ static CACHED: Backend<Option<(u64, Schema)>> = Backend::new(None);
 impl Schema {
     pub fn find() -> Option<Self> {
         let changes = hooks::changes();
-        if let Some((_, schema)) =
-            CACHED.with(|cached| *cached).filter(|(seen, _)| *seen == changes)
-        {
-            return Some(schema);
+        match CACHED.with(|cached| *cached) {
+            Some((seen, schema)) if seen == changes => Some(schema),
+            _ => Self::look_up(changes),
         }
+    }
+
+    #[cold]
+    fn look_up(changes: u64) -> Option<Self> {
         let mut schema = Self([Oid::INVALID; TABLES.len()]);
         for (oid, (name, _)) in schema.0.iter_mut().zip(TABLES) {
             *oid = relation::find(name)?;

@@ -5,6 +5,7 @@ use sha2::{Digest, Sha256};
 
 use crate::policy::Shape;
 use crate::rule::Storage;
+use crate::stored;
 
 /// The first half of a SHA-256 digest. Keys come from the public, so nothing weaker will do.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -40,7 +41,54 @@ pub struct Identity<'a> {
 impl Identity<'_> {
     pub fn id(&self) -> Id {
         let mut digest = Sha256::new();
-        postcard::to_io(self, &mut digest).expect("a digest takes any bytes");
+        feed(&mut digest, self);
         Id::finish(digest)
+    }
+
+    /// For the counters that differ from this one in their key alone.
+    pub fn for_any_key(&self) -> Ids {
+        let mut before = Sha256::new();
+        feed(&mut before, &(self.rule_set, self.generation, self.rule));
+        Ids { before, after: stored::encode(&(self.shape, self.home), Vec::new()) }
+    }
+}
+
+/// [`Identity::id`], with all but the key encoded beforehand.
+pub struct Ids {
+    before: Sha256,
+    after: Vec<u8>,
+}
+
+impl Ids {
+    pub fn of(&self, key: &str) -> Id {
+        let mut digest = self.before.clone();
+        feed(&mut digest, &key);
+        Id::finish(digest.chain_update(&self.after))
+    }
+}
+
+fn feed(digest: &mut Sha256, value: &impl Serialize) {
+    postcard::to_io(value, digest).expect("a digest takes any bytes");
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_way_to_an_id_is_the_digest_of_the_encoding() {
+        for length in [0, 1, 40, 127, 128, 70_000] {
+            let identity = Identity {
+                rule_set: "é",
+                generation: 300,
+                rule: &"r".repeat(length % 100),
+                key: &"k".repeat(length),
+                shape: Shape::SlidingCounter { window: 1 << 40, slices: 7 },
+                home: Storage::Logged,
+            };
+            let id = Id::of(&stored::encode(&identity, Vec::new()));
+            assert_eq!(identity.id(), id);
+            assert_eq!(Identity { key: "other", ..identity }.for_any_key().of(identity.key), id);
+        }
     }
 }

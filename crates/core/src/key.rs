@@ -60,8 +60,12 @@ impl Template {
 
     /// Different values never make one key: in every value but the last, the character that
     /// follows it in the template is escaped, so each value's end can be told.
-    pub(crate) fn render<H: Host>(&self, context: &impl Context<H>) -> Result<String> {
-        let mut key = String::with_capacity(self.prefix.len() + 32);
+    pub(crate) fn render<H: Host>(
+        &self,
+        context: &impl Context<H>,
+        key: &mut String,
+    ) -> Result<()> {
+        key.clear();
         key.push_str(&self.prefix);
         let digits = &mut itoa::Buffer::new();
         for (index, placeholder) in self.placeholders.iter().enumerate() {
@@ -73,18 +77,11 @@ impl Template {
             if index + 1 == self.placeholders.len() {
                 key.push_str(&value);
             } else {
-                let end = placeholder.suffix.chars().next().unwrap_or('|');
-                let escape = if end == '\\' { '%' } else { '\\' };
-                for c in value.chars() {
-                    key.extend((c == end || c == escape).then_some(escape));
-                    key.push(c);
-                }
-                key.extend(placeholder.suffix.is_empty().then_some(end));
+                placeholder.push_delimited(&value, key);
             }
             key.push_str(&placeholder.suffix);
         }
-        check_length(key.len())?;
-        Ok(key)
+        check_length(key.len())
     }
 }
 
@@ -120,36 +117,59 @@ impl Placeholder {
     }
 
     fn value<'a>(&self, found: Found<'a>, digits: &'a mut itoa::Buffer) -> Result<Cow<'a, str>> {
-        let unusable = |what: &str| {
-            Error::invalid(format!("the context has {what} there"))
-                .hint("Give the rule a \"when\" if it is optional.")
-        };
         let mut value = match found {
             Found::Text(text) => text,
             Found::Integer(number) => digits.format(number).into(),
-            Found::Number(number) if number.contains('.') => {
-                number.trim_end_matches('0').trim_end_matches('.').to_owned().into()
-            }
-            Found::Number(number) => number,
-            Found::Bool(flag) => flag.to_string().into(),
+            Found::Number(number) => without_trailing_zeros(number),
+            Found::Bool(flag) => if flag { "true" } else { "false" }.into(),
             other => return Err(unusable(other.describe())),
         };
-        for filter in &self.filters {
-            value = match filter {
-                _ if value.is_empty() => break,
-                Filter::Lower => value.trim().to_lowercase(),
-                Filter::Hash => hex::encode(Sha256::digest(value.as_bytes())),
-                Filter::Ip => network(&value).ok_or_else(|| self.not_an_address(&value))?,
+        for &filter in &self.filters {
+            if !value.is_empty() {
+                value = self.apply(filter, &value)?.into();
             }
-            .into();
         }
         if value.is_empty() { Err(unusable("empty text")) } else { Ok(value) }
+    }
+
+    #[inline(never)]
+    fn apply(&self, filter: Filter, value: &str) -> Result<String> {
+        match filter {
+            Filter::Lower => Ok(value.trim().to_lowercase()),
+            Filter::Hash => Ok(hex::encode(Sha256::digest(value.as_bytes()))),
+            Filter::Ip => network(value).ok_or_else(|| self.not_an_address(value)),
+        }
+    }
+
+    #[inline(never)]
+    fn push_delimited(&self, value: &str, key: &mut String) {
+        let end = self.suffix.chars().next().unwrap_or('|');
+        let escape = if end == '\\' { '%' } else { '\\' };
+        for c in value.chars() {
+            key.extend((c == end || c == escape).then_some(escape));
+            key.push(c);
+        }
+        key.extend(self.suffix.is_empty().then_some(end));
     }
 
     fn not_an_address(&self, value: &str) -> Error {
         let secret = self.filters.contains(&Filter::Hash);
         let shown = if secret { "the value".to_owned() } else { quoted(value) };
         Error::invalid(format!("{shown} is not an IP address"))
+    }
+}
+
+#[cold]
+fn unusable(what: &str) -> Error {
+    Error::invalid(format!("the context has {what} there"))
+        .hint("Give the rule a \"when\" if it is optional.")
+}
+
+#[cold]
+fn without_trailing_zeros(number: Cow<'_, str>) -> Cow<'_, str> {
+    match number.contains('.') {
+        true => number.trim_end_matches('0').trim_end_matches('.').to_owned().into(),
+        false => number,
     }
 }
 

@@ -30,6 +30,6 @@ pub use amount::{Amount, Decimal};
 pub use decide::{Act, Call, Claim, Counters, Part, PerCounter, decide};
 pub use decision::{Decision, Reason, Verdict};
 pub use error::{Error, ErrorKind, Result};
-pub use identity::{Id, Identity};
+pub use identity::{Id, Identity, Ids};
 pub use policy::{Policy, Shape};
 pub use rate::Rate;

@@ -90,6 +90,12 @@ impl Policy {
         }
     }
 
+    /// What is left of the limit: never below 0, and in whole units where it refills continuously.
+    pub(crate) fn remaining(&self, used: Amount) -> Option<Amount> {
+        let left = Amount((self.limit?.0 - used.0).max(0));
+        Some(if self.shape.refills_continuously() { left.whole_units() } else { left })
+    }
+
     /// When a charge that a window or quota takes at `now` stops counting.
     pub(crate) fn expiry(&self, now: Instant) -> Instant {
         instant(match self.shape {

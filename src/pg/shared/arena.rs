@@ -1,6 +1,6 @@
 //! The dynamic shared area that all databases' tables live in.
 
-use std::ffi::{CStr, c_int};
+use std::ffi::{CStr, c_int, c_void};
 use std::ptr;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicI64, AtomicPtr, AtomicU64, AtomicUsize};
@@ -15,7 +15,7 @@ use crate::pg::{session, settings};
 
 const NAME: &CStr = c"rate_limit";
 /// Raise this when anything in shared memory changes its layout.
-const LAYOUT: u32 = 1;
+const LAYOUT: u32 = 2;
 const MEGABYTE: usize = 1 << 20;
 /// What growth leaves free for the rest of the server, where the system has little to give.
 const HEADROOM: usize = 16 * MEGABYTE;
@@ -133,11 +133,12 @@ pub(super) fn control() -> &'static Control {
 
 /// Null for no pointer. Raises an error if a segment cannot be mapped.
 pub(super) fn address<T>(pointer: Pointer) -> *mut T {
-    if pointer == 0 {
-        return ptr::null_mut();
-    }
+    if pointer == 0 { ptr::null_mut() } else { map(pointer).cast() }
+}
+
+fn map(pointer: Pointer) -> *mut c_void {
     // SAFETY: pointers come from `allocate`, so the area is attached.
-    unsafe { pg_sys::dsa_get_address(AREA.load(Relaxed), pointer).cast() }
+    unsafe { pg_sys::dsa_get_address(AREA.load(Relaxed), pointer) }
 }
 
 /// A size whose objects are aligned to 16 bytes. Between 1,280 bytes and 8 kB, some of the area's

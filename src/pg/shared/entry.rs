@@ -122,6 +122,11 @@ impl<'a, T: Table> Entry<'a, T> {
         unsafe { Record::label(self.record) }
     }
 
+    /// See [`Pin::key`].
+    pub fn key(&self) -> u64 {
+        self.pointer
+    }
+
     pub fn is_pinned(&self) -> bool {
         self.cells.0.pins.load(Ordering::Acquire) > 0
     }

@@ -116,6 +116,7 @@ impl Bucket {
 
     /// The level as the transaction that holds `own` sees it: never below what any outcome of
     /// the other open transactions would leave.
+    #[inline(never)]
     pub fn level(&self, own: &Change) -> i128 {
         let others = self.held - own.gross;
         if self.shaper && others > 0 {

@@ -4,6 +4,7 @@
 //! [`Hold`]. A [`Tally`] puts the three together for one operation, and the caller sees to it
 //! that there is one tally at a time.
 
+mod admit;
 mod bucket;
 mod cells;
 mod hold;
@@ -11,6 +12,7 @@ mod state;
 mod tally;
 mod window;
 
+pub use admit::Admission;
 pub use cells::{Cell, Cells};
 pub use hold::{Hold, Owner};
 pub use state::State;

@@ -122,11 +122,7 @@ impl<'a, R: Copy + PartialEq> Tally<'a, R> {
             }
             Level::Window(window) => judge_window(window, self.cells, policy.shape, at, target),
         };
-        let remaining = policy.limit.map(|limit| Amount((limit.0 - used.0).max(0)));
-        let remaining = match policy.shape.refills_continuously() {
-            true => remaining.map(Amount::whole_units),
-            false => remaining,
-        };
+        let remaining = policy.remaining(used);
         (Reading { used, remaining, reset_at: empty_at.unwrap_or(now) }, fit)
     }
 
@@ -146,7 +142,7 @@ impl<'a, R: Copy + PartialEq> Tally<'a, R> {
         }
     }
 
-    fn check_room(&self, cost: Amount) -> Result<()> {
+    pub(super) fn check_room(&self, cost: Amount) -> Result<()> {
         let fits = match &self.counter.level {
             Level::Window(window) => window.total + cost.0 <= Amount::MAX_USAGE,
             Level::Bucket(bucket) => {

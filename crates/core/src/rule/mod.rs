@@ -20,7 +20,7 @@ use crate::decide::Claim;
 use crate::error::Result;
 use crate::host::{Context, Found, Host};
 use crate::key::Template;
-use crate::policy::Shape;
+use crate::policy::{Policy, Shape};
 use crate::reads::Reads;
 use crate::time::{SECOND, Span};
 use cases::Cases;
@@ -52,6 +52,13 @@ pub struct Resolved<H: Host> {
     pub claim: Claim,
     /// Finds the current period, if the policy is a calendar quota.
     pub calendar: Option<Calendar<H>>,
+}
+
+/// What a rule does with every call, if it reads nothing of a context but the key.
+#[derive(Debug, Clone, Copy)]
+pub struct Plain {
+    pub policy: Policy,
+    pub counts: Counts,
 }
 
 /// Why a rule does not apply.
@@ -93,7 +100,25 @@ impl<H: Host> Rule<H> {
     }
 
     pub fn key(&self, context: &impl Context<H>) -> Result<String> {
-        self.named(|| self.key.render(context).map_err(|error| error.within("key")))
+        let mut key = String::with_capacity(48);
+        self.write_key(context, &mut key).map(|()| key)
+    }
+
+    /// Replaces the text of `key`.
+    pub fn write_key(&self, context: &impl Context<H>, key: &mut String) -> Result<()> {
+        self.named(|| self.key.render(context, key).map_err(|error| error.within("key")))
+    }
+
+    /// `None` unless the rule is always enforced, with the call's cost and one constant policy,
+    /// and neither blocks nor queues.
+    pub fn plain(&self) -> Option<Plain> {
+        let policy = self.policy.only()?.constant()?;
+        let plain = self.mode == Mode::Enforce
+            && self.when.is_none()
+            && self.cost.is_none()
+            && !self.blocks()
+            && !matches!(policy.shape, Shape::Shaper | Shape::Unlimited);
+        plain.then(|| Plain { policy, counts: self.counts(policy.shape, false) })
     }
 
     /// Whether the key has placeholders, and the context has something for each.
@@ -153,6 +178,7 @@ impl<H: Host> Rule<H> {
             && self.block_for.as_ref().is_none_or(|span| soon(span.fixed().map(Into::into)))
     }
 
+    #[inline(always)]
     fn named<T>(&self, body: impl FnOnce() -> Result<T>) -> Result<T> {
         body().map_err(|error| error.in_rule(&self.name))
     }

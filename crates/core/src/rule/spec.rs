@@ -195,6 +195,11 @@ impl<H: Host> Spec<H> {
         }
     }
 
+    /// The policy, if neither the context nor the calendar has a say in it.
+    pub fn constant(&self) -> Option<Policy> {
+        self.fixed.filter(|(_, calendar)| calendar.is_none()).map(|(policy, _)| policy)
+    }
+
     /// A shape that depends on the context could be any.
     pub fn can_have(&self, shape: Shape) -> bool {
         self.shape(NO_CONTEXT).ok().is_none_or(|own| own == shape)

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use rate_limit_core::counter::{Cells, Hold, Owner, Tally};
+use rate_limit_core::counter::{Admission, Cells, Hold, Owner, Tally};
 use rate_limit_core::memory::LocalCounter;
 use rate_limit_core::time::{Instant, SECOND};
 use rate_limit_core::{Act, Amount, Call, Claim, Counters, Part, Policy, Shape, decide};
@@ -77,6 +77,7 @@ impl World {
         Event { number: self.calls.len(), at: self.now, kind, policy: self.policy, start }
     }
 
+    /// Every other call that could is made by [`Tally::admit`], which has to agree with a peek.
     pub fn call(
         &mut self,
         transaction: usize,
@@ -87,10 +88,20 @@ impl World {
         let transaction = if attempt { self.transactions.len() - 1 } else { transaction };
         let (claim, now) =
             (Claim { policy: self.policy, cost, block_for: None, shadow: false }, self.now);
+        let short = act == Act::Consume
+            && claim.policy.shape != Shape::Shaper
+            && (self.calls.len() as u64 + self.seed).is_multiple_of(2);
         let mut ask = |act| {
             decide(&[claim], &mut Only(self.tally(transaction)), Call::booking(act), now).unwrap()
         };
-        let (peeked, decision) = (ask(Act::Peek), ask(act));
+        let (peeked, decision) = (ask(Act::Peek), ask(if short { Act::Peek } else { act }));
+        if short {
+            let expected = match peeked.allowed() {
+                true => Admission::Allowed,
+                false => Admission::Denied { remaining: peeked.verdicts[0].reading.remaining },
+            };
+            assert_eq!(self.tally(transaction).admit(&claim.policy, cost, now), Ok(expected));
+        }
         if act == Act::Consume {
             assert_eq!(
                 (peeked.failed, peeked.available_at),
