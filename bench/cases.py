@@ -193,6 +193,9 @@ denied = replace(
     check=f"SELECT sum(allowed) = {KEYS} AND sum(denied) > 0 FROM rate_limit.stats",
 )
 
+#: These are measured together: see turns.py.
+IN_TURNS = [select, context_only, memory, denied]
+
 hot = _allow("rl_allow, one key", 1, _define(HOT.rule()))
 snapshot = replace(
     _allow("rl_allow, one key, old snapshot", 1, _hot_key_under_snapshot), lead_in=20

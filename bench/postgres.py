@@ -1,28 +1,23 @@
 """Cases that run on PostgreSQL: through pgbench, or as one timed statement."""
 
 import os
-import re
-import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from pathlib import Path
-from statistics import quantiles
+from dataclasses import dataclass, replace
 
 from harness import Conn, Database, Server
 
+from . import pgbench
 from .sample import Footprint, Sample, WrongWorkloadError
 
 SETTINGS = {"fsync": "on", "shared_buffers": "512MB", "max_wal_size": "4GB"}
-#: Without a meta-command last, pgbench logs a latency of 0 for an answer it did not wait for.
-READ_THE_CLOCK = "\\set done 1"
 
 Step = Callable[[Conn], object]
 
 
 @contextmanager
-def _database(set_up: Step, check: str) -> Iterator[tuple[Database, Conn]]:
+def new_database(set_up: Step, check: str) -> Iterator[tuple[Database, Conn]]:
     """A new server, so that no case inherits another's dirty pages, vacuuming or counters."""
     with Server(SETTINGS) as server:
         db = server.database("postgres")
@@ -56,29 +51,17 @@ class Pgbench:
 
     def measure(self, client_counts: Sequence[int], seconds: int) -> Iterator[Sample]:
         counts = [self.clients] if self.clients else client_counts
-        with _database(self.set_up, self.check) as (db, conn):
+        with new_database(self.set_up, self.check) as (db, conn):
             footprint = self.footprint(conn) if self.footprint else None
             if self.lead_in:
                 self._run(db, counts[0], self.lead_in)
             for clients in counts:
                 self.before_run(conn, clients)
-                per_second, latencies_ms = self._run(db, clients, seconds * self.stretch)
-                percentiles = quantiles(latencies_ms, n=100, method="inclusive")
-                yield Sample(clients, per_second, percentiles[49], percentiles[98], footprint)
+                yield replace(self._run(db, clients, seconds * self.stretch), footprint=footprint)
 
-    def _run(self, db: Database, clients: int, seconds: int) -> tuple[float, list[float]]:
-        with tempfile.TemporaryDirectory() as logs:
-            output = db.run(
-                "pgbench",
-                *("--no-vacuum", "--protocol=prepared", "--file=-", f"--time={seconds}"),
-                *(f"--client={clients}", f"--jobs={min(clients, os.cpu_count() or 1)}"),
-                *(f"--define=clients={clients}", "--define=tick=0"),
-                *("--log", f"--log-prefix={logs}/log", f"--sampling-rate={self.sampling}"),
-                stdin=f"{self.script}\n{READ_THE_CLOCK}\n",
-            )
-            lines = [line for log in Path(logs).iterdir() for line in log.read_text().splitlines()]
-        (per_second,) = re.findall(r"^tps = ([\d.]+)", output, re.MULTILINE)
-        return float(per_second), [int(line.split()[2]) / 1000 for line in lines]
+    def _run(self, db: Database, clients: int, seconds: int) -> Sample:
+        with pgbench.start(db, self.script, self.sampling, clients, seconds) as run:
+            return run.sample()
 
 
 @dataclass(frozen=True)
@@ -91,7 +74,7 @@ class Statement:
     check: str = "SELECT true"
 
     def measure(self, client_counts: Sequence[int], seconds: int) -> Iterator[Sample]:
-        with _database(self.set_up, self.check) as (_, conn):
+        with new_database(self.set_up, self.check) as (_, conn):
             start = time.perf_counter()
             rows = conn.execute(self.sql).rowcount
             yield Sample(clients=1, per_second=rows / (time.perf_counter() - start))

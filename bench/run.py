@@ -3,13 +3,16 @@
 import argparse
 import signal
 import sys
+from collections.abc import Iterator
 
 from harness import ROOT
 
-from . import chart, report
+from . import chart, report, turns
+from .cases import IN_TURNS
 from .loads import LOADS
+from .postgres import Pgbench
 from .results import Results
-from .sample import TARGET_CLIENTS, Case
+from .sample import TARGET_CLIENTS, Case, Sample
 
 FEWEST_ROUNDS = 3
 
@@ -40,15 +43,25 @@ def parse_arguments() -> argparse.Namespace:
     return options
 
 
+def _round(
+    cases: list[Case], client_counts: list[int], seconds: int
+) -> Iterator[tuple[Case, Sample]]:
+    together = [case for case in cases if isinstance(case, Pgbench) and case in IN_TURNS]
+    for case in cases:
+        if case not in together:
+            yield from ((case, sample) for sample in case.measure(client_counts, seconds))
+        elif case is together[0]:
+            yield from turns.measure(together, client_counts, seconds)
+
+
 def measure(cases: list[Case], client_counts: list[int], rounds: int, seconds: int) -> Results:
     """Every round runs every case, alternately forwards and backwards, to even out drift."""
     results = Results()
     for number in range(1, rounds + 1):
-        for case in cases if number % 2 else reversed(cases):
-            for sample in case.measure(client_counts, seconds):
-                results.add(case, sample)
-                progress = f"round {number}  {case.label:32} {sample.clients:3} clients"
-                print(f"{progress} {sample.per_second:12,.0f}/s", file=sys.stderr)
+        for case, sample in _round(cases if number % 2 else cases[::-1], client_counts, seconds):
+            results.add(case, sample)
+            progress = f"round {number}  {case.label:32} {sample.clients:3} clients"
+            print(f"{progress} {sample.per_second:12,.0f}/s", file=sys.stderr)
     return results
 
 

@@ -45,10 +45,11 @@ unsafe fn unfold(request: &pg_sys::SupportRequestSimplify, twin: &CStr) -> Optio
         let unfolds = build.funcid == pg_sys::F_JSONB_BUILD_OBJECT_ANY.into()
             && !build.funcvariadic
             && pairs.len() + 2 <= pg_sys::FUNC_MAX_ARGS as usize
+            && !pg_sys::contain_volatile_functions(context)
             && pairs.chunks(2).all(|pair| is_simple(pair));
         let twin = unfolds.then(|| find(twin))??;
-        let functions = [call.funcid, build.funcid, twin];
-        if !functions.into_iter().all(is_transparent) {
+        // The cost orders a query's conditions, and so says which rows are charged for.
+        if plain_cost(call.funcid)? + plain_cost(build.funcid)? != plain_cost(twin)? {
             return None;
         }
         pg_sys::record_plan_function_dependency(root, call.funcid);
@@ -75,10 +76,12 @@ unsafe fn is_simple(pair: &[*mut Node]) -> bool {
     let &[name, value] = pair else { return false };
     // SAFETY: as the caller promises, and the cast follows the tag.
     unsafe {
-        pgrx::is_a(name, NodeTag::T_Const)
+        let is_literal = |node| pgrx::is_a(node, NodeTag::T_Const);
+        is_literal(name)
             && !(*name.cast::<pg_sys::Const>()).constisnull
             && matches!(pg_sys::exprType(name), pg_sys::UNKNOWNOID | pg_sys::TEXTOID)
             && scalar::TYPES.contains(&pg_sys::exprType(value))
+            && (pg_sys::exprType(value) != pg_sys::UNKNOWNOID || is_literal(value))
     }
 }
 
@@ -99,16 +102,16 @@ fn find(name: &CStr) -> Option<Oid> {
     (oid != Oid::INVALID).then_some(oid)
 }
 
-/// Whether a call only runs the function's code: every role may make it, and `ALTER FUNCTION` has
-/// added no `STRICT`, `SECURITY DEFINER` or `SET`.
-fn is_transparent(function: Oid) -> bool {
+/// A function's `COST`, if a call only runs its code: every role may make one, and `ALTER FUNCTION`
+/// has added no `STRICT`, `SECURITY DEFINER` or `SET`.
+fn plain_cost(function: Oid) -> Option<f32> {
     let cache = SysCacheIdentifier::PROCOID as i32;
     // SAFETY: the tuple is a row of pg_proc until it is released, and the last call has a name,
     // an OID and a text, as `has_function_privilege` takes them.
     unsafe {
         let tuple = pg_sys::SearchSysCache1(cache, function.into());
         if tuple.is_null() {
-            return false;
+            return None;
         }
         let column = |number: u32| {
             let mut null = false;
@@ -121,11 +124,11 @@ fn is_transparent(function: Oid) -> bool {
             pg_sys::Anum_pg_proc_proconfig,
         ];
         let unaltered = options.into_iter().map(column).all(Datum::is_null);
+        let cost = f32::from_bits(column(pg_sys::Anum_pg_proc_procost).value() as u32);
         pg_sys::ReleaseSysCache(tuple);
         let privilege = pg_sys::cstring_to_text(c"execute".as_ptr());
         let question = [c"public".as_ptr().into(), function.into(), privilege.into()];
-        unaltered
-            && try_call(pg_sys::has_function_privilege_name_id, question)
-                .is_some_and(|granted| granted.value() != 0)
+        let granted = try_call(pg_sys::has_function_privilege_name_id, question)?.value() != 0;
+        (unaltered && granted).then_some(cost)
     }
 }
