@@ -10,14 +10,25 @@ use super::decide::Batch;
 use super::room;
 use super::source::{ANY_KEY, Source};
 use super::space::{Space, SpaceKey};
+use crate::pg::process;
 use crate::pg::shared::{Pin, Table};
 
 pub struct Stats;
 
 pub struct Tallies {
     pub space: SpaceKey,
+    /// Each process counts in one lane, so that few pass a cache line back and forth.
+    lanes: [Lane; LANES],
+}
+
+const LANES: usize = 8;
+
+#[derive(Default)]
+#[repr(C)]
+struct Lane {
     /// For each [`Outcome`].
     calls: [AtomicU64; 3],
+    _apart: [u64; 8],
 }
 
 #[derive(Clone, Copy)]
@@ -53,7 +64,7 @@ impl Source {
             if let Some(entry) = locked.find(id, |entry| entry.fixed.space == space) {
                 return Ok(entry.pin());
             }
-            let entry = locked.insert(id, Tallies { space, calls: Default::default() }, (), &label);
+            let entry = locked.insert(id, Tallies { space, lanes: Default::default() }, (), &label);
             entry.map(|entry| entry.pin()).ok_or_else(Error::full)
         })?;
         self.stats.get_or_init(|| pin);
@@ -62,7 +73,8 @@ impl Source {
 
     pub(super) fn count(&self, outcome: Outcome) {
         if let Some(stats) = self.stats.get() {
-            stats.fixed().calls[outcome as usize].fetch_add(1, Relaxed);
+            let lane = &stats.fixed().lanes[process::id() as usize % LANES];
+            lane.calls[outcome as usize].fetch_add(1, Relaxed);
         }
     }
 }
@@ -86,5 +98,6 @@ pub fn read(rule_set: &str, generation: i64, rule: &str) -> Result<[u64; 3]> {
     let (space, id) = (Space::current()?.key, Id::of(&label(rule_set, generation, rule)));
     let mut locked = Stats::lock_for(id);
     let entry = locked.find(id, |entry| entry.fixed.space == space);
-    Ok(entry.map_or([0; 3], |entry| entry.fixed.calls.each_ref().map(|calls| calls.load(Relaxed))))
+    let lanes = entry.map_or(&[][..], |entry| &entry.fixed.lanes);
+    Ok([0, 1, 2].map(|outcome| lanes.iter().map(|lane| lane.calls[outcome].load(Relaxed)).sum()))
 }

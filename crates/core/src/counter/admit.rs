@@ -1,7 +1,7 @@
 //! A yes or no from one counter, without the instants that a decision reports.
 
 use super::Level;
-use super::tally::Tally;
+use super::tally::{Tally, too_much_debt};
 use crate::amount::Amount;
 use crate::error::Result;
 use crate::policy::Policy;
@@ -20,24 +20,26 @@ impl<R: Copy + PartialEq> Tally<'_, R> {
         self.advance(policy, now);
         let room = policy.limit.map(|limit| Amount(limit.0 - cost.0));
         let denied = |used| Ok(Admission::Denied { remaining: policy.remaining(used) });
-        let cell = match &self.counter.level {
-            Level::Bucket(bucket) => {
-                let level = bucket.level(&self.hold.change());
-                if room.is_some_and(|room| level > bucket.size(room)) {
-                    return denied(bucket.amount(level));
-                }
-                (cost > Amount::ZERO).then(|| self.check_room(cost).map(|()| None))
+        let charges = cost > Amount::ZERO;
+        if let Level::Bucket(bucket) = &mut self.counter.level {
+            let own = self.hold.change();
+            let level = bucket.level(&own);
+            if room.is_some_and(|room| level > bucket.size(room)) {
+                return denied(bucket.amount(level));
             }
-            Level::Window(_) => {
-                let (reading, fit) = self.judge(policy, now, Some(cost));
-                if fit.wait_until.is_some() || room.is_some_and(|room| room < Amount::ZERO) {
-                    return denied(reading.used);
-                }
-                (cost > Amount::ZERO)
-                    .then(|| self.prepare(policy, cost, policy.expiry(self.time(now))))
+            if charges {
+                bucket.has_room(bucket.size(cost)).then_some(()).ok_or_else(too_much_debt)?;
+                let change = bucket.charge(&own, cost, 0);
+                self.record(None, change);
             }
-        };
-        if let Some(cell) = cell.transpose()? {
+            return Ok(Admission::Allowed);
+        }
+        let (reading, fit) = self.judge(policy, now, Some(cost));
+        if fit.wait_until.is_some() || room.is_some_and(|room| room < Amount::ZERO) {
+            return denied(reading.used);
+        }
+        if charges {
+            let cell = self.prepare(policy, cost, policy.expiry(self.time(now)))?;
             self.charge(cost, cell, None);
         }
         Ok(Admission::Allowed)

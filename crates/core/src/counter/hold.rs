@@ -111,16 +111,24 @@ impl<R: Copy + PartialEq> Hold<R> {
     /// have expired, so that a hold stays small however many calls make it.
     pub(super) fn push(&mut self, step: Step<R>, exists: impl Fn(R) -> bool) {
         self.refunds |= step.change.refunds;
+        if self.steps.is_empty() || !self.absorb(&step, exists) {
+            self.steps.push(step);
+        }
+    }
+
+    /// Folds `step` into the last one if it can, and otherwise makes room for it.
+    #[inline(never)]
+    fn absorb(&mut self, step: &Step<R>, exists: impl Fn(R) -> bool) -> bool {
         self.fold();
-        if let Some(last) = self.steps.last_mut().filter(|last| last.absorbs(&step)) {
+        if let Some(last) = self.steps.last_mut().filter(|last| last.absorbs(step)) {
             last.change = last.change.then(step.change);
-            return;
+            return true;
         }
         if self.steps.len() == self.steps.capacity() {
             self.steps.retain(|step| step.cell.is_none_or(&exists));
             self.steps.reserve_exact(self.steps.len() + 1);
         }
-        self.steps.push(step);
+        false
     }
 
     fn fold(&mut self) {

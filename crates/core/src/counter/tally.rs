@@ -142,7 +142,7 @@ impl<'a, R: Copy + PartialEq> Tally<'a, R> {
         }
     }
 
-    pub(super) fn check_room(&self, cost: Amount) -> Result<()> {
+    fn check_room(&self, cost: Amount) -> Result<()> {
         let fits = match &self.counter.level {
             Level::Window(window) => window.total + cost.0 <= Amount::MAX_USAGE,
             Level::Bucket(bucket) => {
@@ -151,7 +151,7 @@ impl<'a, R: Copy + PartialEq> Tally<'a, R> {
                 bucket.has_room(size) && !(bucket.shaper && end() == Some(NEVER))
             }
         };
-        fits.then_some(()).ok_or_else(|| Error::past_limit("the counter cannot take on more debt"))
+        fits.then_some(()).ok_or_else(too_much_debt)
     }
 
     /// Charges a prepared cost. A shaper's slot starts no sooner than `start`. Returns until
@@ -269,7 +269,7 @@ impl<'a, R: Copy + PartialEq> Tally<'a, R> {
         }
     }
 
-    fn record(&mut self, cell: Option<R>, change: Change) {
+    pub(super) fn record(&mut self, cell: Option<R>, change: Change) {
         self.counter.holders += u32::from(self.hold.is_empty());
         let step = Step { owner: self.owner, cell, change };
         self.hold.push(step, |cell| self.cells.get(cell).is_some());
@@ -319,6 +319,10 @@ impl<'a, R: Copy + PartialEq> Tally<'a, R> {
         self.hold.refunds = false;
         self.counter.holders = self.counter.holders.saturating_sub(1);
     }
+}
+
+pub(super) fn too_much_debt() -> Error {
+    Error::past_limit("the counter cannot take on more debt")
 }
 
 fn judge_window<R: Copy>(
