@@ -183,7 +183,11 @@ million = replace(
     ),
     footprint=_footprint,
 )
-memory = _allow("rl_allow, memory rule", KEYS, _filled(MANY.rule(storage="memory"), KEYS, 10))
+# Buckets refill during the others' turns too, so more has to be spent for all to stay live.
+memory = replace(
+    _allow("rl_allow, memory rule", KEYS, _filled(MANY.rule(storage="memory"), KEYS, 30)),
+    check=f"SELECT ({NONE_DENIED}) AND count(*) = {KEYS} FROM rate_limit.usage",
+)
 logged = replace(
     _allow("rl_allow, logged rule", KEYS, _filled(MANY.rule(storage="logged"), KEYS, 10)),
     sampling=1,

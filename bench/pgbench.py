@@ -5,7 +5,7 @@ import os
 import re
 import subprocess
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,8 +26,8 @@ class Run:
     clients: int
     folder: Path
 
-    def sample(self, running: float | None = None, pause: float = math.inf) -> Sample:
-        """Waits for the end. If it was paused: for how long it ran, and the shortest pause."""
+    def sample(self, turns: Sequence[float] = (), pause: float = math.inf) -> Sample:
+        """Waits for the end. If it was paused: how long each turn was, and the shortest pause."""
         output, errors = self.process.communicate()
         if self.process.returncode != 0:
             raise RuntimeError(f"pgbench failed:\n{output}{errors}")
@@ -36,11 +36,12 @@ class Run:
             return float(re.findall(rf"^{name} ([\d.]+)", output, re.MULTILINE)[0])
 
         per_second = figure("tps =")
-        if running is not None:
+        if turns:
             connecting = figure("initial connection time =") / 1000
-            per_second = figure("number of transactions actually processed:") / (
-                running - connecting
-            )
+            if connecting >= turns[0]:
+                raise RuntimeError("pgbench was paused while connecting (try fewer --clients)")
+            transactions = figure("number of transactions actually processed:")
+            per_second = transactions / (sum(turns) - connecting)
         lines = (line for log in self.folder.glob("log*") for line in log.read_text().splitlines())
         latencies_ms = (int(line.split()[2]) / 1000 for line in lines)
         unpaused = [ms for ms in latencies_ms if ms < pause * 1000]

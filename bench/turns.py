@@ -1,14 +1,14 @@
 """Measures several cases over the same stretch of time, by letting them take short turns.
 
 A shared machine's speed wanders by more, from one second to the next, than some ratios can bear.
-Only the clients are paused, so this is for cases whose servers do nothing between calls.
+Only the clients are paused, so this is for cases whose servers have no rows to write.
 """
 
 import signal
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from harness import Database
 
@@ -18,20 +18,20 @@ from .sample import Sample
 
 TURN = 0.05
 #: Long enough for pgbench to make its connections.
-FIRST_TURN = 0.5
+FIRST_TURN = 0.4
 
 
 @dataclass
 class _Player:
     run: pgbench.Run
-    running: float = 0
+    turns: list[float] = field(default_factory=list)
 
     def play(self, seconds: float) -> None:
         start = time.monotonic()
         self.run.process.send_signal(signal.SIGCONT)
         time.sleep(seconds)
         self.run.process.send_signal(signal.SIGSTOP)
-        self.running += time.monotonic() - start
+        self.turns.append(time.monotonic() - start)
 
 
 def measure(
@@ -64,4 +64,4 @@ def _take_turns(
         for player in players:
             player.run.process.send_signal(signal.SIGCONT)
         pause = TURN * max(1, len(players) - 1)
-        return [player.run.sample(player.running, pause) for player in players]
+        return [player.run.sample(player.turns, pause) for player in players]

@@ -1,22 +1,21 @@
 -- Each function checks the caller's privileges itself, and resolves no name through search_path.
 -- None is STRICT: a NULL must raise an error, or "IF NOT rl_allow(...)" would let the caller in.
 -- Those that touch counters are VOLATILE and PARALLEL UNSAFE, which are the defaults.
--- Those that charge cost more than a function in SQL or PL/pgSQL, so that a scan tests them last.
 
 -- Deciding
 
 CREATE FUNCTION rl_consume(rule_set text, context jsonb DEFAULT '{}', cost numeric DEFAULT 1)
-  RETURNS jsonb COST 200 LANGUAGE c AS 'MODULE_PATHNAME';
+  RETURNS jsonb LANGUAGE c AS 'MODULE_PATHNAME';
 COMMENT ON FUNCTION rl_consume(text, jsonb, numeric) IS
   'Charges every applying rule or none, and returns the decision.';
 
 CREATE FUNCTION rl_allow(rule_set text, context jsonb DEFAULT '{}', cost numeric DEFAULT 1)
-  RETURNS boolean COST 200 LANGUAGE c AS 'MODULE_PATHNAME';
+  RETURNS boolean LANGUAGE c AS 'MODULE_PATHNAME';
 COMMENT ON FUNCTION rl_allow(text, jsonb, numeric) IS
   'Like rl_consume, but returns only whether the call is allowed.';
 
 CREATE FUNCTION rl_enforce(rule_set text, context jsonb DEFAULT '{}', cost numeric DEFAULT 1)
-  RETURNS jsonb COST 200 LANGUAGE c AS 'MODULE_PATHNAME';
+  RETURNS jsonb LANGUAGE c AS 'MODULE_PATHNAME';
 COMMENT ON FUNCTION rl_enforce(text, jsonb, numeric) IS
   'Like rl_consume, but raises PT429 if the call is denied.';
 
@@ -27,7 +26,7 @@ COMMENT ON FUNCTION rl_peek(text, jsonb, numeric) IS
 
 CREATE FUNCTION rl_wait(rule_set text, context jsonb DEFAULT '{}', cost numeric DEFAULT 1,
   timeout interval DEFAULT '10s')
-  RETURNS jsonb COST 200 LANGUAGE c AS 'MODULE_PATHNAME';
+  RETURNS jsonb LANGUAGE c AS 'MODULE_PATHNAME';
 COMMENT ON FUNCTION rl_wait(text, jsonb, numeric, interval) IS
   'Sleeps until the call fits or its slot starts, unless that is beyond the timeout.';
 
@@ -76,13 +75,13 @@ COMMENT ON FUNCTION rl_block(text, jsonb, interval, text) IS
 -- Budgets
 
 CREATE FUNCTION rl_charge(rule_set text, context jsonb, cost numeric DEFAULT 1)
-  RETURNS jsonb COST 200 LANGUAGE c AS 'MODULE_PATHNAME';
+  RETURNS jsonb LANGUAGE c AS 'MODULE_PATHNAME';
 COMMENT ON FUNCTION rl_charge(text, jsonb, numeric) IS
   'Charges even past the limit. The debt denies later calls.';
 
 CREATE FUNCTION rl_reserve(rule_set text, context jsonb, cost numeric DEFAULT 1, id text DEFAULT NULL,
   ttl interval DEFAULT '15 min')
-  RETURNS jsonb COST 200 LANGUAGE c AS 'MODULE_PATHNAME';
+  RETURNS jsonb LANGUAGE c AS 'MODULE_PATHNAME';
 COMMENT ON FUNCTION rl_reserve(text, jsonb, numeric, text, interval) IS
   'Like rl_consume, on an estimate. If allowed, the decision has a reservation to settle.';
 
@@ -109,7 +108,7 @@ COMMENT ON FUNCTION rl_request() IS
   'The address, method, path, role, JWT claims and headers of the current HTTP request.';
 
 CREATE FUNCTION rl_enforce_request(rule_set text, context jsonb DEFAULT '{}', cost numeric DEFAULT 1)
-  RETURNS jsonb COST 200 LANGUAGE c AS 'MODULE_PATHNAME';
+  RETURNS jsonb LANGUAGE c AS 'MODULE_PATHNAME';
 COMMENT ON FUNCTION rl_enforce_request(text, jsonb, numeric) IS
   'Decides on the current HTTP request, and has PostgREST send the headers, or a 429.';
 

@@ -3,7 +3,7 @@
 -- Its COST is the sum of rl_allow's and jsonb_build_object's, so that plans stay the same.
 
 CREATE FUNCTION rate_limit.allow(rule_set text, cost numeric, VARIADIC members "any")
-  RETURNS boolean COST 201 LANGUAGE c AS 'MODULE_PATHNAME', 'rl_allow_members';
+  RETURNS boolean COST 2 LANGUAGE c AS 'MODULE_PATHNAME', 'rl_allow_members';
 COMMENT ON FUNCTION rate_limit.allow IS
   'For the planner: rl_allow(rule_set, jsonb_build_object(members), cost).';
 

@@ -46,10 +46,14 @@ unsafe fn unfold(request: &pg_sys::SupportRequestSimplify, twin: &CStr) -> Optio
             && !build.funcvariadic
             && pairs.len() + 2 <= pg_sys::FUNC_MAX_ARGS as usize
             && !pg_sys::contain_volatile_functions(context)
+            && !pg_sys::contain_volatile_functions(cost)
             && pairs.chunks(2).all(|pair| is_simple(pair));
         let twin = unfolds.then(|| find(twin))??;
+        let marks = |function| (pg_sys::func_volatile(function), pg_sys::func_parallel(function));
         // The cost orders a query's conditions, and so says which rows are charged for.
-        if plain_cost(call.funcid)? + plain_cost(build.funcid)? != plain_cost(twin)? {
+        if plain_cost(call.funcid)? + plain_cost(build.funcid)? != plain_cost(twin)?
+            || marks(call.funcid) != marks(twin)
+        {
             return None;
         }
         pg_sys::record_plan_function_dependency(root, call.funcid);

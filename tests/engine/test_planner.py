@@ -84,22 +84,29 @@ def test_a_volatile_context_that_is_sorted_by_is_built_once(conn: Conn) -> None:
 
 
 @pytest.mark.parametrize(
-    "call",
-    [
-        "rl_allow('r', jsonb_build_object('id', n))",
-        "rl_allow('r')",
-        "rl_consume('r') IS NOT NULL",
-        "rl_enforce('r') IS NOT NULL",
-    ],
+    ("condition", "charged"),
+    [("n = 5 AND {call}", 1), ("{call} AND n > 7", 2), ("{call} AND md5(n::text) < '1'", 9)],
 )
-def test_a_scan_charges_only_for_rows_that_pass_its_other_conditions(conn: Conn, call: str) -> None:
-    define(conn, quota(9))
-    conn.execute("""CREATE FUNCTION is_chosen(n int) RETURNS boolean
-                    LANGUAGE plpgsql AS 'BEGIN RETURN n = 50; END'""")
-    for condition in ("n = 50", "lower(n::text) = '50'", "is_chosen(n)"):
-        query = f"SELECT n FROM generate_series(1, 100) n WHERE {call} AND {condition}"
-        assert conn.rows(query) == [(50,)]
-    assert left(conn) == 6
+def test_conditions_are_tested_in_the_order_that_they_would_be(
+    conn: Conn, condition: str, charged: int
+) -> None:
+    define(conn, quota(100))
+    call = "rl_allow('r', jsonb_build_object('id', n))"
+    query = f"SELECT n FROM generate_series(1, 9) n WHERE {condition.format(call=call)}"
+    assert is_unfolded(conn, query)
+    rows = conn.rows(query)
+    assert left(conn) == 100 - charged
+    conn.execute("ALTER FUNCTION rate_limit.allow STRICT")
+    assert not is_unfolded(conn, query)
+    assert (conn.rows(query), left(conn)) == (rows, 100 - 2 * charged)
+
+
+def test_a_volatile_cost_is_evaluated_after_the_context(solo: Conn) -> None:
+    define(solo, quota(9), key="{id}")
+    solo.execute("""SET app.id = 1;
+        SELECT rl_allow('r', jsonb_build_object('id', current_setting('app.id')),
+                        set_config('app.id', '2', true)::numeric)""")
+    assert keys(solo) == [("1", 2)]
 
 
 def test_a_toasted_value_is_read_whole(conn: Conn) -> None:
@@ -156,7 +163,17 @@ def test_the_twin_checks_the_grant(conn: Conn, app: Conn) -> None:
             app.one(query)
 
 
-@pytest.mark.parametrize("option", ["SECURITY DEFINER", "SET search_path = ''", "STRICT", "COST 5"])
+@pytest.mark.parametrize(
+    "option",
+    [
+        "SECURITY DEFINER",
+        "SET search_path = ''",
+        "STRICT",
+        "COST 5",
+        "STABLE",
+        "PARALLEL RESTRICTED",
+    ],
+)
 def test_an_altered_function_is_called_as_it_is(conn: Conn, app: Conn, option: str) -> None:
     conn.execute(f"ALTER FUNCTION rl_allow {option}")
     assert not is_unfolded(app, "EXECUTE call")

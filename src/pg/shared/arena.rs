@@ -15,7 +15,7 @@ use crate::pg::{session, settings};
 
 const NAME: &CStr = c"rate_limit";
 /// Raise this when anything in shared memory changes its layout.
-const LAYOUT: u32 = 2;
+const LAYOUT: u32 = 3;
 const MEGABYTE: usize = 1 << 20;
 /// What growth leaves free for the rest of the server, where the system has little to give.
 const HEADROOM: usize = 16 * MEGABYTE;

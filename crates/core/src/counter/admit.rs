@@ -22,6 +22,7 @@ impl<R: Copy + PartialEq> Tally<'_, R> {
         let denied = |used| Ok(Admission::Denied { remaining: policy.remaining(used) });
         let charges = cost > Amount::ZERO;
         if let Level::Bucket(bucket) = &mut self.counter.level {
+            debug_assert!(!bucket.shaper);
             let own = self.hold.change();
             let level = bucket.level(&own);
             if room.is_some_and(|room| level > bucket.size(room)) {
