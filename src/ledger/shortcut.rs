@@ -1,4 +1,4 @@
-//! A short way to a yes or no, for a call with one plain rule whose counter is in memory.
+//! A short way to a yes or no, for a call with one plain rule whose entry is loaded.
 //!
 //! It locks one partition once, and makes no [`Decision`](rate_limit_core::Decision). Whatever is
 //! out of the ordinary it leaves, with nothing charged or counted, to [`Batch`](super::Batch).

@@ -16,7 +16,7 @@ pub struct Simplified(pub(super) *mut FuncExpr);
 
 impl Args<'_> {
     /// The body of a support function. Turns `f(rule_set, jsonb_build_object(pairs), cost)` into
-    /// `twin(rule_set, cost, pairs)`, where nobody could tell the difference.
+    /// `twin(rule_set, cost, pairs)`, where that leaves the answers and the plan as they are.
     pub fn unfold_context(&mut self, twin: &CStr) -> Result<Output> {
         let request: *mut Node = self.next("request")?.cast_mut_ptr();
         // SAFETY: only the planner can pass an `internal` argument, and it passes a node.

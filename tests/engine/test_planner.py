@@ -1,4 +1,4 @@
-"""The planner spares rl_allow a jsonb_build_object, where nobody could tell the difference."""
+"""The planner spares rl_allow a jsonb_build_object, and leaves its answers as they are."""
 
 import pytest
 
