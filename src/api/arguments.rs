@@ -10,6 +10,7 @@ use crate::pg::function::Args;
 use crate::pg::{Jsonb, acl, session};
 
 /// Takes `rule_set text`, on which the current user must have `right`.
+#[inline(always)]
 pub fn rule_set(args: &mut Args<'_>, right: Right) -> Result<Rc<RuleSet>> {
     catalog::get(&args.text("rule_set")?, acl::current_user(), right)
 }
@@ -27,6 +28,7 @@ pub fn object(context: Jsonb<'_>) -> Result<Jsonb<'_>> {
 }
 
 /// Takes `cost numeric`.
+#[inline(always)]
 pub fn cost(args: &mut Args<'_>) -> Result<Amount> {
     read_cost(args.numeric("cost")?).map_err(|error| error.within("cost"))
 }

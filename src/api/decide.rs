@@ -44,6 +44,7 @@ fn rl_allow(args: &mut Args<'_>) -> Result<Output> {
 }
 
 /// `rl_allow`, with the members of its context as arguments: see sql/planner.sql.
+#[inline(always)]
 fn rl_allow_members(args: &mut Args<'_>) -> Result<Output> {
     let rule_set = arguments::rule_set(args, Right::Use)?;
     let cost = arguments::cost(args)?;
@@ -54,6 +55,7 @@ fn rl_allow_support(args: &mut Args<'_>) -> Result<Output> {
     args.unfold_context(c"allow")
 }
 
+#[inline(always)]
 fn allow(rule_set: &RuleSet, context: &impl Context<Postgres>, cost: Amount) -> Result<Output> {
     let answer = rule_set.try_shortcut(context, cost, Answers::YesOrNo)?;
     answer.map_or_else(|| allows(rule_set, context, cost), Ok).map(Output::Bool)

@@ -17,6 +17,7 @@ pub trait Members {
 }
 
 impl Members for Pairs<'_> {
+    #[inline(always)]
     fn simple(&self, name: &str) -> Option<Found<'_>> {
         self.scalar(name)
     }
@@ -42,6 +43,7 @@ impl<M: Members> Lazy<M> {
 }
 
 impl<M: Members> Context<Postgres> for Lazy<M> {
+    #[inline(always)]
     fn member(&self, names: &[String]) -> Found<'_> {
         let simple = if let [name] = names { self.members.simple(name) } else { None };
         simple.unwrap_or_else(|| self.whole().find(names))

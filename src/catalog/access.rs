@@ -42,6 +42,7 @@ impl Grants {
         Self { grants, known: RefCell::default() }
     }
 
+    #[inline(always)]
     pub fn right_of(&self, role: Oid) -> Result<Option<Right>> {
         if let Some(&(_, right)) = self.known.borrow().iter().find(|(known, _)| *known == role) {
             return Ok(right);

@@ -29,6 +29,7 @@ pub fn find(name: &str) -> Result<Rc<RuleSet>> {
 }
 
 /// A rule set on which `role` has `right`. Others do not learn whether it exists.
+#[inline(always)]
 pub fn get(name: &str, role: Oid, right: Right) -> Result<Rc<RuleSet>> {
     match lookup(name)? {
         Some(rule_set) if rule_set.grants.right_of(role)? >= Some(right) => Ok(rule_set),
@@ -37,6 +38,7 @@ pub fn get(name: &str, role: Oid, right: Right) -> Result<Rc<RuleSet>> {
     }
 }
 
+#[inline(always)]
 fn lookup(name: &str) -> Result<Option<Rc<RuleSet>>> {
     let cached = CACHE.with(|cache| {
         if std::mem::replace(&mut cache.changes, hooks::changes()) != cache.changes {

@@ -73,6 +73,7 @@ impl RuleSet {
     }
 
     /// Decides a call that goes ahead now or not at all, if the [`Shortcut`] can.
+    #[inline(always)]
     pub fn try_shortcut(
         &self,
         context: &impl Context<Postgres>,

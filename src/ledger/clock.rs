@@ -13,6 +13,7 @@ pub struct Clock {
 
 impl Clock {
     /// The real clock, unless `rate_limit.now` is set.
+    #[inline(always)]
     pub fn current() -> Result<Self> {
         let parse = |text: String| {
             Postgres::timestamp(&text, true).map_err(Error::invalid).and_then(plausible)

@@ -90,8 +90,9 @@ impl Target<'_> {
 
     /// Pins the counter's entry, having made and loaded it if need be.
     pub(super) fn pin(&self, space: &Space) -> Result<Pin<Entries>> {
-        let id = self.identity.id();
-        let (pin, loaded) = room::retrying(|| self.find_or_insert(space, id))?;
+        let label = stored::encode(&self.identity, Vec::with_capacity(128));
+        let id = Id::of(&label);
+        let (pin, loaded) = room::retrying(|| self.find_or_insert(space, id, &label))?;
         if !loaded {
             // A key that cannot be stored must fail its call, rather than whoever saves it.
             pg::check_encodable(self.identity.key);
@@ -112,7 +113,7 @@ impl Target<'_> {
         Ok(pin)
     }
 
-    fn find_or_insert(&self, space: &Space, id: Id) -> Result<(Pin<Entries>, bool)> {
+    fn find_or_insert(&self, space: &Space, id: Id, label: &[u8]) -> Result<(Pin<Entries>, bool)> {
         let mut locked = Entries::lock_for(id);
         if let Some(mut entry) = locked.find(id, |entry| entry.is_in(space)) {
             if entry.value.is_outdated(space) && !entry.is_pinned() {
@@ -137,8 +138,7 @@ impl Target<'_> {
             loaded: self.storage == Storage::Memory,
             unsaved: Effect::Unchanged,
         };
-        let label = stored::encode(&self.identity, Vec::with_capacity(128));
-        let entry = locked.insert(id, space.key, status, &label).ok_or_else(Error::full)?;
+        let entry = locked.insert(id, space.key, status, label).ok_or_else(Error::full)?;
         Ok((entry.pin(), status.loaded))
     }
 }

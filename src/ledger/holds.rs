@@ -105,6 +105,7 @@ impl Transaction {
 
     /// Runs an operation on an entry. What it changes is held by `owner` or final at once, as
     /// `counts` says.
+    #[inline(always)]
     pub fn operate<T>(
         &mut self,
         space: &Rc<Space>,
@@ -209,6 +210,7 @@ impl Transaction {
         self.clear();
     }
 
+    #[inline(always)]
     fn clear(&mut self) {
         if self.held.capacity().max(self.saved.capacity()) > KEPT_CAPACITY {
             cold_path();

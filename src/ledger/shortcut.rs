@@ -38,6 +38,7 @@ impl Shortcut {
 
     /// Whether a call on `rule_set` is allowed, or `None` if it has yet to be decided. `source`
     /// must be the one that this was made for.
+    #[inline(always)]
     pub fn decide(
         &self,
         (rule_set, source): (&str, &Source),
@@ -48,11 +49,11 @@ impl Shortcut {
         let Plain { policy, counts } = &self.plain;
         let (clock, log_events) = (Clock::current()?, settings::log_events());
         if log_events == LogEvents::All || !is_usable(source) {
-            return Ok(None);
+            return give_way();
         }
         let space = &Space::current()?;
         if source.may_block(space, clock)? {
-            return Ok(None);
+            return give_way();
         }
         if source.storage != Storage::Memory {
             space.summon_worker();
@@ -62,7 +63,7 @@ impl Shortcut {
         let mut locked = Entries::lock_for(id);
         let entry = locked.find(id, |entry| entry.is_current(space));
         let Some(mut entry) = entry.filter(|entry| entry.value.storage == source.storage) else {
-            return Ok(None);
+            return give_way();
         };
         let now = clock.now();
         entry.value.set_limit(policy.limit);
@@ -89,7 +90,13 @@ impl Shortcut {
     }
 }
 
+#[cold]
+fn give_way() -> Result<Option<bool>> {
+    Ok(None)
+}
+
 /// Whether the rule's statistics are there, and nothing bars this process from its counters.
+#[inline(always)]
 fn is_usable(source: &Source) -> bool {
     source.stats.get().is_some()
         && !session::in_parallel_query()

@@ -68,10 +68,12 @@ impl Source {
 
     /// Whether any of the rule's keys may be blocked. Most rules never see a block, and knowing
     /// that spares each of their calls a second counter.
+    #[inline(always)]
     pub(super) fn may_block(&self, space: &Space, clock: Clock) -> Result<bool> {
         Ok(matches!(self.blocks_until(space)?, until @ 1.. if until > clock.now()))
     }
 
+    #[inline(always)]
     fn blocks_until(&self, space: &Space) -> Result<Instant> {
         let version = space.block_version.load(SeqCst);
         if let Some((_, until)) = self.blocks.get().filter(|(seen, _)| *seen == version) {

@@ -13,7 +13,7 @@ use rate_limit_core::{Error, Id, Result};
 
 use super::callbacks::Callbacks;
 use super::room;
-use crate::pg::shared::{self, Pin, Table};
+use crate::pg::shared::{self, Apart, Pin, Table};
 use crate::pg::{Backend, Oid, hooks, session};
 use crate::store::worker::Worker;
 use crate::store::{Schema, TableName, cleanup};
@@ -51,7 +51,8 @@ pub struct Shared {
     /// The rows that backends have written since one of them last cleaned up, and when that was.
     pub written: AtomicUsize,
     pub cleaned_at: AtomicI64,
-    pub events: AtomicU64,
+    /// How many events have been logged.
+    pub events: Apart<AtomicU64>,
 }
 
 impl Shared {
@@ -66,6 +67,7 @@ impl Shared {
     }
 
     /// Keeps the worker running or starts it. Returns whether it is running.
+    #[inline(always)]
     pub fn summon_worker(&self) -> bool {
         self.worker.summon(self.key.rules)
     }
@@ -97,10 +99,12 @@ static CURRENT: Backend<Option<Rc<Space>>> = Backend::new(None);
 
 impl Space {
     /// The space that this process used last.
+    #[inline(always)]
     pub fn latest() -> Option<Rc<Self>> {
         CURRENT.with(|current| current.clone())
     }
 
+    #[inline(always)]
     pub fn current() -> Result<Rc<Self>> {
         let schema = Schema::current()?;
         Self::latest().filter(|space| space.schema == schema).map_or_else(|| Self::open(schema), Ok)

@@ -70,6 +70,7 @@ impl<'a> Args<'a> {
         self.all().get(self.taken).filter(|arg| !arg.isnull).map(|arg| arg.value)
     }
 
+    #[inline(always)]
     pub(super) fn next(&mut self, name: &str) -> Result<Datum> {
         let datum = self.peek();
         self.taken += 1;
@@ -89,6 +90,7 @@ impl<'a> Args<'a> {
         Ok(self.next(name)?.value() != 0)
     }
 
+    #[inline(always)]
     pub fn text(&mut self, name: &str) -> Result<Cow<'a, str>> {
         // SAFETY: declared as text; arguments last for the call.
         self.next(name).map(|datum| from_server(unsafe { payload(datum) }))
@@ -99,6 +101,7 @@ impl<'a> Args<'a> {
         self.next(name).map(|datum| unsafe { Jsonb::from_datum(datum) })
     }
 
+    #[inline(always)]
     pub fn numeric(&mut self, name: &str) -> Result<Found<'static>> {
         // SAFETY: declared as numeric.
         self.next(name).map(|datum| unsafe { numeric::read(datum) })
@@ -136,6 +139,7 @@ impl Rows<'_> {
 
 /// # Safety
 /// `fcinfo` must come from the function manager, and no Rust frame above may own anything.
+#[inline(always)]
 pub unsafe fn enter(fcinfo: FunctionCallInfo, body: fn(&mut Args<'_>) -> Result<Output>) -> Datum {
     let args = &mut Args { fcinfo, taken: 0, lifetime: PhantomData };
     // SAFETY: as the caller promises.
@@ -156,6 +160,7 @@ pub unsafe fn enter(fcinfo: FunctionCallInfo, body: fn(&mut Args<'_>) -> Result<
 ///
 /// # Safety
 /// No Rust frame above may own anything, since an error jumps over them.
+#[inline(always)]
 pub(super) unsafe fn guard<T: Copy>(body: impl FnOnce() -> Result<T>) -> T {
     // SAFETY: a `Report` owns nothing, and `body` has returned by the time that it is raised.
     unsafe {

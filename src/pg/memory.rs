@@ -82,6 +82,7 @@ unsafe fn expand(varlena: *mut pg_sys::varlena) -> *mut pg_sys::varlena {
 ///
 /// # Safety
 /// `datum` must be a varlena, and it and the current memory context must outlive `'a`.
+#[inline(always)]
 pub(super) unsafe fn payload<'a>(datum: pg_sys::Datum) -> &'a [u8] {
     // SAFETY: once detoasted, the header gives the position and length of the contents.
     unsafe {

@@ -30,6 +30,7 @@ pub(super) fn make(amount: Amount) -> Datum {
 
 /// # Safety
 /// `datum` must be a numeric.
+#[inline(always)]
 pub(super) unsafe fn read(datum: Datum) -> Found<'static> {
     // SAFETY: a numeric is a varlena.
     match integer(unsafe { payload(datum) }) {
@@ -40,6 +41,7 @@ pub(super) unsafe fn read(datum: Datum) -> Found<'static> {
 }
 
 /// The value, if it is written with no decimals and fits. Most keys and costs are.
+#[inline(always)]
 fn integer(numeric: &[u8]) -> Option<i64> {
     let (&header, digits) = numeric.as_chunks().0.split_first()?;
     let header = u16::from_ne_bytes(header);

@@ -22,6 +22,7 @@ pub struct Pairs<'a> {
 
 impl<'a> Args<'a> {
     /// Takes all the remaining arguments.
+    #[inline(always)]
     pub fn pairs(&mut self) -> Result<Pairs<'a>> {
         let misuse = || Error::invalid("the members of a context are names and values in turn");
         let (all, first) = (self.all(), self.taken);
@@ -49,6 +50,7 @@ impl<'a> Args<'a> {
 
 impl<'a> Pairs<'a> {
     /// An argument and its type, unless it is NULL.
+    #[inline(always)]
     fn get(&self, index: usize) -> Option<(pg_sys::Datum, Oid)> {
         let value = self.values[index];
         // SAFETY: these are a call's arguments, so they are expressions.
@@ -57,6 +59,7 @@ impl<'a> Pairs<'a> {
     }
 
     /// The value under a name, unless it takes [`Self::to_jsonb`] to tell. Of several, the last counts.
+    #[inline(always)]
     pub fn scalar(&self, name: &str) -> Option<Found<'a>> {
         let name = to_server(name);
         for pair in (0..self.values.len() / 2).rev() {

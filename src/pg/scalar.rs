@@ -24,6 +24,7 @@ pub(super) const TYPES: [Oid; 8] = [
 ///
 /// # Safety
 /// `datum` must be of type `kind`, and it and the current memory context must outlive `'a`.
+#[inline(always)]
 pub(super) unsafe fn read<'a>(datum: Datum, kind: Oid) -> Option<Found<'a>> {
     Some(match kind {
         pg_sys::BOOLOID => Found::Bool(datum.value() != 0),
@@ -44,6 +45,7 @@ pub(super) unsafe fn read<'a>(datum: Datum, kind: Oid) -> Option<Found<'a>> {
 ///
 /// # Safety
 /// As for [`read`].
+#[inline(always)]
 pub(super) unsafe fn text<'a>(datum: Datum, kind: Oid) -> Option<&'a [u8]> {
     // SAFETY: two of these types are varlenas, and the third is a C string.
     unsafe {

@@ -2,6 +2,7 @@
 
 use std::ffi::{CStr, CString};
 
+use pgrx::guc::{GucEnum, GucValue};
 use pgrx::{GucContext, GucFlags, GucRegistry, GucSetting, PostgresGucEnum, pg_sys};
 
 use super::text::from_server;
@@ -72,18 +73,24 @@ pub fn define() {
     unsafe { pg_sys::MarkGUCPrefixReserved(c"rate_limit".as_ptr()) };
 }
 
+/// For the settings that every call reads: `GucSetting::get` asks the C library which thread this is.
+fn raw<T: GucValue>(setting: &GucSetting<T>) -> T::Raw {
+    // SAFETY: a backend has one thread, and Postgres is not changing the setting meanwhile.
+    unsafe { *setting.as_ptr() }
+}
+
+#[cold]
 fn text(setting: &GucSetting<Option<CString>>) -> Option<String> {
     setting.get().and_then(|value| trimmed(&value))
 }
 
-#[cold]
 fn trimmed(value: &CStr) -> Option<String> {
     let text = from_server(value.to_bytes()).trim().to_owned();
     (!text.is_empty()).then_some(text)
 }
 
 pub fn now() -> Option<String> {
-    text(&NOW)
+    if raw(&NOW).is_null() { None } else { text(&NOW) }
 }
 
 pub fn max_memory() -> usize {
@@ -91,7 +98,7 @@ pub fn max_memory() -> usize {
 }
 
 pub fn log_events() -> LogEvents {
-    LOG_EVENTS.get()
+    LogEvents::from_ordinal(raw(&LOG_EVENTS))
 }
 
 pub fn ip_header() -> Option<String> {

@@ -24,6 +24,7 @@ fn convert(bytes: &[u8], direction: Convert) -> Cow<'_, [u8]> {
     }
 }
 
+#[inline(always)]
 pub(super) fn from_server(bytes: &[u8]) -> Cow<'_, str> {
     if bytes.is_ascii() {
         // SAFETY: ASCII is UTF-8.
@@ -35,6 +36,7 @@ pub(super) fn from_server(bytes: &[u8]) -> Cow<'_, str> {
     }
 }
 
+#[inline(always)]
 pub(super) fn to_server(text: &str) -> Cow<'_, [u8]> {
     match text.is_ascii() {
         true => text.as_bytes().into(),

@@ -33,6 +33,7 @@ pub struct Schema([Oid; TABLES.len()]);
 static CACHED: Backend<Option<(u64, Schema)>> = Backend::new(None);
 
 impl Schema {
+    #[inline(always)]
     pub fn find() -> Option<Self> {
         let changes = hooks::changes();
         match CACHED.with(|cached| *cached) {
@@ -52,6 +53,7 @@ impl Schema {
         Some(schema)
     }
 
+    #[inline(always)]
     pub fn current() -> Result<Self> {
         Self::find().ok_or_else(missing)
     }

@@ -38,6 +38,7 @@ impl Worker {
     }
 
     /// Keeps the worker running, or starts one with `argument`. Returns whether one is running.
+    #[inline(always)]
     pub fn summon(&self, argument: Oid) -> bool {
         if !self.wanted.load(SeqCst) {
             self.wanted.store(true, SeqCst);

@@ -16,6 +16,7 @@ impl Id {
         Self::finish(Sha256::new_with_prefix(bytes))
     }
 
+    #[inline(always)]
     fn finish(digest: Sha256) -> Self {
         let mut id = [0; 16];
         id.copy_from_slice(&digest.finalize()[..16]);
@@ -60,6 +61,7 @@ pub struct Ids {
 }
 
 impl Ids {
+    #[inline(always)]
     pub fn of(&self, key: &str) -> Id {
         let mut digest = self.before.clone();
         feed(&mut digest, &key);
@@ -67,6 +69,7 @@ impl Ids {
     }
 }
 
+#[inline(always)]
 fn feed(digest: &mut Sha256, value: &impl Serialize) {
     postcard::to_io(value, digest).expect("a digest takes any bytes");
 }

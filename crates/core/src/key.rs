@@ -60,6 +60,7 @@ impl Template {
 
     /// Different values never make one key: in every value but the last, the character that
     /// follows it in the template is escaped, so each value's end can be told.
+    #[inline(always)]
     pub(crate) fn render<H: Host>(
         &self,
         context: &impl Context<H>,
@@ -116,6 +117,7 @@ impl Placeholder {
         Ok(Self { path, filters, suffix: suffix.to_owned() })
     }
 
+    #[inline(always)]
     fn value<'a>(&self, found: Found<'a>, digits: &'a mut itoa::Buffer) -> Result<Cow<'a, str>> {
         let mut value = match found {
             Found::Text(text) => text,

@@ -9,13 +9,14 @@ use pgrx::pg_sys::{self, Datum, LWLockMode, dsm_op};
 use rate_limit_core::time::SECOND;
 use rate_limit_core::{ErrorKind, Result};
 
+use super::apart::Apart;
 use super::partition::Partition;
 use super::{PARTITIONS, TABLES, pin};
 use crate::pg::{session, settings};
 
 const NAME: &CStr = c"rate_limit";
 /// Raise this when anything in shared memory changes its layout.
-const LAYOUT: u32 = 3;
+const LAYOUT: u32 = 4;
 const MEGABYTE: usize = 1 << 20;
 /// What growth leaves free for the rest of the server, where the system has little to give.
 const HEADROOM: usize = 16 * MEGABYTE;
@@ -41,8 +42,8 @@ pub(super) struct Control {
     /// Keeps the public from choosing keys that share a bucket. Never changes.
     pub seed: [u64; 2],
     /// How many entries have ever been made.
-    pub made: AtomicU64,
-    used: AtomicUsize,
+    pub made: Apart<AtomicU64>,
+    used: Apart<AtomicUsize>,
     /// The size that the area may reach before [`grow`] is asked.
     reserved: AtomicUsize,
     /// When the system last had no memory to give.

@@ -13,12 +13,14 @@
 //!   [`CellRef`] carry addresses that are already mapped: through them, commit and abort
 //!   callbacks neither allocate nor fail.
 
+mod apart;
 mod arena;
 mod entry;
 mod partition;
 mod pin;
 mod table;
 
+pub use apart::Apart;
 pub use arena::{attach, grow, usage};
 pub use entry::{CellRef, Entry};
 pub use partition::partition_of;

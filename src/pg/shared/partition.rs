@@ -34,6 +34,7 @@ fn hash(id: Id) -> u64 {
 }
 
 /// The same in every table and every process, until the server restarts.
+#[inline(always)]
 pub fn partition_of(id: Id) -> u32 {
     (hash(id) % u64::from(PARTITIONS)) as u32
 }
@@ -52,6 +53,7 @@ impl Index {
     }
 
     /// The head of the chain for `id`, unless there are no buckets yet.
+    #[inline(always)]
     pub fn bucket(&mut self, id: Id) -> Option<&mut Pointer> {
         let at = bucket_of(id, self.bucket_count);
         self.buckets().get_mut(at)

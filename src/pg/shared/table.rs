@@ -24,6 +24,7 @@ pub trait Table: Sized + 'static {
     /// The part that the partition's lock guards.
     type Value: Copy;
 
+    #[inline(always)]
     fn lock(partitions: Partitions) -> Locked<Self> {
         static OWNERS: [OnceLock<TypeId>; TABLES] = [const { OnceLock::new() }; TABLES];
         assert!(*OWNERS[Self::NUMBER].get_or_init(TypeId::of::<Self>) == TypeId::of::<Self>());
@@ -36,10 +37,12 @@ pub trait Table: Sized + 'static {
         Locked { partitions, table: PhantomData }
     }
 
+    #[inline(always)]
     fn lock_one(partition: u32) -> Locked<Self> {
         Self::lock(iter::once(partition).collect())
     }
 
+    #[inline(always)]
     fn lock_for(id: Id) -> Locked<Self> {
         Self::lock_one(partition_of(id))
     }
@@ -86,6 +89,7 @@ pub struct Locked<T: Table> {
 }
 
 impl<T: Table> Locked<T> {
+    #[inline(always)]
     fn index(&self, number: u32) -> *mut Index {
         assert!(self.partitions.0 >> number & 1 == 1, "the partition is locked");
         partition::<T>(number).index.get()
@@ -96,6 +100,7 @@ impl<T: Table> Locked<T> {
         unsafe { Entry::new(pin.pointer, pin.record, self.index(pin.partition)) }
     }
 
+    #[inline(always)]
     pub fn find(&mut self, id: Id, wanted: impl Fn(&Entry<'_, T>) -> bool) -> Option<Entry<'_, T>> {
         let index = self.index(partition_of(id));
         // SAFETY: the partition is locked, its chains hold live entries, and the result borrows `self`.
@@ -192,6 +197,7 @@ impl<T: Table> Locked<T> {
 }
 
 impl<T: Table> Drop for Locked<T> {
+    #[inline(always)]
     fn drop(&mut self) {
         // SAFETY: these locks are held, and each holds off interrupts once. An error has reset that
         // count, though, and then leaves the locks for the abort to release.

@@ -16,30 +16,38 @@ pub enum Admission {
 impl<R: Copy + PartialEq> Tally<'_, R> {
     /// Charges `cost` if it fits now, as [`crate::decide`] would for a lone claim with no block
     /// and no queue. An error charges nothing.
+    #[inline(always)]
     pub fn admit(&mut self, policy: &Policy, cost: Amount, now: Instant) -> Result<Admission> {
         self.advance(policy, now);
-        let room = policy.limit.map(|limit| Amount(limit.0 - cost.0));
-        let denied = |used| Ok(Admission::Denied { remaining: policy.remaining(used) });
-        let charges = cost > Amount::ZERO;
-        if let Level::Bucket(bucket) = &mut self.counter.level {
-            debug_assert!(!bucket.shaper);
-            let own = self.hold.change();
-            let level = bucket.level(&own);
-            if room.is_some_and(|room| level > bucket.size(room)) {
-                return denied(bucket.amount(level));
-            }
-            if charges {
-                bucket.has_room(bucket.size(cost)).then_some(()).ok_or_else(too_much_debt)?;
-                let change = bucket.charge(&own, cost, 0);
-                self.record(None, change);
-            }
-            return Ok(Admission::Allowed);
+        let Level::Bucket(bucket) = &mut self.counter.level else {
+            return self.admit_to_window(policy, cost, now);
+        };
+        debug_assert!(!bucket.shaper);
+        let own = self.hold.change();
+        let level = bucket.level(&own);
+        if policy.limit.is_some_and(|limit| level > bucket.size(Amount(limit.0 - cost.0))) {
+            return Ok(Admission::Denied { remaining: policy.remaining(bucket.amount(level)) });
         }
+        if cost > Amount::ZERO {
+            bucket.has_room(cost, self.counter.at).then_some(()).ok_or_else(too_much_debt)?;
+            let change = bucket.charge(&own, cost, 0);
+            self.record(None, change);
+        }
+        Ok(Admission::Allowed)
+    }
+
+    #[inline(never)]
+    fn admit_to_window(
+        &mut self,
+        policy: &Policy,
+        cost: Amount,
+        now: Instant,
+    ) -> Result<Admission> {
         let (reading, fit) = self.judge(policy, now, Some(cost));
-        if fit.wait_until.is_some() || room.is_some_and(|room| room < Amount::ZERO) {
-            return denied(reading.used);
+        if fit.wait_until.is_some() || policy.limit.is_some_and(|limit| limit < cost) {
+            return Ok(Admission::Denied { remaining: policy.remaining(reading.used) });
         }
-        if charges {
+        if cost > Amount::ZERO {
             let cell = self.prepare(policy, cost, policy.expiry(self.time(now)))?;
             self.charge(cost, cell, None);
         }

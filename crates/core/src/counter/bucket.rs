@@ -10,7 +10,7 @@ use num_integer::Integer;
 use super::hold::{Change, rescale};
 use crate::amount::Amount;
 use crate::rate::{MAX_SCALE, Rate};
-use crate::time::{Instant, Span, instant};
+use crate::time::{Instant, NEVER, Span, instant};
 use crate::wide::{div_ceil, times};
 
 #[derive(Debug, Clone, Copy)]
@@ -60,6 +60,7 @@ impl Bucket {
     }
 
     /// Lets time pass. Marks are moved back to zero when no hold remembers one.
+    #[inline(always)]
     pub fn drain(&mut self, elapsed: Span, held: bool) {
         self.drained += times(self.pace(), elapsed.into()).min(self.live_level());
         if !held {
@@ -104,9 +105,12 @@ impl Bucket {
         Amount(div_ceil(level, self.unit()))
     }
 
-    /// Whether the marks can rise by `size` and stay within range.
-    pub fn has_room(&self, size: i128) -> bool {
+    /// Whether the marks can rise by `cost` at `now` and stay within range.
+    #[inline(always)]
+    pub fn has_room(&self, cost: Amount, now: Instant) -> bool {
+        let size = self.size(cost);
         self.live.saturating_add(size) <= Amount::MAX_USAGE * self.scale()
+            && !(self.shaper && self.time_to(now, self.live_level() + size, 0) == Some(NEVER))
     }
 
     /// When `level` will have drained to `target`, if it is above that.
@@ -116,7 +120,7 @@ impl Bucket {
 
     /// The level as the transaction that holds `own` sees it: never below what any outcome of
     /// the other open transactions would leave.
-    #[inline(never)]
+    #[inline(always)]
     pub fn level(&self, own: &Change) -> i128 {
         let others = self.held - own.gross;
         if self.shaper && others > 0 {
@@ -127,6 +131,7 @@ impl Bucket {
     }
 
     /// Lowers `live` to the bound that `own` proves, unless that relies on an open refund.
+    #[inline(always)]
     fn tighten(&mut self, own: &Change) {
         if !own.refunds {
             self.live = self.drained + self.level(own);
@@ -134,6 +139,7 @@ impl Bucket {
     }
 
     /// Charges `cost`. A shaper's slot starts no sooner than `delay` from now.
+    #[inline(always)]
     pub fn charge(&mut self, own: &Change, cost: Amount, delay: Span) -> Change {
         self.tighten(own);
         let size = self.size(cost);
@@ -158,6 +164,7 @@ impl Bucket {
         self.tighten(remaining);
     }
 
+    #[inline(always)]
     pub fn commit(&mut self, own: &Change) {
         self.kept = own.apply(self.kept, self.scale()).min(self.live);
         self.held -= own.gross;

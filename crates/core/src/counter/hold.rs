@@ -34,6 +34,7 @@ impl Change {
     }
 
     /// Applies this to a mark of the given scale.
+    #[inline(always)]
     pub fn apply(&self, mark: i128, scale: i128) -> i128 {
         let floor = rescale(self.mark, self.scale, scale, true);
         mark.saturating_add(times(self.add, scale)).max(floor)
@@ -109,6 +110,7 @@ impl<R: Copy + PartialEq> Hold<R> {
 
     /// Adds a step, folding what can no longer be rolled back apart and forgetting cells that
     /// have expired, so that a hold stays small however many calls make it.
+    #[inline(always)]
     pub(super) fn push(&mut self, step: Step<R>, exists: impl Fn(R) -> bool) {
         self.refunds |= step.change.refunds;
         if self.steps.is_empty() || !self.absorb(&step, exists) {

@@ -71,6 +71,7 @@ impl<'a, R: Copy + PartialEq> Tally<'a, R> {
     }
 
     /// Brings the counter up to `now` and to the policy's rate, if any. Every change comes after this.
+    #[inline(always)]
     pub fn advance(&mut self, policy: &Policy, now: Instant) {
         let now = self.time(now);
         let held = self.counter.holders > 0;
@@ -145,11 +146,7 @@ impl<'a, R: Copy + PartialEq> Tally<'a, R> {
     fn check_room(&self, cost: Amount) -> Result<()> {
         let fits = match &self.counter.level {
             Level::Window(window) => window.total + cost.0 <= Amount::MAX_USAGE,
-            Level::Bucket(bucket) => {
-                let size = bucket.size(cost);
-                let end = || bucket.time_to(self.counter.at, bucket.live_level() + size, 0);
-                bucket.has_room(size) && !(bucket.shaper && end() == Some(NEVER))
-            }
+            Level::Bucket(bucket) => bucket.has_room(cost, self.counter.at),
         };
         fits.then_some(()).ok_or_else(too_much_debt)
     }
@@ -269,6 +266,7 @@ impl<'a, R: Copy + PartialEq> Tally<'a, R> {
         }
     }
 
+    #[inline(always)]
     pub(super) fn record(&mut self, cell: Option<R>, change: Change) {
         self.counter.holders += u32::from(self.hold.is_empty());
         let step = Step { owner: self.owner, cell, change };
@@ -276,6 +274,7 @@ impl<'a, R: Copy + PartialEq> Tally<'a, R> {
     }
 
     /// Makes the hold final, and empties it. Neither allocates nor fails.
+    #[inline(always)]
     pub fn commit(&mut self) {
         if self.hold.is_empty() {
             return;

@@ -105,6 +105,7 @@ impl<H: Host> Rule<H> {
     }
 
     /// Replaces the text of `key`.
+    #[inline(always)]
     pub fn write_key(&self, context: &impl Context<H>, key: &mut String) -> Result<()> {
         self.named(|| self.key.render(context, key).map_err(|error| error.within("key")))
     }

@@ -37,6 +37,7 @@ pub fn limit(found: Found<'_>) -> Result<Amount> {
 }
 
 /// A cost, rounded up.
+#[inline(always)]
 pub fn cost(found: Found<'_>) -> Result<Amount> {
     amount(found, Decimal::ceil)
 }
