@@ -14,6 +14,8 @@ KEYS = 100_000
 MILLION = 1_000_000
 USERS = 10_000
 FILL_BATCH = 10_000
+#: A run of this many times the default --seconds spans one ten-second cycle of the worker.
+WHOLE_CYCLE = 5
 
 
 @dataclass(frozen=True)
@@ -98,8 +100,7 @@ def _allow(label: str, keys: int, set_up: Step) -> Pgbench:
 
 
 def _with_write_behind(case: Pgbench) -> Pgbench:
-    """At the default --seconds, a run then spans one whole ten-second cycle of the worker."""
-    return replace(case, lead_in=2, stretch=5)
+    return replace(case, lead_in=2, stretch=WHOLE_CYCLE)
 
 
 def _open_transactions(case: Pgbench) -> Pgbench:
@@ -173,7 +174,7 @@ context_only = Pgbench(
 upsert_many = _upsert("upsert, 100,000 keys", KEYS, MANY)
 upsert_hot = _upsert("upsert, one key", 1, HOT)
 upsert_logged = replace(_upsert("upsert, logged table", KEYS, MANY, logged=True), sampling=1)
-redis_many = RedisScript("Redis, 100,000 keys", KEYS, MANY.capacity, MANY.rate)
+redis_many = RedisScript("Redis, 100,000 keys", KEYS, MANY.capacity, MANY.rate, WHOLE_CYCLE)
 redis_hot = RedisScript("Redis, one key", 1, HOT.capacity, HOT.rate)
 
 many = _with_write_behind(_allow("rl_allow, 100,000 keys", KEYS, _filled(MANY.rule(), KEYS, 10)))
@@ -197,8 +198,8 @@ denied = replace(
     check=f"SELECT sum(allowed) = {KEYS} AND sum(denied) > 0 FROM rate_limit.stats",
 )
 
-#: These are measured together: see turns.py.
-IN_TURNS = [select, context_only, memory, denied]
+#: The cases of each group are measured together: see turns.py.
+IN_TURNS = [[select, context_only, memory, denied], [logged, upsert_logged]]
 
 hot = _allow("rl_allow, one key", 1, _define(HOT.rule()))
 snapshot = replace(

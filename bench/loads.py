@@ -42,8 +42,8 @@ LOADS = {
         "One token bucket, 100,000 keys",
         cases.many,
         [
-            Comparison(cases.upsert_many, 1.6),
             Comparison(cases.redis_many, 1.0),
+            Comparison(cases.upsert_many, 1.6),
             Comparison(cases.select),
         ],
     ),

@@ -43,6 +43,8 @@ class RedisScript:
     keys: int
     capacity: int
     rate: float
+    #: Runs this many times as long as other cases.
+    stretch: int = 1
 
     def measure(self, client_counts: Sequence[int], seconds: int) -> Iterator[Sample]:
         with _server() as port:
@@ -52,7 +54,8 @@ class RedisScript:
             _client("redis-cli", port, "--pipe", stdin="".join(fill))
             for clients in client_counts:
                 trial = self._run(port, call, clients, TRIAL_REQUESTS)
-                yield self._run(port, call, clients, round(trial.per_second * seconds))
+                requests = round(trial.per_second * seconds * self.stretch)
+                yield self._run(port, call, clients, requests)
             _check_all_allowed(port)
 
     def _run(self, port: int, call: str, clients: int, requests: int) -> Sample:

@@ -5,6 +5,7 @@ import re
 import subprocess
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from statistics import median
 
 from harness import Installation
 
@@ -17,8 +18,8 @@ START, END = "<!-- results: written by the benchmark -->", "<!-- end of results 
 
 def ratios(loads: Sequence[Load], results: Results) -> str:
     return _table(
-        ["Load", "Compared to", "Ratio (clients)", "Target", "Met"],
-        "lllll",
+        ["Load", "Compared to", "Ratio (clients)", "Rounds", "Target", "Met"],
+        "llllll",
         (_ratio_row(load, other, results) for load in loads for other in load.comparisons),
     )
 
@@ -61,18 +62,16 @@ def write(page: Path, text: str) -> None:
 
 
 def _ratio_row(load: Load, comparison: Comparison, results: Results) -> list[str]:
-    pairs = zip(results.medians(load.ours), results.medians(comparison.reference), strict=True)
-    by_clients = {
-        ours.clients: comparison.ratio(ours.per_second, theirs.per_second) for ours, theirs in pairs
-    }
+    ours, theirs = results.speeds(load.ours), results.speeds(comparison.reference)
+    rounds = {n: list(map(comparison.ratio, ours[n], theirs[n])) for n in ours}
+    judged = rounds.get(TARGET_CLIENTS, next(iter(rounds.values())))
     unit = " the time" if comparison.by_time else ""
-    shown = ", ".join(f"{ratio:.2f}{unit} ({clients})" for clients, ratio in by_clients.items())
+    shown = ", ".join(f"{median(ratios):.2f}{unit} ({n})" for n, ratios in rounds.items())
+    row = [load.title, comparison.reference.label, shown, f"{min(judged):.2f} to {max(judged):.2f}"]
     if comparison.target is None:
-        return [load.title, comparison.reference.label, shown, "", ""]
-    judged = by_clients.get(TARGET_CLIENTS, next(iter(by_clients.values())))
+        return [*row, "", ""]
     target = f"{'≤' if comparison.by_time else '≥'} {comparison.target}"
-    verdict = "yes" if comparison.meets_target(judged) else "**no**"
-    return [load.title, comparison.reference.label, shown, target, verdict]
+    return [*row, target, "yes" if comparison.meets_target(median(judged)) else "**no**"]
 
 
 def _figure_rows(case: Case, results: Results) -> Iterator[list[str]]:

@@ -1,6 +1,7 @@
 """The samples of a run, and their medians."""
 
 from collections import defaultdict
+from statistics import median
 
 from .sample import TARGET_CLIENTS, Case, Sample, medians
 
@@ -20,8 +21,12 @@ class Results:
         """At the targets' number of clients, if the case ran with it."""
         return min(self.medians(case), key=lambda sample: sample.clients != TARGET_CLIENTS)
 
+    def speeds(self, case: Case) -> dict[int, list[float]]:
+        """For each number of clients, the throughput in each round."""
+        by_clients = self._samples[case.label].items()
+        return {clients: [each.per_second for each in rounds] for clients, rounds in by_clients}
+
     def spread(self, case: Case, clients: int) -> float:
         """From the slowest round to the fastest, as a share of the median."""
-        rounds = self._samples[case.label][clients]
-        speeds = [sample.per_second for sample in rounds]
-        return (max(speeds) - min(speeds)) / medians(rounds).per_second
+        speeds = self.speeds(case)[clients]
+        return (max(speeds) - min(speeds)) / median(speeds)

@@ -46,9 +46,10 @@ def parse_arguments() -> argparse.Namespace:
 def _round(
     cases: list[Case], client_counts: list[int], seconds: int
 ) -> Iterator[tuple[Case, Sample]]:
-    together = [case for case in cases if isinstance(case, Pgbench) and case in IN_TURNS]
     for case in cases:
-        if case not in together:
+        group = next((group for group in IN_TURNS if case in group), [])
+        together = [other for other in cases if isinstance(other, Pgbench) and other in group]
+        if not together:
             yield from ((case, sample) for sample in case.measure(client_counts, seconds))
         elif case is together[0]:
             yield from turns.measure(together, client_counts, seconds)

@@ -1,7 +1,7 @@
 """Measures several cases over the same stretch of time, by letting them take short turns.
 
 A shared machine's speed wanders by more, from one second to the next, than some ratios can bear.
-Only the clients are paused, so this is for cases whose servers have no rows to write.
+Only the clients are paused, so this is for cases that leave no rows for later.
 """
 
 import signal
@@ -19,6 +19,8 @@ from .sample import Sample
 TURN = 0.05
 #: Long enough for pgbench to make its connections.
 FIRST_TURN = 0.4
+#: How many times as long as other cases each runs, since a new connection starts slowly.
+STRETCH = 3
 
 
 @dataclass
@@ -41,7 +43,7 @@ def measure(
     with ExitStack() as servers:
         dbs = [servers.enter_context(new_database(case.set_up, case.check))[0] for case in cases]
         for clients in client_counts:
-            samples = _take_turns(cases, dbs, clients, seconds * len(cases))
+            samples = _take_turns(cases, dbs, clients, seconds * STRETCH * len(cases))
             yield from zip(cases, samples, strict=True)
 
 
