@@ -90,6 +90,7 @@ impl Shortcut {
     }
 }
 
+/// Leaves the call to be decided in full.
 #[cold]
 fn give_way() -> Result<Option<bool>> {
     Ok(None)

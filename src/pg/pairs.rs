@@ -5,11 +5,12 @@ use std::ptr;
 
 use pgrx::pg_sys::{self, FunctionCallInfoBaseData, NodeTag, NullableDatum, Oid};
 use rate_limit_core::host::Found;
-use rate_limit_core::{Error, Result};
+use rate_limit_core::{ErrorKind, Result};
 
 use super::function::Args;
 use super::jsonb::JsonbBuf;
 use super::memory::Varlena;
+use super::planner::UNFOLDED;
 use super::text::to_server;
 use super::{scalar, unguarded};
 
@@ -21,29 +22,22 @@ pub struct Pairs<'a> {
 }
 
 impl<'a> Args<'a> {
-    /// Takes all the remaining arguments.
+    /// Takes all the remaining arguments of a call that [`Self::unfold_context`] has made.
     #[inline(always)]
     pub fn pairs(&mut self) -> Result<Pairs<'a>> {
-        let misuse = || Error::invalid("the members of a context are names and values in turn");
-        let (all, first) = (self.all(), self.taken);
-        // SAFETY: the function's expression is null or a node, and outlives the call. A list has
-        // `length` elements.
-        let (call, expressions) = unsafe {
+        // SAFETY: the function's expression is null or a node, and outlives the call. A call that
+        // is marked has an expression for each argument.
+        unsafe {
             let node = (*self.fcinfo).flinfo.as_ref().map_or(ptr::null_mut(), |info| info.fn_expr);
-            if !pgrx::is_a(node, NodeTag::T_FuncExpr) {
-                return Err(misuse());
+            let call: *const pg_sys::FuncExpr = node.cast();
+            if !pgrx::is_a(node, NodeTag::T_FuncExpr) || (*call).funcformat != UNFOLDED {
+                return Err(ErrorKind::Unsupported
+                    .error("only the planner may call this function")
+                    .hint("Call rl_allow instead."));
             }
-            let call: &pg_sys::FuncExpr = &*node.cast();
-            let list = call.args.as_ref().ok_or_else(misuse)?;
-            (call, std::slice::from_raw_parts(list.elements, list.length as usize))
-        };
-        match (all.get(first..), expressions.get(first..)) {
-            (Some(values), Some(expressions))
-                if values.len() == expressions.len() && values.len() % 2 == 0 =>
-            {
-                Ok(Pairs { values, expressions, call })
-            }
-            _ => Err(misuse()),
+            let (all, first) = (self.all(), self.taken);
+            let expressions = std::slice::from_raw_parts((*(*call).args).elements, all.len());
+            Ok(Pairs { values: &all[first..], expressions: &expressions[first..], call: &*call })
         }
     }
 }
@@ -81,11 +75,11 @@ impl<'a> Pairs<'a> {
     pub fn to_jsonb(&self) -> JsonbBuf {
         let size = offset_of!(FunctionCallInfoBaseData, args) + size_of_val(self.values);
         // SAFETY: the function learns its arguments' types from the expression, which is ours
-        // without what comes before the pairs. Unless that has VARIADIC, it returns no NULL.
+        // without what comes before the pairs. That has no VARIADIC, so it returns no NULL.
         unsafe {
             let before = (*self.call.args).length - self.values.len() as i32;
             let args = pg_sys::list_copy_tail(self.call.args, before);
-            let mut call = pg_sys::FuncExpr { args, funcvariadic: false, ..*self.call };
+            let mut call = pg_sys::FuncExpr { args, ..*self.call };
             let mut info =
                 pg_sys::FmgrInfo { fn_expr: (&raw mut call).cast(), ..Default::default() };
             let fcinfo: pg_sys::FunctionCallInfo = pg_sys::palloc0(size).cast();

@@ -11,6 +11,10 @@ use super::function::{Args, Output};
 use super::relation::SCHEMA;
 use super::scalar;
 
+/// Marks the calls that are made here. The parser gives this form to built-in functions alone, so
+/// SQL cannot use a twin to get round the privileges on the function that it stands for.
+pub(super) const UNFOLDED: pg_sys::CoercionForm::Type = pg_sys::CoercionForm::COERCE_SQL_SYNTAX;
+
 /// An expression for the planner, or null for no change.
 pub struct Simplified(pub(super) *mut FuncExpr);
 
@@ -59,8 +63,8 @@ unsafe fn unfold(request: &pg_sys::SupportRequestSimplify, twin: &CStr) -> Optio
         pg_sys::record_plan_function_dependency(root, call.funcid);
         let mut args = PgList::new();
         [rule_set, cost].into_iter().chain(pairs).for_each(|node| args.push(node));
-        let (form, none) = (pg_sys::CoercionForm::COERCE_EXPLICIT_CALL, Oid::INVALID);
-        Some(pg_sys::makeFuncExpr(twin, call.funcresulttype, args.into_pg(), none, none, form))
+        let none = Oid::INVALID;
+        Some(pg_sys::makeFuncExpr(twin, call.funcresulttype, args.into_pg(), none, none, UNFOLDED))
     }
 }
 

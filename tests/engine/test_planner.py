@@ -158,9 +158,8 @@ def test_a_call_needs_no_right_to_the_twin(conn: Conn, app: Conn) -> None:
 
 def test_the_twin_checks_the_grant(conn: Conn, app: Conn) -> None:
     conn.execute("SELECT rl_revoke('r', 'app')")
-    for query in ("EXECUTE call", "SELECT rate_limit.allow('r', 1, 'id', 7)"):
-        with raises("42501", "rule set"):
-            app.one(query)
+    with raises("42501", "rule set"):
+        app.one("EXECUTE call")
 
 
 @pytest.mark.parametrize(
@@ -180,10 +179,37 @@ def test_an_altered_function_is_called_as_it_is(conn: Conn, app: Conn, option: s
     assert app.one("EXECUTE call")
 
 
-def test_the_twin_takes_any_arguments_without_harm(solo: Conn) -> None:
-    define(solo, quota(9), key="{id}")
-    assert solo.one("SELECT rate_limit.allow('r', 1, 'id', 7.0, 5, point(1, 2))")
-    assert keys(solo) == [("7", 1)]
-    for members in ("'id'", "VARIADIC ARRAY['id', '7']", "VARIADIC NULL::text[]", "'{}'::jsonb, 1"):
-        with raises("22023"):
-            solo.one(f"SELECT rate_limit.allow('r', 1, {members})")
+@pytest.mark.parametrize(
+    "query",
+    [
+        "SELECT rate_limit.allow('r', 1, 'id', 7)",
+        "SELECT rate_limit.allow('r', 1, 'id')",
+        "SELECT rate_limit.allow('r', 1, VARIADIC ARRAY['id', '7'])",
+        "SELECT * FROM rate_limit.allow('r', 1, 'id', 7)",
+        "CREATE VIEW v AS SELECT rate_limit.allow('r', 1, 'id', 7); TABLE v",
+        "DO $$ BEGIN ASSERT rate_limit.allow('r', 1, 'id', 7); END $$",
+    ],
+)
+def test_sql_cannot_call_the_twin(conn: Conn, query: str) -> None:
+    define(conn, quota(9))
+    with raises("0A000", "only the planner"):
+        conn.execute(query)
+    assert left(conn) == 9
+
+
+@pytest.mark.parametrize(
+    "query",
+    [
+        f"SELECT * FROM {CALL}",
+        f"SELECT * FROM (SELECT {CALL} AS ok) AS inside WHERE ok",
+        f"CREATE VIEW v AS SELECT {CALL}; TABLE v",
+        f"CREATE FUNCTION f() RETURNS boolean RETURN {CALL}; SELECT f()",
+        f"DO $$ BEGIN ASSERT {CALL}; END $$",
+        f"CREATE TABLE t (ok boolean DEFAULT {CALL}); INSERT INTO t DEFAULT VALUES",
+        f"CREATE TABLE t (CHECK ({CALL})); INSERT INTO t DEFAULT VALUES",
+    ],
+)
+def test_a_call_is_charged_wherever_it_stands(conn: Conn, query: str) -> None:
+    define(conn, quota(9))
+    conn.execute(query)
+    assert left(conn) == 8
