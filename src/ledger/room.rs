@@ -44,7 +44,7 @@ pub fn make_some() -> bool {
 fn try_harder() -> Result<bool> {
     let started = session::clock();
     // When all is live, each new key must not cost a sweep of everything.
-    if SWEPT.with(|(_, in_vain)| started.abs_diff(*in_vain)) < SECOND as u64 / 10 {
+    if !session::has_passed(SECOND / 10, SWEPT.with(|(_, in_vain)| *in_vain)) {
         return Ok((0..8).any(|_| evict_next(started).dropped > 0));
     }
     loop {
@@ -57,7 +57,7 @@ fn try_harder() -> Result<bool> {
             }
             dirty += swept.dirty;
         }
-        if dirty == 0 || !workers || now.abs_diff(started) > PATIENCE as u64 {
+        if dirty == 0 || !workers || session::has_passed(PATIENCE, started) {
             break;
         }
         process::sleep(SECOND / 200);

@@ -5,7 +5,7 @@ use std::rc::Rc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use rate_limit_core::Result;
-use rate_limit_core::time::{Instant, SECOND, Span};
+use rate_limit_core::time::{SECOND, Span};
 
 use super::entries::Entries;
 use super::holds::TRANSACTION;
@@ -29,10 +29,6 @@ const DEFERRAL: Span = 10 * SECOND;
 
 crate::worker_main!(work);
 
-fn is_due(last: Instant, period: Span) -> bool {
-    session::clock().abs_diff(last) >= period as u64
-}
-
 /// Whether the extension is still the one whose table of rules is `rules`.
 fn is_installed(rules: Oid) -> bool {
     Schema::find().is_some_and(|schema| schema.oid(TableName::Rules) == rules)
@@ -48,7 +44,7 @@ fn work(rules: Oid) -> Result<()> {
     let (mut saved_at, mut cleaned_at) = (session::clock(), 0);
     let outcome = space.worker.run(|quiet_for| {
         let pressed = space.pressed.swap(false, Relaxed);
-        let everything = pressed || quiet_for >= QUIET || is_due(saved_at, DEFERRAL);
+        let everything = pressed || quiet_for >= QUIET || session::has_passed(DEFERRAL, saved_at);
         if space.unsaved.load(SeqCst) {
             save_dirty(&space, everything)?;
         }
@@ -58,7 +54,7 @@ fn work(rules: Oid) -> Result<()> {
         if space.dropped.swap(false, SeqCst) {
             process::transaction(|| room::drop_orphans(&space))?;
         }
-        if !is_due(cleaned_at, SECOND) {
+        if !session::has_passed(SECOND, cleaned_at) {
             return Ok(false);
         }
         let more = clean_up(&space)?;
@@ -163,7 +159,9 @@ pub fn stand_in(space: &Rc<Space>) -> Result<()> {
             pins.extend(find_queued(space, partition, most - pins.len()));
         }
         save::dirty(space, &pins, false)?;
-        if space.written.load(Relaxed) < BATCH && !is_due(space.cleaned_at.load(Relaxed), SECOND) {
+        if space.written.load(Relaxed) < BATCH
+            && !session::has_passed(SECOND, space.cleaned_at.load(Relaxed))
+        {
             return Ok(());
         }
         space.cleaned_at.store(session::clock(), Relaxed);

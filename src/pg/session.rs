@@ -3,7 +3,7 @@
 use std::ffi::CStr;
 
 use pgrx::pg_sys::{self, Oid, SysCacheIdentifier};
-use rate_limit_core::time::Instant;
+use rate_limit_core::time::{Instant, Span};
 
 use super::datum::from_timestamp;
 use super::text::{from_cstring, to_cstring};
@@ -17,6 +17,11 @@ pub fn database() -> Oid {
 /// The real clock.
 pub fn clock() -> Instant {
     from_timestamp(unguarded::GetCurrentTimestamp())
+}
+
+/// Whether `span` has gone by on the real clock, or that has been set back by as much.
+pub fn has_passed(span: Span, since: Instant) -> bool {
+    clock().abs_diff(since) >= span.unsigned_abs()
 }
 
 pub fn in_recovery() -> bool {

@@ -46,13 +46,18 @@ impl Worker {
         if self.is_running() {
             return true;
         }
-        let (now, last) = (session::clock(), self.requested_at.load(Relaxed));
-        if now.abs_diff(last) >= RETRY as u64
-            && self.requested_at.compare_exchange(last, now, Relaxed, Relaxed).is_ok()
+        self.request(argument);
+        false
+    }
+
+    #[cold]
+    fn request(&self, argument: Oid) {
+        let last = self.requested_at.load(Relaxed);
+        if session::has_passed(RETRY, last)
+            && self.requested_at.compare_exchange(last, session::clock(), Relaxed, Relaxed).is_ok()
         {
             self.refused.store(!process::start_worker(argument), Relaxed);
         }
-        false
     }
 
     pub fn wake(&self) {

@@ -182,8 +182,7 @@ pub fn grow() -> bool {
     let step = (reserved / 4)
         .next_multiple_of(MEGABYTE)
         .min(settings::max_memory().saturating_sub(reserved));
-    if step == 0 || session::clock().abs_diff(control.refused_at.load(Relaxed)) < 10 * SECOND as u64
-    {
+    if step == 0 || !session::has_passed(10 * SECOND, control.refused_at.load(Relaxed)) {
         return false;
     }
     if !system_has(step + HEADROOM) {
