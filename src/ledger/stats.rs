@@ -11,7 +11,7 @@ use super::room;
 use super::source::{ANY_KEY, Source};
 use super::space::{Space, SpaceKey};
 use crate::pg::process;
-use crate::pg::shared::{Apart, Pin, Table};
+use crate::pg::shared::{Pin, Table};
 
 pub struct Stats;
 
@@ -23,8 +23,13 @@ pub struct Tallies {
 
 const LANES: usize = 8;
 
-/// The calls with each [`Outcome`].
-type Lane = Apart<[AtomicU64; 3]>;
+#[derive(Default)]
+#[repr(C)]
+struct Lane {
+    /// For each [`Outcome`].
+    calls: [AtomicU64; 3],
+    _apart: [u64; 8],
+}
 
 #[derive(Clone, Copy)]
 pub(super) enum Outcome {
@@ -69,7 +74,7 @@ impl Source {
     pub(super) fn count(&self, outcome: Outcome) {
         if let Some(stats) = self.stats.get() {
             let lane = &stats.fixed().lanes[process::id() as usize % LANES];
-            lane[outcome as usize].fetch_add(1, Relaxed);
+            lane.calls[outcome as usize].fetch_add(1, Relaxed);
         }
     }
 }
@@ -94,5 +99,5 @@ pub fn read(rule_set: &str, generation: i64, rule: &str) -> Result<[u64; 3]> {
     let mut locked = Stats::lock_for(id);
     let entry = locked.find(id, |entry| entry.fixed.space == space);
     let lanes = entry.map_or(&[][..], |entry| &entry.fixed.lanes);
-    Ok([0, 1, 2].map(|outcome| lanes.iter().map(|lane| lane[outcome].load(Relaxed)).sum()))
+    Ok([0, 1, 2].map(|outcome| lanes.iter().map(|lane| lane.calls[outcome].load(Relaxed)).sum()))
 }

@@ -57,6 +57,8 @@ unsafe fn unfold(request: &pg_sys::SupportRequestSimplify, twin: &CStr) -> Optio
         // The cost orders a query's conditions, and so says which rows are charged for.
         if plain_cost(call.funcid)? + plain_cost(build.funcid)? != plain_cost(twin)?
             || marks(call.funcid) != marks(twin)
+            // Any other function may be run early, through a new call that is not UNFOLDED.
+            || pg_sys::func_volatile(twin) as u8 != pg_sys::PROVOLATILE_VOLATILE
         {
             return None;
         }

@@ -179,6 +179,14 @@ def test_an_altered_function_is_called_as_it_is(conn: Conn, app: Conn, option: s
     assert app.one("EXECUTE call")
 
 
+@pytest.mark.parametrize("volatility", ["STABLE", "IMMUTABLE"])
+def test_a_twin_that_the_planner_would_run_is_not_used(conn: Conn, volatility: str) -> None:
+    define(conn, quota(9))
+    conn.execute(f"ALTER FUNCTION rl_allow {volatility}")
+    conn.execute(f"ALTER FUNCTION rate_limit.allow {volatility}")
+    assert conn.rows(f"SELECT n FROM generate_series(0, 1) n WHERE n = {CALL}::int") == [(1,)]
+
+
 @pytest.mark.parametrize(
     "query",
     [
