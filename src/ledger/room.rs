@@ -48,6 +48,8 @@ fn try_harder() -> Result<bool> {
         return Ok((0..8).any(|_| evict_next(started).dropped > 0));
     }
     loop {
+        // Asked before the sweep, so that the last one sees all that was saved in time.
+        let late = session::has_passed(PATIENCE, started);
         let (now, mut dirty) = (session::clock(), 0);
         let workers = press_workers();
         for _ in 0..PARTITIONS {
@@ -57,7 +59,7 @@ fn try_harder() -> Result<bool> {
             }
             dirty += swept.dirty;
         }
-        if dirty == 0 || !workers || session::has_passed(PATIENCE, started) {
+        if dirty == 0 || !workers || late {
             break;
         }
         process::sleep(SECOND / 200);
