@@ -200,9 +200,6 @@ denied = replace(
     check=f"SELECT sum(allowed) = {KEYS} AND sum(denied) > 0 FROM rate_limit.stats",
 )
 
-#: The cases of each group are measured together: see turns.py.
-IN_TURNS = [[select, context_only, memory, denied], [logged, upsert_logged]]
-
 hot = _allow("rl_allow, one key", 1, define(HOT.rule()))
 snapshot = replace(
     _allow("rl_allow, one key, old snapshot", 1, _hot_key_under_snapshot), lead_in=20

@@ -35,6 +35,14 @@ class Load:
         return [self.ours, *(comparison.reference for comparison in self.comparisons)]
 
 
+#: The cases of each group are measured together: see turns.py.
+IN_TURNS = [
+    [cases.select, cases.context_only, cases.memory, cases.denied],
+    [cases.logged, cases.upsert_logged],
+    [overrides.many, overrides.elsewhere, overrides.none],
+    [inserts.unlimited, inserts.one_tenant, inserts.many_tenants],
+]
+
 _CEILINGS = [Comparison(cases.select, 0.8), Comparison(cases.context_only)]
 
 
@@ -105,6 +113,11 @@ RECORDED = {
         overrides.many,
         [Comparison(overrides.none, 0.85)],
     ),
+    "other-overrides": Load(
+        "The same overrides, in a set that is not called",
+        overrides.elsewhere,
+        [Comparison(overrides.none)],
+    ),
     "quota": Load(
         "An INSERT under a monthly quota, one tenant",
         inserts.one_tenant,
@@ -128,14 +141,14 @@ RECORDED = {
         cases.guard_many_keys,
         [Comparison(cases.empty_trigger, 2.0, by_time=True)],
     ),
-}
-
-LOADS = RECORDED | {
     "page": Load(
         "The console's page, with 1,000,000 keys in another set",
         console.page_beside_a_million,
         [Comparison(console.page, 0.9)],
     ),
+}
+
+LOADS = RECORDED | {
     "many": Load(
         "One token bucket, 100,000 keys",
         cases.many,

@@ -3,17 +3,17 @@
 import statistics
 import threading
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 
 from harness import Conn, Database, Server
 
-from . import pgbench
 from .bounds import Row, private_kb, processor_seconds, row
 from .cases import KEYS, MANY, NONE_DENIED, filled, pick
-from .postgres import new_database
-from .sample import Sample
+from .postgres import Pgbench
+from .rule_sets import ROOMY
 
 ADDED_A_SECOND = 10
 CONNECTIONS = 25
@@ -25,27 +25,27 @@ CONTEXT = (
 CALL = f"rl_allow('bench', {CONTEXT})"
 SCRIPT = f"{pick(KEYS)}SELECT {CALL.format(id=':id::bigint')};"
 
-OVERRIDE = "rl_override('bench', jsonb_build_object('id', {id}), factor => 2)"
+OVERRIDE = "rl_override(%(set)s, jsonb_build_object('id', {id}), factor => 2)"
 # Ranges from /22 to /32, in which a few calls lie.
-BAN = """rl_ban('bench', jsonb_build_object('ip',
-    network(set_masklen('0.0.0.0'::inet + n * 2246822519 % 4294967296, 22 + (n % 11)::int))))"""
+BAN = """rl_ban(%(set)s, jsonb_build_object('ip',
+    network(set_masklen('0.0.0.0'::inet + n * 2246822519 %% 4294967296, 22 + (n %% 11)::int))))"""
 FEW_DENIED = "SELECT denied BETWEEN 1 AND allowed / 50 FROM rate_limit.calls"
 
 
-def add_overrides(conn: Conn, count: int) -> None:
+def add_overrides(conn: Conn, count: int, rule_set: str = "bench") -> None:
     """One for each of so many keys, and as many banned networks."""
     calls = f"count({OVERRIDE.format(id='n')}), count({BAN})"
-    conn.execute(f"SELECT {calls} FROM generate_series(1::bigint, {count}) n")
+    conn.execute(f"SELECT {calls} FROM generate_series(1::bigint, {count}) n", {"set": rule_set})
     conn.execute("VACUUM rate_limit.overrides")
 
 
 @contextmanager
-def adding(db: Database) -> Iterator[None]:
+def adding(db: Database, rule_set: str) -> Iterator[None]:
     stop, conn = threading.Event(), db.connect()
 
     def add() -> None:
         while not stop.wait(1 / ADDED_A_SECOND):
-            conn.execute(f"SELECT {OVERRIDE.format(id=time.time_ns())}")
+            conn.execute(f"SELECT {OVERRIDE.format(id=time.time_ns())}", {"set": rule_set})
 
     thread = threading.Thread(target=add)
     thread.start()
@@ -56,28 +56,23 @@ def adding(db: Database) -> Iterator[None]:
         thread.join()
 
 
-@dataclass(frozen=True)
-class Calls:
-    label: str
-    count: int
+def _calls(label: str, rule_set: str | None) -> Pgbench:
+    """`rule_set` is the one that has the overrides."""
 
-    def measure(self, client_counts: Sequence[int], seconds: int) -> Iterator[Sample]:
-        def set_up(conn: Conn) -> None:
-            filled(MANY.rule(), KEYS, 10)(conn)
-            add_overrides(conn, self.count)
+    def set_up(conn: Conn) -> None:
+        filled(ROOMY.rule(), KEYS, 100)(conn)
+        conn.define("other", [MANY.rule()])
+        if rule_set:
+            add_overrides(conn, KEYS, rule_set)
 
-        with new_database(set_up, FEW_DENIED if self.count else NONE_DENIED) as (db, _):
-            for clients in client_counts:
-                with (
-                    adding(db) if self.count else nullcontext(),
-                    pgbench.start(db, SCRIPT, 0.05, clients, seconds) as run,
-                ):
-                    sample = run.sample()
-                yield sample
+    check = FEW_DENIED if rule_set == "bench" else NONE_DENIED
+    case = Pgbench(label, SCRIPT, set_up, check, lead_in=1)
+    return replace(case, beside=partial(adding, rule_set=rule_set)) if rule_set else case
 
 
-many = Calls("rl_allow, 100,000 overrides and 100,000 networks", KEYS)
-none = Calls("rl_allow, the same context and no override", 0)
+many = _calls("rl_allow, 100,000 overrides and 100,000 networks", "bench")
+elsewhere = _calls("rl_allow, all overrides in another set", "other")
+none = _calls("rl_allow, the same context and no override", None)
 
 
 def backends() -> Iterator[Row]:

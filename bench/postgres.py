@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 
 from harness import Conn, Database, Server
@@ -44,6 +44,8 @@ class Pgbench:
     check: str = "SELECT true"
     #: Called before each run with its number of clients.
     before_run: Callable[[Conn, int], object] = lambda conn, clients: None
+    #: What goes on beside each run.
+    beside: Callable[[Database], AbstractContextManager[object]] = lambda db: nullcontext()
     #: Read after the set-up.
     footprint: Callable[[Conn], Footprint] | None = None
     #: Its own numbers of clients, if it has any.
@@ -64,13 +66,13 @@ class Pgbench:
         with new_database(self.set_up, self.check, standby=self.standby) as (db, conn):
             footprint = self.footprint(conn) if self.footprint else None
             if self.lead_in:
-                self._run(db, counts[0], self.lead_in)
+                self.run(db, counts[0], self.lead_in)
             for clients in counts:
                 self.before_run(conn, clients)
-                yield replace(self._run(db, clients, seconds * self.stretch), footprint=footprint)
+                yield replace(self.run(db, clients, seconds * self.stretch), footprint=footprint)
 
-    def _run(self, db: Database, clients: int, seconds: int) -> Sample:
-        with pgbench.start(db, self.script, self.sampling, clients, seconds) as run:
+    def run(self, db: Database, clients: int, seconds: int) -> Sample:
+        with self.beside(db), pgbench.start(db, self.script, self.sampling, clients, seconds) as run:
             sample = run.sample()
         return replace(sample, per_second=sample.per_second * self.calls)
 

@@ -8,8 +8,7 @@ from collections.abc import Iterator
 from harness import ROOT
 
 from . import bounds, chart, customer, functions, overrides, report, turns
-from .cases import IN_TURNS
-from .loads import LOADS, RECORDED
+from .loads import IN_TURNS, LOADS, RECORDED
 from .postgres import Pgbench
 from .results import Results
 from .sample import TARGET_CLIENTS, Case, Sample

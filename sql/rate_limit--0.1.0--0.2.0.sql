@@ -184,6 +184,9 @@ COMMENT ON TABLE rate_limit.journal IS
 
 SELECT pg_extension_config_dump('rate_limit.journal', '');
 
+CREATE INDEX unlogged_counters_rule_set_idx ON rate_limit.unlogged_counters (rule_set COLLATE "C");
+CREATE INDEX logged_counters_rule_set_idx ON rate_limit.logged_counters (rule_set COLLATE "C");
+
 CREATE TABLE rate_limit.overrides (
   id       bytea CONSTRAINT overrides_pkey PRIMARY KEY,
   class    bytea NOT NULL,

@@ -110,6 +110,9 @@ CREATE TABLE rate_limit.logged_counters (
 COMMENT ON TABLE rate_limit.logged_counters IS
   'Counters that survive a crash. Shared memory may be ahead: see the view rate_limit.usage.';
 
+CREATE INDEX unlogged_counters_rule_set_idx ON rate_limit.unlogged_counters (rule_set COLLATE "C");
+CREATE INDEX logged_counters_rule_set_idx ON rate_limit.logged_counters (rule_set COLLATE "C");
+
 -- A long sliding log is rewritten often, and hardly compresses.
 ALTER TABLE rate_limit.unlogged_counters ALTER state SET STORAGE EXTERNAL;
 ALTER TABLE rate_limit.logged_counters ALTER state SET STORAGE EXTERNAL;

@@ -1,15 +1,18 @@
 //! `rl_batch`: many independent calls in one.
 
 use std::borrow::Cow;
+use std::cell::OnceCell;
+use std::collections::VecDeque;
 
 use rate_limit_core::host::Found;
 use rate_limit_core::rule::read_cost;
 use rate_limit_core::{Act, Amount, Call, Error, ErrorKind, Result};
+use smallvec::SmallVec;
 
 use super::report::{self, Extras};
 use super::{arguments, headers};
 use crate::catalog::Right;
-use crate::engine::{Clock, Limiter};
+use crate::engine::{Clock, Evaluation, Limiter, LimiterRef};
 use crate::pg::function::{Args, Output};
 use crate::pg::jsonb_encoder::{Encoded, Encoder, Field};
 use crate::pg::{Jsonb, JsonbWriter, Members, acl, session};
@@ -17,6 +20,8 @@ use crate::pg::{Jsonb, JsonbWriter, Members, acl, session};
 crate::sql_functions!(rl_batch);
 
 const MAX_CALLS: usize = 10_000;
+/// How many calls are resolved together, so that the cache misses on their counters overlap.
+const LOOKAHEAD: usize = 16;
 
 fn rl_batch(args: &mut Args<'_>) -> Result<Output> {
     let (calls, brief) = (args.jsonb("calls")?, args.bool("brief")?);
@@ -26,12 +31,26 @@ fn rl_batch(args: &mut Args<'_>) -> Result<Output> {
         return Err(Error::past_limit("calls: a batch may have at most 10,000 calls"));
     }
     let (clock, no_context) = (Clock::current()?, JsonbWriter::object(|_| ()));
-    let answer = |encoder: Encoder<'_>, index| {
+    let limiters = vec![OnceCell::new(); count];
+    let resolve = |index: usize| {
         session::check_for_interrupts();
-        calls.with_element(index, |call| match Request::read(call, no_context.get()) {
-            Ok(request) => request.answer(encoder, brief, clock),
-            Err(error) => failure(encoder, &error),
+        calls.with_element(index, |call| {
+            Request::read(call, no_context.get())?.resolve(&limiters[index])
         })
+    };
+    let mut ahead = VecDeque::with_capacity(count.min(LOOKAHEAD));
+    let answer = |encoder: Encoder<'_>, index| {
+        if ahead.is_empty() {
+            ahead.extend((index..count).take(LOOKAHEAD).map(resolve));
+            let mut evaluations: SmallVec<[_; LOOKAHEAD]> =
+                ahead.iter_mut().flatten().map(|resolved| &mut resolved.evaluation).collect();
+            // Each call will meet the same error, and report it.
+            _ = Evaluation::prefetch(&mut evaluations);
+        }
+        match ahead.pop_front().expect("this call has been resolved") {
+            Ok(resolved) => resolved.answer(encoder, brief, clock),
+            Err(error) => failure(encoder, &error),
+        }
     };
     Ok(Output::Jsonb(Encoder::build(|encoder| encoder.array(count, answer))))
 }
@@ -80,17 +99,27 @@ impl<'a> Request<'a> {
         Ok(Self { rule_set, context, cost, with_headers, books })
     }
 
-    fn answer(&self, encoder: Encoder<'_>, brief: bool, clock: Clock) -> Encoded {
-        let limiter = match Limiter::get(&self.rule_set, acl::current_user(), Right::Use) {
-            Ok(limiter) => limiter,
-            Err(error) => return failure(encoder, &error),
-        };
+    /// `limiter` keeps the rule set for as long as the result needs it.
+    fn resolve<'l>(&self, limiter: &'l OnceCell<LimiterRef>) -> Result<Resolved<'l>> {
+        let found = Limiter::get(&self.rule_set, acl::current_user(), Right::Use)?;
+        let evaluation = limiter.get_or_init(|| found).resolve(&self.context, self.cost)?;
+        Ok(Resolved { evaluation, with_headers: self.with_headers, books: self.books })
+    }
+}
+
+/// A call that is ready to be decided.
+struct Resolved<'a> {
+    evaluation: Evaluation<'a>,
+    with_headers: bool,
+    books: bool,
+}
+
+impl Resolved<'_> {
+    fn answer(mut self, encoder: Encoder<'_>, brief: bool, clock: Clock) -> Encoded {
         let call = if self.books { Call::booking(Act::Consume) } else { Call::immediate() };
-        let decided = limiter
-            .resolve(&self.context, self.cost)
-            .and_then(|mut evaluation| Ok((evaluation.decide(call, clock)?, evaluation)));
+        let decided = self.evaluation.decide(call, clock);
         let (decision, evaluation) = match &decided {
-            Ok(decided) => decided,
+            Ok(decision) => (decision, &self.evaluation),
             Err(error) => return failure(encoder, error),
         };
         let headers = self.with_headers.then(|| {

@@ -5,7 +5,7 @@ use std::rc::Rc;
 use rate_limit_core::counter::{CounterMut, Owner};
 use rate_limit_core::rule::{Counts, Storage};
 use rate_limit_core::time::Instant;
-use rate_limit_core::{Amount, Counters, Error, ErrorKind, Handle, Result, encoding};
+use rate_limit_core::{Amount, Counters, Error, ErrorKind, Handle, Id, Result, encoding};
 use smallvec::SmallVec;
 
 use crate::flush;
@@ -45,6 +45,11 @@ impl PinnedCounters {
 
     /// What is changed in this counter is held by the transaction or final at once, as `counts` says.
     pub fn add(&mut self, target: Target<'_>, counts: Counts) -> Result<Handle> {
+        self.add_with_id(target, target.identity.id(), counts)
+    }
+
+    /// The same, for a caller that has worked out the counter's id.
+    pub fn add_with_id(&mut self, target: Target<'_>, id: Id, counts: Counts) -> Result<Handle> {
         if target.placement.storage != Storage::Memory {
             if session::in_recovery() {
                 return Err(not_on_standby(&target));
@@ -55,7 +60,7 @@ impl PinnedCounters {
             }
         }
         self.counters.push(Pinned {
-            pin: pin(&self.database, target)?,
+            pin: pin(&self.database, target, id)?,
             placement: target.placement,
             counts,
         });
@@ -88,19 +93,20 @@ impl PinnedCounters {
             // A table has been truncated since its counters were pinned.
             for counter in &mut self.counters {
                 let identity = encoding::decode(counter.pin.label())?;
-                counter.pin = pin(database, Target { identity, placement: counter.placement })?;
+                let target = Target { identity, placement: counter.placement };
+                counter.pin = pin(database, target, counter.pin.id())?;
             }
         }
     }
 }
 
-fn pin(database: &Database, target: Target<'_>) -> Result<Pin<Entries>> {
+fn pin(database: &Database, target: Target<'_>, id: Id) -> Result<Pin<Entries>> {
     let named = |error: Error| match error.kind {
         ErrorKind::OverShare => error.in_rule(target.identity.rule),
         _ => error,
     };
     let (pin, is_loaded) =
-        flush::retrying(Some(database), || target.pin(database)).map_err(named)?;
+        flush::retrying(Some(database), || target.pin(database, id)).map_err(named)?;
     // The entry stays pinned meanwhile. Otherwise it would be what is dropped to make room for its
     // own cells, again and again.
     if !is_loaded {

@@ -4,8 +4,9 @@ use rate_limit_core::local::LocalCounters;
 use rate_limit_core::rule::{Counts, Resolved, Storage};
 use rate_limit_core::time::Instant;
 use rate_limit_core::{
-    Act, Applying, Call, Counters, Decision, ErrorKind, Handle, Reason, Result, Shape, decide,
+    Act, Applying, Call, Counters, Decision, ErrorKind, Handle, Id, Reason, Result, Shape, decide,
 };
+use smallvec::SmallVec;
 
 use super::clock::Clock;
 use super::counters::{Intent, PinnedCounters, not_on_standby};
@@ -15,9 +16,10 @@ use super::statistics::Statistics;
 use crate::flush;
 use crate::ledger::events::Event;
 use crate::ledger::stats::Outcome;
-use crate::ledger::{Database, Target};
+use crate::ledger::{Database, Entries, Target};
 use crate::pg::settings::{self, LogEvents};
 use crate::pg::{Postgres, session};
+use crate::shmem::{Locking, Prefetch};
 
 pub type ApplyingRule<'a> = Applying<Resolved<'a, Postgres, Member>>;
 
@@ -30,6 +32,8 @@ pub struct Evaluation<'a> {
     pub for_request: bool,
     /// Set if the call is banned.
     pub banned_until: Option<Instant>,
+    /// Those of the rules' counters of usage, once they have been prefetched.
+    ids: SmallVec<[Id; 8]>,
 }
 
 /// A calendar quota's counter is not in the period that was worked out for it: the rule's position,
@@ -38,7 +42,25 @@ type WrongPeriod = (usize, Instant);
 
 impl<'a> Evaluation<'a> {
     pub(super) fn new(rule_set: &'a str, rules: Vec<ApplyingRule<'a>>) -> Self {
-        Self { rule_set, statistics: None, rules, for_request: false, banned_until: None }
+        let ids = SmallVec::new();
+        Self { rule_set, statistics: None, rules, for_request: false, banned_until: None, ids }
+    }
+
+    /// Has the counters of calls that are about to be decided fetched from memory side by side.
+    pub fn prefetch(calls: &mut [&mut Self]) -> Result<()> {
+        flush::database()?;
+        for step in Prefetch::STEPS {
+            for Self { rules, ids, .. } in calls.iter_mut().map(|call| &mut **call) {
+                for (index, Applying { resolved, claim, .. }) in rules.iter().enumerate() {
+                    if index == ids.len() {
+                        let target = resolved.member.target(&resolved.key, claim.policy.shape);
+                        ids.push(target.identity.id());
+                    }
+                    Entries::prefetch(ids[index], step);
+                }
+            }
+        }
+        Ok(())
     }
 
     pub fn counts(&self, rule: &ApplyingRule<'_>) -> Counts {
@@ -83,14 +105,19 @@ impl<'a> Evaluation<'a> {
         let (database, peeks) = (flush::database()?, call.act == Act::Peek);
         if peeks && session::in_recovery() {
             let mut copies = LocalCounters::default();
-            self.find_counters(&database, clock, |target, _| match target.placement.storage {
+            self.find_counters(&database, clock, |target, _, _| match target.placement.storage {
                 Storage::Unlogged => Err(not_on_standby(&target)),
                 _ => Ok(copies.add(target.copy(&database)?)),
             })?;
             return self.in_period(|rules| decide_in_period(rules, &mut copies, call, clock.now()));
         }
         let mut pinned = PinnedCounters::new(if peeks { Intent::Read } else { Intent::Change })?;
-        self.find_counters(&database, clock, |target, counts| pinned.add(target, counts))?;
+        if self.rules.len() > 1 && self.ids.is_empty() {
+            Self::prefetch(&mut [self])?;
+        }
+        self.find_counters(&database, clock, |target, id, counts| {
+            pinned.add_with_id(target, id.unwrap_or_else(|| target.identity.id()), counts)
+        })?;
         self.in_period(|rules| {
             pinned.operate(|locked| {
                 for rule in rules.iter().filter(|_| !peeks) {
@@ -120,7 +147,7 @@ impl<'a> Evaluation<'a> {
         &mut self,
         database: &Database,
         clock: Clock,
-        mut find: impl FnMut(Target<'_>, Counts) -> Result<Handle>,
+        mut find: impl FnMut(Target<'_>, Option<Id>, Counts) -> Result<Handle>,
     ) -> Result<()> {
         for index in 0..self.rules.len() {
             let counts = self.counts(&self.rules[index]);
@@ -134,11 +161,13 @@ impl<'a> Evaluation<'a> {
             } = &mut self.rules[index];
             let is_blockable = claim.block_for.is_some() || member.may_block(database, clock)?;
             if claim.policy.shape.is_quota() {
-                member.find_accounts(database, key, accounts, |target| find(target, counts))?;
+                member
+                    .find_accounts(database, key, accounts, |target| find(target, None, counts))?;
             }
-            let mut find = |shape| find(member.target(key, shape), counts);
-            *usage = claim.policy.shape.counted().map(&mut find).transpose()?;
-            *block = is_blockable.then(|| find(Shape::Block)).transpose()?;
+            let mut find = |shape, id| find(member.target(key, shape), id, counts);
+            let id = self.ids.get(index).copied();
+            *usage = claim.policy.shape.counted().map(|shape| find(shape, id)).transpose()?;
+            *block = is_blockable.then(|| find(Shape::Block, None)).transpose()?;
         }
         Ok(())
     }

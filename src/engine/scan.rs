@@ -34,6 +34,8 @@ pub fn find(
     }
     let corrupt =
         journal::for_each(&database.schema, |identity, _, _| note(identity, Storage::Logged))?
-            + counters::for_each(&database.schema, |identity, row| note(identity, row.storage))?;
+            + counters::for_each(&database.schema, None, |identity, row| {
+                note(identity, row.storage)
+            })?;
     Ok((found, corrupt))
 }

@@ -9,18 +9,18 @@ use rate_limit_core::counter::Admission;
 use rate_limit_core::host::Context;
 use rate_limit_core::overrides::Overrides;
 use rate_limit_core::rule::{Plain, Storage};
-use rate_limit_core::{Amount, Ids, Reason, Result};
+use rate_limit_core::{Amount, Reason, Result};
 
 use super::clock::Clock;
 use super::events;
-use super::member::{ANY_KEY, Member};
+use super::member::Member;
 use crate::flush;
 use crate::ledger::events::Event;
 use crate::ledger::stats::Outcome;
 use crate::ledger::{Entries, TRANSACTION};
 use crate::pg::settings::{self, LogEvents};
 use crate::pg::{Postgres, session};
-use crate::shmem::Locking;
+use crate::shmem::{Locking, Prefetch};
 
 /// Which answers the caller can use with no decision to go with them.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -31,16 +31,13 @@ pub enum Answers {
 
 pub struct Shortcut {
     plain: Plain,
-    ids: Ids,
     /// Kept for its memory, from one call to the next.
     key: Cell<String>,
 }
 
 impl Shortcut {
     pub fn new(member: &Member) -> Option<Self> {
-        let plain = member.rule.plain()?;
-        let ids = member.target(ANY_KEY, plain.policy.shape).identity.for_any_key();
-        Some(Self { plain, ids, key: Cell::default() })
+        Some(Self { plain: member.rule.plain()?, key: Cell::default() })
     }
 
     /// Whether a call on a rule set is allowed, or `None` if it has yet to be decided. The member
@@ -82,11 +79,13 @@ impl Shortcut {
         answers: Answers,
     ) -> Result<Option<bool>> {
         let (Plain { policy, counts }, storage) = (plain, member.storages.current.usage);
+        let id = member.target(key, policy.shape).identity.id();
         let (clock, log_events) = (Clock::current()?, settings::log_events());
         if log_events == LogEvents::All || !is_usable(member) {
             return give_way();
         }
         let database = &flush::database()?;
+        Entries::prefetch(id, Prefetch::Partition);
         if member.may_block(database, clock)?
             || (policy.shape.is_quota() && member.may_have_credit(database)?)
         {
@@ -95,7 +94,7 @@ impl Shortcut {
         if storage != Storage::Memory {
             flush::request_worker(database);
         }
-        let (id, owner) = (self.ids.of(key), session::subtransaction());
+        let owner = session::subtransaction();
 
         let mut locked = Entries::lock_for(id);
         let entry = locked.find(id, |entry| entry.is_current(database));

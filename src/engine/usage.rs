@@ -17,7 +17,7 @@ use super::limiter::{Limiter, LimiterRef};
 use super::member::{ANY_KEY, Member};
 use crate::ledger::{Database, Entries};
 use crate::pg::{error, session, sort};
-use crate::shmem::{Locking, PARTITIONS};
+use crate::shmem::{Entry, Locking, PARTITIONS};
 use crate::store::generations::{Generations, StoredNames};
 use crate::store::{counters, journal};
 use crate::{catalog, flush};
@@ -203,17 +203,22 @@ fn collect(
     add: &mut dyn FnMut(&[u8]),
 ) -> Result<usize> {
     let only = only.map(|stored| (&*stored.rule_set, stored.generation));
-    // An encoded identity starts with those two.
-    let prefix = only.map_or(Vec::new(), |only| encoding::encode(&only, Vec::new()));
     let is_wanted =
         |of: &Identity<'_>| only.is_none_or(|only| only == (of.rule_set, of.generation));
     for partition in 0..PARTITIONS {
         let mut ids = Vec::new();
-        Entries::lock_one(partition).retain(|entry| {
-            let is_wanted = entry.label().starts_with(&prefix) && entry.is_current(database);
-            ids.extend(is_wanted.then(|| entry.id()));
-            true
-        });
+        let mut note = |entry: &mut Entry<'_, Entries>| {
+            ids.extend(entry.is_current(database).then(|| entry.id()));
+        };
+        match only.map(|(rule_set, generation)| database.key.group(rule_set, generation)) {
+            Some(group) => Entries::lock_one(partition).for_each_in(group, note),
+            None => {
+                Entries::lock_one(partition).retain(|entry| {
+                    note(entry);
+                    true
+                });
+            }
+        }
         for id in ids {
             session::check_for_interrupts();
             let mut locked = Entries::lock_one(partition);
@@ -221,18 +226,25 @@ fn collect(
                 continue;
             };
             let identity = encoding::decode(entry.label())?;
+            if !is_wanted(&identity) {
+                continue;
+            }
             let item = item(&identity, 0, &Part::Entry(entry.live_state(&identity)));
             drop(locked);
             add(&item);
         }
     }
-    let rows = counters::for_each(&database.schema, |identity, row| {
-        // A counter that has moved is in the logged table only once it has been saved there.
-        let order = if row.storage == Storage::Logged { 2 } else { 1 };
-        if is_wanted(&identity) {
-            add(&item(&identity, order, &Part::Row(row.clone())));
-        }
-    })?;
+    let rows = counters::for_each(
+        &database.schema,
+        only.map(|(rule_set, _)| rule_set),
+        |identity, row| {
+            // A counter that has moved is in the logged table only once it has been saved there.
+            let order = if row.storage == Storage::Logged { 2 } else { 1 };
+            if is_wanted(&identity) {
+                add(&item(&identity, order, &Part::Row(row.clone())));
+            }
+        },
+    )?;
     let records = journal::for_each(&database.schema, |identity, sequence, record| {
         if is_wanted(&identity) {
             let order = 3 + sequence.max(0) as u64;

@@ -10,6 +10,7 @@ use crate::ledger::events;
 use crate::ledger::{Backlog, Database, Databases, Entries};
 use crate::pg::{Backend, process, session};
 use crate::shmem::{self, Entry, Locking, PARTITIONS};
+use crate::store::override_cache;
 
 /// How long a call waits for workers to save what they can.
 const PATIENCE: Span = 5 * SECOND;
@@ -40,9 +41,11 @@ fn free_memory(database: Option<&Database>, shortage: ErrorKind) -> Result<bool>
     let sweep_expired = || sweep_next(database, |entry| entry.has_expired(now));
     match shortage {
         ErrorKind::Full if evict_some(database) => Ok(true),
-        ErrorKind::Full => {
-            as_last_resort(database, 0, || evict_saved(database) || events::drop_all(|_| true) > 0)
-        }
+        ErrorKind::Full => as_last_resort(database, 0, || {
+            override_cache::drop_entries(|_| true) > 0
+                || evict_saved(database)
+                || events::drop_all(|_| true) > 0
+        }),
         // Evicting other rules' entries would not help.
         ErrorKind::OverShare if sweep_expired().is_ample() || shmem::grow() => Ok(true),
         ErrorKind::OverShare => {

@@ -3,6 +3,7 @@
 use rate_limit_core::rule::Storage;
 use rate_limit_core::stored::JournalRecord;
 use rate_limit_core::{ErrorKind, Identity, Result, encoding};
+use smallvec::SmallVec;
 
 use crate::ledger::{Database, Entries, Held, TRANSACTION};
 use crate::pg::relation::Access;
@@ -13,7 +14,7 @@ use crate::store::{TableName, journal};
 /// Adds a record for each of this transaction's logged holds.
 #[inline(never)]
 pub fn append(database: &Database) -> Result<()> {
-    let mut holds: Vec<_> = TRANSACTION.with(|open| {
+    let mut holds: SmallVec<[_; 8]> = TRANSACTION.with(|open| {
         let is_due = |held: &Held| held.storage == Storage::Logged && !held.hold.is_empty();
         let due = open.held.iter().enumerate().filter(|(_, held)| is_due(held));
         let is_truncated = open.edits.truncated(Storage::Logged);
@@ -33,7 +34,7 @@ pub fn append(database: &Database) -> Result<()> {
         Err(error) => return Err(error),
     };
     holds.sort_unstable();
-    TRANSACTION.with(|open| open.journaled.clone_from(&holds));
+    TRANSACTION.with(|open| holds[..].clone_into(&mut open.journaled));
     let sequence =
         database.sequencer.begin(holds.iter().map(|&(partition, _)| partition).collect());
     session::with_snapshot(|| {

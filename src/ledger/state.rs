@@ -1,10 +1,13 @@
 //! The table of counters' entries.
 
+use std::hash::BuildHasher;
+
 use rate_limit_core::counter::{Counter, Effect};
 use rate_limit_core::rule::Storage;
 use rate_limit_core::stored::Sequence;
 use rate_limit_core::time::Instant;
 use rate_limit_core::{Amount, Id};
+use rustc_hash::FxBuildHasher;
 
 use crate::pg::Oid;
 use crate::{shareable, shared_table};
@@ -31,6 +34,11 @@ impl DatabaseKey {
 
     pub fn from_bits(bits: u64) -> Self {
         Self { database: Oid::from((bits >> 32) as u32), rules: Oid::from(bits as u32) }
+    }
+
+    /// The group that has the entries of a rule set's counters.
+    pub fn group(self, rule_set: &str, generation: i64) -> Id {
+        self.id(FxBuildHasher.hash_one((rule_set, generation)))
     }
 
     /// An id for the database's `number`th entry in some table.

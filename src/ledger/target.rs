@@ -14,7 +14,7 @@ use super::database::Database;
 use super::holds::TRANSACTION;
 use super::state::{Entries, EntryState, Pending};
 use crate::pg;
-use crate::shmem::{Account, Entry, Locking, Pin};
+use crate::shmem::{Account, Entry, Locked, Locking, Pin};
 use crate::store::{counters, journal};
 
 /// Where a counter is to be kept.
@@ -74,12 +74,6 @@ impl Target<'_> {
         if pg::session::in_recovery() { pg::session::with_latest_snapshot(read) } else { read() }
     }
 
-    /// Pins the counter's entry, having made it if need be, and says whether it is loaded.
-    pub fn pin(&self, database: &Database) -> Result<(Pin<Entries>, bool)> {
-        let label = encoding::encode(&self.identity, Vec::with_capacity(128));
-        self.find_or_insert(database, Id::of(&label), &label)
-    }
-
     #[inline(never)]
     pub fn load(&self, database: &Database, pin: &Pin<Entries>) -> Result<()> {
         // A key that cannot be stored must fail its call, rather than whoever saves it.
@@ -109,12 +103,9 @@ impl Target<'_> {
         Ok(())
     }
 
-    fn find_or_insert(
-        &self,
-        database: &Database,
-        id: Id,
-        label: &[u8],
-    ) -> Result<(Pin<Entries>, bool)> {
+    /// Pins the entry with the counter's id, having made it if need be, and says whether it is loaded.
+    pub fn pin(&self, database: &Database, id: Id) -> Result<(Pin<Entries>, bool)> {
+        debug_assert_eq!(id, self.identity.id());
         let (storage, mut locked) = (self.placement.storage, Entries::lock_for(id));
         if let Some(mut entry) = locked.find(id, |entry| entry.is_in(database)) {
             if entry.is_outdated(database) {
@@ -127,6 +118,19 @@ impl Target<'_> {
             entry.cells.prefetch_ends();
             return Ok((entry.pin(), entry.value.loaded));
         }
+        self.insert(database, &mut locked, id)
+    }
+
+    #[inline(never)]
+    fn insert(
+        &self,
+        database: &Database,
+        locked: &mut Locked<Entries>,
+        id: Id,
+    ) -> Result<(Pin<Entries>, bool)> {
+        let (Identity { rule_set, generation, .. }, storage) =
+            (self.identity, self.placement.storage);
+        let label = encoding::encode(&self.identity, Vec::with_capacity(128));
         let state = EntryState {
             counter: Counter::new(self.identity.shape),
             limit: Amount(-1),
@@ -139,7 +143,8 @@ impl Target<'_> {
             storage,
             loaded: storage == Storage::Memory && !self.placement.may_be_elsewhere,
         };
-        let entry = locked.insert(id, database.key, state, label, self.account(database))?;
+        let (group, account) = (database.key.group(rule_set, generation), self.account(database));
+        let entry = locked.insert_into(Some(group), id, (database.key, state, &label), account)?;
         Ok((entry.pin(), state.loaded))
     }
 

@@ -18,7 +18,7 @@ pub struct Postgres;
 pub struct Path(Varlena);
 
 /// An entry of the backend's cache of zones, which is never emptied.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub struct Zone(NonNull<pg_sys::pg_tz>);
 
 impl Zone {

@@ -43,6 +43,8 @@ pub struct IndexScan<'a> {
     keys: [pg_sys::ScanKeyData; 2],
     /// The scan points to it, and leaves in it who is writing the latest row.
     snapshot: Box<UnsafeCell<pg_sys::SnapshotData>>,
+    /// See [`Self::give_up_after`].
+    patience: Option<usize>,
     table: PhantomData<&'a Relation>,
 }
 
@@ -64,7 +66,7 @@ impl<'a> IndexScan<'a> {
                 let (column, none) = (table.key_column as i16 + 1, pg_sys::Datum::null());
                 pg_sys::ScanKeyInit(key, column, strategy as u16, function.into(), none);
             }
-            let index = pg_sys::index_open(table.index, pg_sys::AccessShareLock as i32);
+            let index = pg_sys::index_open(table.index(), pg_sys::AccessShareLock as i32);
             let scan = pg_sys::systable_beginscan_ordered(
                 table.relation,
                 index,
@@ -73,8 +75,18 @@ impl<'a> IndexScan<'a> {
                 keys.as_mut_ptr(),
             );
             keys.iter_mut().for_each(|key| key.sk_attno = 1);
-            Self { index, scan, keys, snapshot, table: PhantomData }
+            Self { index, scan, keys, snapshot, patience: None, table: PhantomData }
         }
+    }
+
+    /// Has the scan give up at a row that another transaction is writing, and after it has passed
+    /// so many versions that are gone. It then finds nothing more.
+    pub fn give_up_after(&mut self, versions: usize) {
+        self.patience = Some(versions);
+    }
+
+    pub fn has_given_up(&self) -> bool {
+        self.patience == Some(0)
     }
 
     /// Calls `visit` for the rows from `low` to `high` in order, until it breaks.
@@ -114,9 +126,15 @@ impl<'a> IndexScan<'a> {
             let (scan, slot) = ((*self.scan).iscan, (*self.scan).slot);
             pg_sys::index_rescan(scan, self.keys.as_mut_ptr(), 2, ptr::null_mut(), 0);
             let forward = ScanDirection::ForwardScanDirection;
-            while let Some(&mut place) = pg_sys::index_getnext_tid(scan, forward).as_mut() {
+            while !self.has_given_up()
+                && let Some(&mut place) = pg_sys::index_getnext_tid(scan, forward).as_mut()
+            {
                 let exists = pg_sys::index_fetch_heap(scan, slot);
-                let is_new = exists && (*self.snapshot.get()).xmin != pg_sys::InvalidTransactionId;
+                let pg_sys::SnapshotData { xmin, xmax, .. } = *self.snapshot.get();
+                let [is_new, is_going] =
+                    [xmin, xmax].map(|writer| exists && writer != pg_sys::InvalidTransactionId);
+                self.patience = (self.patience)
+                    .map(|left| if is_new || is_going { 0 } else { left - usize::from(!exists) });
                 (place.ip_blkid.bi_hi, place.ip_blkid.bi_lo, place.ip_posid, exists, is_new)
                     .hash(&mut met);
                 if !exists || is_new {

@@ -141,7 +141,8 @@ impl Tuple<'_> {
 
 pub struct Relation {
     pub(super) relation: pg_sys::Relation,
-    pub(super) index: Oid,
+    index_name: &'static CStr,
+    index: OnceCell<Oid>,
     pub(super) key_column: usize,
     access: Access,
     /// Opened by the first write. That may be within a scan, so they have a context of their own.
@@ -149,23 +150,33 @@ pub struct Relation {
 }
 
 impl Relation {
-    /// `None` if the table has been dropped. Scans use `index`, which starts with `key_column`.
+    /// `None` if the table has been dropped. Scans use the index, which starts with `key_column`.
     pub fn open(
         TableLock(table, access): TableLock,
-        (index, key_column): (&CStr, usize),
+        (index_name, key_column): (&'static CStr, usize),
     ) -> Option<Self> {
-        // SAFETY: returns null or an open relation. The index is found under the table's lock,
-        // since REINDEX CONCURRENTLY gives it another OID.
+        // SAFETY: returns null or an open relation.
         unsafe {
             let relation = pg_sys::try_relation_open(table, pg_sys::NoLock as i32).as_mut()?;
-            let index = pg_sys::get_relname_relid(index.as_ptr(), (*relation.rd_rel).relnamespace);
-            if (*relation.rd_rel).relam != pg_sys::HEAP_TABLE_AM_OID
-                || pg_sys::IndexGetRelation(index, true) != table
-            {
+            if (*relation.rd_rel).relam != pg_sys::HEAP_TABLE_AM_OID {
                 altered();
             }
-            Some(Self { relation, index, key_column, access, indexes: OnceCell::new() })
+            let (index, indexes) = Default::default();
+            Some(Self { relation, index_name, index, key_column, access, indexes })
         }
+    }
+
+    /// It is found under the table's lock, since REINDEX CONCURRENTLY gives it another OID.
+    pub(super) fn index(&self) -> Oid {
+        // SAFETY: the relation is open, and both lookups return no OID for what is missing.
+        *self.index.get_or_init(|| unsafe {
+            let (table, schema) = ((*self.relation).rd_id, (*(*self.relation).rd_rel).relnamespace);
+            let index = pg_sys::get_relname_relid(self.index_name.as_ptr(), schema);
+            if pg_sys::IndexGetRelation(index, true) != table {
+                altered();
+            }
+            index
+        })
     }
 
     /// Locks the indexes as the table is locked, unless one is taken, as by ALTER INDEX.
@@ -204,7 +215,7 @@ impl Relation {
             let mut scratch = MemoryContext::new(pg_sys::CurrentMemoryContext);
             let scan = pg_sys::systable_beginscan(
                 self.relation,
-                self.index,
+                self.index(),
                 count > 0,
                 snapshot,
                 count,

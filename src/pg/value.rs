@@ -1,9 +1,10 @@
 //! Rust values as the columns of a tuple.
 
-use pgrx::IntoDatum;
 use pgrx::pg_sys::{self, Datum, Oid};
+use pgrx::{IntoDatum, PgTupleDesc};
 use rate_limit_core::time::{Instant, NEVER, Span};
 use rate_limit_core::{Amount, Id};
+use smallvec::SmallVec;
 
 use super::jsonb::Jsonb;
 use super::text::to_server;
@@ -91,8 +92,9 @@ impl Value<'_> {
 /// # Safety
 /// `columns` must be a tuple descriptor.
 pub(super) unsafe fn check_column(columns: pg_sys::TupleDesc, column: usize, kind: Oid) {
-    // SAFETY: returns no type for a column that is not there.
-    if unsafe { pg_sys::SPI_gettypeid(columns, column as i32 + 1) } != kind {
+    // SAFETY: the descriptor outlives this function, and is not released by it.
+    let columns = unsafe { PgTupleDesc::from_pg_unchecked(columns) };
+    if columns.get(column).is_none_or(|column| column.atttypid != kind) {
         altered();
     }
 }
@@ -120,7 +122,7 @@ pub(super) unsafe fn form_tuple(
             altered();
         }
         let datums = values.iter().enumerate().map(|(at, value)| value.for_column(columns, at));
-        let (mut datums, mut nulls): (Vec<_>, Vec<_>) =
+        let (mut datums, mut nulls): (SmallVec<[_; 12]>, SmallVec<[_; 12]>) =
             datums.map(|datum| (datum.unwrap_or(Datum::null()), datum.is_none())).unzip();
         pg_sys::heap_form_tuple(columns, datums.as_mut_ptr(), nulls.as_mut_ptr())
     }

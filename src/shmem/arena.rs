@@ -61,8 +61,8 @@ fn map(pointer: Pointer) -> *mut c_void {
 
 /// Has the CPU fetch an object's cache lines all at once, rather than each when it is first read.
 #[inline(always)]
-pub(super) fn prefetch<T>(object: *const T) {
-    for offset in (0..size_of::<T>() + CACHE_LINE - 1).step_by(CACHE_LINE) {
+pub(super) fn prefetch<T>(object: *const T, size: usize) {
+    for offset in (0..size + CACHE_LINE - 1).step_by(CACHE_LINE) {
         let _line = object.cast::<i8>().wrapping_add(offset);
         // SAFETY: a prefetch is only a hint, and is harmless at any address.
         #[cfg(target_arch = "x86_64")]

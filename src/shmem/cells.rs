@@ -32,7 +32,10 @@ fn jump_length(number: u64) -> Option<u32> {
 impl CellList<'_> {
     /// A call reads the cells at both ends.
     pub fn prefetch_ends(&self) {
-        self.front().into_iter().chain(self.back()).for_each(|cell| prefetch(cell.node));
+        self.front()
+            .into_iter()
+            .chain(self.back())
+            .for_each(|cell| prefetch(cell.node, size_of::<Node>()));
     }
 
     fn at(&self, position: u32, pointer: Pointer) -> Option<CellRef> {

@@ -18,6 +18,9 @@ pub(super) const LINKS: usize = 2;
 pub(super) struct Header {
     pub id: Id,
     pub next: Cell<Pointer>,
+    /// See [`super::group`]. Zero unless the entry is in a group.
+    pub previous_in_group: Cell<Pointer>,
+    pub next_in_group: Cell<Pointer>,
     pub next_queued: [Cell<Pointer>; LINKS],
     pub front: Cell<Pointer>,
     pub back: Cell<Pointer>,

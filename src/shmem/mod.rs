@@ -2,8 +2,8 @@
 //!
 //! Locking protocol:
 //!
-//! - Each table has [`PARTITIONS`] partitions. A partition's LWLock guards its buckets, the value
-//!   and cells of each of its entries, and its part of every [`Queue`]. An entry's id, label and
+//! - Each table has [`PARTITIONS`] partitions. A partition's LWLock guards its buckets and groups, the
+//!   value and cells of each of its entries, and its part of every [`Queue`]. An entry's id, label and
 //!   fixed part never change. Several partitions of a table are locked in ascending order, and no
 //!   process locks two tables at once. The lock in [`commits`] may be taken under any of those.
 //! - A [`Pin`] keeps an entry from being removed. It is taken under the partition's lock, or from
@@ -20,6 +20,7 @@ pub mod commits;
 mod control;
 pub mod declare;
 mod entry;
+mod group;
 mod header;
 mod index;
 mod padded;
@@ -37,4 +38,4 @@ pub use padded::Padded;
 pub use partition::{PARTITIONS, partition_of};
 pub use pin::Pin;
 pub use queue::Queue;
-pub use table::{Locked, Locking};
+pub use table::{Locked, Locking, Prefetch};

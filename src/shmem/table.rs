@@ -5,20 +5,34 @@ use std::marker::PhantomData;
 
 use pgrx::pg_sys::{self, LWLockMode};
 use rate_limit_core::counter::Cells;
-use rate_limit_core::{Error, Id, Result};
+use rate_limit_core::{Id, Result};
 
 use super::account::Account;
 use super::arena::{Pointer, address, prefetch};
 use super::control::control;
 use super::declare::Table;
 use super::entry::Entry;
+use super::group;
 use super::header::{Header, Record};
-use super::index::{Index, Partition};
+use super::index::{Index, Partition, USUAL_ENTRY};
 use super::partition::{PARTITIONS, Partitions, partition_of};
 use super::pin::Pin;
 use crate::pg::unguarded::{LWLockAcquire, LWLockConditionalAcquire, LWLockRelease};
 
 impl<T: Table> Locking for T {}
+
+/// The steps that lead to an entry. Among many entries each is a cache miss, and needs the one
+/// before it. Taking one step for several entries at a time lets their misses overlap.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Prefetch {
+    Partition,
+    Bucket,
+    Entry,
+}
+
+impl Prefetch {
+    pub const STEPS: [Self; 3] = [Self::Partition, Self::Bucket, Self::Entry];
+}
 
 /// The ways into a table.
 pub trait Locking: Table {
@@ -38,6 +52,22 @@ pub trait Locking: Table {
     #[inline(always)]
     fn lock_for(id: Id) -> Locked<Self> {
         Self::lock_one(partition_of(id))
+    }
+
+    /// Has the CPU start to fetch something that finding an entry will read.
+    #[inline(always)]
+    fn prefetch(id: Id, step: Prefetch) {
+        let number = partition_of(id);
+        if step == Prefetch::Partition {
+            return prefetch(partition::<Self>(number).lock.get(), 1);
+        }
+        let locked = Self::lock_one(number);
+        // SAFETY: the partition is locked.
+        match (unsafe { (*locked.index(number)).bucket(id) }, step) {
+            (None, _) => {}
+            (Some(bucket), Prefetch::Bucket) => prefetch(bucket, 1),
+            (Some(&mut first), _) => prefetch(address::<Header>(first), USUAL_ENTRY),
+        }
     }
 
     /// [`Locked::retain`] on each partition in turn.
@@ -98,25 +128,21 @@ impl<T: Table> Locked<T> {
         unsafe { Entry::new(pin.pointer, pin.record) }
     }
 
+    fn groups(&self, number: u32) -> *mut Index {
+        self.check(number);
+        partition::<T>(number).groups.get()
+    }
+
     #[inline(always)]
     pub fn find(&mut self, id: Id, wanted: impl Fn(&Entry<'_, T>) -> bool) -> Option<Entry<'_, T>> {
         let index = self.index(partition_of(id));
-        // SAFETY: the partition is locked, its chains hold live entries, and the result borrows `self`.
+        // SAFETY: the partition is locked, its chains hold live entries, each entry is dropped
+        // before the next is made, and the result borrows `self`.
         unsafe {
-            let mut pointer = *(*index).bucket(id)?;
-            while pointer != 0 {
-                let record: *const Record<T> = address(pointer);
-                prefetch(record);
-                if (*record).header.id == id {
-                    let entry = Entry::new(pointer, record);
-                    if wanted(&entry) {
-                        return Some(entry);
-                    }
-                }
-                pointer = (*record).header.next.get();
-            }
+            let (link, header) =
+                (*index).link_to(id, |pointer, it| wanted(&Entry::new(pointer, it.cast())))?;
+            Some(Entry::new(*link, header.cast()))
         }
-        None
     }
 
     /// Fails if the arena or the account is full.
@@ -128,16 +154,40 @@ impl<T: Table> Locked<T> {
         label: &[u8],
         account: Account,
     ) -> Result<Entry<'_, T>> {
-        let index = self.index(partition_of(id));
+        self.insert_into(None, id, (fixed, value, label), account)
+    }
+
+    /// The same, for an entry that [`Self::for_each_in`] is to find under a group's id.
+    pub fn insert_into(
+        &mut self,
+        group: Option<Id>,
+        id: Id,
+        (fixed, value, label): (T::Fixed, T::Value, &[u8]),
+        account: Account,
+    ) -> Result<Entry<'_, T>> {
+        let (index, groups) = (self.index(partition_of(id)), self.groups(partition_of(id)));
+        let create = || Record::<T>::create(id, fixed, value, label, account);
         // SAFETY: the partition is locked, the record is new, and the result borrows `self`.
         unsafe {
-            (*index).add_buckets();
-            let bucket = (*index).bucket(id).ok_or_else(Error::full)?;
-            let pointer = Record::<T>::create(id, fixed, value, label, account)?;
-            let record: *const Record<T> = address(pointer);
-            (*record).header.next.set(std::mem::replace(bucket, pointer));
-            (*index).entries += 1;
-            Ok(Entry::new(pointer, record))
+            let pointer = (*index).insert(id, || match group {
+                Some(group) => group::join(&mut *groups, group, create),
+                None => create(),
+            })?;
+            Ok(Entry::new(pointer, address(pointer)))
+        }
+    }
+
+    pub fn for_each_in(&mut self, group: Id, mut visit: impl FnMut(&mut Entry<'_, T>)) {
+        for groups in self.partitions.iter().map(|number| self.groups(number)) {
+            // SAFETY: the partition is locked, and its groups hold live entries.
+            unsafe {
+                let mut pointer = group::first(&mut *groups, group);
+                while pointer != 0 {
+                    let mut entry = Entry::new(pointer, address(pointer));
+                    visit(&mut entry);
+                    pointer = entry.header().next_in_group.get();
+                }
+            }
         }
     }
 
@@ -150,35 +200,56 @@ impl<T: Table> Locked<T> {
     /// Returns how many it removed.
     pub fn retain(&mut self, mut keep: impl FnMut(&mut Entry<'_, T>) -> bool) -> usize {
         let mut removed = 0;
-        for index in self.partitions.iter().map(|number| self.index(number)) {
-            // SAFETY: the partition is locked, and its chains hold live entries. One that is
-            // neither pinned nor queued can be reached only through the link that is cut.
+        for number in self.partitions.iter() {
+            // SAFETY: the partition is locked, and its chains hold live entries.
             unsafe {
-                let buckets = std::ptr::from_mut((*index).buckets());
+                let buckets = std::ptr::from_mut((*self.index(number)).buckets());
                 for bucket in 0..buckets.len() {
                     let mut link = buckets.cast::<Pointer>().add(bucket);
                     while *link != 0 {
-                        let record: *const Record<T> = address(*link);
-                        let header: &Header = &(*record).header;
-                        let mut entry = Entry::new(*link, record);
-                        if keep(&mut entry)
-                            || entry.is_pinned()
-                            || header.queued.iter().any(|queued| queued.get())
-                        {
-                            link = header.next.as_ptr();
-                        } else {
-                            while entry.cells.count() > 0 {
-                                entry.cells.pop();
-                            }
-                            (*index).entries -= 1;
+                        let header: *const Header = address(*link);
+                        if !keep(&mut Entry::new(*link, header.cast())) && self.cut(number, link) {
                             removed += 1;
-                            Record::<T>::destroy(link.replace(header.next.get()));
+                        } else {
+                            link = (*header).next.as_ptr();
                         }
                     }
                 }
             }
         }
         removed
+    }
+
+    /// Removes the first entry with this id that is `wanted`, unless it is pinned or in a queue.
+    pub fn remove(&mut self, id: Id, wanted: impl Fn(&Entry<'_, T>) -> bool) {
+        let number = partition_of(id);
+        // SAFETY: the partition is locked, and its chains hold live entries.
+        unsafe {
+            let found = (*self.index(number))
+                .link_to(id, |pointer, it| wanted(&Entry::new(pointer, it.cast())));
+            found.inspect(|&(link, _)| _ = self.cut(number, link));
+        }
+    }
+
+    /// Removes an entry, unless it is pinned or in a queue. Returns whether it did.
+    ///
+    /// # Safety
+    /// `link` must be in a chain of that partition, and lead to an entry that is not borrowed.
+    unsafe fn cut(&self, number: u32, link: *mut Pointer) -> bool {
+        // SAFETY: an entry that is neither pinned nor queued can be reached only through its
+        // group and that link.
+        unsafe {
+            let mut entry = Entry::<T>::new(*link, address(*link));
+            if entry.is_pinned() || entry.header().queued.iter().any(|queued| queued.get()) {
+                return false;
+            }
+            while entry.cells.count() > 0 {
+                entry.cells.pop();
+            }
+            group::leave(&mut *self.groups(number), entry.header());
+            Record::<T>::destroy((*self.index(number)).unlink(link, entry.header()));
+        }
+        true
     }
 }
 

@@ -6,7 +6,7 @@ use rate_limit_core::rule::Storage;
 use rate_limit_core::stored::StoredCounter;
 use rate_limit_core::{Id, Identity, Result, encoding};
 
-use super::columns::{self, STATE, sees};
+use super::columns::{self, RULE_SET, STATE, sees};
 use super::schema::{Schema, TableName};
 use crate::pg::relation::{Access, Place, Range, Relation};
 use crate::pg::{Row, Value, session};
@@ -57,15 +57,21 @@ pub fn read(
     Ok(None)
 }
 
-/// Visits every row but copies, in the order in which [`read`] would take them. Returns how many could
-/// not be read.
+/// Visits the rows of one rule set or of all, but not copies, in the order in which [`read`] would
+/// take them. Returns how many could not be read.
 pub fn for_each(
     schema: &Schema,
+    rule_set: Option<&str>,
     mut visit: impl FnMut(Identity<'_>, &StoredCounter),
 ) -> Result<usize> {
     let mut corrupt = 0;
+    let range = rule_set.map_or(Range::All, |name| Range::Equal(Value::Text(name)));
     for &table in TABLES.iter().filter(readable) {
-        schema.open(table, Access::Read)?.scan(Range::All, sees(), |found| {
+        let index = match table {
+            TableName::UnloggedCounters => c"unlogged_counters_rule_set_idx",
+            _ => c"logged_counters_rule_set_idx",
+        };
+        schema.open_by(table, (index, RULE_SET), Access::Read)?.scan(range, sees(), |found| {
             let Ok(counter) = state(found.row) else {
                 corrupt += 1;
                 return Ok(ControlFlow::Continue(()));

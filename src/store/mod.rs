@@ -10,6 +10,7 @@ mod columns;
 pub mod counters;
 pub mod generations;
 pub mod journal;
+pub mod override_cache;
 pub mod override_ids;
 pub mod overrides;
 pub mod reservations;

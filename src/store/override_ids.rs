@@ -13,9 +13,10 @@
 use std::ops::Range;
 
 use rate_limit_core::member_path::MemberPath;
-use rate_limit_core::network::Network;
 use rate_limit_core::overrides::{Effect, MatchValue};
 use rate_limit_core::{Error, Id, Result};
+
+use crate::shareable;
 
 const RULE_SET: Range<usize> = 0..8;
 const PATH: Range<usize> = 8..16;
@@ -109,11 +110,22 @@ impl OverrideId {
         known.get(usize::from(self.0[FAMILY])).copied().unwrap_or(Family::Text)
     }
 
-    pub fn network(&self) -> Option<Network> {
-        let is_v6 = self.family() == Family::V6;
-        let bits = !u128::from_be_bytes(self.0[VALUE].try_into().ok()?);
-        let prefix = (!self.0[PREFIX]).min(128);
-        (is_v6 || self.family() == Family::V4).then_some(Network { is_v6, bits, prefix })
+    /// A range's prefix length.
+    pub fn prefix(&self) -> Option<u8> {
+        matches!(self.family(), Family::V4 | Family::V6).then(|| self.region().length)
+    }
+
+    /// The range that it matches. For a text, that has one digest.
+    pub fn region(&self) -> Region {
+        let (mut scope, mut value) = ([0; _], [0; _]);
+        scope.copy_from_slice(&self.0[..VALUE.start]);
+        value.copy_from_slice(&self.0[VALUE]);
+        Region { scope, bits: !u128::from_be_bytes(value), length: (!self.0[PREFIX]).min(128) }
+    }
+
+    /// What tells the ids of one [`Self::region`] apart.
+    pub fn tail(&self) -> &[u8] {
+        &self.0[PREFIX..]
     }
 
     /// What the overrides on one path, with one family and prefix length, have in common.
@@ -145,5 +157,65 @@ impl OverrideId {
     /// Chooses among the few locks on rule sets.
     pub fn stripe(&self) -> u32 {
         u32::from(self.0[0])
+    }
+}
+
+shareable! {
+    /// The values of one path and family that start with the same bits: addresses, or digests of texts.
+    #[derive(Clone, Copy, PartialEq, Eq, Hash)]
+    pub struct Region {
+        pub bits: u128,
+        pub length: u8,
+        scope: [u8; VALUE.start],
+    }
+}
+
+impl Region {
+    /// The bits that its values differ in.
+    fn rest(&self) -> u128 {
+        u128::MAX.unbounded_shr(self.length.into())
+    }
+
+    /// The region with a shorter prefix that it lies in.
+    pub fn widen(self, length: u8) -> Self {
+        let wider = Self { length, ..self };
+        Self { bits: self.bits & !wider.rest(), ..wider }
+    }
+
+    /// Another region of the same path and family.
+    pub fn beside(self, bits: u128, length: u8) -> Self {
+        Self { bits, length, ..self }
+    }
+
+    /// The length of the narrowest region that has both.
+    pub fn shared_length(&self, other: &Self) -> u8 {
+        ((self.bits ^ other.bits).leading_zeros() as u8).min(self.length).min(other.length)
+    }
+
+    pub fn contains(&self, other: &Self) -> bool {
+        self.shared_length(other) == self.length && self.scope == other.scope
+    }
+
+    /// The id with this region and that [`OverrideId::tail`].
+    pub fn id(&self, tail: &[u8; LENGTH - PREFIX]) -> OverrideId {
+        let mut id = OverrideId([0; _]);
+        id.0[..VALUE.start].copy_from_slice(&self.scope);
+        id.0[VALUE].copy_from_slice(&(!self.bits).to_be_bytes());
+        id.0[PREFIX..].copy_from_slice(tail);
+        id
+    }
+
+    /// The first id of the overrides on just this range.
+    pub fn first_id(&self) -> OverrideId {
+        let mut id = self.id(&[0; _]);
+        id.0[PREFIX] = !self.length;
+        id
+    }
+
+    /// The first and the last id of the overrides on narrower regions within it.
+    pub fn inside(&self) -> [OverrideId; 2] {
+        let last_value = Self { bits: self.bits | self.rest(), ..*self };
+        let half = Self { length: self.length + 1, ..*self };
+        [last_value.id(&[0; _]), half.first_id().end(Shared::Value)]
     }
 }

@@ -11,7 +11,8 @@ use rate_limit_core::rule::read_limit;
 use rate_limit_core::time::{Instant, NEVER};
 use rate_limit_core::{Error, Result};
 
-use super::override_ids::{OverrideId, Shared};
+use super::override_cache;
+use super::override_ids::{OverrideId, Region, Shared};
 use super::schema::{Schema, TableName};
 use crate::pg::lock::{self, Lock};
 use crate::pg::relation::{Access, Range, Relation, Sees};
@@ -127,9 +128,11 @@ pub fn open_by_class(schema: &Schema) -> Result<Relation> {
     schema.open_by(TableName::Overrides, (c"overrides_class_idx", CLASS), Access::Read)
 }
 
-/// Has each backend look again at which paths have overrides. Rule sets stay compiled.
-pub fn announce(schema: &Schema) {
+/// Comes after a change to the rows on a region, or on any. Each backend then looks again at which
+/// paths have overrides. Rule sets stay compiled.
+pub fn announce(schema: &Schema, region: Option<Region>) -> Result<()> {
     hooks::invalidate_overrides(schema.oid(TableName::Overrides));
+    override_cache::note_change(schema, region)
 }
 
 pub fn fetch(schema: &Schema, id: &[u8]) -> Result<Option<OverrideRow>> {
@@ -137,8 +140,8 @@ pub fn fetch(schema: &Schema, id: &[u8]) -> Result<Option<OverrideRow>> {
     Ok(table.collect(Range::Between(id, id), Sees::Newest, |it| OverrideRow::read(it.row))?.pop())
 }
 
-/// Deletes the chosen rows among those that share so much with `id`, and then inserts `new`, which
-/// is one of those. Returns the old rows.
+/// Deletes the chosen rows among those that share its value or spelling with `id`, and then inserts
+/// `new`, which is one of those. Returns the old rows.
 pub fn replace(
     schema: &Schema,
     (id, shared): (OverrideId, Shared),
@@ -163,7 +166,7 @@ pub fn replace(
     new.inspect(|new| new.insert(&table));
     lock.release();
     if new.is_some() || !chosen.is_empty() {
-        announce(schema);
+        announce(schema, Some(id.region()))?;
     }
     Ok(chosen.into_iter().map(|(.., row)| row).collect())
 }
@@ -215,12 +218,10 @@ pub fn clean(schema: &Schema, most: usize) -> Result<usize> {
         })?;
         for place in dead.into_iter().flatten() {
             table.delete(place);
+            announce(schema, Some(id.region()))?;
             deleted += 1;
         }
         lock.release();
-    }
-    if deleted > 0 {
-        announce(schema);
     }
     Ok(deleted)
 }

@@ -105,7 +105,7 @@ impl Schema {
     pub fn open_by(
         &self,
         table: TableName,
-        index: (&CStr, usize),
+        index: (&'static CStr, usize),
         access: Access,
     ) -> Result<Relation> {
         let oid = self.oid(table);

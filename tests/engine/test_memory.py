@@ -19,7 +19,7 @@ from harness import Conn, NewServer, eventually, in_parallel, raises
 from harness.small_disk import ServerWithSmallDisk
 
 SMALL = {"rate_limit.max_memory": "1MB"}
-BATCH = 500
+BATCH = 400
 
 
 def memory(conn: Conn, column: str) -> int:
@@ -93,7 +93,7 @@ def test_memory_rules_fill_up_and_recover_as_they_expire(new_server: NewServer) 
     lock_out(conn, "memory")
     define(conn, log(1, 3), key="{id}", storage="memory", counts="attempts")
     fitted = fill(conn)
-    assert fitted >= 1000
+    assert fitted >= 800
     assert conn.consume("trial")["reason"] == "limit"
 
     eventually(lambda: has_room(conn))

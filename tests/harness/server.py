@@ -164,16 +164,21 @@ class Server:
         self.stop(mode)
         self.start()
 
+    def signal_all(self, number: signal.Signals) -> list[int]:
+        """Signals the postmaster's children, and then the postmaster. Returns the children."""
+        listed = Path(f"/proc/{self.pid}/task/{self.pid}/children").read_text()
+        children = [int(pid) for pid in listed.split()]
+        for pid in [*children, self.pid]:
+            with suppress(ProcessLookupError):
+                os.kill(pid, number)
+        return children
+
     def kill(self) -> None:
         """Sends SIGKILL to every process of the server. `start` then recovers."""
         assert self._process is not None and self.running, "the server is not running"
         # Stopped, the postmaster can neither start another child nor react to a child's death.
         os.kill(self.pid, signal.SIGSTOP)
-        listed = Path(f"/proc/{self.pid}/task/{self.pid}/children").read_text()
-        children = [int(pid) for pid in listed.split()]
-        for pid in [*children, self.pid]:
-            with suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGKILL)
+        children = self.signal_all(signal.SIGKILL)
         self._process.wait()
         eventually(lambda: all(map(_has_exited, children)))
 

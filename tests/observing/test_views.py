@@ -4,7 +4,7 @@ from datetime import timedelta
 
 import pytest
 
-from harness import T0, Conn, Database, NewServer, in_parallel, raises
+from harness import T0, Conn, Database, NewServer, eventually, in_parallel, raises
 from support.observing import per_minute, shared
 
 USAGE = "SELECT * FROM rate_limit.usage ORDER BY rule_set, rule, key"
@@ -221,3 +221,20 @@ def test_views_are_for_administrators_and_pg_monitor(db: Database, conn: Conn, v
         GRANT EXECUTE ON ALL FUNCTIONS IN SCHEMA rate_limit TO PUBLIC""")
     with raises("42501"):
         db.connect("stranger").one(count)
+
+
+def test_one_rule_sets_usage_reads_no_others_rows(db: Database, conn: Conn) -> None:
+    policy = {"algorithm": "quota", "limit": 10}
+    for name, keys in [("few", 3), ("many", 2000)]:
+        conn.define(name, [{"name": "n", "key": "{id}", "policy": policy}])
+        calls = "SELECT count(rl_allow(%s, jsonb_build_object('id', n))) FROM generate_series(1, %s) n"
+        conn.one(calls, name, keys)
+    eventually(lambda: conn.one("SELECT count(*) FROM rate_limit.logged_counters") == 2003)
+    reader = db.connect()
+    reader.execute("BEGIN")
+    assert reader.allow("few", {"id": 4})
+    shown = reader.rows("SELECT key, used FROM rate_limit.usage_rows('few') ORDER BY key")
+    assert shown == [(str(key), 1) for key in range(1, 5)]
+    read = """SELECT seq_tup_read + idx_tup_fetch FROM pg_stat_xact_all_tables
+              WHERE relname = 'logged_counters'"""
+    assert reader.one(read) == 3

@@ -57,7 +57,7 @@ pub enum Absence {
 /// A wall-clock time is written as the instant at which a clock in UTC would show it.
 pub trait Host: 'static {
     type Path;
-    type Zone: Copy;
+    type Zone: Copy + PartialEq;
 
     /// Returns the path and its canonical text, in which every member's name is quoted.
     fn path(text: &str) -> Result<(Self::Path, String), String>;

@@ -13,13 +13,8 @@ pub struct Id(pub [u8; 16]);
 
 impl Id {
     pub fn of(bytes: &[u8]) -> Self {
-        Self::finish(Sha256::new_with_prefix(bytes))
-    }
-
-    #[inline(always)]
-    fn finish(digest: Sha256) -> Self {
         let mut id = [0; 16];
-        id.copy_from_slice(&digest.finalize()[..16]);
+        id.copy_from_slice(&Sha256::digest(bytes)[..16]);
         Self(id)
     }
 }
@@ -41,37 +36,11 @@ pub struct Identity<'a> {
 
 impl Identity<'_> {
     pub fn id(&self) -> Id {
-        let mut digest = Sha256::new();
-        feed(&mut digest, self);
-        Id::finish(digest)
+        match postcard::to_slice(self, &mut [0; 128]) {
+            Ok(encoded) => Id::of(encoded),
+            Err(_) => Id::of(&encoding::encode(self, Vec::new())),
+        }
     }
-
-    /// For the counters that differ from this one in their key alone.
-    pub fn for_any_key(&self) -> Ids {
-        let mut before = Sha256::new();
-        feed(&mut before, &(self.rule_set, self.generation, self.rule));
-        Ids { before, after: encoding::encode(&(self.shape, self.first_storage), Vec::new()) }
-    }
-}
-
-/// [`Identity::id`], with all but the key encoded beforehand.
-pub struct Ids {
-    before: Sha256,
-    after: Vec<u8>,
-}
-
-impl Ids {
-    #[inline(always)]
-    pub fn of(&self, key: &str) -> Id {
-        let mut digest = self.before.clone();
-        feed(&mut digest, &key);
-        Id::finish(digest.chain_update(&self.after))
-    }
-}
-
-#[inline(always)]
-fn feed(digest: &mut Sha256, value: &impl Serialize) {
-    postcard::to_io(value, digest).expect("a digest takes any bytes");
 }
 
 #[cfg(test)]
@@ -79,7 +48,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn every_way_to_an_id_is_the_digest_of_the_encoding() {
+    fn an_id_is_the_digest_of_the_encoding() {
         for length in [0, 1, 40, 127, 128, 70_000] {
             let identity = Identity {
                 rule_set: "é",
@@ -89,9 +58,7 @@ mod tests {
                 shape: Shape::SlidingCounter { window: 1 << 40, slices: 7 },
                 first_storage: Storage::Logged,
             };
-            let id = Id::of(&encoding::encode(&identity, Vec::new()));
-            assert_eq!(identity.id(), id);
-            assert_eq!(Identity { key: "other", ..identity }.for_any_key().of(identity.key), id);
+            assert_eq!(identity.id(), Id::of(&encoding::encode(&identity, Vec::new())));
         }
     }
 }

@@ -40,7 +40,7 @@ pub use counters::{Counters, Handle};
 pub use decide::{Act, Call, decide};
 pub use decision::Decision;
 pub use error::{Error, ErrorKind, Result};
-pub use identity::{Id, Identity, Ids};
+pub use identity::{Id, Identity};
 pub use key::{Filters, check_length as check_key_length};
 pub use policy::{HeldBy, Policy, Shape};
 pub use rate::Rate;

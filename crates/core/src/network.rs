@@ -59,11 +59,6 @@ impl Network {
         let host = u128::MAX.checked_shr(prefix.into()).unwrap_or(0);
         Self { bits: self.bits & !host, prefix, ..self }
     }
-
-    /// The prefix length of the narrowest range that has both.
-    pub fn shared_prefix(self, other: Self) -> u8 {
-        ((self.bits ^ other.bits).leading_zeros() as u8).min(self.prefix).min(other.prefix)
-    }
 }
 
 impl fmt::Display for Network {

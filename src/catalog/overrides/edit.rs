@@ -18,7 +18,7 @@ use crate::store::Schema;
 use crate::store::override_ids::{OverrideId, Shared};
 use crate::store::overrides::{self, OverrideRow, Terms};
 
-/// Each costs every call a scan of the index, and every backend some memory.
+/// Each costs every call a search, and every backend some memory.
 const MAX_PATHS: usize = 64;
 
 /// An override that is about to be saved.
@@ -133,6 +133,15 @@ pub fn follow(trigger: &Trigger<'_>) -> Result<Output> {
     if let Some(row) = trigger.row().filter(|_| trigger.operation() != "DELETE") {
         overrides::check(row, trigger.updated_row())?;
     }
-    overrides::announce(&Schema::current()?);
+    let schema = Schema::current()?;
+    match trigger.row() {
+        None => overrides::announce(&schema, None)?,
+        Some(row) if trigger.is_after() => {
+            for row in trigger.updated_row().into_iter().chain([row]) {
+                overrides::announce(&schema, overrides::id(row).ok().map(|id| id.region()))?;
+            }
+        }
+        Some(_) => {}
+    }
     Ok(trigger.proceed(&[]))
 }

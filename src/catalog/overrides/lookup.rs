@@ -1,23 +1,22 @@
 //! Finding the overrides that match a call.
 
 use std::cell::{Cell, RefCell};
-use std::ops::ControlFlow::{Break, Continue};
 use std::rc::Rc;
 
 use rate_limit_core::host::Context;
 use rate_limit_core::member_path::MemberPath;
-use rate_limit_core::network::Network;
 use rate_limit_core::overrides::{MatchValue, Override, Overrides};
 use rate_limit_core::rule::Rule;
 use rate_limit_core::time::Instant;
 use rate_limit_core::{Filters, Result};
-use smallvec::SmallVec;
 
+use super::search::Wanted;
 use super::summary::{Summary, Watched, in_scope};
 use crate::pg::index_scan::IndexScan;
 use crate::pg::relation::Access;
 use crate::pg::{JsonbBuf, Postgres, hooks};
 use crate::store::Schema;
+use crate::store::override_cache::OverrideCache;
 use crate::store::override_ids::Shared;
 use crate::store::overrides::{self, Terms};
 
@@ -103,27 +102,32 @@ impl OverrideFinder {
         let summary = self.summary()?;
         let mut found: Vec<_> =
             summary.pauses.iter().filter(|it| it.until > now).cloned().collect();
-        let values: SmallVec<[_; 4]> = values(&summary, context).collect();
-        if values.is_empty() {
-            return Ok(Overrides(found));
-        }
-        let table = overrides::open(&Schema::current()?, Access::Read)?;
-        let mut scan = IndexScan::begin(&table);
-        for (watched, value) in values {
-            let mut add = |terms: Terms| {
-                if terms.until > now {
-                    found.push(in_scope(&watched.scope, terms));
-                }
-            };
-            if let MatchValue::Network(address) = value {
-                find_ranges(&mut scan, watched, address, add)?;
-                continue;
+        let schema = Schema::current()?;
+        let (cache, mut uncached) = (OverrideCache::open(&schema)?, Vec::new());
+        let mut add = |watched: &Watched, terms: Terms| {
+            if terms.until > now {
+                found.push(in_scope(&watched.scope, terms));
             }
-            let (id, shared) = (watched.first.of_value(&value), shared(watched.ignores_case));
-            scan.between(id.start(shared), id.end(shared).bytes(), |row| {
-                add(Terms::read(row)?);
-                Ok(Continue(()))
-            })?;
+        };
+        for (watched, value) in values(&summary, context) {
+            let id = watched.first.of_value(&value);
+            let wanted = Wanted {
+                id,
+                first_length: &watched.first_lengths[id.family() as usize],
+                shared: shared(watched.ignores_case),
+                prefixes: watched.prefixes_for(&value),
+            };
+            let find = |cache| wanted.find_in_cache((&schema, cache), |terms| add(watched, terms));
+            if !cache.as_ref().map_or(Ok(false), find)? {
+                uncached.push((watched, wanted));
+            }
+        }
+        if !uncached.is_empty() {
+            let table = overrides::open(&schema, Access::Read)?;
+            let mut scan = IndexScan::begin(&table);
+            for (watched, wanted) in uncached {
+                wanted.find_in_table(&mut scan, |terms| add(watched, terms))?;
+            }
         }
         Ok(Overrides(found))
     }
@@ -149,40 +153,8 @@ pub(super) fn values<'a>(
         let value = MatchValue::of(context.member(&watched.scope.path.0))?;
         let is_possible = match value {
             MatchValue::Text(_) => watched.has_texts,
-            MatchValue::Network(range) => !watched.prefixes[usize::from(range.is_v6)].is_empty(),
+            MatchValue::Network(_) => !watched.prefixes_for(&value).is_empty(),
         };
         is_possible.then_some((watched, value))
     })
-}
-
-/// Finds every range that contains an address.
-///
-/// They come after it in the index. The first row there that does not contain it starts before it,
-/// so any further range contains both: the search goes on from the prefix that the two share, and
-/// ends when no prefix length that short is in use. That takes one scan or two for most addresses.
-fn find_ranges(
-    scan: &mut IndexScan<'_>,
-    watched: &Watched,
-    address: Network,
-    mut add: impl FnMut(Terms),
-) -> Result<()> {
-    let prefixes = &watched.prefixes[usize::from(address.is_v6)];
-    let id = |prefix| watched.first.of_value(&MatchValue::Network(address.widen(prefix)));
-    let Some(&shortest) = prefixes.last() else { return Ok(()) };
-    let (end, mut longest) = (id(shortest).end(Shared::Value), Some(address.prefix));
-    while let Some(&prefix) =
-        longest.take().and_then(|most| prefixes.iter().find(|&&it| it <= most))
-    {
-        scan.between(id(prefix).start(Shared::Value), end.bytes(), |row| {
-            let Some(range) = overrides::id(row)?.network() else { return Ok(Break(())) };
-            let shared = range.shared_prefix(address);
-            if shared == range.prefix {
-                add(Terms::read(row)?);
-                return Ok(Continue(()));
-            }
-            longest = prefix.checked_sub(1).map(|shorter| shorter.min(shared));
-            Ok(Break(()))
-        })?;
-    }
-    Ok(())
 }

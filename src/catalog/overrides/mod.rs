@@ -5,6 +5,7 @@
 pub mod edit;
 mod lookup;
 pub(super) mod moves;
+mod search;
 mod summary;
 
 pub use lookup::OverrideFinder;

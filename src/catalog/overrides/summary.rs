@@ -1,11 +1,12 @@
 //! What a backend keeps of a rule set's overrides: where they look, but not for which values.
 
+use std::cell::Cell;
 use std::ops::ControlFlow::{Break, Continue};
 use std::rc::Rc;
 
 use rate_limit_core::Result;
 use rate_limit_core::member_path::MemberPath;
-use rate_limit_core::overrides::{Match, Override, Scope};
+use rate_limit_core::overrides::{Match, MatchValue, Override, Scope};
 
 use crate::pg::index_scan::IndexScan;
 use crate::pg::relation::Access;
@@ -23,6 +24,18 @@ pub(super) struct Watched {
     pub has_texts: bool,
     /// The prefix lengths in use for IPv4 and for IPv6, longest first.
     pub prefixes: [Vec<u8>; 2],
+    /// For each [`Family`], where a search of the cache starts.
+    pub first_lengths: [Cell<u8>; 4],
+}
+
+impl Watched {
+    /// The prefix lengths in use in an address's family.
+    pub fn prefixes_for(&self, value: &MatchValue<'_>) -> &[u8] {
+        match value {
+            MatchValue::Network(range) => &self.prefixes[usize::from(range.is_v6)],
+            MatchValue::Text(_) => &[],
+        }
+    }
 }
 
 #[derive(Default)]
@@ -33,7 +46,7 @@ pub(super) struct Summary {
 }
 
 pub(super) fn in_scope(scope: &Rc<Scope>, Terms { id, rule, effect, until }: Terms) -> Override {
-    let prefix = id.network().map_or(0, |network| network.prefix);
+    let prefix = id.prefix().unwrap_or(0);
     Override { id: id.bytes().into(), scope: scope.clone(), prefix, rule, effect, until }
 }
 
@@ -76,11 +89,14 @@ impl Summary {
                     scope: scope(path),
                     has_texts: false,
                     prefixes: Default::default(),
+                    first_lengths: Default::default(),
                 });
             }
             if let Some(watched) = self.paths.last_mut() {
-                match id.network() {
-                    Some(range) => watched.prefixes[usize::from(range.is_v6)].push(range.prefix),
+                match id.prefix() {
+                    Some(prefix) => {
+                        watched.prefixes[usize::from(id.family() == Family::V6)].push(prefix)
+                    }
                     None => watched.has_texts = true,
                 }
             }

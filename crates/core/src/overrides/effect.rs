@@ -1,11 +1,12 @@
 //! What an override does.
 
 use num_integer::Integer;
+use serde::{Deserialize, Serialize};
 
 use crate::amount::Amount;
 use crate::policy::{Policy, Shape};
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Effect {
     Ban,
     Exempt,

@@ -4,7 +4,7 @@ use super::cases::{Cases, Cost};
 use super::condition::Condition;
 use super::options::{Counts, Mode, Storage};
 use super::param::Param;
-use super::spec::{self, Spec};
+use super::spec::{self, LastPeriod, Spec};
 use crate::amount::Amount;
 use crate::error::Result;
 use crate::host::{Context, Found, Host};
@@ -31,6 +31,7 @@ pub struct Rule<H: Host> {
     pub(super) counts: Option<Counts>,
     pub(super) block_for: Option<Param<H, Span>>,
     pub(super) sources: Vec<Source>,
+    pub(super) last_period: LastPeriod<H>,
 }
 
 /// An included rule set that a rule comes from, directly or through others.

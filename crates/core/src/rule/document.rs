@@ -9,7 +9,7 @@ use super::include::check_count;
 use super::options::{Counts, Mode, Storage};
 use super::param::Param;
 use super::pitfalls;
-use super::spec::Spec;
+use super::spec::{LastPeriod, Spec};
 use super::value;
 use crate::error::{Error, Result};
 use crate::host::Host;
@@ -122,6 +122,7 @@ impl<H: Host> Line<H> {
             storage: fields.optional("storage", Storage::parse)?,
             mode,
             sources: Vec::new(),
+            last_period: LastPeriod::new(),
             block_for: fields.optional("block_for", |span| {
                 Param::parse("block_for", span, value::duration::<H>, &mut reads)
             })?,

@@ -26,14 +26,13 @@ impl<H: Host> AsRef<Self> for Rule<H> {
     }
 }
 
-impl<H: Host, M> Applying<Resolved<'_, H, M>> {
+impl<H: Host, M: AsRef<Rule<H>>> Applying<Resolved<'_, H, M>> {
     /// Puts a calendar quota in the period that holds the time that `now` gives.
     pub fn set_period(&mut self, now: impl FnOnce() -> Instant) {
-        self.claim.policy.period = self.resolved.calendar.map(|calendar| calendar.period_at(now()));
-        if let (Some(calendar), Some((_, end))) =
-            (&self.resolved.calendar, self.claim.policy.period)
-        {
-            self.accounts.kept_until = calendar.kept_until(end);
+        if let Some(calendar) = self.resolved.calendar {
+            let (period, kept_until) =
+                self.resolved.member.as_ref().last_period.at(calendar, now());
+            (self.claim.policy.period, self.accounts.kept_until) = (Some(period), kept_until);
         }
     }
 }

@@ -1,5 +1,7 @@
 //! One case of a rule's policy: an algorithm whose parameters may come from the context.
 
+use std::cell::Cell;
+
 use serde_json::Value;
 
 use super::param::{Param, Reader};
@@ -82,6 +84,34 @@ impl<H: Host> Clone for Calendar<H> {
 }
 
 impl<H: Host> Copy for Calendar<H> {}
+
+/// The period that a rule was last asked for. Working one out takes longer than the rest of a call.
+pub(super) struct LastPeriod<H: Host>(Cell<Option<(Calendar<H>, Term)>>);
+
+/// A period's start and end, and until when the history keeps it.
+type Term = ((Instant, Instant), Option<Instant>);
+
+impl<H: Host> LastPeriod<H> {
+    pub fn new() -> Self {
+        Self(Cell::new(None))
+    }
+
+    pub fn at(&self, calendar: Calendar<H>, now: Instant) -> Term {
+        let parts = |it: Calendar<H>| (it.period, it.zone, it.anchor, it.keep);
+        let known = self.0.get().filter(|&(last, ((start, end), _))| {
+            // Hours can overlap, where a zone's offset changes by less than one.
+            parts(last) == parts(calendar)
+                && (start..end).contains(&now)
+                && calendar.period != Period::Hours(1)
+        });
+        known.map(|(_, term)| term).unwrap_or_else(|| {
+            let period = calendar.period_at(now);
+            let term = (period, calendar.kept_until(period.1));
+            self.0.set(Some((calendar, term)));
+            term
+        })
+    }
+}
 
 impl<H: Host> Calendar<H> {
     /// The start and end of the period that holds `now`.

@@ -1,0 +1,87 @@
+//! Groups, which let some of a table's entries be visited without passing the others.
+//!
+//! In each partition a group is a doubly linked list. Its head is a bare header with the group's
+//! id, which is the only one in the list with nothing before it, and which goes with the last entry.
+
+use rate_limit_core::{Id, Result};
+
+use super::account::Account;
+use super::arena::{Pointer, address};
+use super::header::Header;
+use super::index::{FEWEST_BUCKETS, Index};
+
+/// The size of the smallest array of buckets. Each other size would take a block of the arena.
+const HEAD: usize = FEWEST_BUCKETS * size_of::<Pointer>();
+const _: () = assert!(HEAD >= size_of::<Header>());
+
+/// The first entry of a group, or zero.
+pub(super) fn first(heads: &mut Index, group: Id) -> Pointer {
+    // SAFETY: the head is live, and the lock is held.
+    heads.link_to(group, |_, _| true).map_or(0, |(_, head)| unsafe { (*head).next_in_group.get() })
+}
+
+/// Puts the entry that `create` makes into a group.
+///
+/// # Safety
+/// `create` must return a new entry of the partition that `heads` belongs to.
+pub(super) unsafe fn join(
+    heads: &mut Index,
+    group: Id,
+    create: impl FnOnce() -> Result<Pointer>,
+) -> Result<Pointer> {
+    // SAFETY: the lock is held, lists hold live headers, and zeros are a valid header.
+    unsafe {
+        let pointer = match heads.link_to(group, |_, _| true) {
+            Some((link, _)) => *link,
+            None => heads.insert(group, || {
+                let pointer = Account::NONE.allocate(HEAD)?;
+                (*address::<Header>(pointer)).id = group;
+                Ok(pointer)
+            })?,
+        };
+        let head = &*address::<Header>(pointer);
+        let next = address::<Header>(head.next_in_group.get()).as_ref();
+        let created = create().inspect_err(|_| {
+            if next.is_none() {
+                remove_head(heads, head);
+            }
+        })?;
+        let entry = &*address::<Header>(created);
+        entry.previous_in_group.set(pointer);
+        entry.next_in_group.set(head.next_in_group.replace(created));
+        next.inspect(|next| next.previous_in_group.set(created));
+        Ok(created)
+    }
+}
+
+/// Takes an entry out of its group, if it is in one.
+///
+/// # Safety
+/// The entry must be of the partition that `heads` belongs to.
+pub(super) unsafe fn leave(heads: &mut Index, entry: &Header) {
+    // SAFETY: the lock is held, and lists hold live headers.
+    unsafe {
+        let Some(previous) = address::<Header>(entry.previous_in_group.get()).as_ref() else {
+            return;
+        };
+        let next = address::<Header>(entry.next_in_group.get()).as_ref();
+        if next.is_none() && previous.previous_in_group.get() == 0 {
+            remove_head(heads, previous);
+        } else {
+            previous.next_in_group.set(entry.next_in_group.get());
+            next.inspect(|next| next.previous_in_group.set(entry.previous_in_group.get()));
+        }
+        entry.previous_in_group.set(0);
+    }
+}
+
+/// # Safety
+/// `head` must be in `heads`, and no entry may be left to lead to it.
+unsafe fn remove_head(heads: &mut Index, head: *const Header) {
+    // SAFETY: as the caller promises.
+    unsafe {
+        if let Some((link, head)) = heads.link_to((*head).id, |_, _| true) {
+            Account::NONE.free(heads.unlink(link, &*head), HEAD);
+        }
+    }
+}
