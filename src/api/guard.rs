@@ -9,7 +9,7 @@ use super::{report, request};
 use crate::catalog::Right;
 use crate::engine::{Answers, Clock, Limiter};
 use crate::pg::function::{Args, Output};
-use crate::pg::trigger::Column;
+use crate::pg::trigger::{Column, Columns};
 use crate::pg::{Jsonb, JsonbBuf, JsonbWriter, Postgres, Row};
 
 crate::sql_functions!(rl_guard);
@@ -56,7 +56,7 @@ fn rl_guard(args: &mut Args<'_>) -> Result<Output> {
 /// The columns that the rules read. They are made into jsonb only if a path needs that.
 struct RowContext<'a> {
     row: Option<Row<'a>>,
-    columns: Vec<(String, Column<'a>)>,
+    columns: Columns<'a>,
     rl: Option<JsonbBuf>,
     whole: OnceCell<JsonbBuf>,
 }
@@ -80,7 +80,10 @@ impl Context<Postgres> for RowContext<'_> {
             [Step::Name(wanted), ..] if wanted != RL && self.column(wanted).is_none() => {
                 let near = self.row.map(|row| row.columns(|name| names::same(name, wanted)));
                 let near = near.and_then(|columns| columns.ok()?.pop());
-                near.map_or(Absence::Missing, |(name, _)| Absence::NearMiss { depth: 0, name })
+                near.map_or(Absence::Missing, |(name, _)| Absence::NearMiss {
+                    depth: 0,
+                    name: name.into(),
+                })
             }
             _ => self.whole().absence(path),
         }

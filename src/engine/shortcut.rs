@@ -102,6 +102,10 @@ impl Shortcut {
             return give_way();
         };
         let now = clock.now();
+        let Some(policy) = &member.rule.in_known_period(*policy, entry.value.counter.time(now))
+        else {
+            return give_way();
+        };
         entry.value.set_limit(policy.limit);
         let verdict = TRANSACTION.with(|open| {
             open.operate(database, &mut entry, *counts, owner, |counter| {

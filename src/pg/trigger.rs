@@ -1,5 +1,6 @@
 //! What a trigger function is told, and the columns of an arbitrary table as JSON.
 
+use std::borrow::Cow;
 use std::ffi::{CStr, c_void};
 use std::ptr;
 
@@ -8,6 +9,7 @@ use pgrx::pg_sys::{self, Datum, Oid};
 use pgrx::{PgList, PgTupleDesc};
 use rate_limit_core::host::Found;
 use rate_limit_core::{ErrorKind, Result};
+use smallvec::SmallVec;
 
 use super::function::{Args, Output, TriggerResult};
 use super::jsonb::JsonbBuf;
@@ -77,7 +79,7 @@ impl<'a> Trigger<'a> {
     }
 
     /// The argument in CREATE TRIGGER, if there is exactly one.
-    pub fn argument(&self) -> Option<std::borrow::Cow<'a, str>> {
+    pub fn argument(&self) -> Option<Cow<'a, str>> {
         // SAFETY: there are `tgnargs` C strings, which last for the call.
         unsafe {
             let trigger = &*self.0.tg_trigger;
@@ -150,6 +152,9 @@ impl<'a> Trigger<'a> {
     }
 }
 
+/// With their names.
+pub type Columns<'a> = SmallVec<[(Cow<'a, str>, Column<'a>); 4]>;
+
 /// A column of any type.
 pub struct Column<'a> {
     row: Row<'a>,
@@ -159,16 +164,13 @@ pub struct Column<'a> {
 
 impl<'a> Row<'a> {
     /// The columns whose names `wanted` chooses.
-    pub fn columns(
-        self,
-        mut wanted: impl FnMut(&str) -> bool,
-    ) -> Result<Vec<(String, Column<'a>)>> {
+    pub fn columns(self, mut wanted: impl FnMut(&str) -> bool) -> Result<Columns<'a>> {
         // SAFETY: the descriptor outlives this function, and is not released by it.
         let columns = unsafe { PgTupleDesc::from_pg_unchecked(self.columns) };
-        let mut chosen = Vec::new();
+        let mut chosen = Columns::new();
         for (index, column) in columns.iter().enumerate().filter(|(_, column)| !column.attisdropped)
         {
-            // SAFETY: a name ends with a zero byte within its array.
+            // SAFETY: a name ends with a zero byte within its array, which lasts as long as the row.
             let name =
                 from_server(unsafe { CStr::from_ptr(column.attname.data.as_ptr()) }.to_bytes());
             if wanted(&name) {
@@ -180,8 +182,7 @@ impl<'a> Row<'a> {
                         .error(message)
                         .hint("Make the column STORED."));
                 }
-                chosen
-                    .push((name.into_owned(), Column { row: self, index, kind: column.atttypid }));
+                chosen.push((name, Column { row: self, index, kind: column.atttypid }));
             }
         }
         Ok(chosen)

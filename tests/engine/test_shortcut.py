@@ -53,6 +53,18 @@ def test_answers_and_records_are_those_of_rl_consume(
         assert conn.rows(query, "short") == conn.rows(query, "long") != []
 
 
+def test_a_quota_renews_and_follows_a_counter_that_is_ahead(db: Database, conn: Conn) -> None:
+    day, ahead = 86_400, db.connect()
+    define(conn, {"algorithm": "quota", "limit": 3, "period": "1 day"})
+    assert [conn.allow("r") for _ in range(4)] == [True, True, True, False]
+    conn.at(day)
+    assert [conn.allow("r") for _ in range(2)] == [True, True]
+    ahead.at(2 * day)
+    assert ahead.allow("r")
+    assert [conn.allow("r") for _ in range(3)] == [True, True, False]
+    assert not ahead.allow("r")
+
+
 @pytest.fixture
 def warm(conn: Conn) -> Conn:
     """A connection whose next call could take the shortcut, and has 8 left."""

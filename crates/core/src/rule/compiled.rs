@@ -12,7 +12,7 @@ use crate::key::{Filters, Template};
 use crate::member_path::MemberPath;
 use crate::policy::{Policy, Shape};
 use crate::reads::Reads;
-use crate::time::{SECOND, Span};
+use crate::time::{Instant, SECOND, Span};
 
 /// A rule that forgets within this time is not worth logging.
 pub const SHORT_MEMORY: Span = 600 * SECOND;
@@ -208,6 +208,15 @@ impl<H: Host> Rule<H> {
                 Shape::Shaper | Shape::Unlimited | Shape::Concurrency { .. }
             );
         plain.then(|| Plain { policy, counts: self.counts(false) })
+    }
+
+    /// A plain rule's policy for a counter that is at `now`. It does not ask the calendar, and so is
+    /// `None` for a quota until [`Applying::set_period`](crate::Applying) has found that period.
+    #[inline(always)]
+    pub fn in_known_period(&self, policy: Policy, now: Instant) -> Option<Policy> {
+        let Shape::Quota { period: Some(_) } = policy.shape else { return Some(policy) };
+        let period = self.last_period.get().filter(|&(start, end)| (start..end).contains(&now));
+        period.map(|_| Policy { period, ..policy })
     }
 
     /// Whether the key has placeholders, and the context has something for each.

@@ -96,6 +96,10 @@ impl<H: Host> LastPeriod<H> {
         Self(Cell::new(None))
     }
 
+    pub fn get(&self) -> Option<(Instant, Instant)> {
+        self.0.get().map(|(_, (period, _))| period)
+    }
+
     pub fn at(&self, calendar: Calendar<H>, now: Instant) -> Term {
         let parts = |it: Calendar<H>| (it.period, it.zone, it.anchor, it.keep);
         let known = self.0.get().filter(|&(last, ((start, end), _))| {
@@ -266,9 +270,10 @@ impl<H: Host> Spec<H> {
         }
     }
 
-    /// The policy, if neither the context nor the calendar has a say in it.
+    /// The policy, if the context has no say in it and it keeps no history.
     pub fn constant(&self) -> Option<Policy> {
-        self.fixed.filter(|(_, calendar)| calendar.is_none()).map(|(policy, _)| policy)
+        let (policy, calendar) = self.fixed?;
+        calendar.is_none_or(|calendar| calendar.keep.is_none()).then_some(policy)
     }
 
     /// A shape that depends on the context could be any.
