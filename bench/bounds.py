@@ -16,7 +16,7 @@ from .postgres import new_database
 
 Row = tuple[str, str, str, str]
 
-ROUNDS = 3
+ROUNDS = 5
 MOST_TIMES_A_TENTH = 12
 PLENTY = 10**9
 BUCKET = {"algorithm": "token_bucket", "capacity": PLENTY, "refill_rate": 1, "per": "1 hour"}
@@ -90,7 +90,8 @@ def growth() -> Iterator[Row]:
                 with connect(server, policy, key) as conn:
                     conn.execute(before(n))
                     times[n].append(processor_seconds(conn, work(n)))
-            tenth, whole = map(statistics.median, times.values())
+            # Whatever disturbs a run makes it longer.
+            tenth, whole = map(min, times.values())
             yield row(f"Time of {size:,} {title}, over a tenth", whole / tenth, MOST_TIMES_A_TENTH)
 
 
@@ -172,25 +173,24 @@ def delays() -> Iterator[Row]:
                 waits.append(_seconds_until(lambda: conn.allow("other")))
         yield row("The slowest commit beside one of 500,000 logged keys", max(waits), 0.1, " s")
 
-    with Server({"max_worker_processes": 0}) as server:
-        conn = connect(server, WINDOW)
-        dsn = conn.info.dsn
-        conn.close()
-
-        def short_connections() -> float:
-            start = time.monotonic()
-            for id in range(300):
+    no_worker = {"max_worker_processes": 0}
+    with Server(no_worker) as empty, Server(no_worker) as full:
+        waits_by_dsn: dict[str, list[float]] = {}
+        for server, keys in [(empty, 0), (full, 700_000)]:
+            with connect(server, WINDOW) as conn:
+                waits_by_dsn[conn.info.dsn] = []
+                for first in range(0, keys, 10_000):
+                    conn.execute(calls(10_000, first=first))
+        time.sleep(1)
+        for id in range(300):
+            for dsn, waits in waits_by_dsn.items():
+                start = time.monotonic()
                 with Conn.connect(dsn, autocommit=True) as short:
                     short.allow("r", {"id": id})
-            return time.monotonic() - start
-
-        empty = short_connections()
-        with Conn.connect(dsn, autocommit=True) as filler:
-            for first in range(0, 700_000, 10_000):
-                filler.execute(calls(10_000, first=first))
-        time.sleep(1)
+                waits.append(time.monotonic() - start)
+        without, with_keys = map(statistics.mean, waits_by_dsn.values())
         title = "Short connections with no worker: time with 700,000 cached keys, over none"
-        yield row(title, short_connections() / empty, 1.25)
+        yield row(title, with_keys / without, 1.25)
 
 
 def wal() -> Iterator[Row]:

@@ -43,6 +43,7 @@ def _with_standby(case: Pgbench) -> Pgbench:
 
 
 unlimited = _insert("plain INSERT", USERS, [], 4, 32)
+unlimited_busy = replace(unlimited, label="plain INSERT, 32 clients", clients=(32,))
 one_tenant = _insert("quota, one tenant", 1, [MONTHLY], 4, 32)
 many_tenants = _insert("quota, 10,000 tenants", USERS, [MONTHLY], 32)
 

@@ -40,7 +40,8 @@ IN_TURNS = [
     [cases.select, cases.context_only, cases.memory, cases.denied],
     [cases.logged, cases.upsert_logged],
     [overrides.many, overrides.elsewhere, overrides.none],
-    [inserts.unlimited, inserts.one_tenant, inserts.many_tenants],
+    [inserts.unlimited, inserts.one_tenant],
+    [inserts.unlimited_busy, inserts.many_tenants],
 ]
 
 _CEILINGS = [Comparison(cases.select, 0.8), Comparison(cases.context_only)]
@@ -124,7 +125,7 @@ RECORDED = {
         [Comparison(inserts.unlimited, 0.75)],
     ),
     "quota-many": Load(
-        "The same, 10,000 tenants", inserts.many_tenants, [Comparison(inserts.unlimited, 0.75)]
+        "The same, 10,000 tenants", inserts.many_tenants, [Comparison(inserts.unlimited_busy, 0.75)]
     ),
     "standby": Load(
         "One tenant, a synchronous standby 20 ms away",

@@ -60,7 +60,8 @@ def _calls(label: str, rule_set: str | None) -> Pgbench:
     """`rule_set` is the one that has the overrides."""
 
     def set_up(conn: Conn) -> None:
-        filled(ROOMY.rule(), KEYS, 100)(conn)
+        # With nothing to save, no other work dilutes the difference.
+        filled(ROOMY.rule(storage="memory"), KEYS, 100)(conn)
         conn.define("other", [MANY.rule()])
         if rule_set:
             add_overrides(conn, KEYS, rule_set)

@@ -72,7 +72,10 @@ class Pgbench:
                 yield replace(self.run(db, clients, seconds * self.stretch), footprint=footprint)
 
     def run(self, db: Database, clients: int, seconds: int) -> Sample:
-        with self.beside(db), pgbench.start(db, self.script, self.sampling, clients, seconds) as run:
+        with (
+            self.beside(db),
+            pgbench.start(db, self.script, self.sampling, clients, seconds) as run,
+        ):
             sample = run.sample()
         return replace(sample, per_second=sample.per_second * self.calls)
 

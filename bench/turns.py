@@ -17,7 +17,7 @@ from . import pgbench
 from .postgres import Pgbench, new_database
 from .sample import Sample
 
-TURN = 0.1
+TURN = 0.2
 #: Long enough for pgbench to make its connections.
 FIRST_TURN = 0.6
 #: The least that each case is stretched, since a new connection starts slowly.

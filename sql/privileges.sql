@@ -73,6 +73,10 @@ BEGIN
     -- Caches have missed what was written while the triggers were off.
     EXECUTE format('DELETE FROM %s WHERE false', altered);
   END LOOP;
+  -- So too if they were turned on with ALWAYS.
+  IF EXISTS (SELECT FROM pg_event_trigger_ddl_commands() WHERE object_identity = 'rate_limit.overrides') THEN
+    DELETE FROM rate_limit.overrides WHERE false;
+  END IF;
 END $$;
 COMMENT ON FUNCTION rate_limit.keep_triggers IS
   'Gives the extension''s triggers their ALWAYS back after ENABLE TRIGGER ALL.';

@@ -42,6 +42,12 @@ async function measure(seconds) {
   return { refused, per_second, p50_ms: quantile(0.5), p99_ms: quantile(0.99) };
 }
 
+let filled = 0;
+async function fill() {
+  while (filled < keys) await allows(filled++);
+}
+
+await Promise.all(Array.from({ length: inFlight }, fill));
 await measure(WARM_UP_SECONDS);
 console.log(JSON.stringify(await measure(seconds)));
 process.exit();

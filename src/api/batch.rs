@@ -7,7 +7,6 @@ use std::collections::VecDeque;
 use rate_limit_core::host::Found;
 use rate_limit_core::rule::read_cost;
 use rate_limit_core::{Act, Amount, Call, Error, ErrorKind, Result};
-use smallvec::SmallVec;
 
 use super::report::{self, Extras};
 use super::{arguments, headers};
@@ -42,10 +41,8 @@ fn rl_batch(args: &mut Args<'_>) -> Result<Output> {
     let answer = |encoder: Encoder<'_>, index| {
         if ahead.is_empty() {
             ahead.extend((index..count).take(LOOKAHEAD).map(resolve));
-            let mut evaluations: SmallVec<[_; LOOKAHEAD]> =
-                ahead.iter_mut().flatten().map(|resolved| &mut resolved.evaluation).collect();
             // Each call will meet the same error, and report it.
-            _ = Evaluation::prefetch(&mut evaluations);
+            _ = Evaluation::prefetch(ahead.iter_mut().flatten().map(|it| &mut it.evaluation));
         }
         match ahead.pop_front().expect("this call has been resolved") {
             Ok(resolved) => resolved.answer(encoder, brief, clock),

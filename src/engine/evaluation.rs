@@ -4,7 +4,8 @@ use rate_limit_core::local::LocalCounters;
 use rate_limit_core::rule::{Counts, Resolved, Storage};
 use rate_limit_core::time::Instant;
 use rate_limit_core::{
-    Act, Applying, Call, Counters, Decision, ErrorKind, Handle, Id, Reason, Result, Shape, decide,
+    Act, Applying, Call, Claim, Counters, Decision, ErrorKind, Handle, Id, Reason, Result, Shape,
+    decide,
 };
 use smallvec::SmallVec;
 
@@ -19,7 +20,7 @@ use crate::ledger::stats::Outcome;
 use crate::ledger::{Database, Entries, Target};
 use crate::pg::settings::{self, LogEvents};
 use crate::pg::{Postgres, session};
-use crate::shmem::{Locking, Prefetch};
+use crate::shmem::{Locking, USUAL_ENTRY};
 
 pub type ApplyingRule<'a> = Applying<Resolved<'a, Postgres, Member>>;
 
@@ -33,7 +34,7 @@ pub struct Evaluation<'a> {
     /// Set if the call is banned.
     pub banned_until: Option<Instant>,
     /// Those of the rules' counters of usage, once they have been prefetched.
-    ids: SmallVec<[Id; 8]>,
+    ids: SmallVec<[Id; 4]>,
 }
 
 /// A calendar quota's counter is not in the period that was worked out for it: the rule's position,
@@ -47,19 +48,23 @@ impl<'a> Evaluation<'a> {
     }
 
     /// Has the counters of calls that are about to be decided fetched from memory side by side.
-    pub fn prefetch(calls: &mut [&mut Self]) -> Result<()> {
+    pub fn prefetch<'c>(calls: impl Iterator<Item = &'c mut Self>) -> Result<()>
+    where
+        'a: 'c,
+    {
         flush::database()?;
-        for step in Prefetch::STEPS {
-            for Self { rules, ids, .. } in calls.iter_mut().map(|call| &mut **call) {
-                for (index, Applying { resolved, claim, .. }) in rules.iter().enumerate() {
-                    if index == ids.len() {
-                        let target = resolved.member.target(&resolved.key, claim.policy.shape);
-                        ids.push(target.identity.id());
-                    }
-                    Entries::prefetch(ids[index], step);
-                }
+        let (mut all, mut with_cells) = <(SmallVec<[_; 64]>, SmallVec<[_; 64]>)>::default();
+        for Self { rules, ids, .. } in calls {
+            ids.clear();
+            for Applying { resolved, claim: Claim { policy, .. }, .. } in &*rules {
+                let id = resolved.member.target(&resolved.key, policy.shape).identity.id();
+                ids.push(id);
+                all.push(id);
+                with_cells.extend((!policy.shape.is_bucket()).then_some(id));
             }
         }
+        Entries::prefetch(&all, USUAL_ENTRY);
+        Entries::prefetch_cells(&with_cells);
         Ok(())
     }
 
@@ -112,9 +117,6 @@ impl<'a> Evaluation<'a> {
             return self.in_period(|rules| decide_in_period(rules, &mut copies, call, clock.now()));
         }
         let mut pinned = PinnedCounters::new(if peeks { Intent::Read } else { Intent::Change })?;
-        if self.rules.len() > 1 && self.ids.is_empty() {
-            Self::prefetch(&mut [self])?;
-        }
         self.find_counters(&database, clock, |target, id, counts| {
             pinned.add_with_id(target, id.unwrap_or_else(|| target.identity.id()), counts)
         })?;

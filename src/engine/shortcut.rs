@@ -20,7 +20,7 @@ use crate::ledger::stats::Outcome;
 use crate::ledger::{Entries, TRANSACTION};
 use crate::pg::settings::{self, LogEvents};
 use crate::pg::{Postgres, session};
-use crate::shmem::{Locking, Prefetch};
+use crate::shmem::Locking;
 
 /// Which answers the caller can use with no decision to go with them.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -85,7 +85,6 @@ impl Shortcut {
             return give_way();
         }
         let database = &flush::database()?;
-        Entries::prefetch(id, Prefetch::Partition);
         if member.may_block(database, clock)?
             || (policy.shape.is_quota() && member.may_have_credit(database)?)
         {

@@ -79,7 +79,7 @@ fn adopt_orphans(database: &Database, generations: &Generations, counters: usize
     Ok(true)
 }
 
-/// Returns false if a lock was taken.
+/// Returns false if a lock was taken, or a table has just been truncated.
 fn adopt(
     database: &Database,
     journal: &Relation,
@@ -107,6 +107,9 @@ fn adopt(
     }
     let mut locked = Entries::lock_one(pin.partition());
     let mut entry = locked.get(&pin);
+    if !entry.is_in(database) {
+        return Ok(false);
+    }
     entry.value.pending.first_record = 0;
     entry.note_record(database);
     Ok(true)

@@ -154,7 +154,7 @@ pub fn put(database: &SharedDatabase, names: [&str; 3], event: Event) -> Result<
         let Ring { head, hints, .. } = ring.fixed();
         let hints = event.reason.map_or(&[][..], |_| &hints[digest as usize % GROUPS]);
         let own = hints.iter().find(|hint| hint.load(Relaxed) % (1 << TAG_BITS) == tag);
-        let mut count = 1;
+        let (mut count, mut moved_from) = (1, None);
         if let Some(position) = own.map(|hint| hint.load(Relaxed) >> TAG_BITS) {
             let id = slot_id(ring, position);
             let mut locked = Events::lock_for(id);
@@ -169,6 +169,7 @@ pub fn put(database: &SharedDatabase, names: [&str; 3], event: Event) -> Result<
                     return Ok(());
                 }
                 count += std::mem::take(&mut slot.count);
+                moved_from = Some(id);
             }
         }
         let position = head.fetch_add(1, Relaxed) + 1;
@@ -178,12 +179,18 @@ pub fn put(database: &SharedDatabase, names: [&str; 3], event: Event) -> Result<
         };
         let id = slot_id(ring, position);
         let mut locked = Events::lock_for(id);
-        match locked.find(id, |_| true) {
-            Some(slot) => fill(slot.value),
-            None => {
-                fill(locked.insert(id, database.key, Slot::blank(event), &[], Account::NONE)?.value)
-            }
+        let filled = match locked.find(id, |_| true) {
+            Some(slot) => Ok(slot),
+            None => locked.insert(id, database.key, Slot::blank(event), &[], Account::NONE),
         }
+        .map(|slot| fill(slot.value));
+        drop(locked);
+        if let (Err(_), Some(old)) = (&filled, moved_from)
+            && let Some(slot) = Events::lock_for(old).find(old, |it| it.value.digest == digest)
+        {
+            slot.value.count += count - 1;
+        }
+        filled?;
         let hint = own.or_else(|| hints.iter().min_by_key(|hint| hint.load(Relaxed)));
         hint.inspect(|hint| hint.store(position << TAG_BITS | tag, Relaxed));
         Ok(())

@@ -89,7 +89,8 @@ impl Target<'_> {
         }
         let mut locked = Entries::lock_one(pin.partition());
         let mut entry = locked.get(pin);
-        if !entry.value.loaded {
+        // After a truncation another entry may have taken its place, and this one must stay out.
+        if !entry.value.loaded && entry.is_in(database) {
             let state = stored.as_ref().map(|stored| &stored.state);
             entry.counter(&mut Hold::default(), 0).restore(self.identity.shape, state)?;
             entry.value.set_limit(stored.as_ref().and_then(|stored| stored.limit));

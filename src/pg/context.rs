@@ -2,6 +2,8 @@
 
 use pgrx::pg_sys;
 
+use super::guarded;
+
 /// A memory context that is deleted when this is dropped. After an error it goes with its parent.
 pub(super) struct MemoryContext(pg_sys::MemoryContext);
 
@@ -11,7 +13,7 @@ impl MemoryContext {
     pub unsafe fn new(parent: pg_sys::MemoryContext) -> Self {
         // SAFETY: as the caller promises.
         Self(unsafe {
-            pg_sys::AllocSetContextCreateInternal(
+            guarded::AllocSetContextCreateInternal(
                 parent,
                 c"rate_limit".as_ptr(),
                 pg_sys::ALLOCSET_DEFAULT_MINSIZE as usize,
@@ -43,7 +45,7 @@ impl Drop for MemoryContext {
     fn drop(&mut self) {
         if !std::thread::panicking() {
             // SAFETY: the context is not the current one, and nothing in it is used any more.
-            unsafe { pg_sys::MemoryContextDelete(self.0) }
+            unsafe { guarded::MemoryContextDelete(self.0) }
         }
     }
 }

@@ -9,6 +9,7 @@ use pgrx::pg_sys::{self, Datum, Oid, SubXactEvent, SysCacheIdentifier, XactEvent
 use rate_limit_core::Result;
 
 use super::error::{guard, without_unwinding};
+use super::guarded;
 
 /// Only the methods that return a `Result` may allocate or fail.
 pub trait Transactions {
@@ -168,7 +169,7 @@ pub fn invalidate_overrides(table: Oid) {
 #[inline(always)]
 pub fn catch_up() {
     // SAFETY: can be called wherever a lock could be taken.
-    unsafe { pg_sys::AcceptInvalidationMessages() }
+    unsafe { guarded::AcceptInvalidationMessages() }
 }
 
 /// Starts the next command, so that this transaction sees its own invalidations.
@@ -176,6 +177,6 @@ pub fn next_command() {
     // SAFETY: the first call marks the command as one that has changed something.
     unsafe {
         pg_sys::GetCurrentCommandId(true);
-        pg_sys::CommandCounterIncrement();
+        guarded::CommandCounterIncrement();
     }
 }

@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 use std::marker::PhantomData;
-use std::{ptr, slice};
+use std::slice;
 
 use pgrx::pg_sys::{self, Datum, JsonbContainer, JsonbIteratorToken, JsonbValue, jbvType};
 use rate_limit_core::host::{Absence, Found, Step};
@@ -11,8 +11,9 @@ use serde_json::Value;
 
 use super::builtin::{call, catch_bad_input, parse};
 use super::context::scoped;
+use super::guarded;
 use super::text::{from_cstring, from_server, to_server};
-use super::varlena::{Varlena, detoast, with_header};
+use super::varlena::{self, Varlena, detoast, with_header};
 use super::{numeric, unguarded};
 
 /// A detoasted jsonb value that something else owns.
@@ -121,7 +122,7 @@ impl<'a> Jsonb<'a> {
                             .is_null()
                     }
                     (&Step::Index(index), Some(array)) if !is_object(array) => {
-                        let element = pg_sys::getIthJsonbValueFromContainer(array, index);
+                        let element = guarded::getIthJsonbValueFromContainer(array, index);
                         element.as_ref().map(|element| value = *element).is_some()
                     }
                     _ => false,
@@ -141,7 +142,7 @@ impl<'a> Jsonb<'a> {
         unsafe {
             match (*self.root()).header & pg_sys::JB_CMASK {
                 0 => Found::Nothing,
-                1 => Member(*pg_sys::getIthJsonbValueFromContainer(self.root(), 0), PhantomData)
+                1 => Member(*guarded::getIthJsonbValueFromContainer(self.root(), 0), PhantomData)
                     .found(),
                 _ => Found::Several,
             }
@@ -163,7 +164,7 @@ impl<'a> Jsonb<'a> {
         // SAFETY: the element exists, and the result can borrow nothing from the argument.
         unsafe {
             scoped(|| {
-                let element = &*pg_sys::getIthJsonbValueFromContainer(self.root(), index as u32);
+                let element = &*guarded::getIthJsonbValueFromContainer(self.root(), index as u32);
                 body(match element.type_ {
                     jbvType::jbvBinary => Members::of(element.val.binary.data),
                     _ => None,
@@ -193,13 +194,7 @@ impl<'a> Jsonb<'a> {
 
     /// A copy in the current memory context.
     pub(super) fn palloc(self) -> Datum {
-        let bytes = self.bytes();
-        // SAFETY: the copy is as large as the value.
-        unsafe {
-            let copy = pg_sys::palloc(bytes.len());
-            ptr::copy_nonoverlapping(bytes.as_ptr(), copy.cast(), bytes.len());
-            copy.into()
-        }
+        varlena::palloc(&self.bytes()[pg_sys::VARHDRSZ..])
     }
 }
 
@@ -243,7 +238,7 @@ impl<'a> Members<'a> {
 impl<'a> Member<'a> {
     pub fn to_jsonb(&self) -> Jsonb<'a> {
         // SAFETY: makes a new jsonb of the value, which it only reads.
-        Jsonb(unsafe { pg_sys::JsonbValueToJsonb(&mut { self.0 }) }, PhantomData)
+        Jsonb(unsafe { guarded::JsonbValueToJsonb(&mut { self.0 }) }, PhantomData)
     }
 
     pub fn found(&self) -> Found<'a> {

@@ -2,13 +2,12 @@
 
 use std::ffi::CStr;
 
-use pgrx::IntoDatum;
 use pgrx::pg_sys::{self, Datum};
 use rate_limit_core::Amount;
 use rate_limit_core::host::Found;
 
 use super::builtin::call;
-use super::varlena::payload;
+use super::varlena::{self, payload};
 
 // The header of the short form, from numeric.c. Tables have it on disk, so it cannot change.
 const FORM: u16 = 0xC000;
@@ -23,7 +22,7 @@ const BASE: i64 = 10_000;
 pub(super) fn make(amount: Amount) -> Datum {
     let mut bytes = Vec::new();
     append(&mut bytes, amount);
-    bytes[pg_sys::VARHDRSZ..].into_datum().unwrap_or(Datum::null())
+    varlena::palloc(&bytes[pg_sys::VARHDRSZ..])
 }
 
 /// Appends a numeric as Postgres would store it, with its four-byte header and no trailing zeros.

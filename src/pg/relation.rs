@@ -11,6 +11,7 @@ use rate_limit_core::time::Instant;
 use rate_limit_core::{Id, Result};
 
 use super::context::{MemoryContext, scoped};
+use super::guarded;
 use super::replication;
 use super::row::Row;
 use super::value::{Value, altered, check_column, form_tuple};
@@ -57,7 +58,7 @@ impl TableLock {
 
     pub fn try_acquire(table: Oid, access: Access) -> Option<Self> {
         // SAFETY: a lock needs no open relation.
-        unsafe { pg_sys::ConditionalLockRelationOid(table, access.mode()) }
+        unsafe { guarded::ConditionalLockRelationOid(table, access.mode()) }
             .then_some(Self(table, access))
     }
 }
@@ -157,7 +158,7 @@ impl Relation {
     ) -> Option<Self> {
         // SAFETY: returns null or an open relation.
         unsafe {
-            let relation = pg_sys::try_relation_open(table, pg_sys::NoLock as i32).as_mut()?;
+            let relation = guarded::try_relation_open(table, pg_sys::NoLock as i32).as_mut()?;
             if (*relation.rd_rel).relam != pg_sys::HEAP_TABLE_AM_OID {
                 altered();
             }
@@ -177,6 +178,12 @@ impl Relation {
             }
             index
         })
+    }
+
+    /// Whether this transaction has a lock that lets it write the table.
+    pub fn is_locked_for_writing(&self) -> bool {
+        // SAFETY: the relation is open.
+        unsafe { pg_sys::CheckRelationLockedByMe(self.relation, Access::Write.mode(), true) }
     }
 
     /// Locks the indexes as the table is locked, unless one is taken, as by ALTER INDEX.
@@ -237,7 +244,7 @@ impl Relation {
             }
             pg_sys::systable_endscan(scan);
             if pushed {
-                pg_sys::PopActiveSnapshot();
+                guarded::PopActiveSnapshot();
             }
             flow.map(|_| ())
         }
@@ -350,7 +357,7 @@ impl Relation {
                         tuple,
                         indexes,
                     ),
-                    None => pg_sys::CatalogTupleInsertWithInfo(self.relation, tuple, indexes),
+                    None => guarded::CatalogTupleInsertWithInfo(self.relation, tuple, indexes),
                 }
             });
         }
@@ -369,7 +376,7 @@ impl Relation {
         // each index. The catalog routines cannot evaluate expressions, so such an index is refused.
         let open = || unsafe {
             let context = MemoryContext::new(pg_sys::CurTransactionContext);
-            let state = context.run(|| pg_sys::CatalogOpenIndexes(self.relation));
+            let state = context.run(|| guarded::CatalogOpenIndexes(self.relation));
             let infos = slice::from_raw_parts(
                 (*state).ri_IndexRelationInfo,
                 (*state).ri_NumIndices as usize,
@@ -398,10 +405,10 @@ impl Drop for Relation {
         // change the same rows again.
         unsafe {
             if let Some(&(indexes, _)) = self.indexes.get() {
-                pg_sys::CatalogCloseIndexes(indexes);
-                pg_sys::CommandCounterIncrement();
+                guarded::CatalogCloseIndexes(indexes);
+                guarded::CommandCounterIncrement();
             }
-            pg_sys::relation_close(self.relation, unlock as i32);
+            guarded::relation_close(self.relation, unlock as i32);
         }
     }
 }

@@ -5,6 +5,7 @@ use std::ffi::CStr;
 use pgrx::pg_sys::{self, Oid, SysCacheIdentifier};
 use rate_limit_core::time::{Instant, Span};
 
+use super::guarded;
 use super::text::{from_cstring, to_cstring};
 use super::timestamp::from_timestamp;
 use super::unguarded;
@@ -116,7 +117,12 @@ pub fn random<const N: usize>() -> [u8; N] {
 }
 
 pub fn check_for_interrupts() {
-    pgrx::check_for_interrupts!();
+    // SAFETY: this is what `CHECK_FOR_INTERRUPTS` expands to. A signal handler sets the flag.
+    unsafe {
+        if (&raw const pg_sys::InterruptPending).read_volatile() != 0 {
+            guarded::ProcessInterrupts();
+        }
+    }
 }
 
 /// Runs `body` with a snapshot active, which storing a large value needs and which a transaction
@@ -124,9 +130,9 @@ pub fn check_for_interrupts() {
 pub fn with_snapshot<T>(body: impl FnOnce() -> T) -> T {
     // SAFETY: every push is popped, here or by the abort.
     unsafe {
-        pg_sys::PushActiveSnapshot(pg_sys::GetTransactionSnapshot());
+        guarded::PushActiveSnapshot(guarded::GetTransactionSnapshot());
         let result = body();
-        pg_sys::PopActiveSnapshot();
+        guarded::PopActiveSnapshot();
         result
     }
 }
@@ -137,7 +143,7 @@ pub fn with_latest_snapshot<T>(body: impl FnOnce() -> T) -> T {
     unsafe {
         pg_sys::PushCopiedSnapshot(pg_sys::GetLatestSnapshot());
         let result = body();
-        pg_sys::PopActiveSnapshot();
+        guarded::PopActiveSnapshot();
         result
     }
 }

@@ -6,10 +6,11 @@ use rate_limit_core::time::{Instant, NEVER, Span};
 use rate_limit_core::{Amount, Id};
 use smallvec::SmallVec;
 
+use super::guarded;
 use super::jsonb::Jsonb;
 use super::text::to_server;
 use super::timestamp::to_timestamp;
-use super::{numeric, role};
+use super::{numeric, role, varlena};
 
 /// A column's value, on its way into a table or a result.
 #[derive(Clone, Copy)]
@@ -43,10 +44,10 @@ impl Value<'_> {
             Self::Int4(value) => ((*value).into(), pg_sys::INT4OID),
             Self::Int8(value) => ((*value).into(), pg_sys::INT8OID),
             Self::Numeric(amount) => (numeric::make(*amount), pg_sys::NUMERICOID),
-            Self::Text(text) => (to_server(text).as_ref().into_datum()?, pg_sys::TEXTOID),
+            Self::Text(text) => (varlena::palloc(&to_server(text)), pg_sys::TEXTOID),
             Self::Texts(texts) => {
-                let datums = texts.iter().map(|text| to_server(text).as_ref().into_datum());
-                let mut datums: Vec<_> = datums.collect::<Option<_>>()?;
+                let mut datums: Vec<_> =
+                    texts.iter().map(|text| varlena::palloc(&to_server(text))).collect();
                 let (count, align) = (datums.len() as i32, pg_sys::TYPALIGN_INT as _);
                 // SAFETY: these are `count` values of type text, and that type's properties.
                 let array = unsafe {
@@ -61,7 +62,7 @@ impl Value<'_> {
                 };
                 (array.into(), pg_sys::TEXTARRAYOID)
             }
-            Self::Bytes(bytes) => (bytes.into_datum()?, pg_sys::BYTEAOID),
+            Self::Bytes(bytes) => (varlena::palloc(bytes), pg_sys::BYTEAOID),
             Self::Uuid(id) => (id.0.as_ptr().into(), pg_sys::UUIDOID),
             Self::Time(NEVER..) => (i64::MAX.into(), pg_sys::TIMESTAMPTZOID),
             Self::Time(instant) => (to_timestamp(*instant).into(), pg_sys::TIMESTAMPTZOID),
@@ -124,6 +125,6 @@ pub(super) unsafe fn form_tuple(
         let datums = values.iter().enumerate().map(|(at, value)| value.for_column(columns, at));
         let (mut datums, mut nulls): (SmallVec<[_; 12]>, SmallVec<[_; 12]>) =
             datums.map(|datum| (datum.unwrap_or(Datum::null()), datum.is_none())).unzip();
-        pg_sys::heap_form_tuple(columns, datums.as_mut_ptr(), nulls.as_mut_ptr())
+        guarded::heap_form_tuple(columns, datums.as_mut_ptr(), nulls.as_mut_ptr())
     }
 }

@@ -4,6 +4,8 @@ use std::{ptr, slice};
 
 use pgrx::pg_sys;
 
+use super::guarded;
+
 /// A varlena with a four-byte header, in Rust's heap.
 #[derive(Clone)]
 pub(super) struct Varlena(Box<[u32]>);
@@ -34,6 +36,18 @@ impl Varlena {
     /// Good for as long as `self` is.
     pub fn datum(&self) -> pg_sys::Datum {
         self.0.as_ptr().into()
+    }
+}
+
+/// A varlena in the current memory context.
+pub(super) fn palloc(contents: &[u8]) -> pg_sys::Datum {
+    let size = pg_sys::VARHDRSZ + contents.len();
+    // SAFETY: there is room for the header and the contents, or `palloc` has raised an error.
+    unsafe {
+        let varlena = guarded::palloc(size).cast::<u8>();
+        pgrx::set_varsize_4b(varlena.cast(), size as i32);
+        ptr::copy_nonoverlapping(contents.as_ptr(), varlena.add(pg_sys::VARHDRSZ), contents.len());
+        varlena.into()
     }
 }
 

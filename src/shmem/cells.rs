@@ -30,12 +30,15 @@ fn jump_length(number: u64) -> Option<u32> {
 }
 
 impl CellList<'_> {
+    pub(super) const NODE: usize = size_of::<Node>();
+
     /// A call reads the cells at both ends.
+    pub(super) fn ends(&self) -> Option<[*mut u8; 2]> {
+        Some([self.front()?, self.back()?].map(|cell| cell.node.cast()))
+    }
+
     pub fn prefetch_ends(&self) {
-        self.front()
-            .into_iter()
-            .chain(self.back())
-            .for_each(|cell| prefetch(cell.node, size_of::<Node>()));
+        self.ends().into_iter().flatten().for_each(|node| prefetch(node, Self::NODE));
     }
 
     fn at(&self, position: u32, pointer: Pointer) -> Option<CellRef> {

@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering;
 
 use rate_limit_core::Id;
 
-use super::arena::{Pointer, prefetch};
+use super::arena::Pointer;
 use super::cells::CellList;
 use super::declare::Table;
 use super::header::{Header, Record};
@@ -41,11 +41,6 @@ impl<'a, T: Table> Entry<'a, T> {
     pub fn label(&self) -> &'a [u8] {
         // SAFETY: the entry cannot be removed while it is borrowed.
         unsafe { Record::label(self.record) }
-    }
-
-    /// For a long label that is about to be read whole.
-    pub fn prefetch_label(&self) {
-        prefetch(self.label().as_ptr(), self.label().len());
     }
 
     /// See [`Pin::key`].

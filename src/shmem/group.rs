@@ -42,8 +42,8 @@ pub(super) unsafe fn join(
         let head = &*address::<Header>(pointer);
         let next = address::<Header>(head.next_in_group.get()).as_ref();
         let created = create().inspect_err(|_| {
-            if next.is_none() {
-                remove_head(heads, head);
+            if let Some(empty) = next.is_none().then(|| unlink_head(heads, group)).flatten() {
+                empty.free();
             }
         })?;
         let entry = &*address::<Header>(created);
@@ -54,34 +54,39 @@ pub(super) unsafe fn join(
     }
 }
 
-/// Takes an entry out of its group, if it is in one.
+/// Takes an entry out of its group, if it is in one. Returns a head that has no entry left.
 ///
 /// # Safety
 /// The entry must be of the partition that `heads` belongs to.
-pub(super) unsafe fn leave(heads: &mut Index, entry: &Header) {
+pub(super) unsafe fn leave(heads: &mut Index, entry: &Header) -> Option<Unlinked> {
     // SAFETY: the lock is held, and lists hold live headers.
     unsafe {
-        let Some(previous) = address::<Header>(entry.previous_in_group.get()).as_ref() else {
-            return;
-        };
+        let previous = address::<Header>(entry.previous_in_group.get()).as_ref()?;
         let next = address::<Header>(entry.next_in_group.get()).as_ref();
         if next.is_none() && previous.previous_in_group.get() == 0 {
-            remove_head(heads, previous);
-        } else {
-            previous.next_in_group.set(entry.next_in_group.get());
-            next.inspect(|next| next.previous_in_group.set(entry.previous_in_group.get()));
+            return unlink_head(heads, previous.id);
         }
-        entry.previous_in_group.set(0);
+        previous.next_in_group.set(entry.next_in_group.get());
+        next.inspect(|next| next.previous_in_group.set(entry.previous_in_group.get()));
+        None
     }
 }
 
-/// # Safety
-/// `head` must be in `heads`, and no entry may be left to lead to it.
-unsafe fn remove_head(heads: &mut Index, head: *const Header) {
-    // SAFETY: as the caller promises.
-    unsafe {
-        if let Some((link, head)) = heads.link_to((*head).id, |_, _| true) {
-            Account::NONE.free(heads.unlink(link, &*head), HEAD);
-        }
+fn unlink_head(heads: &mut Index, group: Id) -> Option<Unlinked> {
+    let (link, head) = heads.link_to(group, |_, _| true)?;
+    // SAFETY: the link has just been found, and the lock is held.
+    Some(Unlinked(unsafe { heads.unlink(link, &*head) }))
+}
+
+/// A head that is in no index.
+#[must_use]
+pub(super) struct Unlinked(Pointer);
+
+impl Unlinked {
+    /// # Safety
+    /// No entry may be left to lead to it.
+    pub unsafe fn free(self) {
+        // SAFETY: as the caller promises.
+        unsafe { Account::NONE.free(self.0, HEAD) }
     }
 }

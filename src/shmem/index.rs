@@ -11,7 +11,7 @@ use super::header::Header;
 use super::partition::bucket_of;
 
 /// How much of an entry is fetched from memory together with its header.
-pub(super) const USUAL_ENTRY: usize = 384;
+pub const USUAL_ENTRY: usize = 384;
 pub(super) const FEWEST_BUCKETS: usize = 16;
 
 /// A cache line of its own, so that neighbouring locks do not contend.

@@ -1,7 +1,7 @@
 //! Finding, adding and removing entries, with their partitions locked.
 
-use std::iter;
 use std::marker::PhantomData;
+use std::{iter, ptr};
 
 use pgrx::pg_sys::{self, LWLockMode};
 use rate_limit_core::counter::Cells;
@@ -9,30 +9,18 @@ use rate_limit_core::{Id, Result};
 
 use super::account::Account;
 use super::arena::{Pointer, address, prefetch};
+use super::cells::CellList;
 use super::control::control;
 use super::declare::Table;
 use super::entry::Entry;
 use super::group;
 use super::header::{Header, Record};
-use super::index::{Index, Partition, USUAL_ENTRY};
+use super::index::{Index, Partition};
 use super::partition::{PARTITIONS, Partitions, partition_of};
 use super::pin::Pin;
 use crate::pg::unguarded::{LWLockAcquire, LWLockConditionalAcquire, LWLockRelease};
 
 impl<T: Table> Locking for T {}
-
-/// The steps that lead to an entry. Among many entries each is a cache miss, and needs the one
-/// before it. Taking one step for several entries at a time lets their misses overlap.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Prefetch {
-    Partition,
-    Bucket,
-    Entry,
-}
-
-impl Prefetch {
-    pub const STEPS: [Self; 3] = [Self::Partition, Self::Bucket, Self::Entry];
-}
 
 /// The ways into a table.
 pub trait Locking: Table {
@@ -54,20 +42,21 @@ pub trait Locking: Table {
         Self::lock_one(partition_of(id))
     }
 
-    /// Has the CPU start to fetch something that finding an entry will read.
-    #[inline(always)]
-    fn prefetch(id: Id, step: Prefetch) {
-        let number = partition_of(id);
-        if step == Prefetch::Partition {
-            return prefetch(partition::<Self>(number).lock.get(), 1);
-        }
-        let locked = Self::lock_one(number);
-        // SAFETY: the partition is locked.
-        match (unsafe { (*locked.index(number)).bucket(id) }, step) {
-            (None, _) => {}
-            (Some(bucket), Prefetch::Bucket) => prefetch(bucket, 1),
-            (Some(&mut first), _) => prefetch(address::<Header>(first), USUAL_ENTRY),
-        }
+    /// Has the CPU fetch the entries with these ids, which are of about `size` bytes.
+    ///
+    /// Among many entries, each step that leads to one is a cache miss: the partition, the bucket,
+    /// the entry, its cells. Here each step is taken for all at once, so that their misses overlap.
+    fn prefetch(ids: &[Id], size: usize) {
+        ids.iter().for_each(|&id| prefetch(partition::<Self>(partition_of(id)), 1));
+        step::<Self, 1>(ids, 1, |locked, id| {
+            locked.bucket(id).map(|it| [ptr::from_mut(it).cast()])
+        });
+        step::<Self, 1>(ids, size, |locked, id| locked.bucket(id).map(|&mut it| [address(it)]));
+    }
+
+    /// The last step of [`Self::prefetch`], for entries that have cells.
+    fn prefetch_cells(ids: &[Id]) {
+        step::<Self, 2>(ids, CellList::NODE, |locked, id| locked.find(id, |_| true)?.cells.ends());
     }
 
     /// [`Locked::retain`] on each partition in turn.
@@ -80,6 +69,24 @@ pub trait Locking: Table {
             visit(entry);
             true
         });
+    }
+}
+
+/// Prefetches what `find` gives for each id. Taking a lock would wait for the fetches before it.
+fn step<T: Table, const N: usize>(
+    ids: &[Id],
+    size: usize,
+    find: impl Fn(&mut Locked<T>, Id) -> Option<[*mut u8; N]>,
+) {
+    for ids in ids.chunks(16) {
+        let mut found = [[ptr::null_mut(); N]; 16];
+        for (addresses, &id) in found.iter_mut().zip(ids) {
+            *addresses = find(&mut T::lock_for(id), id).unwrap_or(*addresses);
+        }
+        let addresses = || found[..ids.len()].as_flattened().iter().filter(|it| !it.is_null());
+        // The first byte of each brings its page's translation, which takes longest.
+        addresses().for_each(|&address| prefetch(address, 1));
+        addresses().for_each(|&address| prefetch(address, size));
     }
 }
 
@@ -126,6 +133,11 @@ impl<T: Table> Locked<T> {
         self.check(pin.partition);
         // SAFETY: the entry is pinned and its partition locked, and the result borrows `self`.
         unsafe { Entry::new(pin.pointer, pin.record) }
+    }
+
+    fn bucket(&mut self, id: Id) -> Option<&mut Pointer> {
+        // SAFETY: the partition is locked, and the result borrows `self`.
+        unsafe { (*self.index(partition_of(id))).bucket(id) }
     }
 
     fn groups(&self, number: u32) -> *mut Index {
@@ -203,7 +215,7 @@ impl<T: Table> Locked<T> {
         for number in self.partitions.iter() {
             // SAFETY: the partition is locked, and its chains hold live entries.
             unsafe {
-                let buckets = std::ptr::from_mut((*self.index(number)).buckets());
+                let buckets = ptr::from_mut((*self.index(number)).buckets());
                 for bucket in 0..buckets.len() {
                     let mut link = buckets.cast::<Pointer>().add(bucket);
                     while *link != 0 {
@@ -243,11 +255,16 @@ impl<T: Table> Locked<T> {
             if entry.is_pinned() || entry.header().queued.iter().any(|queued| queued.get()) {
                 return false;
             }
+            let head = group::leave(&mut *self.groups(number), entry.header());
+            // From here on an error can only leak memory.
+            let pointer = (*self.index(number)).unlink(link, entry.header());
             while entry.cells.count() > 0 {
                 entry.cells.pop();
             }
-            group::leave(&mut *self.groups(number), entry.header());
-            Record::<T>::destroy((*self.index(number)).unlink(link, entry.header()));
+            Record::<T>::destroy(pointer);
+            if let Some(head) = head {
+                head.free();
+            }
         }
         true
     }

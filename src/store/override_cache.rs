@@ -19,6 +19,7 @@ use std::sync::atomic::{AtomicI64, AtomicU64, AtomicUsize};
 use rate_limit_core::time::{SECOND, Span};
 use rate_limit_core::{Id, Result};
 use rustc_hash::FxBuildHasher;
+use smallvec::SmallVec;
 
 use super::override_ids::Region;
 use super::schema::{Schema, TableName};
@@ -32,6 +33,8 @@ const LOG_LENGTH: usize = 512;
 const SHARE: usize = 4;
 /// About what an entry takes beside its rows.
 const OVERHEAD: usize = 200;
+/// And with them.
+const USUAL_SIZE: usize = 1536;
 /// How long a full cache stays as it is, before it is emptied for what is in use by then.
 const REST: Span = 60 * SECOND;
 
@@ -125,7 +128,12 @@ pub fn drop_entries(chosen: impl Fn(Owner) -> bool) -> usize {
     Regions::retain(|entry| !chosen(entry.fixed.owner))
 }
 
-/// The same, for installations that are gone for good.
+/// For a backend whose installation has been dropped.
+pub fn close() {
+    AT_HAND.with(Option::take);
+}
+
+/// [`drop_entries`], for installations that are gone for good.
 pub fn drop_dead(is_dead: impl Fn(Owner) -> bool) -> usize {
     drop_entries(&is_dead) + Logs::retain(|log| !is_dead(log.fixed.owner))
 }
@@ -162,6 +170,12 @@ impl OverrideCache {
         Ok(log.map(Self))
     }
 
+    /// For regions that are about to be read.
+    pub fn prefetch(&self, regions: impl Iterator<Item = Region>) {
+        let id = |region| Key { region, owner: self.0.fixed().owner }.id();
+        Regions::prefetch(&regions.map(id).collect::<SmallVec<[_; 4]>>(), USUAL_SIZE);
+    }
+
     /// What is known of a region, if that is up to date. `read` runs under a lock.
     pub fn get<T>(&self, region: Region, read: impl FnOnce(&[u8]) -> T) -> Option<Contents<T>> {
         let Log { owner, end, .. } = self.0.fixed();
@@ -176,8 +190,9 @@ impl OverrideCache {
                 return Some(Contents::Crowded(length));
             }
             if as_of >= unchanged_since {
-                entry.prefetch_label();
-                entry.value.as_of = as_of.max(end);
+                if as_of < end {
+                    entry.value.as_of = end;
+                }
                 return Some(Contents::Rows(read(entry.label())));
             }
             drop(locked);

@@ -65,6 +65,15 @@ def test_a_quota_renews_and_follows_a_counter_that_is_ahead(db: Database, conn: 
     assert not ahead.allow("r")
 
 
+def test_hours_that_overlap_are_counted_as_rl_consume_does(conn: Conn) -> None:
+    hourly = {"algorithm": "quota", "limit": 2, "period": "1 hour", "anchor": "2040-01-01 00:30"}
+    for name in ("short", "long"):
+        conn.define(name, [rule({**hourly, "timezone": "Australia/Lord_Howe"})])
+    for time in ("14:45", "15:05", "15:35", "15:36"):
+        conn.execute(f"SET rate_limit.now = '2040-03-31 {time}Z'")
+        assert conn.allow("short") == conn.consume("long")["allowed"]
+
+
 @pytest.fixture
 def warm(conn: Conn) -> Conn:
     """A connection whose next call could take the shortcut, and has 8 left."""

@@ -1,5 +1,8 @@
 """What each storage keeps through restarts, crashes and failover, and which one is the default."""
 
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
@@ -209,3 +212,24 @@ def test_an_edit_moves_the_default_to_logged_and_never_back(new_server: NewServe
         assert conn.consume("r", cost=10)["remaining"] == remaining
     db.server.restart("immediate")
     assert left(db.connect()) == 70
+
+
+@pytest.mark.parametrize("storage", TABLES)
+def test_a_load_that_waited_for_a_truncation_makes_no_second_entry(
+    db: Database, conn: Conn, storage: str
+) -> None:
+    define(conn, quota(1), key="{id}", storage=storage)
+    slow, quick = db.connect(), db.connect()
+    assert slow.allow("r", {"id": 1})
+    conn.execute(f"BEGIN; TRUNCATE rate_limit.{storage}_counters")
+    pid = slow.info.backend_pid
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(slow.allow, "r", {"id": 2})
+        eventually(lambda: quick.one("SELECT pg_blocking_pids(%s) <> '{}'", pid))
+        os.kill(pid, signal.SIGSTOP)
+        try:
+            conn.execute("COMMIT")
+            assert quick.allow("r", {"id": 2})
+        finally:
+            os.kill(pid, signal.SIGCONT)
+        assert not waiting.result()

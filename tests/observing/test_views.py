@@ -227,7 +227,9 @@ def test_one_rule_sets_usage_reads_no_others_rows(db: Database, conn: Conn) -> N
     policy = {"algorithm": "quota", "limit": 10}
     for name, keys in [("few", 3), ("many", 2000)]:
         conn.define(name, [{"name": "n", "key": "{id}", "policy": policy}])
-        calls = "SELECT count(rl_allow(%s, jsonb_build_object('id', n))) FROM generate_series(1, %s) n"
+        calls = (
+            "SELECT count(rl_allow(%s, jsonb_build_object('id', n))) FROM generate_series(1, %s) n"
+        )
         conn.one(calls, name, keys)
     eventually(lambda: conn.one("SELECT count(*) FROM rate_limit.logged_counters") == 2003)
     reader = db.connect()

@@ -7,7 +7,7 @@ import pytest
 
 from engine.support import FROZEN
 from harness import Conn, Database, NewServer, in_parallel
-from overrides.support import ANN, CALL, OFFICE, USUAL, define_api, limits, put
+from overrides.support import ANN, OFFICE, USUAL, define_api, limits, put
 
 MANY = """
     SELECT count(rl_override('api', jsonb_build_object('user', jsonb_build_object('id', n)),
@@ -114,16 +114,44 @@ def test_a_change_is_not_lost_among_many(db: Database, conn: Conn) -> None:
         """ALTER TABLE rate_limit.overrides DISABLE TRIGGER ALL;
            DELETE FROM rate_limit.overrides;
            ALTER TABLE rate_limit.overrides ENABLE TRIGGER ALL""",
+        """ALTER TABLE rate_limit.overrides DISABLE TRIGGER ALL;
+           DELETE FROM rate_limit.overrides;
+           ALTER TABLE rate_limit.overrides ENABLE ALWAYS TRIGGER before_statement,
+             ENABLE ALWAYS TRIGGER before_row, ENABLE ALWAYS TRIGGER after_row""",
     ],
 )
 def test_plain_sql_shows(db: Database, conn: Conn, statement: str) -> None:
     reader = db.connect()
     define_api(conn)
     put(conn, "ban", ANN)
+    conn.one(MANY, 100, 1100)
     assert limits(reader) == "banned"
     conn.execute(statement)
-    put(conn, "ban", {"user": {"id": 8}}, "api")
-    assert limits(reader, CALL) == USUAL
+    # This gives calls a reason to look, and is in another part of the cache.
+    put(conn, "ban", {"user": {"id": 8}})
+    assert limits(reader) == USUAL
+
+
+def test_a_rolled_back_edit_with_triggers_off_shows_to_nobody(db: Database, conn: Conn) -> None:
+    define_api(conn)
+    put(conn, "ban", ANN)
+    put(conn, "ban", {"user": {"id": 8}})
+    conn.execute("""BEGIN; ALTER TABLE rate_limit.overrides DISABLE TRIGGER ALL;
+                    DELETE FROM rate_limit.overrides WHERE match = '{"user": {"id": 7}}'""")
+    assert limits(conn) == USUAL
+    conn.execute("ROLLBACK")
+    assert limits(db.connect()) == "banned"
+
+
+def test_a_dropped_extension_leaves_nothing(new_server: NewServer) -> None:
+    conn, sizes = new_server({**FROZEN, "max_worker_processes": 0}).create_database().connect(), []
+    for _ in range(5):
+        conn.execute("DROP EXTENSION rate_limit; CREATE EXTENSION rate_limit")
+        define_api(conn)
+        put(conn, "ban", ANN)
+        assert limits(conn) == "banned"
+        sizes.append(conn.one("SELECT used_bytes FROM rate_limit.memory"))
+    assert sizes[-1] - sizes[1] < 20_000
 
 
 def test_a_prepared_transaction_shows_at_its_commit(new_server: NewServer) -> None:

@@ -18,14 +18,17 @@ interface Waiter {
   readonly call: string;
   readonly resolve: (answer: Answer) => void;
   readonly reject: (error: unknown) => void;
-  readonly timer: NodeJS.Timeout;
+  /** On the clock of `performance.now()`. */
+  readonly deadline: number;
 }
 
 export class Batcher {
   private queue: Waiter[] = [];
-  private running = 0;
+  private readonly running = new Set<Waiter[]>();
   private callsRunning = 0;
   private scheduled = false;
+  /** One for all calls, since a timer costs more than the rest of a call. */
+  private timer: NodeJS.Timeout | undefined;
 
   constructor(
     private readonly database: Database,
@@ -33,39 +36,51 @@ export class Batcher {
   ) {}
 
   /** `call` is one element of the batch, as JSON. */
-  submit(call: string): Promise<Answer> {
+  submit(call: string, now: number): Promise<Answer> {
     const { timeout } = this.database;
     return new Promise((resolve, reject) => {
-      const timer = setTimeout(() => {
-        // Calls expire in the order they came. One that was never sent must not be charged later.
-        if (this.queue[0]?.timer === timer) this.queue.shift();
-        reject(timedOut(timeout));
-      }, timeout);
-      this.queue.push({ call, resolve, reject, timer });
+      this.queue.push({ call, resolve, reject, deadline: now + timeout });
+      this.timer ??= this.expireIn(timeout);
       this.schedule();
     });
   }
 
+  /** While a call waits a statement is under way, and that keeps the process alive. */
+  private expireIn(delay: number): NodeJS.Timeout {
+    return setTimeout(() => this.expire(), delay).unref();
+  }
+
+  /** Fails the calls that are late. One that was never sent must not be charged later. */
+  private expire(): void {
+    const now = performance.now();
+    let next = Infinity;
+    for (const { deadline, reject } of [...this.running, this.queue].flat()) {
+      if (deadline <= now) reject(timedOut(this.database.timeout));
+      else next = Math.min(next, deadline);
+    }
+    this.queue = this.queue.filter(({ deadline }) => deadline > now);
+    this.timer = next < Infinity ? this.expireIn(next - now) : undefined;
+  }
+
   /** Calls leave at the end of this turn of the event loop, unless both batches are under way. */
   private schedule(): void {
-    if (this.scheduled || this.running === MAX_RUNNING || this.queue.length === 0) return;
+    if (this.scheduled || this.running.size === MAX_RUNNING || this.queue.length === 0) return;
     this.scheduled = true;
     setImmediate(() => {
       this.scheduled = false;
       const share = Math.ceil((this.queue.length + this.callsRunning) / MAX_RUNNING);
       const size = Math.min(Math.max(share, MIN_SHARE), MAX_BATCH);
-      while (this.running < MAX_RUNNING && this.queue.length > 0) {
+      while (this.running.size < MAX_RUNNING && this.queue.length > 0) {
         void this.run(this.queue.splice(0, size));
       }
     });
   }
 
   private async run(batch: Waiter[]): Promise<void> {
-    this.running += 1;
+    this.running.add(batch);
     this.callsRunning += batch.length;
     await this.send(batch);
-    for (const { timer } of batch) clearTimeout(timer);
-    this.running -= 1;
+    this.running.delete(batch);
     this.callsRunning -= batch.length;
     this.schedule();
   }

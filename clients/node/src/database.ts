@@ -1,5 +1,6 @@
 /** Statements on the limiter's own connections, each within a time-out. */
 
+import { createHash } from "node:crypto";
 import net from "node:net";
 import pg from "pg";
 
@@ -9,16 +10,27 @@ import { RateLimitError, RateLimitUnavailable, timedOut } from "./errors.js";
 const OUTAGE = /^(08|53|57|58|55P03)/;
 const CANCEL_REQUEST_CODE = 80877102;
 
+/** A prepared statement is missing, or is there already. Nothing has been run. */
+const MISPREPARED = new Set(["26000", "42P05"]);
+
 /**
  * Runs a statement whose one value is JSON as text, which no type parser of the application's
- * touches. The statement has no name, so it needs nothing of a pooler.
+ * touches. With no name, it needs nothing of a pooler.
  */
-export async function fetchJson<T>(client: pg.ClientBase, text: string, values: unknown[]) {
-  const { rows } = await client.query<[string]>({ text, values, rowMode: "array" });
+export async function fetchJson<T>(
+  client: pg.ClientBase,
+  text: string,
+  values: unknown[],
+  name?: string,
+) {
+  const { rows } = await client.query<[string]>({ name, text, values, rowMode: "array" });
   return JSON.parse(rows[0]![0]) as T;
 }
 
 export class Database {
+  /** The statements' names, until a pooler turns out not to keep prepared statements. */
+  private names: Map<string, string> | undefined = new Map();
+
   constructor(
     private readonly pool: pg.Pool,
     readonly timeout: number,
@@ -59,7 +71,7 @@ export class Database {
       client.off("error", ignore);
     };
     try {
-      const answer = await Promise.race([fetchJson<T>(client, text, values), deadline]);
+      const answer = await Promise.race([this.fetch<T>(client, text, values), deadline]);
       release(false);
       return answer;
     } catch (error) {
@@ -73,6 +85,20 @@ export class Database {
       throw refused
         ? new RateLimitError(String(message), code, { cause: error })
         : new RateLimitUnavailable(error);
+    }
+  }
+
+  private async fetch<T>(client: pg.PoolClient, text: string, values: unknown[]): Promise<T> {
+    // Behind a pooler, another process may have prepared the name. It then has the same text.
+    if (this.names && !this.names.has(text)) {
+      this.names.set(text, `rate_limit_${createHash("sha256").update(text).digest("hex").slice(0, 32)}`);
+    }
+    try {
+      return await fetchJson<T>(client, text, values, this.names?.get(text));
+    } catch (error) {
+      if (!MISPREPARED.has((error as pg.DatabaseError).code ?? "")) throw error;
+      this.names = undefined;
+      return fetchJson<T>(client, text, values);
     }
   }
 }

@@ -94,7 +94,7 @@ export class RateLimiter {
     const denial = this.denials.get(call, now);
     if (denial) return denial;
     try {
-      const decision = toDecision(await this.batcher.submit(call));
+      const decision = toDecision(await this.batcher.submit(call, now));
       if (!decision.allowed) this.denials.add(call, decision, now);
       return decision;
     } catch (error) {

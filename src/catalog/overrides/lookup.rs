@@ -9,6 +9,7 @@ use rate_limit_core::overrides::{MatchValue, Override, Overrides};
 use rate_limit_core::rule::Rule;
 use rate_limit_core::time::Instant;
 use rate_limit_core::{Filters, Result};
+use smallvec::SmallVec;
 
 use super::search::Wanted;
 use super::summary::{Summary, Watched, in_scope};
@@ -109,7 +110,7 @@ impl OverrideFinder {
                 found.push(in_scope(&watched.scope, terms));
             }
         };
-        for (watched, value) in values(&summary, context) {
+        let wanted = values(&summary, context).map(|(watched, value)| {
             let id = watched.first.of_value(&value);
             let wanted = Wanted {
                 id,
@@ -117,6 +118,13 @@ impl OverrideFinder {
                 shared: shared(watched.ignores_case),
                 prefixes: watched.prefixes_for(&value),
             };
+            (watched, wanted)
+        });
+        let wanted: SmallVec<[_; 4]> = wanted.collect();
+        if let Some(cache) = &cache {
+            cache.prefetch(wanted.iter().map(|(_, wanted)| wanted.first_region()));
+        }
+        for (watched, wanted) in wanted {
             let find = |cache| wanted.find_in_cache((&schema, cache), |terms| add(watched, terms));
             if !cache.as_ref().map_or(Ok(false), find)? {
                 uncached.push((watched, wanted));

@@ -34,6 +34,11 @@ pub(super) struct Wanted<'a> {
 }
 
 impl Wanted<'_> {
+    /// Where a search of the cache starts.
+    pub fn first_region(&self) -> Region {
+        self.id.region().widen(self.first_length.get())
+    }
+
     /// Returns false, having added nothing, if the table has to be read instead.
     pub fn find_in_cache(
         &self,
@@ -115,6 +120,10 @@ fn around(
 /// must not fail the calls of its neighbours.
 fn scan(schema: &Schema, region: Region, is_text: bool) -> Result<Option<Contents<Vec<u8>>>> {
     let table = overrides::open(schema, Access::Read)?;
+    // With its triggers off, this transaction could have written it unnoticed.
+    if table.is_locked_for_writing() {
+        return Ok(None);
+    }
     let mut scan = IndexScan::begin(&table);
     scan.give_up_after(MOST_DEAD);
     let contents = read_region(&mut scan, region, is_text);

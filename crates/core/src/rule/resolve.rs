@@ -47,7 +47,8 @@ pub fn resolve<'a, H: Host, M: AsRef<Rule<H>>>(
     overrides: &Overrides,
     mut failed: impl FnMut(&'a M, &Error),
 ) -> Result<Vec<Applying<Resolved<'a, H, M>>>> {
-    let mut applying = Vec::new();
+    let members = members.into_iter();
+    let mut applying = Vec::with_capacity(members.size_hint().0.min(4));
     for member in members {
         let rule = member.as_ref();
         if !overrides.is_empty() && overrides.exemption(rule).is_some() {

@@ -102,16 +102,16 @@ impl<H: Host> LastPeriod<H> {
 
     pub fn at(&self, calendar: Calendar<H>, now: Instant) -> Term {
         let parts = |it: Calendar<H>| (it.period, it.zone, it.anchor, it.keep);
-        let known = self.0.get().filter(|&(last, ((start, end), _))| {
-            // Hours can overlap, where a zone's offset changes by less than one.
-            parts(last) == parts(calendar)
-                && (start..end).contains(&now)
-                && calendar.period != Period::Hours(1)
+        let known = (self.0.get()).filter(|&(last, ((start, end), _))| {
+            parts(last) == parts(calendar) && (start..end).contains(&now)
         });
         known.map(|(_, term)| term).unwrap_or_else(|| {
             let period = calendar.period_at(now);
             let term = (period, calendar.kept_until(period.1));
-            self.0.set(Some((calendar, term)));
+            // Hours overlap where a zone's offset changes by less than one.
+            let is_whole = calendar.period != Period::Hours(1)
+                || [period.0, period.1 - 1].map(|at| calendar.period_at(at)) == [period; 2];
+            self.0.set(is_whole.then_some((calendar, term)));
             term
         })
     }

@@ -1,0 +1,72 @@
+//! Functions that calls and commits use and that can raise an error, all behind one guard.
+//!
+//! pgrx inlines its guard, with 2 kB of error handling, at each use. That spreads a call's code over
+//! so many pages that fetching it takes longer than running it.
+
+use std::ffi::{c_char, c_int, c_void};
+
+use pgrx::pg_sys::{
+    self, CatalogIndexState, Datum, HeapTuple, JsonbContainer, JsonbValue, MemoryContext, Oid,
+    Relation, Snapshot, TupleDesc, dsa_area, dsa_pointer,
+};
+
+/// # Safety
+/// `call` must own nothing, since an error jumps over it.
+#[inline(never)]
+unsafe fn guard(call: &mut dyn FnMut()) {
+    // SAFETY: as the caller promises.
+    unsafe { pg_sys::ffi::pg_guard_ffi_boundary(call) }
+}
+
+macro_rules! guarded {
+    ($(fn $name:ident($($argument:ident: $kind:ty),*) $(-> $result:ty)?;)+) => {$(
+        /// # Safety
+        /// As for the function of this name in `pg_sys`.
+        #[allow(non_snake_case)]
+        #[inline(always)]
+        pub unsafe fn $name($($argument: $kind),*) $(-> $result)? {
+            // Does not compile unless the server's headers declare it so.
+            const _: unsafe fn($($kind),*) $(-> $result)? = pg_sys::$name;
+            unsafe extern "C-unwind" {
+                fn $name($($argument: $kind),*) $(-> $result)?;
+            }
+            let mut result = None;
+            // SAFETY: as the caller promises, and the closure only borrows.
+            unsafe { guard(&mut || result = Some($name($($argument),*))) };
+            result.expect("an error does not return")
+        }
+    )+};
+}
+
+guarded! {
+    fn AcceptInvalidationMessages();
+    fn AllocSetContextCreateInternal(
+        parent: MemoryContext, name: *const c_char, least: usize, first: usize, most: usize
+    ) -> MemoryContext;
+    fn CatalogCloseIndexes(indexes: CatalogIndexState);
+    fn CatalogOpenIndexes(table: Relation) -> CatalogIndexState;
+    fn CatalogTupleInsertWithInfo(table: Relation, tuple: HeapTuple, indexes: CatalogIndexState);
+    fn CommandCounterIncrement();
+    fn ConditionalLockRelationOid(table: Oid, mode: c_int) -> bool;
+    fn GetTransactionSnapshot() -> Snapshot;
+    fn JsonbValueToJsonb(value: *mut JsonbValue) -> *mut pg_sys::Jsonb;
+    fn MemoryContextDelete(context: MemoryContext);
+    fn PopActiveSnapshot();
+    fn ProcessInterrupts();
+    fn PushActiveSnapshot(snapshot: Snapshot);
+    fn dsa_allocate_extended(area: *mut dsa_area, size: usize, flags: c_int) -> dsa_pointer;
+    fn dsa_free(area: *mut dsa_area, pointer: dsa_pointer);
+    fn getIthJsonbValueFromContainer(array: *mut JsonbContainer, index: u32) -> *mut JsonbValue;
+    fn palloc(size: usize) -> *mut c_void;
+    fn relation_close(table: Relation, mode: c_int);
+    fn try_relation_open(table: Oid, mode: c_int) -> Relation;
+}
+
+#[cfg(any(feature = "pg15", feature = "pg16"))]
+guarded! {
+    fn heap_form_tuple(columns: TupleDesc, values: *mut Datum, nulls: *mut bool) -> HeapTuple;
+}
+#[cfg(not(any(feature = "pg15", feature = "pg16")))]
+guarded! {
+    fn heap_form_tuple(columns: TupleDesc, values: *const Datum, nulls: *const bool) -> HeapTuple;
+}
