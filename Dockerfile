@@ -14,7 +14,7 @@ COPY --from=rust /usr/local/cargo /usr/local/cargo
 WORKDIR /src
 COPY Cargo.toml ./
 COPY scripts/setup scripts/
-COPY scripts/lib/env.sh scripts/lib/
+COPY scripts/lib/*.sh scripts/lib/
 RUN apt-get update && apt-get install --yes --no-install-recommends ca-certificates && scripts/setup
 COPY . .
 # pgrx formats the bindings that it generates, and the Rust image has no rustfmt.

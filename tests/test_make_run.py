@@ -48,6 +48,10 @@ def test_on_a_terminal_it_ends_in_psql_beside_the_console() -> None:
             (console,) = re.findall(r"listening on (http://\S+)", output)
             with urllib.request.urlopen(f"{console}/metrics") as response:
                 assert 'rule="costly"' in response.read().decode()
+            body, headers = b'{"rule_set": "api"}', {"Content-Type": "application/json"}
+            resume = urllib.request.Request(f"{console}/api/actions/resume", body, headers)
+            with urllib.request.urlopen(resume) as response:
+                assert response.status == 200
             os.write(keyboard, b"SELECT 'rules: ' || count(name) FROM rate_limit.rules;\n")
             read_until("rules: 4")
             os.write(keyboard, b"\\q\n")

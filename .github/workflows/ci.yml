@@ -32,6 +32,10 @@ jobs:
       - uses: actions/setup-node@v4
         with:
           node-version: 22
+      # The tests get nginx, Caddy and Traefik from conda-forge.
+      - uses: mamba-org/setup-micromamba@v2
+        with:
+          init-shell: none
       - name: Add PostgreSQL's apt repository and Rust's linters
         run: |
           git config --global --add safe.directory '*'

@@ -4,7 +4,7 @@ from contextlib import nullcontext
 
 import pytest
 
-from harness import Database, run
+from harness import ROOT, Database, run
 from harness.installation import clean_environment
 from support.packages import node_project
 from support.pgbouncer import pgbouncer
@@ -15,5 +15,6 @@ def test_limiter(limits: Database, pooled: bool) -> None:
     tests = node_project() / "tests/clients/node/limiter.test.js"
     with pgbouncer(limits) if pooled else nullcontext(limits.dsn) as dsn:
         env = clean_environment() | {"DATABASE_URL": dsn, "DIRECT_URL": limits.dsn}
+        env["MANUAL"] = str(ROOT / "docs/clients.md")
         report = run(["node", "--test-reporter=tap", str(tests)], env=env, timeout=120)
     assert "# fail 0\n" in report and "# pass 0\n" not in report

@@ -1,4 +1,4 @@
-"""A backend's memory has a bound. bench/scaling.py checks that times grow in line with the work."""
+"""A backend's memory has a bound. bench/bounds.py checks that times grow in line with the work."""
 
 import re
 from pathlib import Path

@@ -13,14 +13,12 @@ from durability.support import (
     crash_once,
     create_orders,
     ordering,
-    orders,
     stick_a_commit,
     wait_for_orders,
 )
 from engine.support import (
     ALGORITHMS,
     FROZEN,
-    bucket,
     define,
     flood,
     journaled,
@@ -55,15 +53,28 @@ def wait_for_a_fold(db: Database) -> str:
     return str(conn.one("SELECT pg_temp.folding()::text"))
 
 
+def add_a_bucket_and_a_log(conn: Conn) -> None:
+    """The bucket refills too slowly to give back a whole unit during a test."""
+    slow = {"algorithm": "token_bucket", "capacity": LIMIT, "refill_rate": 1, "per": "1 day"}
+    others = [
+        rule(slow, name="bucket", key="{tenant}"),
+        rule(log(LIMIT, "1 day"), name="log", key="{tenant}"),
+    ]
+    conn.define("r", [rule(quota(LIMIT), key="{tenant}"), *others])
+
+
+def assert_bucket_and_log_have_every_order(conn: Conn) -> None:
+    usage = conn.rows("SELECT rule, key, ceil(used) FROM rate_limit.usage")
+    used = {(rule, key): amount for rule, key, amount in usage}
+    for tenant, count in conn.rows("SELECT tenant::text, count(*) FROM orders GROUP BY 1"):
+        assert used["log", tenant] == count <= used["bucket", tenant]
+
+
 def test_usage_equals_the_rows_committed_after_every_kill(new_server: NewServer) -> None:
     db = new_server({**FROZEN, "shared_buffers": "16MB"}).create_database()
     conn, chance = db.connect(), random.Random(1)
     create_orders(conn)
-    others = [
-        rule(bucket(LIMIT, per="100 days"), name="bucket", key="{tenant}"),
-        rule(log(LIMIT, "1 day"), name="log", key="{tenant}"),
-    ]
-    conn.define("r", [rule(quota(LIMIT), key="{tenant}"), *others])
+    add_a_bucket_and_a_log(conn)
     folds = []
     for kill in range(20):
         with ordering(db):
@@ -76,8 +87,7 @@ def test_usage_equals_the_rows_committed_after_every_kill(new_server: NewServer)
         db.close()
         conn = db.server.start().database(db.name).connect()
         assert_usage_equals_orders(conn)
-        used = dict(conn.rows("SELECT rule, sum(used) FROM rate_limit.usage GROUP BY rule"))
-        assert used["log"] == orders(conn) <= used["bucket"]
+        assert_bucket_and_log_have_every_order(conn)
     assert stored(conn, "logged") > 0
     assert "aborted" in [conn.one("SELECT pg_xact_status(%s::xid8)", fold) for fold in folds]
 
@@ -86,17 +96,20 @@ def test_usage_equals_the_rows_on_a_standby_and_after_its_promotion(new_server: 
     db = new_server().create_database()
     conn = db.connect()
     create_orders(conn)
+    add_a_bucket_and_a_log(conn)
     standby = db.server.standby()
     replica = standby.database(db.name).connect()
     with ordering(db):
         eventually(lambda: stored(replica, "logged") and journaled(replica))
         hot = "SELECT count(*) FROM orders WHERE tenant = 0"
         for _ in range(50):
-            before, used, after = replica.one(hot), left(replica, {"tenant": 0}), replica.one(hot)
-            assert before <= LIMIT - used <= after
+            before = replica.one(hot)
+            used = replica.peek("r", {"tenant": 0})["rules"][0]["used"]
+            assert before <= used <= replica.one(hot)
         db.server.kill()
     standby.promote()
     assert_usage_equals_orders(replica)
+    assert_bucket_and_log_have_every_order(replica)
     with ordering(standby.database(db.name)):
         wait_for_orders(replica, 100)
     wait_until_saved(replica)
@@ -108,6 +121,7 @@ def test_usage_equals_the_rows_in_a_dump_taken_under_load(new_server: NewServer)
     db = new_server().create_database()
     conn = db.connect()
     create_orders(conn)
+    add_a_bucket_and_a_log(conn)
     with ordering(db):
         eventually(lambda: stored(conn, "logged"))
         dumps = [db.run("pg_dump") for _ in range(3)]
@@ -117,6 +131,7 @@ def test_usage_equals_the_rows_in_a_dump_taken_under_load(new_server: NewServer)
         restored = copy.connect()
         assert journaled(restored) > 0
         assert_usage_equals_orders(restored)
+        assert_bucket_and_log_have_every_order(restored)
 
 
 @pytest.mark.parametrize("settings", [{}, NO_WORKERS], ids=["a worker", "none"])

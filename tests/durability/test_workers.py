@@ -30,6 +30,14 @@ def test_databases_take_turns(new_server: NewServer, cap: int, databases: int) -
     eventually(lambda: connections[0].one(RUNNING) == 0)
 
 
+def test_a_higher_cap_lets_more_workers_run(new_server: NewServer) -> None:
+    server = new_server({**FROZEN, "max_worker_processes": 8, "rate_limit.max_workers": 4})
+    connections = [server.create_database().connect() for _ in range(4)]
+    for conn in connections:
+        define(conn, quota(10**6), counts="attempts")
+    eventually(lambda: all(c.allow("r") for c in connections) and connections[0].one(RUNNING) == 4)
+
+
 def test_a_shutdown_saves_the_databases_that_were_waiting_their_turn(new_server: NewServer) -> None:
     server = new_server(FROZEN)
     databases = [server.create_database() for _ in range(6)]

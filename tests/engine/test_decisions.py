@@ -60,7 +60,7 @@ def test_one_rule_that_never_passes_makes_the_wait_endless(solo: Conn) -> None:
     assert decision["rules"][1]["reset_at"] is None
 
 
-def test_an_allowance_reports_the_rule_with_the_smallest_share_left(solo: Conn) -> None:
+def test_an_allowance_reports_the_rule_with_the_fewest_calls_left(solo: Conn) -> None:
     solo.define("r", [rule(fixed(4), name="few"), rule(fixed(100, 10), name="many", cost=60)])
     assert pick(solo.consume("r"), "limit", "remaining") == (100, 40)
 

@@ -186,3 +186,21 @@ def test_a_crowd_never_holds_too_many_and_loses_none(db: Database, conn: Conn) -
     in_parallel(50, work)
     assert 1 < most[0] <= 5
     eventually(lambda: [it["used"] for it in conn.peek("r")["rules"]] == [granted[0], 0])
+
+
+def test_killed_holders_slots_come_free_at_their_own_times(
+    db: Database, conn: Conn
+) -> None:
+    define(conn, slots(5))
+    ttls = [5, 60, 900, 30, 7]
+    for number, ttl in enumerate(ttls):
+        holder = db.connect()
+        token = reserve(holder, 1 if number % 2 else ttl)
+        assert number % 2 == 0 or extend(holder, token, ttl)
+        with suppress(psycopg.OperationalError):
+            holder.execute("SELECT pg_terminate_backend(pg_backend_pid())")
+    for freed, ttl in enumerate(sorted(ttls)):
+        conn.at(ttl - 0.001)
+        assert left(conn) == freed
+        conn.at(ttl)
+        assert left(conn) == freed + 1

@@ -1,5 +1,7 @@
 /** Gathers concurrent calls into `rl_batch`. */
 
+import { setTimeout as sleep } from "node:timers/promises";
+
 import type { Database } from "./database.js";
 import type { Decision } from "./decision.js";
 import { RateLimitError, timedOut } from "./errors.js";
@@ -9,6 +11,8 @@ const MAX_RUNNING = 2;
 /** Fewer calls than this are not worth dividing between two batches. */
 const MIN_SHARE = 16;
 const MAX_BATCH = 1000;
+/** During a stall, the waiting calls are gone through at most once in so many milliseconds. */
+const EXPIRY_STEP = 10;
 /** Text that jsonb cannot hold, such as a NUL. It fails the batch before any call is decided. */
 const UNREADABLE = new Set(["22P02", "22P05", "22021", "54001"]);
 
@@ -20,6 +24,11 @@ interface Waiter {
   readonly reject: (error: unknown) => void;
   /** On the clock of `performance.now()`. */
   readonly deadline: number;
+  timedOut: boolean;
+}
+
+function isWaiting(waiter: Waiter): boolean {
+  return !waiter.timedOut;
 }
 
 export class Batcher {
@@ -39,10 +48,17 @@ export class Batcher {
   submit(call: string, now: number): Promise<Answer> {
     const { timeout } = this.database;
     return new Promise((resolve, reject) => {
-      this.queue.push({ call, resolve, reject, deadline: now + timeout });
+      this.queue.push({ call, resolve, reject, deadline: now + timeout, timedOut: false });
       this.timer ??= this.expireIn(timeout);
       this.schedule();
     });
+  }
+
+  /** Waits until every call so far has been answered. */
+  async drain(): Promise<void> {
+    const waiters = new Set([...this.running, this.queue].flat());
+    const isOpen = (batch: Waiter[]) => batch.some((waiter) => waiters.has(waiter));
+    while ([...this.running, this.queue].some(isOpen)) await sleep(EXPIRY_STEP);
   }
 
   /** While a call waits a statement is under way, and that keeps the process alive. */
@@ -54,12 +70,16 @@ export class Batcher {
   private expire(): void {
     const now = performance.now();
     let next = Infinity;
-    for (const { deadline, reject } of [...this.running, this.queue].flat()) {
-      if (deadline <= now) reject(timedOut(this.database.timeout));
-      else next = Math.min(next, deadline);
+    for (const waiter of [...this.running, this.queue].flat()) {
+      if (waiter.deadline > now) {
+        next = Math.min(next, waiter.deadline);
+      } else if (!waiter.timedOut) {
+        waiter.timedOut = true;
+        waiter.reject(timedOut(this.database.timeout));
+      }
     }
-    this.queue = this.queue.filter(({ deadline }) => deadline > now);
-    this.timer = next < Infinity ? this.expireIn(next - now) : undefined;
+    this.queue = this.queue.filter(isWaiting);
+    this.timer = next < Infinity ? this.expireIn(Math.max(next - now, EXPIRY_STEP)) : undefined;
   }
 
   /** Calls leave at the end of this turn of the event loop, unless both batches are under way. */
@@ -94,8 +114,9 @@ export class Batcher {
       if (batch.length > 1 && error instanceof RateLimitError && UNREADABLE.has(error.code)) {
         // Halving finds the call at fault, so that it fails alone.
         const half = batch.length >> 1;
-        await this.send(batch.slice(0, half));
-        await this.send(batch.slice(half));
+        for (const part of [batch.slice(0, half), batch.slice(half)]) {
+          if (part.some(isWaiting)) await this.send(part.filter(isWaiting));
+        }
       } else {
         for (const { reject } of batch) reject(error);
       }

@@ -145,8 +145,9 @@ export class RateLimiter {
     }
   }
 
-  /** Closes the limiter's own pool. A borrowed one stays open. */
+  /** Lets waiting calls finish, and closes the limiter's own pool. A borrowed one stays open. */
   async close(): Promise<void> {
+    await this.batcher.drain();
     await this.ownPool?.end();
   }
 

@@ -3,6 +3,7 @@
 import assert from "node:assert/strict";
 import { randomUUID } from "node:crypto";
 import { once } from "node:events";
+import { readFile } from "node:fs/promises";
 import net from "node:net";
 import { after, beforeEach, test, type TestContext } from "node:test";
 import { setTimeout as sleep } from "node:timers/promises";
@@ -157,13 +158,22 @@ test("a server that never answers times out", async (t) => {
   assert.equal(await lenient.reserve("three", {}, {}, ({ decision }) => decision.unavailable), true);
 });
 
-test("the manual's plain calls", async () => {
-  const [context, cost] = [{ user }, 0.1];
-  const { rows } = await admin.query("SELECT rl_consume($1, $2, $3) AS decision", ["three", context, cost]);
-  assert.equal(rows[0].decision.remaining, 2.9);
+test("closing lets a waiting call finish", async () => {
+  const limiter = new RateLimiter(url, { timeout: 20_000, allowWhenUnavailable: true });
+  const decision = limiter.consume("three", { user });
+  await limiter.close();
+  assert.equal((await decision).remaining, 2);
+});
 
+test("the manual's plain calls", async (t) => {
+  const manual = await readFile(process.env.MANUAL!, "utf8");
   const sql = postgres(url, { prepare: false });
-  const [{ decision }] = await sql`SELECT rl_consume('three', ${sql.json(context)}, ${cost}) AS decision`;
-  await sql.end();
-  assert.equal(decision.remaining, 2.8);
+  t.after(() => sql.end());
+  const run = (driver: string, result: string) => {
+    const line = new RegExp(`^// ${driver}.*\\n(.*)`, "m").exec(manual)![1]!.replace("api", "three");
+    const body = `return (async () => { ${line} return ${result}; })()`;
+    return new Function("pool", "sql", "context", "cost", body)(admin, sql, { user }, 0.1);
+  };
+  assert.equal(await run("node-postgres", "rows[0].decision.remaining"), 2.9);
+  assert.equal(await run("postgres.js", "decision.remaining"), 2.8);
 });

@@ -233,6 +233,85 @@ fn one_transaction_at_a_time_spends_only_the_credit_that_it_must() {
     });
 }
 
+/// A top-up with its expiry, or else a call.
+#[derive(Clone, Copy)]
+struct Entry {
+    at: Instant,
+    amount: i128,
+    expires_at: Option<Instant>,
+}
+
+/// Whether every call can be paid for from its period's allowance and from credit that has not
+/// expired. If any way does, taking what ends soonest does.
+fn can_be_paid_for(mut entries: Vec<Entry>) -> bool {
+    entries.sort_by_key(|entry| (entry.at, entry.expires_at.is_none()));
+    let (mut funds, mut funded_until) = (BTreeMap::<Instant, i128>::new(), 0);
+    entries.into_iter().all(|Entry { at, mut amount, expires_at }| {
+        if at >= funded_until {
+            funded_until = at / PERIOD * PERIOD + PERIOD;
+            *funds.entry(funded_until).or_default() += ALLOWANCE;
+        }
+        if let Some(expires_at) = expires_at {
+            *funds.entry(expires_at).or_default() += amount;
+            return true;
+        }
+        for (_, left) in funds.range_mut(at + 1..) {
+            let taken = amount.min(*left);
+            (*left, amount) = (*left - taken, amount - taken);
+        }
+        amount == 0
+    })
+}
+
+fn in_period(limit: Option<i128>, now: Instant) -> Policy {
+    let start = now / PERIOD * PERIOD;
+    Policy {
+        period: Some((start, start + PERIOD)),
+        ..Policy::new(QUOTA[0], limit.map(Amount), None)
+    }
+}
+
+#[test]
+fn credit_pays_only_for_calls_before_it_expires() {
+    let act = |bank: &mut Bank<Entry>, rng: &mut Rng| {
+        bank.now += i64::from(rng.u32(..4) == 0) * DAY / 2;
+        let (at, amount) = (bank.now, rng.i128(1..7));
+        let expires_at = (rng.u32(..4) == 0).then(|| at + rng.i64(1..8) * DAY / 2);
+        let counts = match expires_at {
+            Some(end) => {
+                bank.with(CREDIT, |counter| counter.top_up(Amount(amount), end, at)).is_ok()
+            }
+            None => call(bank, (in_period(Some(ALLOWANCE), at), ACCOUNTS), amount, None)
+                .reason
+                .is_none(),
+        };
+        counts.then(|| bank.note(Entry { at, amount, expires_at }));
+    };
+    traces(&QUOTA, TRANSACTIONS, act, |bank| assert!(can_be_paid_for(bank.committed.clone())));
+}
+
+#[test]
+fn an_unlimited_quota_counts_each_period_for_as_long_as_that_is_kept() {
+    const KEEP: i64 = 3 * DAY;
+    // An event is the end of a period, and a cost.
+    let act = |bank: &mut Bank<(Instant, i128)>, rng: &mut Rng| {
+        bank.now += i64::from(rng.u32(..6) == 0) * DAY;
+        let (policy, cost) = (in_period(None, bank.now), rng.i128(1..100));
+        let end = policy.period.unwrap().1;
+        let accounts = Accounts { kept_until: Some(end + KEEP), ..ACCOUNTS };
+        assert_eq!(call(bank, (policy, accounts), cost, None).reason, None);
+        bank.note((end, cost));
+    };
+    traces(&QUOTA, TRANSACTIONS, act, |bank| {
+        let (now, mut used) = (bank.now, BTreeMap::new());
+        for &(end, cost) in bank.committed.iter().filter(|(end, _)| end + KEEP > now) {
+            *used.entry(end).or_default() += cost;
+        }
+        let history = bank.with(HISTORY, |counter| counter.history(now));
+        assert_eq!(history.iter().map(|it| (it.end, it.used.0)).collect::<BTreeMap<_, _>>(), used);
+    });
+}
+
 #[test]
 fn a_window_from_the_first_call_is_that_of_incr_and_expire() {
     const WINDOW: i64 = 6 * SECOND;
