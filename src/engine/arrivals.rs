@@ -27,7 +27,8 @@ pub(super) fn follow_statement(
         TableName::Rules => {
             COPIED.with(|copied| *copied = (!trigger.is_after()).then(BTreeSet::new))
         }
-        // No row says as much as a row does: that the rule set was never dropped or renamed.
+        // A missing row has a meaning too, generation 0, so the first copy replaces the whole
+        // table.
         TableName::Generations => {
             edit::begin()?;
             let table = schema.open(table, Access::Write)?;

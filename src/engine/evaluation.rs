@@ -33,7 +33,7 @@ pub struct Evaluation<'a> {
     pub for_request: bool,
     /// Set if the call is banned.
     pub banned_until: Option<Instant>,
-    /// Those of the rules' counters of usage, once they have been prefetched.
+    /// The ids of the rules' counters of usage, once they have been prefetched.
     ids: SmallVec<[Id; 4]>,
 }
 

@@ -128,7 +128,8 @@ impl Member {
         Ok(until)
     }
 
-    /// Has [`Self::blocks_until`] cover a block, and with time to spare, so that it seldom changes.
+    /// Extends the block on [`ANY_KEY`] to cover one that lasts until `until`. It adds time to
+    /// spare, so that it seldom has to be extended.
     pub(super) fn announce_block(&self, now: Instant, until: Instant) -> Result<()> {
         if self.blocks_until(&*flush::database()?)? < until {
             self.put_block(ANY_KEY, now, until + (until - now))?;

@@ -30,7 +30,8 @@ struct Part {
     claim: Claim,
     /// The rule's name of today.
     name: Option<String>,
-    /// `usage` is then the rule's new counter, which has none of the charge.
+    /// The rule has been cleared since. `usage` is then its new counter, which has none of the
+    /// charge.
     is_cleared: bool,
 }
 

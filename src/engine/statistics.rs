@@ -23,7 +23,8 @@ pub(super) struct Statistics {
 }
 
 impl Statistics {
-    /// Finds or makes those of a rule set and its rules. It can fail, so it comes before a decision.
+    /// Finds or makes the statistics of a rule set and its rules. It can fail, so it comes before a
+    /// decision.
     #[cold]
     pub fn new(stored: &StoredNames, members: &[Member]) -> Result<Self> {
         let database = flush::database()?;

@@ -41,7 +41,7 @@ pub fn round(database: &Database, length: usize) -> Result<Outcome> {
 
 /// Goes on through the journal, having each counter there folded. Returns whether there is more.
 fn adopt_orphans(database: &Database, generations: &Generations, counters: usize) -> Result<bool> {
-    // They are the publisher's to fold.
+    // A subscriber's orphaned records are the publisher's to fold.
     if database.schema.is_subscribed(TableName::Journal) {
         return Ok(false);
     }
@@ -79,7 +79,7 @@ fn adopt_orphans(database: &Database, generations: &Generations, counters: usize
     Ok(true)
 }
 
-/// Returns false if a lock was taken, or a table has just been truncated.
+/// Returns false if another process has a lock that this needs, or a table has just been truncated.
 fn adopt(
     database: &Database,
     journal: &Relation,

@@ -49,7 +49,8 @@ fn leave() {
     let Some(database) = CURRENT.with(Option::take) else { return };
     if database.activity.processes.fetch_sub(1, SeqCst) == 1 && !session::in_recovery() {
         jobs::save_everything(&database);
-        // A worker does this once it has given up its slot.
+        // If the last to leave is the worker, it starts a successor later, once it has given up its
+        // slot.
         if database.has_backlog() && database.activity.worker.load(SeqCst) == 0 {
             worker_slots::start_workers();
         }
@@ -89,7 +90,7 @@ pub fn note_arrival(table: TableName, row: Row<'_>, deletes: bool) -> Result<()>
     let first = if table == TableName::Journal {
         journal::sequence(row)
     } else {
-        // It would be read in place of the publisher's.
+        // An unlogged row of this counter would be read in place of the publisher's.
         let unlogged = database.schema.open(TableName::UnloggedCounters, Access::Write)?;
         if let Some(own) = counters::find(&unlogged, id)? {
             counters::delete(&unlogged, own);

@@ -112,7 +112,7 @@ fn hurry_workers() -> bool {
     databases.iter().for_each(|database| database.fixed().hurry());
     worker_slots::start_workers();
     worker_slots::wake_workers();
-    // What a worker is writing has left its queue, but is pinned until the commit.
+    // What a worker is writing has left its backlog, but is pinned until the commit.
     databases
         .iter()
         .map(|database| database.fixed())
@@ -143,7 +143,8 @@ fn sweep_next(database: Option<&Database>, can_go: impl Fn(&Entry<'_, Entries>) 
     // One that is pinned may be about to change.
     let stays = |entry: &Entry<'_, Entries>| entry.is_pinned() || !can_go(entry);
     let mut locked = Entries::lock_one(partition);
-    // A queue keeps an entry from being removed. Other databases' queues are left to their workers.
+    // A backlog keeps an entry from being removed. Other databases' backlogs are left to their
+    // workers.
     for queue in
         database.iter().flat_map(|database| Backlog::ALL.map(|backlog| database.queue(backlog)))
     {

@@ -70,7 +70,7 @@ fn drop_stats(database: &Database, live: &HashSet<Subject<'_>>) -> usize {
             }
             subject => subject.is_ok_and(|subject| live.contains(&subject)),
         };
-        // A backend lets go of them when it next looks at its rule sets.
+        // Try again later: a backend unpins them when it next looks at its rule sets.
         if !is_owned && stats.is_pinned() {
             database.has_leftovers.store(true, SeqCst);
         }
@@ -103,7 +103,7 @@ pub fn drop_unowned(database: &Database) -> Result<usize> {
         Subject::RuleSet(stored, generation)
     });
     let stats = drop_stats(database, &of_rules.chain(of_rule_sets).collect());
-    // Going through all entries is worth it only after a drop or a truncation.
+    // Going through all entries is worth it only after a drop, a clearing or an edit by hand.
     let epoch = generations.fingerprint().wrapping_add(database.revision().into());
     if database.purged.swap(epoch, SeqCst) == epoch {
         return Ok(stats);

@@ -22,7 +22,7 @@ use crate::store::{TableName, counters, journal};
 /// The most work that is taken on under one hold of a partition's lock, in rows.
 const HANDFUL: usize = 32;
 
-/// A publisher has folded a record by then.
+/// How long a publisher takes at most to fold a record.
 const PUBLISHERS_FOLD: Span = DEFERRAL + 5 * SECOND;
 
 /// An entry's final state, on its way to disk.
@@ -38,14 +38,15 @@ struct Snapshot {
 pub struct Saver<'a> {
     database: &'a Rc<Database>,
     backlog: Backlog,
-    /// Each is tried once.
+    /// Each is opened when it is first needed, and is not tried again if it was locked.
     tables: [(TableName, OnceCell<Option<Relation>>); 3],
     /// How much work has been done, in rows.
     pub done: usize,
 }
 
 impl<'a> Saver<'a> {
-    /// `None` if a table that all of the backlog needs is locked.
+    /// `None` if a table that all of the backlog needs is locked. For logged counters, also during
+    /// a subscription's first copy.
     pub fn new(database: &'a Rc<Database>, backlog: Backlog) -> Option<Self> {
         use TableName::{Journal, LoggedCounters, UnloggedCounters};
         let tables =
@@ -86,7 +87,7 @@ impl<'a> Saver<'a> {
         Ok(false)
     }
 
-    /// Takes a handful of entries from the queue. From here on the transaction answers for them.
+    /// Takes a handful of entries from the backlog. From here on the transaction answers for them.
     fn take(&mut self, partition: u32) -> Result<(Vec<Snapshot>, OnceCell<Finished>, bool)> {
         let (mut snapshots, finished, now) = (Vec::new(), OnceCell::new(), session::clock());
         let (database, enough) = (self.database, self.done + HANDFUL);
@@ -133,7 +134,8 @@ impl<'a> Saver<'a> {
         Ok(Snapshot { pin: entry.pin(), pending, counter, superseded: entry.value.superseded })
     }
 
-    /// Puts the entry back into its queue if something of it is locked.
+    /// Puts the entry back into its backlog if one of its tables, rows or records is locked, or if
+    /// a publisher is to go first.
     fn write(&self, snapshot: &Snapshot, finished: Option<&Finished>) -> Result<()> {
         if !self.try_write(snapshot, finished)? {
             let Snapshot { pin, pending, .. } = snapshot;

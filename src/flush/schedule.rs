@@ -104,6 +104,6 @@ pub enum Outcome {
     /// The pass goes on from this position.
     Unfinished(u32),
     Finished,
-    /// A table that the job needs is locked.
+    /// A table that the job needs is locked or gone, or a subscription is making its first copy.
     Blocked,
 }

@@ -49,7 +49,7 @@ fn serve(database: &Rc<Database>) {
     let started = session::clock();
     while !worker_slots::is_surplus() {
         if lock::is_database_wanted() {
-            // The command may yet fail.
+            // Save first, since DROP DATABASE or the like may yet fail.
             jobs::save_everything(database);
             // A successor would only find the database gone.
             return database.activity.abandoned.store(true, Relaxed);

@@ -83,13 +83,16 @@ shareable! {
         pub activity: Activity,
         /// For each storage, how often its table has been truncated. Older entries do not count.
         pub truncations: [AtomicU32; 3],
-        /// How often a table has been written by hand. Older entries are read again, if they can be.
+        /// How often a table of counters or the journal has been written by hand. Older entries are
+        /// read again, if they can be.
         pub revision: AtomicU32,
-        /// Rises when a rule's keys may have become blocked.
+        /// Rises when a rule's keys may have become blocked, or may have been given their first
+        /// credit.
         pub block_version: AtomicU32,
         /// Shared memory may have counters or statistics that no rule owns any more.
         pub has_leftovers: AtomicBool,
-        /// Tells the drops and truncations whose counters have been removed.
+        /// A fingerprint of the drops, clearings and edits by hand, as of the last time that their
+        /// entries were removed.
         pub purged: AtomicI64,
         /// The journal may have records that no entry knows of, as after a crash or a restore.
         pub has_orphans: AtomicBool,

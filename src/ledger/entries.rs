@@ -30,7 +30,7 @@ impl Entry<'_, Entries> {
             && self.value.truncations == database.truncations(self.value.storage)
     }
 
-    /// Whether the row has a better claim than the entry, having been written by hand or by a
+    /// Whether the entry is to be read again, since its row may have been written by hand or by a
     /// publisher.
     pub(super) fn is_outdated(&self, database: &SharedDatabase) -> bool {
         let is_edited = || self.value.revision != database.revision() && self.can_be_reloaded();
@@ -85,13 +85,14 @@ impl Entry<'_, Entries> {
         self.enqueue(database);
     }
 
-    /// Whether the counter, as of its latest call, will not be empty for longer than a crash may forgive.
+    /// Whether the counter takes more than [`SHORT_MEMORY`] from its latest call to empty, so that
+    /// a crash must not lose it.
     pub fn has_lasting_debt(&self) -> bool {
         let counter = &self.value.counter;
         counter.expires_at(&self.cells) > counter.time(0) + SHORT_MEMORY
     }
 
-    /// Takes back what a failed save had taken. Neither allocates nor fails.
+    /// Notes again what the row lacks, after a save has failed. Neither allocates nor fails.
     pub fn restore_pending(&mut self, database: &SharedDatabase, earlier: Pending) {
         let later = self.value.pending;
         self.value.pending = Pending {

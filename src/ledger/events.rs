@@ -64,7 +64,7 @@ shareable! {
     /// The names lie end to end after the rest, so that short ones touch few cache lines.
     #[derive(Clone, Copy)]
     pub struct Slot {
-        /// The latest of those that share the slot, and its number.
+        /// The latest of the events that share the slot, and its number.
         pub event: Event,
         pub id: u64,
         /// How many share it. With none, the slot is free.
@@ -218,7 +218,7 @@ pub fn read(database: DatabaseKey) -> Vec<Slot> {
     events
 }
 
-/// Removes an event that [`read`] has given, with all that share its row.
+/// Removes events that [`read`] has given, and every other with the same names and outcome.
 pub fn erase(database: DatabaseKey, events: &[Slot]) {
     let digests: std::collections::HashSet<_> = events.iter().map(|slot| slot.digest).collect();
     Events::retain(|slot| *slot.fixed != database || !digests.contains(&slot.value.digest));

@@ -25,7 +25,7 @@ const KEPT_CAPACITY: usize = 1024;
 pub struct Held {
     pub pin: Pin<Entries>,
     pub hold: Hold<CellRef>,
-    /// As of the last call.
+    /// The entry's storage as of this transaction's last call. Only `Logged` gets a journal record.
     pub storage: Storage,
 }
 
@@ -36,7 +36,7 @@ pub struct Saving {
 }
 
 pub struct Transaction {
-    /// Set once the transaction has changed anything there.
+    /// Set once the transaction has something that its commit or abort must see to.
     pub database: Option<Rc<Database>>,
     pub held: Vec<Held>,
     /// Where in `held` each entry is, but for the first: most transactions have no other.
@@ -48,7 +48,8 @@ pub struct Transaction {
     pub saving: Vec<Saving>,
     pub edits: TableEdits,
     pub arrivals: Arrivals,
-    /// How many changes to table-backed counters have been final at once, and whether to a logged one.
+    /// How many changes to logged or unlogged counters were final at once, and whether any was to a
+    /// logged one.
     pub attempts: (usize, bool),
     pub edited_rules: bool,
     pub new_rules: NewRules,
@@ -234,7 +235,7 @@ impl Transaction {
         }
     }
 
-    /// Puts back in their queues all but the first `keep` of the entries that were being saved.
+    /// Puts back in their backlogs all but the first `keep` of the entries that were being saved.
     pub fn give_up_saving(&mut self, keep: usize) {
         let Some(database) = &self.database else { return };
         for Saving { pin, pending } in self.saving.drain(keep..) {

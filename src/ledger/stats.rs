@@ -43,8 +43,8 @@ const LANES: usize = 8;
 shareable! {
     pub struct Counts {
         pub database: DatabaseKey,
-        /// A Bloom filter of the members that calls have supplied. With twenty in it, it takes
-        /// about one other in a million for supplied.
+        /// A Bloom filter of the members that calls have supplied. With twenty members in it, about
+        /// one lookup in a million is a false positive.
         supplied: [AtomicU64; 16],
         /// Each process counts in one lane, so that few pass a cache line back and forth.
         lanes: [Lane; LANES],

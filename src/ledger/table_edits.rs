@@ -38,7 +38,8 @@ impl TableEdits {
         self.truncated[storage as usize].is_some()
     }
 
-    /// What such a transaction would load into shared memory may yet be rolled back.
+    /// Fails if this transaction has written the storage's table by hand: what it would load from
+    /// there into shared memory may yet be rolled back.
     pub fn check_untouched(&self, storage: Storage) -> Result<()> {
         match self.written(storage) {
             false => Ok(()),

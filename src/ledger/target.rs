@@ -98,7 +98,7 @@ impl Target<'_> {
             entry.value.pending = Pending::NONE;
             let found_in = stored.map_or(self.placement.storage, |stored| stored.storage);
             entry.set_storage(database, found_in);
-            // Until now nobody could hold it.
+            // It is not in use: nobody can hold an entry before it is loaded.
             self.place(database, &mut entry, false);
         }
         Ok(())

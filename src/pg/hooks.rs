@@ -129,7 +129,8 @@ pub fn watch(table: Oid) {
     WATCHED.store(table.to_u32(), Relaxed);
 }
 
-/// A number that rises when the watched table is invalidated, or a role or membership changes.
+/// A number that rises when the watched table is invalidated, or a role, membership or database
+/// changes.
 pub fn changes() -> u64 {
     CHANGES.load(Relaxed)
 }

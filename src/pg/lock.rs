@@ -9,7 +9,8 @@ use super::{process, session};
 const OWN_CLASS: u16 = u16::from_be_bytes(*b"RL");
 const MODE: i32 = pg_sys::ExclusiveLock as i32;
 
-/// An exclusive lock within the current database, held until the transaction ends.
+/// A lock within the current database. It is exclusive unless taken by [`Lock::share`], and is held
+/// until the transaction ends or [`Lock::release`].
 #[derive(Clone, Copy)]
 pub enum Lock {
     /// On the rules, grants and generations.

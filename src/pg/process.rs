@@ -29,7 +29,7 @@ pub fn id() -> i32 {
     unsafe { pg_sys::MyProcPid }
 }
 
-/// This process's number, which is below the most processes that the server can have; and that.
+/// This process's index in the server's array of processes, and the length of that array.
 pub fn number_and_count() -> (usize, usize) {
     // SAFETY: `MyProc` is an element of that array, from the process's start to its end.
     unsafe {

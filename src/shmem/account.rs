@@ -1,4 +1,5 @@
-//! Accounts, which keep one owner of entries that cannot be evicted from taking all the memory.
+//! Accounts of memory. They stop any one owner of unevictable entries from taking it all, and have
+//! nothing to do with a quota's accounts.
 //!
 //! An account may grow until it has as much as all accounts together leave free. So one alone can
 //! take half of the arena, a second half of the rest, and there is always some left for others.

@@ -1,4 +1,4 @@
-//! The dynamic shared area that all databases' tables live in.
+//! The arena: the dynamic shared area that all hash tables live in.
 
 use std::ffi::{c_int, c_void};
 use std::ptr;
@@ -106,8 +106,8 @@ pub(super) unsafe fn free(pointer: Pointer, size: usize) {
     unsafe { guarded::dsa_free(AREA.load(Relaxed), pointer) }
 }
 
-/// Lets the arena grow by a quarter, if `rate_limit.max_memory` and the system allow. Returns
-/// whether an allocation is worth another try.
+/// Lets the arena grow by a quarter or [`USUAL_LEAST_STEP`], if `rate_limit.max_memory` and the
+/// system allow. Returns whether an allocation is worth another try.
 pub fn grow() -> bool {
     let (used, reserved) = usage();
     let most = settings::max_memory().saturating_sub(reserved);
@@ -140,7 +140,8 @@ pub fn grow() -> bool {
     step.is_some()
 }
 
-/// Finds out by trying. The area itself would raise an error where `/dev/shm` is full.
+/// Whether the system has `size` bytes of shared memory to give, found out by trying. The area
+/// itself would raise an error where `/dev/shm` is full.
 fn system_has(size: usize) -> bool {
     // SAFETY: the segment is new, and nothing is kept of it.
     let probe = || unsafe { pg_sys::dsm_detach(pg_sys::dsm_create(size, 0)) };

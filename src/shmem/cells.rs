@@ -10,7 +10,7 @@ use super::header::Header;
 struct Node {
     cell: Cell,
     next: Pointer,
-    /// These two are good only while the cell that they lead to is in the list.
+    /// This and `jump` are good only while the cell that they lead to is in the list.
     previous: Pointer,
     /// To the cell whose number is this one's without its lowest set bit, as in a Fenwick tree.
     jump: Pointer,

@@ -1,4 +1,4 @@
-//! Deleting rows that have expired, or whose rule set has been dropped.
+//! Deleting rows that have expired, or whose rule set has been dropped or rule cleared.
 //!
 //! An index on the expiry would stop HOT updates. Instead the primary key is walked round and
 //! round. Ids are digests, so each stretch is a fair sample of how much of the table is dead.

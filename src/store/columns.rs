@@ -20,7 +20,8 @@ pub(super) const STATE: usize = 6;
 /// Before every id.
 pub const FIRST_ID: Id = Id([0; 16]);
 
-/// A stripe is a partition of shared memory, so a batch from one partition needs one lock.
+/// A stripe is the rows of one partition of shared memory, so a batch from one partition needs one
+/// lock.
 pub fn stripe(id: Id) -> Lock {
     Lock::Stripe(partition_of(id))
 }

@@ -1,8 +1,9 @@
 //! The names that counters are stored under.
 //!
-//! A generation tells a rule set from earlier ones of the same name. A rule set that was never
-//! dropped or renamed has no row, and generation 0. So a restore can load the tables in any order
-//! without a counter ever looking orphaned.
+//! A generation tells a rule set from earlier ones of the same name. A rule set has generation 0
+//! until its name is dropped or renamed, and no row until then or until one of its rules is renamed
+//! or cleared. So a restore can load the tables in any order without a counter ever looking
+//! orphaned.
 //!
 //! Renaming rewrites no counter. The row of the new name says what they are stored under, and
 //! whatever takes the old name later gets a new generation or, if it is a rule, a new stored name.
@@ -28,7 +29,8 @@ fn split_counted(rule: &str) -> (&str, i64) {
     split.unwrap_or((rule, 0))
 }
 
-/// The name of a rule's credit and history, which is later than any clearing.
+/// The name of a rule's credit and history. Its time is later than any clearing, so none makes them
+/// obsolete.
 pub fn never_cleared(stored: &str) -> String {
     format!("{stored}{CLEARED}{}", i64::MAX)
 }
@@ -111,7 +113,7 @@ impl Generation {
         Ok(row.map_or_else(first, |(_, generation)| generation))
     }
 
-    /// It comes from the clock, so one that is rolled back is not used again.
+    /// The number comes from the clock, so one that is rolled back is not used again.
     fn next(schema: &Schema, rule_set: &str) -> Result<Self> {
         let latest = session::clock().max(Self::fetch(schema, rule_set)?.latest.saturating_add(1));
         Ok(Self { latest, stored: StoredNames::plain(rule_set, latest) })
@@ -203,7 +205,7 @@ impl Generations {
             .transpose()
     }
 
-    /// Half of a rename would look like a drop.
+    /// Reads until two reads agree, since half of a rename would look like a drop.
     fn read(table: &Relation) -> Result<Self> {
         let rows = consistently(|| {
             table.collect(Range::All, Sees::Newest, |found| Generation::read(found.row))

@@ -33,7 +33,7 @@ const LOG_LENGTH: usize = 512;
 const SHARE: usize = 4;
 /// About what an entry takes beside its rows.
 const OVERHEAD: usize = 200;
-/// And with them.
+/// About what it takes with its rows.
 const USUAL_SIZE: usize = 1536;
 /// How long a full cache stays as it is, before it is emptied for what is in use by then.
 const REST: Span = 60 * SECOND;
@@ -105,7 +105,7 @@ impl Key {
     }
 }
 
-/// Comes after this transaction has changed the rows on a region, or on any.
+/// Comes after this transaction has changed the rows on a region. `None` stands for every region.
 pub fn note_change(schema: &Schema, region: Option<Region>) -> Result<()> {
     shmem::attach()?;
     let (transaction, owner) = (session::transaction_id(), owner(schema));

@@ -154,7 +154,7 @@ impl OverrideId {
         u32::from_be_bytes([a, b, c, d])
     }
 
-    /// Chooses among the few locks on rule sets.
+    /// Chooses among the 256 locks on rule sets' names. These are not the stripes of counters.
     pub fn stripe(&self) -> u32 {
         u32::from(self.0[0])
     }

@@ -128,8 +128,8 @@ pub fn open_by_class(schema: &Schema) -> Result<Relation> {
     schema.open_by(TableName::Overrides, (c"overrides_class_idx", CLASS), Access::Read)
 }
 
-/// Comes after a change to the rows on a region, or on any. Each backend then looks again at which
-/// paths have overrides. Rule sets stay compiled.
+/// Comes after a change to the rows on a region, or with `None` on any region. Each backend then
+/// looks again at which paths have overrides. Rule sets stay compiled.
 pub fn announce(schema: &Schema, region: Option<Region>) -> Result<()> {
     hooks::invalidate_overrides(schema.oid(TableName::Overrides));
     override_cache::note_change(schema, region)

@@ -22,7 +22,7 @@ const RETURNABLE_FOR: Span = 7 * DAY;
 pub struct Accounts {
     /// Set if any key of the rule may have credit.
     pub credit: Option<Handle>,
-    /// Both are set if the policy has `keep`.
+    /// This and `kept_until` are set if the policy has `keep`.
     pub history: Option<Handle>,
     pub kept_until: Option<Instant>,
 }
@@ -59,8 +59,8 @@ impl Accounts {
         self.credit.map_or(Amount::ZERO, |credit| counters.with(credit, |it| it.credit(now)))
     }
 
-    /// Plans for a change `by` of the usage in the policy's period, of whose allowance `used` is
-    /// gone. That is `None` for a period that has ended.
+    /// Plans for the usage in the policy's period to change by `by`. `used` is how much of that
+    /// period's allowance is gone, or `None` if that is not known, as after the period has ended.
     pub fn prepare(
         &self,
         counters: &mut impl Counters,

@@ -12,9 +12,9 @@ pub struct Applying<T> {
     /// What the caller knows of the rule, such as its name and key.
     pub resolved: T,
     pub claim: Claim,
-    /// An unlimited rule has no such counter.
+    /// The counter of usage. An unlimited rule has none.
     pub usage: Option<Handle>,
-    /// Nor has a rule whose keys cannot be blocked.
+    /// The counter of blocks. A rule whose keys cannot be blocked has none.
     pub block: Option<Handle>,
     /// Only a quota has any.
     pub accounts: Accounts,
@@ -65,7 +65,7 @@ pub struct Verdict {
     /// Why the rule denies, if it does.
     pub reason: Option<Reason>,
     pub reading: Reading,
-    /// What the key has left of it, which the reading's `remaining` includes.
+    /// The credit that the key has left, which the reading's `remaining` includes.
     pub credit: Amount,
     pub available_at: Instant,
     pub blocked_until: Option<Instant>,

@@ -88,7 +88,7 @@ pub struct Reservation {
     pub charges: Vec<Charge>,
     /// One for each charge. Version 1 has none.
     pub receipts: Vec<Option<Receipt>>,
-    /// Likewise: until when the history keeps the charge's period.
+    /// One for each charge too: until when the history keeps the charge's period.
     pub kept_until: Vec<Option<Instant>>,
 }
 

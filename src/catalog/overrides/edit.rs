@@ -18,7 +18,7 @@ use crate::store::Schema;
 use crate::store::override_ids::{OverrideId, Shared};
 use crate::store::overrides::{self, OverrideRow, Terms};
 
-/// Each costs every call a search, and every backend some memory.
+/// Each path costs every call a search, and every backend some memory.
 const MAX_PATHS: usize = 64;
 
 /// An override that is about to be saved.

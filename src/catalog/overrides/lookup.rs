@@ -140,7 +140,8 @@ impl OverrideFinder {
         Ok(Overrides(found))
     }
 
-    /// What a decision does not read of an override. It has neither if it has just gone.
+    /// An override's match and note, which a decision does not read. Both are `None` if its row has
+    /// just gone.
     pub fn match_and_note(found: &Override) -> Result<(Option<JsonbBuf>, Option<String>)> {
         let row = overrides::fetch(&Schema::current()?, &found.id)?;
         Ok(row.map_or((None, None), |row| (row.matches, row.note)))

@@ -16,7 +16,8 @@ use crate::store::overrides::{self, Terms};
 
 /// A region with more rows than this inside it is divided.
 const MOST_ROWS: usize = 64;
-/// By how many bits at most, the first time and later. Calls may load every part, if it is empty too.
+/// The most bits that a division adds to a region's length: the first division, and later ones.
+/// Calls may load every part, even an empty one.
 const MOST_STEPS: [u8; 2] = [12, 8];
 const MOST_LENGTH: u8 = 120;
 /// How many old versions of rows a load passes before it leaves the call to the table.
@@ -148,7 +149,8 @@ fn read_region(
         Ok(if count > MOST_ROWS { Break(()) } else { Continue(()) })
     })?;
     if count > MOST_ROWS {
-        // Where the rest lie as close together as these, a quarter to a half as many are in each part.
+        // If the other rows lie as close together as these, each part has a quarter to a half of
+        // `MOST_ROWS`.
         let mut values = rows.keys().map(|id| id.region().bits);
         let span = values.next().unwrap_or(0).abs_diff(values.next_back().unwrap_or(0));
         let length = span.leading_zeros() as u8 + 2;

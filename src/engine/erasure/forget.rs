@@ -65,7 +65,7 @@ fn forget_counters(database: &Database, subject: &Subject<'_>) -> Result<usize> 
         return Err(encoding::corrupt());
     }
     let mut found: Vec<_> = found.iter().map(|(label, at)| (Id::of(label), label, *at)).collect();
-    // Only this waits for stripes, and in order.
+    // Stripes are waited for in order, so that two erasures at once do not deadlock.
     found.sort_by_key(|&(id, ..)| partition_of(id));
     let mut removed = 0;
     for (id, label, storage) in found {

@@ -26,8 +26,8 @@ pub(super) struct Bucket {
     pub rate: i128,
     scale: i64,
     pub shaper: bool,
-    /// Since it was last free of holds, it has drained to where only open charges kept it above
-    /// its estimates.
+    /// At some time since the bucket was last free of holds, only open charges kept its level above
+    /// the sum of its estimates.
     propped: bool,
 }
 

@@ -15,13 +15,13 @@ use crate::policy::Shape;
 use crate::time::{Instant, NEVER};
 use crate::wide::times;
 
-/// Its size depends on what the transaction did, not on what the counter holds. Stored by
-/// position: see [`crate::encoding`].
+/// One commit's change to one counter. Its size depends on what the transaction did, not on what
+/// the counter holds. Stored by position: see [`crate::encoding`].
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Delta {
     at: Instant,
     change: LevelChange,
-    /// As the commit leaves them, and what its refunds take out of them.
+    /// The estimates as the commit leaves them. `wiped` is what its refunds take out of them.
     estimates: Option<Estimates>,
     wiped: i128,
 }

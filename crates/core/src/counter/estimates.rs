@@ -50,7 +50,7 @@ pub(super) struct Estimates {
     series: u64,
     /// How many estimates have been made. A copy from before one was made has a lower count.
     count: u32,
-    /// A running total.
+    /// A running total of what draining and refunds have taken from the estimates.
     lost: i128,
     /// Whatever outlasts `sooner` joins `later`, which then takes its place. So an abandoned
     /// estimate is forgotten at most one more lifetime after its own.

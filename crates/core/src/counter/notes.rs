@@ -10,12 +10,13 @@ pub type Owner = u32;
 pub(super) enum Entry {
     /// Counts at once, and is undone by a rollback.
     Opened(Receipt),
-    /// Counts from the commit, as the others do.
+    /// Counts only from the commit, as `Refunded` does.
     Closed(Receipt),
     Refunded,
 }
 
-/// How far a counter has come. The numbers compare for as long as it is held.
+/// How far a counter has come. Two of these can be compared only if it was held all the time
+/// between them.
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Progress {
     pub commits: u32,
@@ -26,7 +27,7 @@ pub(super) struct Progress {
 /// All that a transaction has given back so far, in millionths.
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Returns {
-    /// As of the first.
+    /// The counter's progress at the first refund or settlement.
     pub since: Progress,
     /// By refunds and resets.
     pub refunded: i128,

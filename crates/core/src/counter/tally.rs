@@ -17,7 +17,7 @@ use crate::time::{Instant, NEVER};
 pub(crate) enum Item {
     /// The slots of the reservation `subject`, until `end`.
     Reserved,
-    /// Slots that a commit frees, just as a rollback does.
+    /// Slots held by transactions. A commit frees them, just as a rollback does.
     Held,
     /// Credit that expires at `subject`.
     Granted,

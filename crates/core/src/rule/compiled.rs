@@ -26,7 +26,7 @@ pub struct Rule<H: Host> {
     pub reads: Reads,
     pub(super) key: Template,
     pub(super) policy: Cases<H, Spec<H>>,
-    /// Those of the includes that bring the rule, outermost first, and then its own.
+    /// The conditions of the includes that bring the rule, outermost first, and then its own.
     pub(super) when: Vec<Condition<H>>,
     pub(super) counts: Option<Counts>,
     pub(super) block_for: Option<Param<H, Span>>,
@@ -105,7 +105,7 @@ impl<H: Host> Rule<H> {
         self.key.paths()
     }
 
-    /// Those that its key and its conditions read.
+    /// The paths that its key and its conditions read.
     pub(crate) fn paths(&self) -> impl Iterator<Item = &MemberPath> {
         self.key.paths().chain(self.tested_members())
     }
@@ -210,8 +210,8 @@ impl<H: Host> Rule<H> {
         plain.then(|| Plain { policy, counts: self.counts(false) })
     }
 
-    /// A plain rule's policy for a counter that is at `now`. It does not ask the calendar, and so is
-    /// `None` for a quota until [`Applying::set_period`](crate::Applying) has found that period.
+    /// A plain rule's policy for a counter that is at `now`. It does not ask the calendar, and so
+    /// is `None` for a quota until [`crate::Applying::set_period`] has found that period.
     #[inline(always)]
     pub fn in_known_period(&self, policy: Policy, now: Instant) -> Option<Policy> {
         let Shape::Quota { period: Some(_) } = policy.shape else { return Some(policy) };

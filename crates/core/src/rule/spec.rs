@@ -51,7 +51,7 @@ pub(super) struct Spec<H: Host> {
     algorithm: Algorithm,
     /// The limit, the capacity, or GCRA's burst. Its value is `None` for an unlimited quota.
     limit: Option<Param<H, Option<Amount>>>,
-    /// A shaper's.
+    /// A shaper's burst.
     burst: Option<Param<H, Amount>>,
     starts_at_first_call: Option<Param<H, bool>>,
     held_by: Option<Param<H, HeldBy>>,
@@ -108,7 +108,8 @@ impl<H: Host> LastPeriod<H> {
         known.map(|(_, term)| term).unwrap_or_else(|| {
             let period = calendar.period_at(now);
             let term = (period, calendar.kept_until(period.1));
-            // Hours overlap where a zone's offset changes by less than one.
+            // Hourly periods overlap where a zone's offset changes by part of an hour. Those are
+            // not remembered.
             let is_whole = calendar.period != Period::Hours(1)
                 || [period.0, period.1 - 1].map(|at| calendar.period_at(at)) == [period; 2];
             self.0.set(is_whole.then_some((calendar, term)));
