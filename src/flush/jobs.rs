@@ -37,7 +37,11 @@ type Runner = fn(&mut dyn FnMut() -> Result<Outcome>) -> Result<Outcome>;
 const OWN_TRANSACTION: Runner = |batch| transaction::own(batch);
 const SUBTRANSACTION: Runner = |batch| {
     let saving = TRANSACTION.with(|open| open.saving.len());
-    transaction::nested(batch).inspect_err(|_| TRANSACTION.with(|open| open.give_up_saving(saving)))
+    transaction::nested(batch).inspect_err(|_| {
+        TRANSACTION.with(|open| open.give_up_saving(saving));
+        // It may have been cancelled.
+        session::check_for_interrupts();
+    })
 };
 
 /// Does one batch of the most pressing work in a transaction of its own. Returns whether there was any.

@@ -24,6 +24,8 @@ unsafe extern "C-unwind" {
     fn geterrcode() -> c_int;
 }
 
+pub(super) const CANCELED: ErrorKind = ErrorKind::Raised(*b"57014");
+
 /// Turns whatever `body` raises into an `Err`.
 ///
 /// # Safety
@@ -33,7 +35,8 @@ pub(super) unsafe fn catch<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
         let (CaughtError::PostgresError(report)
         | CaughtError::ErrorReport(report)
         | CaughtError::RustPanic { ereport: report, .. }) = caught;
-        Err(ErrorKind::Internal.error(report.message()))
+        let is_cancel = report.sql_error_code() == PgSqlErrorCode::ERRCODE_QUERY_CANCELED;
+        Err(if is_cancel { CANCELED } else { ErrorKind::Internal }.error(report.message()))
     };
     PgTryBuilder::new(AssertUnwindSafe(body))
         .catch_others(failed)

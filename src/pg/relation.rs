@@ -6,6 +6,7 @@ use std::ffi::CStr;
 use std::ops::ControlFlow;
 use std::{slice, thread};
 
+use pgrx::pg_sys::ScanDirection::ForwardScanDirection;
 use pgrx::pg_sys::{self, Oid, SnapshotType};
 use rate_limit_core::time::Instant;
 use rate_limit_core::{Id, Result};
@@ -220,17 +221,22 @@ impl Relation {
             let snapshot =
                 if sees == Sees::Snapshot { pg_sys::GetActiveSnapshot() } else { &raw mut own };
             let mut scratch = MemoryContext::new(pg_sys::CurrentMemoryContext);
-            let scan = pg_sys::systable_beginscan(
-                self.relation,
-                self.index(),
-                count > 0,
-                snapshot,
-                count,
-                keys.as_mut_ptr(),
-            );
+            // Under `ignore_system_indexes`, only the ordered kind of scan still uses its index.
+            let (table, keys, shared) = (self.relation, keys.as_mut_ptr(), Access::Read.mode());
+            let index = (count > 0).then(|| pg_sys::index_open(self.index(), shared));
+            let scan = match index {
+                Some(index) => {
+                    pg_sys::systable_beginscan_ordered(table, index, snapshot, count, keys)
+                }
+                None => pg_sys::systable_beginscan(table, Oid::INVALID, false, snapshot, 0, keys),
+            };
+            let next = || match index {
+                Some(_) => pg_sys::systable_getnext_ordered(scan, ForwardScanDirection),
+                None => pg_sys::systable_getnext(scan),
+            };
             let mut flow = Ok(ControlFlow::Continue(()));
             while flow == Ok(ControlFlow::Continue(()))
-                && let Some(tuple) = pg_sys::systable_getnext(scan).as_mut()
+                && let Some(tuple) = next().as_mut()
             {
                 let (block, offset) = (tuple.t_self.ip_blkid, tuple.t_self.ip_posid);
                 let place = Place([block.bi_hi, block.bi_lo, offset]);
@@ -242,7 +248,13 @@ impl Relation {
                     scratch.run(|| visit(Tuple { row: Row::new(tuple, columns), place, writer }));
                 scratch.reset();
             }
-            pg_sys::systable_endscan(scan);
+            match index {
+                Some(index) => {
+                    pg_sys::systable_endscan_ordered(scan);
+                    pg_sys::index_close(index, shared);
+                }
+                None => pg_sys::systable_endscan(scan),
+            }
             if pushed {
                 guarded::PopActiveSnapshot();
             }

@@ -6,7 +6,7 @@ use std::ptr;
 use pgrx::pg_sys;
 use rate_limit_core::Result;
 
-use super::error::catch;
+use super::error::{CANCELED, catch};
 use super::session::{self, with_snapshot};
 
 /// Runs `body` in a transaction of its own, in a process that has none open and no client waiting.
@@ -45,6 +45,11 @@ pub fn nested<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
         }
         pg_sys::MemoryContextSwitchTo(context);
         pg_sys::CurrentResourceOwner = owner;
+        // A cancel or a time-out was meant for the caller's statement, and must still end that.
+        if result.as_ref().is_err_and(|error| error.kind == CANCELED) {
+            (&raw mut pg_sys::QueryCancelPending).write_volatile(1);
+            (&raw mut pg_sys::InterruptPending).write_volatile(1);
+        }
         result
     }
 }

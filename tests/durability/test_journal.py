@@ -19,6 +19,7 @@ from durability.support import (
 from engine.support import (
     ALGORITHMS,
     FROZEN,
+    bucket,
     define,
     flood,
     journaled,
@@ -229,3 +230,17 @@ def test_health_shows_what_is_behind(db: Database, conn: Conn) -> None:
     conn.execute("CREATE ROLE app LOGIN")
     with raises("42501"):
         db.connect("app").one("TABLE rate_limit.health")
+
+
+def test_records_are_replayed_in_order_whatever_the_session(new_server: NewServer) -> None:
+    db = new_server({**FROZEN, **NO_WORKERS}).create_database()
+    conn = db.connect()
+    define(conn, bucket(100, per="1 day"))
+    db.connect().execute(KEEP_RECORDS)
+    for cost in (10, 20, 30):
+        assert conn.allow("r", cost=cost)
+    conn.execute("""WITH old AS (DELETE FROM rate_limit.journal RETURNING *)
+                    INSERT INTO rate_limit.journal SELECT * FROM old ORDER BY sequence DESC""")
+    db.server.kill()
+    db.server.start()
+    assert left(db.connect(options="-c ignore_system_indexes=on")) == 40

@@ -94,3 +94,16 @@ def test_the_worker_starts_whatever_dynamic_library_path(new_server: NewServer) 
     conn.consume("r")
     eventually(lambda: workers(conn) == 1 and stored(conn, "logged") == 1)
     assert left(conn) == 4
+
+
+def test_a_time_out_ends_commits_that_do_the_workers_job(new_server: NewServer) -> None:
+    conn = new_server({"max_worker_processes": 0}).create_database().connect()
+    define(conn, fixed(10**9), key="{id}")
+    # Most of its time goes into saving, so most time-outs arrive there.
+    loop = """DO $$ BEGIN FOR round IN 1..2000 LOOP
+        PERFORM rl_allow('r', jsonb_build_object('id', n)) FROM generate_series(1, 500) n;
+        COMMIT; END LOOP; END $$"""
+    for milliseconds in range(40, 50):
+        conn.execute(f"SET statement_timeout = {milliseconds}")
+        with raises("57014"):
+            conn.execute(loop)

@@ -299,3 +299,17 @@ def test_a_simulation_keeps_its_query_s_error(conn: Conn) -> None:
         conn.one(simulate, [rule(quota(1))], "SELECT now(), fail()")
     with raises("22012"):
         conn.one(simulate, [rule(quota(1))], "SELECT now(), to_jsonb(1 / 0)")
+
+
+@pytest.mark.parametrize(("test", "joint", "listed"), [("==", "||", True), ("!=", "&&", False)])
+def test_a_long_list_works(conn: Conn, test: str, joint: str, listed: bool) -> None:
+    define(conn, fixed(9), when=f" {joint} ".join(f"$.a {test} {n}" for n in range(7000)))
+    answers = [applies(conn, "r", context) for context in ({"a": 0}, {"a": 6999}, {"a": -1}, {})]
+    assert answers == [listed, listed, not listed, not listed]
+
+
+def test_deep_nesting_is_refused(conn: Conn) -> None:
+    define(conn, fixed(9), when="!(" * 150 + "$.a == 1" + ")" * 150)
+    assert applies(conn, "r", {"a": 1})
+    with raises("54000", "nested"):
+        define(conn, fixed(9), when="!(" * 3000 + "$.a == 1" + ")" * 3000)

@@ -44,7 +44,7 @@ impl<R: Copy + Ord> CounterMut<'_, R> {
         };
         *self.counter = Counter { level, ..to.counter };
         // A later charge would share the expiry of an empty cell at the back.
-        let mut next = self.cells.last().filter(|_| matches!(level, Level::Window(_)));
+        let mut next = self.cells.last();
         while let Some((at, cell)) = next
             && cell.total() == 0
             && cell.expires_at > to.last_expiry

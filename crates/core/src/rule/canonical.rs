@@ -1,29 +1,73 @@
 //! Taking apart the canonical text of an SQL/JSON path, as `jsonpath_out` writes it: every name is
 //! quoted, and every binary operator has one space on each side.
 
+use std::collections::BTreeSet;
+
+use crate::error::{Error, Result};
 use crate::member_path::{MemberPath, string};
 
-/// The bytes that are in no string and no brackets, and the outermost brackets themselves.
-fn top_level(text: &str) -> impl Iterator<Item = (usize, u8)> {
-    let (mut depth, mut in_string, mut escaped) = (0usize, false, false);
+/// The rest of this module, and a compiled predicate, recurse once for each level.
+const MAX_DEPTH: usize = 200;
+
+/// The bytes that are in no string.
+fn unquoted(text: &str) -> impl Iterator<Item = (usize, u8)> {
+    let (mut in_string, mut escaped) = (false, false);
     text.bytes().enumerate().filter(move |&(_, byte)| {
         match byte {
             _ if escaped => escaped = false,
             b'\\' => escaped = true,
             b'"' => in_string = !in_string,
-            _ if in_string => {}
-            b'(' | b'[' => {
-                depth += 1;
-                return depth == 1;
-            }
-            b')' | b']' => {
-                depth = depth.saturating_sub(1);
-                return depth == 0;
-            }
-            _ => return depth == 0,
+            _ => return !in_string,
         }
         false
     })
+}
+
+/// The bytes that are in no string and no brackets, and the outermost brackets themselves.
+fn top_level(text: &str) -> impl Iterator<Item = (usize, u8)> {
+    let mut depth = 0usize;
+    unquoted(text).filter(move |&(_, byte)| match byte {
+        b'(' | b'[' => {
+            depth += 1;
+            depth == 1
+        }
+        b')' | b']' => {
+            depth = depth.saturating_sub(1);
+            depth == 0
+        }
+        _ => depth == 0,
+    })
+}
+
+/// Turns `((a || b) || c)`, as Postgres writes a list, into `(a || b || c)`, and likewise for `&&`.
+/// Fails if what is left is nested too deeply.
+pub(super) fn flatten(text: &str) -> Result<String> {
+    let operator_at = |at: usize| {
+        [" || ", " && "].into_iter().find(|it| text.as_bytes()[at..].starts_with(it.as_bytes()))
+    };
+    // Where each open parenthesis is, and the operator within it.
+    let (mut open, mut needless) = (Vec::new(), BTreeSet::new());
+    for (at, byte) in unquoted(text) {
+        if byte == b'(' {
+            open.push((at, None));
+        } else if byte == b')'
+            && let Some((start, operator @ Some(_))) = open.pop()
+            && text[..start].ends_with('(')
+            && operator_at(at + 1) == operator
+        {
+            needless.extend([start, at]);
+        } else if let Some((_, operator @ None)) = open.last_mut() {
+            *operator = operator_at(at);
+        }
+    }
+    let kept = text.char_indices().filter(|(at, _)| !needless.contains(at));
+    let flat: String = kept.map(|(_, character)| character).collect();
+    let depth = unquoted(&flat).try_fold(0usize, |depth, (_, byte)| match byte {
+        b'(' | b'[' => (depth < MAX_DEPTH).then_some(depth + 1),
+        b')' | b']' => Some(depth.saturating_sub(1)),
+        _ => Some(depth),
+    });
+    depth.map(|_| flat).ok_or_else(|| Error::past_limit("it may be nested at most 200 deep"))
 }
 
 /// The operands of `operator`, which has its spaces; just `text` if it is not at the top level.

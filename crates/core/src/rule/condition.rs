@@ -25,6 +25,7 @@ impl<H: Host> Condition<H> {
         if text.starts_with("strict ") {
             return Ok(Self { predicate: Predicate::Other, path, departs_from_jsonpath: false });
         }
+        let text = canonical::flatten(&text)?;
         let rewritten = canonical::absent_as_null(&text);
         if rewritten != text {
             path.compiled = H::path(&rewritten).map_err(Error::invalid)?.0;
