@@ -84,8 +84,8 @@ export class RateLimiter {
 
   /** Charges the call if every rule allows it, and returns the decision either way. */
   async consume(ruleSet: string, context: object = {}, options: CallOptions = {}): Promise<Decision> {
-    const { cost, headers, book = false, transaction } = options;
-    const call = toJson({ rule_set: ruleSet, context, cost, headers, book });
+    const { transaction } = options;
+    const call = toCall(ruleSet, context, options);
     if (transaction) {
       const [answer] = await fetchJson<[Answer]>(transaction, this.sql.batch, [`[${call}]`]);
       return toDecision(answer);
@@ -180,7 +180,15 @@ function toDecision(answer: Answer): Decision {
   return answer;
 }
 
-function toJson(value: object): string {
+/** An element of what `rl_batch` takes. The defaults are left out. */
+function toCall(ruleSet: string, context: object, { cost, headers, book }: CallOptions): string {
+  let call = `{"rule_set":${toJson(ruleSet)},"context":${toJson(context)}`;
+  if (cost !== undefined) call += `,"cost":${toJson(cost)}`;
+  if (headers) call += ',"headers":true';
+  return call + (book ? "}" : ',"book":false}');
+}
+
+function toJson(value: unknown): string {
   try {
     return JSON.stringify(value);
   } catch {
