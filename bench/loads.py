@@ -39,7 +39,8 @@ class Load:
 IN_TURNS = [
     [cases.select, cases.context_only, cases.memory, cases.denied],
     [cases.logged, cases.upsert_logged],
-    [overrides.many, overrides.elsewhere, overrides.none],
+    [overrides.many, overrides.none],
+    [overrides.elsewhere, overrides.none_anywhere],
     [inserts.unlimited, inserts.one_tenant],
     [inserts.unlimited_busy, inserts.many_tenants],
 ]
@@ -117,7 +118,7 @@ RECORDED = {
     "other-overrides": Load(
         "The same overrides, in a set that is not called",
         overrides.elsewhere,
-        [Comparison(overrides.none)],
+        [Comparison(overrides.none_anywhere)],
     ),
     "quota": Load(
         "An INSERT under a monthly quota, one tenant",

@@ -11,7 +11,7 @@ from functools import partial
 from harness import Conn, Database, Server
 
 from .bounds import Row, private_kb, processor_seconds, row
-from .cases import KEYS, MANY, NONE_DENIED, filled, pick
+from .cases import KEYS, MANY, NONE_DENIED, WHOLE_CYCLE, filled, pick
 from .postgres import Pgbench
 from .rule_sets import ROOMY
 
@@ -60,20 +60,20 @@ def _calls(label: str, rule_set: str | None) -> Pgbench:
     """`rule_set` is the one that has the overrides."""
 
     def set_up(conn: Conn) -> None:
-        # With nothing to save, no other work dilutes the difference.
-        filled(ROOMY.rule(storage="memory"), KEYS, 100)(conn)
+        filled(ROOMY.rule(), KEYS, 100)(conn)
         conn.define("other", [MANY.rule()])
         if rule_set:
             add_overrides(conn, KEYS, rule_set)
 
     check = FEW_DENIED if rule_set == "bench" else NONE_DENIED
-    case = Pgbench(label, SCRIPT, set_up, check, lead_in=1)
+    case = Pgbench(label, SCRIPT, set_up, check, lead_in=1, stretch=WHOLE_CYCLE)
     return replace(case, beside=partial(adding, rule_set=rule_set)) if rule_set else case
 
 
 many = _calls("rl_allow, 100,000 overrides and 100,000 networks", "bench")
 elsewhere = _calls("rl_allow, all overrides in another set", "other")
 none = _calls("rl_allow, the same context and no override", None)
+none_anywhere = _calls("rl_allow, no override in any set", None)
 
 
 def backends() -> Iterator[Row]:

@@ -11,6 +11,7 @@
 //! So the loader either sees how the writer has ended, or keeps nothing, or has a copy that is
 //! older than the writer's place in the log. A standby has no log, and so no cache.
 
+use std::cell::RefCell;
 use std::hash::BuildHasher;
 use std::rc::Rc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -33,8 +34,8 @@ const LOG_LENGTH: usize = 512;
 const SHARE: usize = 4;
 /// About what an entry takes beside its rows.
 const OVERHEAD: usize = 200;
-/// About what it takes with its rows.
-const USUAL_SIZE: usize = 1536;
+/// About how much of it a call reads.
+const USUAL_SIZE: usize = 768;
 /// How long a full cache stays as it is, before it is emptied for what is in use by then.
 const REST: Span = 60 * SECOND;
 
@@ -86,7 +87,7 @@ pub enum Contents<T> {
     Crowded(u8),
 }
 
-static AT_HAND: Backend<Option<Rc<Pin<Logs>>>> = Backend::new(None);
+static AT_HAND: Backend<Option<Rc<OverrideCache>>> = Backend::new(None);
 /// The last of this backend's transactions to have written the table.
 static WRITER: Backend<Option<u64>> = Backend::new(None);
 
@@ -139,23 +140,27 @@ pub fn drop_dead(is_dead: impl Fn(Owner) -> bool) -> usize {
 }
 
 /// This database's part of the cache.
-pub struct OverrideCache(Rc<Pin<Logs>>);
+pub struct OverrideCache {
+    log: Pin<Logs>,
+    /// This backend's copy of the log, and its end. All calls would otherwise share the log's lock.
+    copy: RefCell<(Box<[Option<Region>; LOG_LENGTH]>, u64)>,
+}
 
 impl OverrideCache {
     /// `None` if this transaction has to read the table itself.
-    pub fn open(schema: &Schema) -> Result<Option<Self>> {
+    pub fn open(schema: &Schema) -> Result<Option<Rc<Self>>> {
         let has_written =
             WRITER.with(|writer| *writer).is_some_and(|it| session::transaction_id() == Some(it));
         if has_written || session::in_recovery() || session::in_parallel_query() {
             return Ok(None);
         }
         let owner = owner(schema);
-        let log = AT_HAND.with(|log| log.clone()).filter(|log| log.fixed().owner == owner);
-        log.map_or_else(|| Self::attach(owner), |log| Ok(Some(Self(log))))
+        let cache = AT_HAND.with(|cache| cache.clone()).filter(|it| it.log.fixed().owner == owner);
+        if cache.is_some() { Ok(cache) } else { Self::attach(owner) }
     }
 
     #[cold]
-    fn attach(owner: Owner) -> Result<Option<Self>> {
+    fn attach(owner: Owner) -> Result<Option<Rc<Self>>> {
         shmem::attach()?;
         let pin = with_room(|| {
             let mut locked = Logs::lock_for(log_id(owner));
@@ -165,48 +170,44 @@ impl OverrideCache {
             let log = Log { owner, end: 0.into(), bytes: 0.into(), full_at: 0.into() };
             Ok(locked.insert(log_id(owner), log, [None; _], &[], Account::NONE)?.pin())
         });
-        let log = pin.map(Rc::new);
-        AT_HAND.with(|own| own.clone_from(&log));
-        Ok(log.map(Self))
+        let cache = pin.map(|log| Rc::new(Self { log, copy: (Box::new([None; _]), 0).into() }));
+        AT_HAND.with(|own| own.clone_from(&cache));
+        Ok(cache)
     }
 
     /// For regions that are about to be read.
     pub fn prefetch(&self, regions: impl Iterator<Item = Region>) {
-        let id = |region| Key { region, owner: self.0.fixed().owner }.id();
+        let id = |region| Key { region, owner: self.log.fixed().owner }.id();
         Regions::prefetch(&regions.map(id).collect::<SmallVec<[_; 4]>>(), USUAL_SIZE);
     }
 
     /// What is known of a region, if that is up to date. `read` runs under a lock.
     pub fn get<T>(&self, region: Region, read: impl FnOnce(&[u8]) -> T) -> Option<Contents<T>> {
-        let Log { owner, end, .. } = self.0.fixed();
-        let (key, end) = (Key { region, owner: *owner }, end.load(SeqCst));
-        // No change from here to `end` overlaps the region.
-        let (id, mut unchanged_since) = (key.id(), end);
-        loop {
-            let mut locked = Regions::lock_for(id);
-            let entry = locked.find(id, |entry| *entry.fixed == key)?;
-            let State { as_of, narrower } = *entry.value;
-            if let Some(length) = narrower {
-                return Some(Contents::Crowded(length));
-            }
-            if as_of >= unchanged_since {
-                if as_of < end {
-                    entry.value.as_of = end;
-                }
-                return Some(Contents::Rows(read(entry.label())));
-            }
-            drop(locked);
-            unchanged_since = self.is_unchanged(&region, as_of).then_some(as_of)?;
+        let (changes, end) = &mut *self.copy.borrow_mut();
+        if *end != self.log.fixed().end.load(SeqCst) {
+            let mut locked = Logs::lock_one(self.log.partition());
+            let log = locked.get(&self.log);
+            (**changes, *end) = (*log.value, log.fixed.end.load(SeqCst));
         }
-    }
-
-    fn is_unchanged(&self, region: &Region, since: u64) -> bool {
-        let mut locked = Logs::lock_one(self.0.partition());
-        let log = locked.get(&self.0);
-        let end = log.fixed.end.load(SeqCst);
-        let is_elsewhere = |change: Region| !change.contains(region) && !region.contains(&change);
-        end - since <= LOG_LENGTH as u64
-            && (since..end).all(|at| log.value[at as usize % LOG_LENGTH].is_some_and(is_elsewhere))
+        let key = Key { region, owner: self.log.fixed().owner };
+        let mut locked = Regions::lock_for(key.id());
+        let entry = locked.find(key.id(), |entry| *entry.fixed == key)?;
+        let State { as_of, narrower } = *entry.value;
+        if let Some(length) = narrower {
+            return Some(Contents::Crowded(length));
+        }
+        let behind = end.saturating_sub(as_of);
+        let is_elsewhere = |change: Region| !change.contains(&region) && !region.contains(&change);
+        if behind > LOG_LENGTH as u64
+            || !(as_of..*end).all(|at| changes[at as usize % LOG_LENGTH].is_some_and(is_elsewhere))
+        {
+            return None;
+        }
+        // A write takes the entry from the other processors' caches, so it is put off a little.
+        if behind >= 8 {
+            entry.value.as_of = *end;
+        }
+        Some(Contents::Rows(read(entry.label())))
     }
 
     /// Keeps what `scan` finds in a region, and returns whether it did. `scan` gives `None` if it
@@ -217,7 +218,7 @@ impl OverrideCache {
         region: Region,
         scan: impl FnOnce() -> Result<Option<Contents<Vec<u8>>>>,
     ) -> Result<bool> {
-        let Log { owner, end, bytes, full_at } = self.0.fixed();
+        let Log { owner, end, bytes, full_at } = self.log.fixed();
         if let at @ 1.. = full_at.load(Relaxed) {
             if !session::has_passed(REST, at) || full_at.swap(0, Relaxed) == 0 {
                 return Ok(false);

@@ -10,6 +10,7 @@
 //!
 //! Inverted, the ranges that contain an address come after it, narrowest first.
 
+use std::borrow::Cow;
 use std::ops::Range;
 
 use rate_limit_core::member_path::MemberPath;
@@ -82,7 +83,12 @@ impl OverrideId {
         match value {
             MatchValue::Text(text) => {
                 self.0[FAMILY] = Family::Text as u8;
-                let lower = text.trim().to_lowercase();
+                let lower: Cow<'_, str> = match text.trim() {
+                    plain if plain.bytes().all(|it| it.is_ascii() && !it.is_ascii_uppercase()) => {
+                        plain.into()
+                    }
+                    other => other.to_lowercase().into(),
+                };
                 let id = self.with_digest(VALUE, &lower);
                 if lower == *text { id } else { id.with_digest(SPELLING, text) }
             }

@@ -126,7 +126,7 @@ impl OverrideFinder {
         }
         for (watched, wanted) in wanted {
             let find = |cache| wanted.find_in_cache((&schema, cache), |terms| add(watched, terms));
-            if !cache.as_ref().map_or(Ok(false), find)? {
+            if !cache.as_deref().map_or(Ok(false), find)? {
                 uncached.push((watched, wanted));
             }
         }

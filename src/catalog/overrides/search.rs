@@ -58,7 +58,9 @@ impl Wanted<'_> {
         while length <= value.length.min(MOST_LENGTH) {
             let region = value.widen(length);
             match cache.get(region, &mut read) {
-                Some(Contents::Rows(result)) => return result.map(|()| true),
+                Some(Contents::Rows(result)) => {
+                    return result.map(|()| true).ok_or_else(encoding::corrupt);
+                }
                 Some(Contents::Crowded(narrower)) => {
                     if length == 0 {
                         self.first_length.set(narrower);
@@ -160,33 +162,37 @@ fn read_region(
     // What this backend knows of the lengths in use may be a moment behind the table.
     let lengths: Vec<_> = (0..=region.length).rev().filter(|_| !is_text).collect();
     around(scan, region, &lengths, |row| add(row).map(drop))?;
-    Ok(Contents::Rows(rows.values().fold(Vec::new(), pack)))
+    Ok(Contents::Rows(pack(rows.values())))
 }
 
-/// Appends a row: its region's bits and length, the size of the rest, and the rest.
-fn pack(mut bytes: Vec<u8>, Terms { id, rule, effect, until }: &Terms) -> Vec<u8> {
-    let rest = encoding::encode(&(rule, effect, until), id.tail().to_vec());
-    bytes.extend(id.region().bits.to_ne_bytes());
-    bytes.push(id.region().length);
-    bytes.extend((rest.len() as u32).to_ne_bytes());
-    bytes.extend(rest);
-    bytes
+/// A row's bits and length, and where its terms start.
+const HEAD: usize = 16 + 1 + 4;
+
+/// How many rows there are, their heads, and then their terms. A call reads the terms of few.
+fn pack<'a>(rows: impl ExactSizeIterator<Item = &'a Terms>) -> Vec<u8> {
+    let (mut heads, mut terms) = ((rows.len() as u32).to_ne_bytes().to_vec(), Vec::new());
+    for Terms { id, rule, effect, until } in rows {
+        heads.extend(id.region().bits.to_ne_bytes());
+        heads.push(id.region().length);
+        heads.extend((terms.len() as u32).to_ne_bytes());
+        terms.extend(id.tail());
+        terms = encoding::encode(&(rule, effect, until), terms);
+    }
+    [heads, terms].concat()
 }
 
 /// Visits the rows whose region contains a value.
-fn unpack(mut rows: &[u8], value: Region, mut visit: impl FnMut(Terms)) -> Result<()> {
-    while let Some((&bits, after)) = rows.split_first_chunk()
-        && let Some((&[length, a, b, c, d], after)) = after.split_first_chunk()
-        && let Some((rest, next)) =
-            after.split_at_checked(u32::from_ne_bytes([a, b, c, d]) as usize)
-    {
-        let region = value.beside(u128::from_ne_bytes(bits), length);
-        if region.contains(&value) {
-            let (tail, rest) = rest.split_first_chunk().ok_or_else(encoding::corrupt)?;
-            let (rule, effect, until) = encoding::decode(rest)?;
+fn unpack(rows: &[u8], value: Region, mut visit: impl FnMut(Terms)) -> Option<()> {
+    let (&count, rest) = rows.split_first_chunk()?;
+    let (heads, terms) = rest.split_at_checked(u32::from_ne_bytes(count) as usize * HEAD)?;
+    for &[ref bits @ .., length, a, b, c, d] in heads.as_chunks::<HEAD>().0 {
+        let region = value.beside(u128::from_ne_bytes(*bits), length);
+        if region.shared_length(&value) == length {
+            let start = u32::from_ne_bytes([a, b, c, d]) as usize;
+            let (tail, rest) = terms.get(start..)?.split_first_chunk()?;
+            let (rule, effect, until) = encoding::decode(rest).ok()?;
             visit(Terms { id: region.id(tail), rule, effect, until });
         }
-        rows = next;
     }
-    Ok(())
+    Some(())
 }
