@@ -82,8 +82,8 @@ shareable! {
     #[derive(Clone, Copy)]
     pub struct EntryState {
         pub counter: Counter,
-        /// The limit at the latest call; negative for none.
-        pub limit: Amount,
+        /// The limit at the latest call; negative for none. As bytes it needs no padding.
+        pub(super) limit: [u8; 16],
         pub pending: Pending,
         /// See [`Denials`]. As two fields they fit where there would be padding.
         pub(super) last_denied_at: Instant,
@@ -97,6 +97,11 @@ shareable! {
         pub superseded: bool,
     }
 }
+
+pub(super) const NO_LIMIT: [u8; 16] = (-1i128).to_ne_bytes();
+
+// With a short label, an entry then fits the arena's size class of 384 bytes. The next is 448.
+const _: () = assert!(size_of::<EntryState>() <= 264);
 
 /// The calls that a counter has denied since its entry was made. They are never saved.
 #[derive(Clone, Copy)]
@@ -130,10 +135,10 @@ impl EntryState {
     }
 
     pub fn limit(&self) -> Option<Amount> {
-        Some(self.limit).filter(|&limit| limit >= Amount::ZERO)
+        Some(Amount(i128::from_ne_bytes(self.limit))).filter(|&limit| limit >= Amount::ZERO)
     }
 
     pub fn set_limit(&mut self, limit: Option<Amount>) {
-        self.limit = limit.unwrap_or(Amount(-1));
+        self.limit = limit.map_or(NO_LIMIT, |limit| limit.0.to_ne_bytes());
     }
 }

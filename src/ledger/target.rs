@@ -7,12 +7,12 @@ use rate_limit_core::local::LocalCounter;
 use rate_limit_core::rule::Storage;
 use rate_limit_core::stored::{Recovery, StoredCounter};
 use rate_limit_core::time::MAX_SPAN;
-use rate_limit_core::{Amount, Id, Identity, Result, encoding};
+use rate_limit_core::{Id, Identity, Result, encoding};
 use rustc_hash::FxBuildHasher;
 
 use super::database::Database;
 use super::holds::TRANSACTION;
-use super::state::{Entries, EntryState, Pending};
+use super::state::{Entries, EntryState, NO_LIMIT, Pending};
 use crate::pg;
 use crate::shmem::{Account, Entry, Locked, Locking, Pin};
 use crate::store::{counters, journal};
@@ -134,7 +134,7 @@ impl Target<'_> {
         let label = encoding::encode(&self.identity, Vec::with_capacity(128));
         let state = EntryState {
             counter: Counter::new(self.identity.shape),
-            limit: Amount(-1),
+            limit: NO_LIMIT,
             pending: Pending::NONE,
             last_denied_at: 0,
             denied: 0,

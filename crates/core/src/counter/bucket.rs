@@ -13,7 +13,9 @@ use crate::rate::{MAX_SCALE, Rate};
 use crate::time::{Instant, NEVER, Span, instant};
 use crate::wide::{Share, div_ceil, times};
 
+/// Packed, as are a window and the estimates, so that a counter in shared memory has no padding.
 #[derive(Debug, Clone, Copy)]
+#[repr(C, packed(8))]
 pub(super) struct Bucket {
     drained: i128,
     /// The mark of all that is final.

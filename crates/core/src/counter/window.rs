@@ -10,6 +10,7 @@ use crate::policy::{EXACT_CELLS, Shape};
 use crate::time::{Instant, instant};
 
 #[derive(Debug, Clone, Copy, Default)]
+#[repr(C, packed(8))]
 pub(super) struct Window {
     /// The sum of every cell's total.
     pub total: i128,
