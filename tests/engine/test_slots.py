@@ -188,9 +188,7 @@ def test_a_crowd_never_holds_too_many_and_loses_none(db: Database, conn: Conn) -
     eventually(lambda: [it["used"] for it in conn.peek("r")["rules"]] == [granted[0], 0])
 
 
-def test_killed_holders_slots_come_free_at_their_own_times(
-    db: Database, conn: Conn
-) -> None:
+def test_killed_holders_slots_come_free_at_their_own_times(db: Database, conn: Conn) -> None:
     define(conn, slots(5))
     ttls = [5, 60, 900, 30, 7]
     for number, ttl in enumerate(ttls):
