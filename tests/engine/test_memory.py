@@ -48,7 +48,7 @@ def fill(conn: Conn) -> int:
 
 def has_room(conn: Conn) -> bool:
     try:
-        return flood(conn, "r", 10**6, 1000) > 0
+        return flood(conn, "r", 10**6, BATCH) > 0
     except psycopg.errors.OutOfMemory:
         return False
 

@@ -87,7 +87,8 @@ def test_a_record_that_arrives_late_is_not_hidden_by_a_newer_one_made_here(link:
             link.publisher.consume("bucket", cost=30)
         assert link.subscriber.consume("bucket", cost=5)["remaining"] == 85
     link.catch_up()
-    assert left(link.subscriber, rule_set="bucket") == 55
+    # The entry is read again only once the worker has let go of it.
+    eventually(lambda: left(link.subscriber, rule_set="bucket") == 55)
 
 
 def test_a_subscriber_that_saves_attempts_neither_loses_nor_doubles_usage(link: Link) -> None:
