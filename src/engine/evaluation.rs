@@ -1,11 +1,12 @@
 //! Deciding a call on the shared counters.
 
+use std::iter;
+
 use rate_limit_core::local::LocalCounters;
 use rate_limit_core::rule::{Counts, Resolved, Storage};
 use rate_limit_core::time::Instant;
 use rate_limit_core::{
-    Act, Applying, Call, Claim, Counters, Decision, ErrorKind, Handle, Id, Reason, Result, Shape,
-    decide,
+    Act, Applying, Call, Counters, Decision, ErrorKind, Handle, Id, Reason, Result, Shape, decide,
 };
 use smallvec::SmallVec;
 
@@ -33,7 +34,7 @@ pub struct Evaluation<'a> {
     pub for_request: bool,
     /// Set if the call is banned.
     pub banned_until: Option<Instant>,
-    /// The ids of the rules' counters of usage, once they have been prefetched.
+    /// The ids of the rules' counters of usage, from their prefetch until they are found.
     ids: SmallVec<[Id; 4]>,
 }
 
@@ -53,18 +54,15 @@ impl<'a> Evaluation<'a> {
         'a: 'c,
     {
         flush::database()?;
-        let (mut all, mut with_cells) = <(SmallVec<[_; 64]>, SmallVec<[_; 64]>)>::default();
+        let mut all = SmallVec::<[_; 64]>::new();
         for Self { rules, ids, .. } in calls {
-            ids.clear();
-            for Applying { resolved, claim: Claim { policy, .. }, .. } in &*rules {
-                let id = resolved.member.target(&resolved.key, policy.shape).identity.id();
-                ids.push(id);
-                all.push(id);
-                with_cells.extend((!policy.shape.is_bucket()).then_some(id));
-            }
+            let id = |Applying { resolved, claim, .. }: &ApplyingRule<'_>| {
+                resolved.member.target(&resolved.key, claim.policy.shape).identity.id()
+            };
+            *ids = rules.iter().map(id).collect();
+            all.extend_from_slice(ids);
         }
         Entries::prefetch(&all, USUAL_ENTRY);
-        Entries::prefetch_cells(&with_cells);
         Ok(())
     }
 
@@ -116,6 +114,9 @@ impl<'a> Evaluation<'a> {
             })?;
             return self.in_period(|rules| decide_in_period(rules, &mut copies, call, clock.now()));
         }
+        if self.ids.is_empty() && self.rules.len() > 1 {
+            Self::prefetch(iter::once(&mut *self))?;
+        }
         let mut pinned = PinnedCounters::new(if peeks { Intent::Read } else { Intent::Change })?;
         self.find_counters(&database, clock, |target, id, counts| {
             pinned.add_with_id(target, id.unwrap_or_else(|| target.identity.id()), counts)
@@ -151,6 +152,7 @@ impl<'a> Evaluation<'a> {
         clock: Clock,
         mut find: impl FnMut(Target<'_>, Option<Id>, Counts) -> Result<Handle>,
     ) -> Result<()> {
+        let ids = std::mem::take(&mut self.ids);
         for index in 0..self.rules.len() {
             let counts = self.counts(&self.rules[index]);
             let Applying {
@@ -167,7 +169,7 @@ impl<'a> Evaluation<'a> {
                     .find_accounts(database, key, accounts, |target| find(target, None, counts))?;
             }
             let mut find = |shape, id| find(member.target(key, shape), id, counts);
-            let id = self.ids.get(index).copied();
+            let id = ids.get(index).copied();
             *usage = claim.policy.shape.counted().map(|shape| find(shape, id)).transpose()?;
             *block = is_blockable.then(|| find(Shape::Block, None)).transpose()?;
         }

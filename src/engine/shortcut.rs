@@ -79,7 +79,6 @@ impl Shortcut {
         answers: Answers,
     ) -> Result<Option<bool>> {
         let (Plain { policy, counts }, storage) = (plain, member.storages.current.usage);
-        let id = member.target(key, policy.shape).identity.id();
         let (clock, log_events) = (Clock::current()?, settings::log_events());
         if log_events == LogEvents::All || !is_usable(member) {
             return give_way();
@@ -93,6 +92,7 @@ impl Shortcut {
         if storage != Storage::Memory {
             flush::request_worker(database);
         }
+        let id = member.target(key, policy.shape).identity.id();
         let owner = session::subtransaction();
 
         let mut locked = Entries::lock_for(id);

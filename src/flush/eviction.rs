@@ -55,17 +55,17 @@ fn free_memory(database: Option<&Database>, shortage: ErrorKind) -> Result<bool>
     }
 }
 
-/// A cheap try: drops what has expired from one partition, else grows, else drops what can be loaded again.
+/// A cheap try: drops what is idle from one partition, else grows, else drops what can be loaded again.
 pub fn evict_some(database: Option<&Database>) -> bool {
     let now = session::clock();
-    let swept = sweep_next(database, |entry| entry.has_expired(now));
+    let swept = sweep_next(database, |entry| entry.is_idle(now));
     swept.is_ample() || shmem::grow() || swept.dropped > 0 || (0..8).any(|_| evict_next(database))
 }
 
-/// Sweeps one partition. Returns whether enough had expired there to go on with the next.
-pub fn drop_expired(database: &Database) -> bool {
+/// Sweeps one partition. Returns whether enough was idle there to go on with the next.
+pub fn drop_idle(database: &Database) -> bool {
     let now = session::clock();
-    sweep_next(Some(database), |entry| entry.has_expired(now)).is_ample()
+    sweep_next(Some(database), |entry| entry.is_idle(now)).is_ample()
 }
 
 /// When all is live, each new key must not cost a sweep of everything.

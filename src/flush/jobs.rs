@@ -53,7 +53,7 @@ pub fn step(database: &Rc<Database>) -> bool {
     if cleans {
         run(database, CLEANUP, OWN_TRANSACTION, || {
             let outcome = cleanup::round(database, 2 * BATCH)?;
-            Ok(if eviction::drop_expired(database) { Outcome::Unfinished(0) } else { outcome })
+            Ok(if eviction::drop_idle(database) { Outcome::Unfinished(0) } else { outcome })
         });
     }
     backlog.is_some() || cleans

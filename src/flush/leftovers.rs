@@ -7,14 +7,12 @@ use rate_limit_core::{Identity, Result, encoding};
 
 use crate::ledger::events;
 use crate::ledger::stats::{Offers, Stats, Subject};
-use crate::ledger::{
-    Backlog, Database, DatabaseKey, Databases, Entries, SharedDatabase, TRANSACTION,
-};
+use crate::ledger::{Backlog, Database, Databases, Entries, SharedDatabase, TRANSACTION};
 use crate::pg::relation::Access;
 use crate::pg::session;
 use crate::shmem::{Entry, Locking, PARTITIONS};
 use crate::store::generations::Generations;
-use crate::store::{TableName, override_cache, rules};
+use crate::store::{DatabaseKey, TableName, override_cache, rules};
 
 /// Drops those of a database's entries that `is_dead` chooses, whatever their state.
 fn purge(database: &SharedDatabase, is_dead: impl Fn(&Entry<'_, Entries>) -> bool) -> usize {
@@ -49,9 +47,7 @@ pub fn drop_dead_databases() -> usize {
     counters
         + Stats::retain(|stats| !keys.contains(&stats.fixed.database))
         + events::drop_all(|database| keys.contains(database))
-        + override_cache::drop_dead(|[database, rules]| {
-            keys.contains(&DatabaseKey { database, rules })
-        })
+        + override_cache::drop_dead(|owner| keys.contains(&owner))
         + Databases::retain(|database| !keys.contains(&database.fixed.key))
 }
 
@@ -114,6 +110,5 @@ pub fn drop_unowned(database: &Database) -> Result<usize> {
         !entry.is_in(database) || encoding::decode(entry.label()).is_ok_and(is_dropped)
     });
     database.has_orphans.store(true, SeqCst);
-    let own = [database.key.database, database.key.rules];
-    Ok(stats + counters + override_cache::drop_entries(|owner| owner == own))
+    Ok(stats + counters + override_cache::drop_entries(|owner| owner == database.key))
 }

@@ -10,9 +10,10 @@ use rate_limit_core::time::{SECOND, Span};
 
 use super::schedule::TICK;
 use super::{current, jobs, leftovers, worker_slots};
-use crate::ledger::{Database, DatabaseKey, Databases};
+use crate::ledger::{Database, Databases};
 use crate::pg::{Backend, hooks, lock, process, session, transaction};
 use crate::shmem;
+use crate::store::DatabaseKey;
 use crate::store::{Schema, TableName};
 
 /// How often a worker looks whether one that is leaving has gone, when a database waits for its slot.

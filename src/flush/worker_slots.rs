@@ -9,10 +9,11 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use rate_limit_core::time::{Instant, SECOND, Span};
 
 use super::schedule::TICK;
-use crate::ledger::{DatabaseKey, Databases, SharedDatabase};
+use crate::ledger::{Databases, SharedDatabase};
 use crate::pg::settings::{self, MOST_WORKERS};
 use crate::pg::{process, session};
 use crate::shmem::{Account, Locking, Pin};
+use crate::store::DatabaseKey;
 use crate::{shareable, shared_table};
 
 /// After this long, a worker that has not connected is taken to have failed to start.

@@ -7,11 +7,10 @@ use std::sync::atomic::{AtomicBool, AtomicI32, AtomicI64, AtomicU32, AtomicU64, 
 use rate_limit_core::rule::Storage;
 use rate_limit_core::{Id, Result};
 
-use super::state::{DatabaseKey, Entries};
-use crate::pg::session;
+use super::state::Entries;
 use crate::shmem::commits::Sequencer;
 use crate::shmem::{Account, Locking, Padded, Pin, Queue};
-use crate::store::{FIRST_ID, Schema, TableName};
+use crate::store::{DatabaseKey, FIRST_ID, Schema};
 use crate::{shareable, shared_table};
 
 pub struct Databases;
@@ -175,8 +174,7 @@ impl Deref for Database {
 
 impl Database {
     pub fn open(schema: Schema) -> Result<Self> {
-        let key =
-            DatabaseKey { database: session::database(), rules: schema.oid(TableName::Rules) };
+        let key = DatabaseKey::of(&schema);
         let mut databases = Databases::lock_for(key.id(0));
         if let Some(entry) = databases.find(key.id(0), |_| true) {
             return Ok(Self { pin: entry.pin(), schema });

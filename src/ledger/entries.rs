@@ -4,7 +4,7 @@ use rate_limit_core::Identity;
 use rate_limit_core::counter::{Cells, CounterMut, Effect, Hold, Owner, State};
 use rate_limit_core::rule::{SHORT_MEMORY, Storage};
 use rate_limit_core::stored::{Sequence, StoredCounter};
-use rate_limit_core::time::Instant;
+use rate_limit_core::time::{Instant, SECOND, Span};
 
 use super::database::{Backlog, SharedDatabase};
 use super::state::{Entries, Pending};
@@ -14,6 +14,8 @@ use crate::shmem::{CellRef, Entry};
 /// How many journal records make a fold urgent. A counter with many cells gets more, so that
 /// rewriting its row costs each record little.
 const MANY_RECORDS: usize = 256;
+/// A key that has been called repeatedly, and last within this time, is likely to be called again.
+const RECENT: Span = 5 * SECOND;
 
 impl Entry<'_, Entries> {
     pub fn counter<'a>(
@@ -51,6 +53,13 @@ impl Entry<'_, Entries> {
         let Pending { unsaved, records, moved, .. } = self.value.pending;
         let is_empty = || self.value.counter.expires_at(&self.cells) <= now;
         !self.value.loaded || (unsaved != Effect::Shrank && records == 0 && !moved && is_empty())
+    }
+
+    /// Whether the entry has expired, and its key is not about to be called again. An entry that is
+    /// dropped costs that call a search of the tables.
+    pub fn is_idle(&self, now: Instant) -> bool {
+        let is_recent = |at| (now - RECENT..=now).contains(&at);
+        self.has_expired(now) && !self.value.counter.reused_at().is_some_and(is_recent)
     }
 
     /// Notes a change to what is final that is in no table. Neither allocates nor fails.

@@ -12,9 +12,9 @@ use rate_limit_core::{Amount, Id, Reason, Result};
 use rustc_hash::FxBuildHasher;
 
 use super::database::SharedDatabase;
-use super::state::DatabaseKey;
 use crate::pg::Backend;
 use crate::shmem::{Account, Locking, Pin};
+use crate::store::DatabaseKey;
 use crate::{shareable, shared_table};
 
 const SLOTS: u64 = 1000;

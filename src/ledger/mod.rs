@@ -30,5 +30,5 @@ mod target;
 
 pub use database::{Backlog, Database, Databases, Job, LastError, SharedDatabase};
 pub use holds::{Held, Saving, TRANSACTION, Transaction};
-pub use state::{DatabaseKey, Denials, Entries, Pending};
+pub use state::{Denials, Entries, Pending};
 pub use target::{Placement, Target};

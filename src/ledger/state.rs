@@ -1,51 +1,18 @@
 //! The table of counters' entries.
 
-use std::hash::BuildHasher;
-
+use rate_limit_core::Amount;
 use rate_limit_core::counter::{Counter, Effect};
 use rate_limit_core::rule::Storage;
 use rate_limit_core::stored::Sequence;
 use rate_limit_core::time::Instant;
-use rate_limit_core::{Amount, Id};
-use rustc_hash::FxBuildHasher;
 
-use crate::pg::Oid;
+use crate::store::DatabaseKey;
 use crate::{shareable, shared_table};
 
 /// An entry's label is its counter's encoded identity, and its id is the digest of that.
 pub struct Entries;
 
 shared_table!(Entries, number: 1, fixed: DatabaseKey, value: EntryState);
-
-shareable! {
-    /// Names one installation of the extension. With the OID of the table of rules in it, a copy
-    /// from a template and a reinstalled extension each have their own.
-    #[derive(Clone, Copy, PartialEq, Eq)]
-    pub struct DatabaseKey {
-        pub database: Oid,
-        pub rules: Oid,
-    }
-}
-
-impl DatabaseKey {
-    pub fn to_bits(self) -> u64 {
-        u64::from(self.database.to_u32()) << 32 | u64::from(self.rules.to_u32())
-    }
-
-    pub fn from_bits(bits: u64) -> Self {
-        Self { database: Oid::from((bits >> 32) as u32), rules: Oid::from(bits as u32) }
-    }
-
-    /// The group that has the entries of a rule set's counters.
-    pub fn group(self, rule_set: &str, generation: i64) -> Id {
-        self.id(FxBuildHasher.hash_one((rule_set, generation)))
-    }
-
-    /// An id for the database's `number`th entry in some table.
-    pub fn id(self, number: u64) -> Id {
-        Id((u128::from(self.to_bits()) << 64 | u128::from(number)).to_ne_bytes())
-    }
-}
 
 shareable! {
     /// What an entry has that its row lacks.

@@ -12,9 +12,9 @@ use rate_limit_core::member_path::MemberPath;
 use rate_limit_core::{Id, Result, encoding};
 use serde::{Deserialize, Serialize};
 
-use super::state::DatabaseKey;
 use crate::pg::process;
 use crate::shmem::{Account, Locking, Pin};
+use crate::store::DatabaseKey;
 use crate::{shareable, shared_table};
 
 /// An entry's label is an encoded [`Subject`].

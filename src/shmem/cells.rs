@@ -4,7 +4,7 @@ use rate_limit_core::Result;
 use rate_limit_core::counter::{Cell, Cells};
 use rate_limit_core::time::Instant;
 
-use super::arena::{Pointer, address, prefetch};
+use super::arena::{Pointer, address};
 use super::header::Header;
 
 struct Node {
@@ -34,11 +34,9 @@ impl CellList<'_> {
 
     /// A call reads the cells at both ends.
     pub(super) fn ends(&self) -> Option<[*mut u8; 2]> {
-        Some([self.front()?, self.back()?].map(|cell| cell.node.cast()))
-    }
-
-    pub fn prefetch_ends(&self) {
-        self.ends().into_iter().flatten().for_each(|node| prefetch(node, Self::NODE));
+        let front = self.front()?;
+        let back = if self.count() == 1 { front } else { self.back()? };
+        Some([front, back].map(|cell| cell.node.cast()))
     }
 
     fn at(&self, position: u32, pointer: Pointer) -> Option<CellRef> {

@@ -6,6 +6,7 @@ use std::{iter, ptr};
 use pgrx::pg_sys::{self, LWLockMode};
 use rate_limit_core::counter::Cells;
 use rate_limit_core::{Id, Result};
+use smallvec::SmallVec;
 
 use super::account::Account;
 use super::arena::{Pointer, address, prefetch};
@@ -19,6 +20,9 @@ use super::index::{Index, Partition};
 use super::partition::{PARTITIONS, Partitions, partition_of};
 use super::pin::Pin;
 use crate::pg::unguarded::{LWLockAcquire, LWLockConditionalAcquire, LWLockRelease};
+
+/// About as many misses as a processor keeps under way.
+const SIDE_BY_SIDE: usize = 8;
 
 impl<T: Table> Locking for T {}
 
@@ -42,21 +46,21 @@ pub trait Locking: Table {
         Self::lock_one(partition_of(id))
     }
 
-    /// Has the CPU fetch the entries with these ids, which are of about `size` bytes.
+    /// Has the CPU fetch the entries with these ids, which are of about `size` bytes, and their cells.
     ///
     /// Among many entries, each step that leads to one is a cache miss: the partition, the bucket,
-    /// the entry, its cells. Here each step is taken for all at once, so that their misses overlap.
+    /// the entry, its cells. Here each step is taken for several at once, so that their misses
+    /// overlap. Taking a lock waits for the fetches before it, so the locks come first. It is only
+    /// a hint, and leaves out the partitions that are busy.
     fn prefetch(ids: &[Id], size: usize) {
-        ids.iter().for_each(|&id| prefetch(partition::<Self>(partition_of(id)), 1));
-        step::<Self, 1>(ids, 1, |locked, id| {
-            locked.bucket(id).map(|it| [ptr::from_mut(it).cast()])
-        });
-        step::<Self, 1>(ids, size, |locked, id| locked.bucket(id).map(|&mut it| [address(it)]));
-    }
-
-    /// The last step of [`Self::prefetch`], for entries that have cells.
-    fn prefetch_cells(ids: &[Id]) {
-        step::<Self, 2>(ids, CellList::NODE, |locked, id| locked.find(id, |_| true)?.cells.ends());
+        for ids in ids.chunks(SIDE_BY_SIDE) {
+            let numbers = || ids.iter().map(|&id| partition_of(id));
+            numbers().for_each(|number| prefetch(partition::<Self>(number), 1));
+            let wanted: Partitions = numbers().collect();
+            let free = wanted.iter().filter(|&number| try_acquire(partition::<Self>(number)));
+            let mut locked = Locked::<Self> { partitions: free.collect(), table: PhantomData };
+            locked.prefetch(ids, size);
+        }
     }
 
     /// [`Locked::retain`] on each partition in turn.
@@ -72,39 +76,25 @@ pub trait Locking: Table {
     }
 }
 
-/// Prefetches what `find` gives for each id. Taking a lock would wait for the fetches before it.
-fn step<T: Table, const N: usize>(
-    ids: &[Id],
-    size: usize,
-    find: impl Fn(&mut Locked<T>, Id) -> Option<[*mut u8; N]>,
-) {
-    for ids in ids.chunks(16) {
-        let mut found = [[ptr::null_mut(); N]; 16];
-        for (addresses, &id) in found.iter_mut().zip(ids) {
-            *addresses = find(&mut T::lock_for(id), id).unwrap_or(*addresses);
-        }
-        let addresses = || found[..ids.len()].as_flattened().iter().filter(|it| !it.is_null());
-        // The first byte of each brings its page's translation, which takes longest.
-        addresses().for_each(|&address| prefetch(address, 1));
-        addresses().for_each(|&address| prefetch(address, size));
-    }
-}
-
 /// A partition is held for a microsecond or two, and to sleep and be woken takes several. So this
 /// tries for a moment before it joins the lock's queue.
 #[inline(always)]
 fn acquire(partition: &Partition) {
     const TRIES: u32 = 40;
-    let (lock, mode) = (partition.lock.get(), LWLockMode::LW_EXCLUSIVE);
     for _ in 0..TRIES {
-        // SAFETY: the lock was initialised with the arena.
-        if unsafe { LWLockConditionalAcquire(lock, mode) } {
+        if try_acquire(partition) {
             return;
         }
         (0..4).for_each(|_| std::hint::spin_loop());
     }
-    // SAFETY: as above.
-    unsafe { LWLockAcquire(lock, mode) };
+    // SAFETY: the lock was initialised with the arena.
+    unsafe { LWLockAcquire(partition.lock.get(), LWLockMode::LW_EXCLUSIVE) };
+}
+
+#[inline(always)]
+fn try_acquire(partition: &Partition) -> bool {
+    // SAFETY: the lock was initialised with the arena.
+    unsafe { LWLockConditionalAcquire(partition.lock.get(), LWLockMode::LW_EXCLUSIVE) }
 }
 
 fn partition<T: Table>(number: u32) -> &'static Partition {
@@ -138,6 +128,29 @@ impl<T: Table> Locked<T> {
     fn bucket(&mut self, id: Id) -> Option<&mut Pointer> {
         // SAFETY: the partition is locked, and the result borrows `self`.
         unsafe { (*self.index(partition_of(id))).bucket(id) }
+    }
+
+    /// See [`Locking::prefetch`].
+    fn prefetch(&mut self, ids: &[Id], size: usize) {
+        let mut buckets = SmallVec::<[_; SIDE_BY_SIDE]>::new();
+        for &id in ids {
+            if self.partitions.contains(partition_of(id)) {
+                buckets.extend(self.bucket(id).map(ptr::from_mut));
+            }
+        }
+        buckets.iter().for_each(|&bucket| prefetch(bucket, 1));
+        // SAFETY: the partitions are locked, and their chains hold live headers. An entry that is
+        // not the first in its chain is left out.
+        unsafe {
+            let first = buckets.iter().filter_map(|&bucket| address::<Header>(*bucket).as_ref());
+            let headers: SmallVec<[_; SIDE_BY_SIDE]> = first.collect();
+            // The first byte of each brings its page's translation, which takes longest.
+            headers.iter().for_each(|&header| prefetch(header, 1));
+            headers.iter().for_each(|&header| prefetch(header, size));
+            let ends = headers.iter().filter_map(|header| CellList(header).ends()).flatten();
+            let ends: SmallVec<[_; 2 * SIDE_BY_SIDE]> = ends.collect();
+            ends.iter().for_each(|&node| prefetch(node, CellList::NODE));
+        }
     }
 
     fn groups(&self, number: u32) -> *mut Index {

@@ -8,6 +8,7 @@
 pub mod cleanup;
 mod columns;
 pub mod counters;
+mod database_key;
 pub mod generations;
 pub mod journal;
 pub mod override_cache;
@@ -18,4 +19,5 @@ pub mod rules;
 mod schema;
 
 pub use columns::{FIRST_ID, id, stripe};
+pub use database_key::DatabaseKey;
 pub use schema::{Schema, TableName};

@@ -22,9 +22,10 @@ use rate_limit_core::{Id, Result};
 use rustc_hash::FxBuildHasher;
 use smallvec::SmallVec;
 
+use super::database_key::DatabaseKey;
 use super::override_ids::Region;
-use super::schema::{Schema, TableName};
-use crate::pg::{Backend, Oid, session, settings};
+use super::schema::Schema;
+use crate::pg::{Backend, session, settings};
 use crate::shmem::{self, Account, Entry, Locking, Pin};
 use crate::{shareable, shared_table};
 
@@ -39,9 +40,6 @@ const USUAL_SIZE: usize = 768;
 /// How long a full cache stays as it is, before it is emptied for what is in use by then.
 const REST: Span = 60 * SECOND;
 
-/// A database, and its table of rules. Those name one installation of the extension.
-type Owner = [Oid; 2];
-
 /// Has an entry for each database, with the latest changes. `None` stands for every region.
 struct Logs;
 
@@ -49,7 +47,7 @@ shared_table!(Logs, number: 6, fixed: Log, value: [Option<Region>; LOG_LENGTH]);
 
 shareable! {
     struct Log {
-        owner: Owner,
+        owner: DatabaseKey,
         /// How many changes there have been. It rises only under the lock.
         end: AtomicU64,
         bytes: AtomicUsize,
@@ -67,7 +65,7 @@ shareable! {
     #[derive(Clone, Copy, PartialEq, Eq)]
     struct Key {
         region: Region,
-        owner: Owner,
+        owner: DatabaseKey,
     }
 }
 
@@ -91,14 +89,6 @@ static AT_HAND: Backend<Option<Rc<OverrideCache>>> = Backend::new(None);
 /// The last of this backend's transactions to have written the table.
 static WRITER: Backend<Option<u64>> = Backend::new(None);
 
-fn owner(schema: &Schema) -> Owner {
-    [session::database(), schema.oid(TableName::Rules)]
-}
-
-fn log_id(owner: Owner) -> Id {
-    Id(u128::from(FxBuildHasher.hash_one(owner)).to_ne_bytes())
-}
-
 impl Key {
     fn id(&self) -> Id {
         let rest = FxBuildHasher.hash_one((self.region, self.owner));
@@ -109,18 +99,18 @@ impl Key {
 /// Comes after this transaction has changed the rows on a region. `None` stands for every region.
 pub fn note_change(schema: &Schema, region: Option<Region>) -> Result<()> {
     shmem::attach()?;
-    let (transaction, owner) = (session::transaction_id(), owner(schema));
+    let (transaction, owner) = (session::transaction_id(), DatabaseKey::of(schema));
     WRITER.with(|writer| *writer = transaction);
-    let mut locked = Logs::lock_for(log_id(owner));
+    let mut locked = Logs::lock_for(owner.id(0));
     // Where there is no log, nothing has been loaded.
-    if let Some(log) = locked.find(log_id(owner), |log| log.fixed.owner == owner) {
+    if let Some(log) = locked.find(owner.id(0), |log| log.fixed.owner == owner) {
         log.value[log.fixed.end.fetch_add(1, SeqCst) as usize % LOG_LENGTH] = region;
     }
     Ok(())
 }
 
 /// Drops the entries of the installations that `chosen` picks. Returns how many there were.
-pub fn drop_entries(chosen: impl Fn(Owner) -> bool) -> usize {
+pub fn drop_entries(chosen: impl Fn(DatabaseKey) -> bool) -> usize {
     Logs::for_each(|log| {
         if chosen(log.fixed.owner) {
             log.fixed.bytes.store(0, Relaxed);
@@ -135,7 +125,7 @@ pub fn close() {
 }
 
 /// [`drop_entries`], for installations that are gone for good.
-pub fn drop_dead(is_dead: impl Fn(Owner) -> bool) -> usize {
+pub fn drop_dead(is_dead: impl Fn(DatabaseKey) -> bool) -> usize {
     drop_entries(&is_dead) + Logs::retain(|log| !is_dead(log.fixed.owner))
 }
 
@@ -154,21 +144,21 @@ impl OverrideCache {
         if has_written || session::in_recovery() || session::in_parallel_query() {
             return Ok(None);
         }
-        let owner = owner(schema);
+        let owner = DatabaseKey::of(schema);
         let cache = AT_HAND.with(|cache| cache.clone()).filter(|it| it.log.fixed().owner == owner);
         if cache.is_some() { Ok(cache) } else { Self::attach(owner) }
     }
 
     #[cold]
-    fn attach(owner: Owner) -> Result<Option<Rc<Self>>> {
+    fn attach(owner: DatabaseKey) -> Result<Option<Rc<Self>>> {
         shmem::attach()?;
         let pin = with_room(|| {
-            let mut locked = Logs::lock_for(log_id(owner));
-            if let Some(log) = locked.find(log_id(owner), |log| log.fixed.owner == owner) {
+            let mut locked = Logs::lock_for(owner.id(0));
+            if let Some(log) = locked.find(owner.id(0), |log| log.fixed.owner == owner) {
                 return Ok(log.pin());
             }
             let log = Log { owner, end: 0.into(), bytes: 0.into(), full_at: 0.into() };
-            Ok(locked.insert(log_id(owner), log, [None; _], &[], Account::NONE)?.pin())
+            Ok(locked.insert(owner.id(0), log, [None; _], &[], Account::NONE)?.pin())
         });
         let cache = pin.map(|log| Rc::new(Self { log, copy: (Box::new([None; _]), 0).into() }));
         AT_HAND.with(|own| own.clone_from(&cache));
@@ -187,7 +177,10 @@ impl OverrideCache {
         if *end != self.log.fixed().end.load(SeqCst) {
             let mut locked = Logs::lock_one(self.log.partition());
             let log = locked.get(&self.log);
-            (**changes, *end) = (*log.value, log.fixed.end.load(SeqCst));
+            let known = std::mem::replace(end, log.fixed.end.load(SeqCst));
+            for at in (known..*end).rev().take(LOG_LENGTH).map(|at| at as usize % LOG_LENGTH) {
+                changes[at] = log.value[at];
+            }
         }
         let key = Key { region, owner: self.log.fixed().owner };
         let mut locked = Regions::lock_for(key.id());

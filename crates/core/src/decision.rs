@@ -2,7 +2,7 @@
 
 use crate::applying::{Applying, Reason};
 use crate::time::Instant;
-use crate::wide::Share;
+use crate::wide::{Share, div};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Decision {
@@ -39,7 +39,8 @@ impl Decision {
                 let left = reading
                     .remaining
                     .map(|_| (limit.0 + rule.verdict.credit.0 - reading.used.0).max(0))?;
-                let calls = left.checked_div(rule.claim.cost.0).unwrap_or(i128::MAX);
+                let cost = rule.claim.cost.0;
+                let calls = if cost == 0 { i128::MAX } else { div(left, cost) };
                 Some((rule, calls, Share::new(left.min(limit.0), limit.0)))
             });
             let tightest = limited

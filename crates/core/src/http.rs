@@ -7,6 +7,7 @@ use percent_encoding::percent_decode_str;
 
 use crate::amount::Amount;
 use crate::time::{Instant, SECOND};
+use crate::wide::{div, div_ceil};
 
 pub const REMAINING: &str = "X-RateLimit-Remaining";
 
@@ -72,11 +73,11 @@ impl Summary {
 }
 
 fn units(amount: Amount) -> i128 {
-    (amount.0 / Amount::ONE.0).clamp(0, MAX_INTEGER)
+    div(amount.0, Amount::ONE.0).clamp(0, MAX_INTEGER)
 }
 
 fn seconds(micros: i128) -> i128 {
-    (micros.max(0).unsigned_abs().div_ceil(SECOND as u128) as i128).min(MAX_INTEGER)
+    div_ceil(micros.max(0), SECOND.into()).min(MAX_INTEGER)
 }
 
 /// A structured list of the rules' names with their parameters. Bytes that a name cannot have

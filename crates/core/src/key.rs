@@ -3,6 +3,7 @@
 mod values;
 
 use std::borrow::Cow;
+use std::net::Ipv4Addr;
 
 use sha2::{Digest, Sha256};
 
@@ -217,22 +218,24 @@ impl Placeholder {
         };
         for &filter in &self.filters {
             if !value.is_empty() {
-                value = self.apply::<H>(filter, &value)?.into();
+                value = self.apply::<H>(filter, value)?;
             }
         }
         if value.is_empty() { Err(unusable("empty text")) } else { Ok(value) }
     }
 
     #[inline(never)]
-    fn apply<H: Host>(&self, filter: Filter, value: &str) -> Result<String> {
-        match filter {
-            Filter::Lower if self.filters.contains(&Filter::Hash) => {
-                Ok(value.trim().to_lowercase())
+    fn apply<'a, H: Host>(&self, filter: Filter, value: Cow<'a, str>) -> Result<Cow<'a, str>> {
+        Ok(Cow::Owned(match filter {
+            Filter::Lower if self.filters.contains(&Filter::Hash) => value.trim().to_lowercase(),
+            Filter::Lower => storable_lowercase::<H>(value.trim()),
+            Filter::Hash => hash(&value),
+            // This parser takes only the spelling that would be written.
+            Filter::Ip(32, _) if value.parse::<Ipv4Addr>().is_ok() => return Ok(value),
+            Filter::Ip(v4, v6) => {
+                network(&value, v4, v6).ok_or_else(|| self.not_an_address(&value))?
             }
-            Filter::Lower => Ok(storable_lowercase::<H>(value.trim())),
-            Filter::Hash => Ok(hash(value)),
-            Filter::Ip(v4, v6) => network(value, v4, v6).ok_or_else(|| self.not_an_address(value)),
-        }
+        }))
     }
 
     #[inline(never)]

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use crate::amount::{Amount, Decimal};
 use crate::error::{Error, Result};
 use crate::time::Span;
+use crate::wide::{div, div_ceil, gcd, times};
 
 /// The largest denominator that a bucket computes with. It is above the longest span, so every
 /// rate with up to six decimals is exact.
@@ -47,12 +48,12 @@ impl Rate {
 
     /// How long `amount` takes, rounded up to the microsecond.
     pub fn time_for(self, amount: Amount) -> i128 {
-        Integer::div_ceil(&amount.0.saturating_mul(self.micros), &self.millionths)
+        div_ceil(times(amount.0, self.micros), self.millionths)
     }
 
     /// How much passes in `span`, rounded down.
     pub fn amount_in(self, span: Span) -> Amount {
-        Amount(self.millionths.saturating_mul(span.into()) / self.micros)
+        Amount(div(times(self.millionths, span.into()), self.micros))
     }
 
     /// The rate as an exact amount, and the smallest multiple of `span` that gives one.
@@ -65,12 +66,12 @@ impl Rate {
 /// A fraction in lowest terms from 1 to [`MAX_SCALE`], rounded down as far as those allow.
 fn fit(numerator: i128, denominator: i128) -> (i128, i128) {
     let lowest = |a: i128, b: i128| {
-        let divisor = a.gcd(&b);
-        (a / divisor, b / divisor)
+        let divisor = gcd(a, b);
+        (div(a, divisor), div(b, divisor))
     };
     let (numerator, denominator) = lowest(numerator, denominator);
-    match Integer::div_ceil(&numerator.max(denominator), &MAX_SCALE) {
+    match div_ceil(numerator.max(denominator), MAX_SCALE) {
         1 => (numerator, denominator),
-        excess => lowest((numerator / excess).max(1), Integer::div_ceil(&denominator, &excess)),
+        excess => lowest((numerator / excess).max(1), div_ceil(denominator, excess)),
     }
 }

@@ -22,6 +22,24 @@ pub(crate) fn div_ceil(a: i128, b: i128) -> i128 {
     Integer::div_ceil(&a, &b)
 }
 
+/// The quotient, rounded toward zero.
+pub(crate) fn div(a: i128, b: i128) -> i128 {
+    if let (Ok(a), Ok(b)) = (u64::try_from(a), u64::try_from(b)) {
+        return (a / b).into();
+    }
+    cold_path();
+    a / b
+}
+
+/// The greatest common divisor.
+pub(crate) fn gcd(a: i128, b: i128) -> i128 {
+    if let (Ok(a), Ok(b)) = (u64::try_from(a), u64::try_from(b)) {
+        return a.gcd(&b).into();
+    }
+    cold_path();
+    a.gcd(&b)
+}
+
 /// The remainder, with the sign of `a`.
 pub(crate) fn rem(a: i128, b: u64) -> i128 {
     if let Ok(a) = u64::try_from(a) {
@@ -61,6 +79,8 @@ mod tests {
             assert_eq!(rem(a, 1_000_000), a % 1_000_000, "{a}");
             for &b in &values {
                 assert_eq!(times(a, b), a.saturating_mul(b), "{a} {b}");
+                assert!(b == 0 || div(a, b) == a / b, "{a} {b}");
+                assert_eq!(gcd(a, b), a.gcd(&b), "{a} {b}");
                 assert!(b <= 0 || div_ceil(a, b) == Integer::div_ceil(&a, &b), "{a} {b}");
             }
         }

@@ -103,13 +103,6 @@ impl OverrideFinder {
         let summary = self.summary()?;
         let mut found: Vec<_> =
             summary.pauses.iter().filter(|it| it.until > now).cloned().collect();
-        let schema = Schema::current()?;
-        let (cache, mut uncached) = (OverrideCache::open(&schema)?, Vec::new());
-        let mut add = |watched: &Watched, terms: Terms| {
-            if terms.until > now {
-                found.push(in_scope(&watched.scope, terms));
-            }
-        };
         let wanted = values(&summary, context).map(|(watched, value)| {
             let id = watched.first.of_value(&value);
             let wanted = Wanted {
@@ -121,6 +114,16 @@ impl OverrideFinder {
             (watched, wanted)
         });
         let wanted: SmallVec<[_; 4]> = wanted.collect();
+        if wanted.is_empty() {
+            return Ok(Overrides(found));
+        }
+        let mut add = |watched: &Watched, terms: Terms| {
+            if terms.until > now {
+                found.push(in_scope(&watched.scope, terms));
+            }
+        };
+        let schema = Schema::current()?;
+        let (cache, mut uncached) = (OverrideCache::open(&schema)?, Vec::new());
         if let Some(cache) = &cache {
             cache.prefetch(wanted.iter().map(|(_, wanted)| wanted.first_region()));
         }

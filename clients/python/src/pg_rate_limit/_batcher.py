@@ -1,8 +1,10 @@
 """Gathers concurrent calls into `rl_batch`."""
 
 import asyncio
+import time
 from collections import deque
-from typing import Any, NamedTuple
+from itertools import chain
+from typing import Any
 
 from ._database import Database
 from ._errors import RateLimitError, timed_out
@@ -10,16 +12,14 @@ from ._errors import RateLimitError, timed_out
 #: With two batches under way, the server decides one while this process reads the other.
 _MAX_RUNNING = 2
 _MAX_BATCH = 1000
+#: During a stall, the waiting calls are gone through at most once in so many seconds.
+_EXPIRY_STEP = 0.01
 #: Text that jsonb cannot hold, such as a NUL. It fails the batch before any call is decided.
 _UNREADABLE = {"22P02", "22P05", "22021", "54001"}
 
 Answer = asyncio.Future[dict[str, Any]]
-
-
-class _Waiter(NamedTuple):
-    call: str
-    answer: Answer
-    timer: asyncio.TimerHandle
+#: A call, its answer, and its deadline on the clock of `time.monotonic`.
+_Waiter = tuple[str, Answer, float]
 
 
 class Batcher:
@@ -27,44 +27,61 @@ class Batcher:
         self._database = database
         self._statement = statement
         self._queue: deque[_Waiter] = deque()
-        self._running = 0
+        #: The batch that each draining task has under way, by its identity.
+        self._running: dict[int, list[_Waiter]] = {}
+        #: One for all calls, since a timer costs more than the rest of a call.
+        self._timer: asyncio.TimerHandle | None = None
 
-    def submit(self, call: str) -> Answer:
+    def submit(self, call: str, now: float) -> Answer:
         """`call` is one element of the batch, as JSON.
 
         It leaves in the next turn of the event loop, unless both batches are under way.
         """
-        loop = asyncio.get_running_loop()
-        answer: Answer = loop.create_future()
-        timer = loop.call_later(self._database.timeout, self._expire, answer)
-        self._queue.append(_Waiter(call, answer, timer))
-        if self._running < _MAX_RUNNING:
-            self._running += 1
-            self._database.spawn(self._drain())
+        answer: Answer = asyncio.Future()
+        self._queue.append((call, answer, now + self._database.timeout))
+        if len(self._running) < _MAX_RUNNING:
+            batch: list[_Waiter] = []
+            self._running[id(batch)] = batch
+            self._database.spawn(self._drain(batch))
+        if self._timer is None:
+            self._expire_in(self._database.timeout)
         return answer
 
-    def _expire(self, answer: Answer) -> None:
-        if not answer.done():
-            answer.set_exception(timed_out(self._database.timeout))
+    def _expire_in(self, seconds: float) -> None:
+        self._timer = asyncio.get_running_loop().call_later(seconds, self._expire)
 
-    async def _drain(self) -> None:
+    def _expire(self) -> None:
+        """Fails the calls that are late."""
+        now, deadlines = time.monotonic(), []
+        for _, answer, deadline in chain(*self._running.values(), self._queue):
+            if deadline > now:
+                deadlines.append(deadline)
+            elif not answer.done():
+                answer.set_exception(timed_out(self._database.timeout))
+        self._queue = deque(waiter for waiter in self._queue if not waiter[1].done())
+        self._timer = None
+        if deadlines:
+            self._expire_in(max(min(deadlines) - now, _EXPIRY_STEP))
+
+    async def _drain(self, batch: list[_Waiter]) -> None:
         try:
             while self._queue:
-                batch = [self._queue.popleft() for _ in range(min(len(self._queue), _MAX_BATCH))]
+                batch[:] = [self._queue.popleft() for _ in range(min(len(self._queue), _MAX_BATCH))]
                 await self._send(batch)
-                for waiter in batch:
-                    waiter.timer.cancel()
         finally:
-            self._running -= 1
+            del self._running[id(batch)]
+            if self._timer and not self._running:
+                self._timer.cancel()
+                self._timer = None
 
     async def _send(self, batch: list[_Waiter]) -> None:
         # A call that has timed out or been cancelled must not be charged later.
-        batch = [waiter for waiter in batch if not waiter.answer.done()]
+        batch = [waiter for waiter in batch if not waiter[1].done()]
         if not batch:
             return
-        calls = f"[{','.join([waiter.call for waiter in batch])}]"
+        calls = f"[{','.join([call for call, _, _ in batch])}]"
         try:
-            answers = await self._database.query(self._statement, [calls])
+            results = await self._database.query(self._statement, [calls])
         except Exception as error:
             unreadable = isinstance(error, RateLimitError) and error.sqlstate in _UNREADABLE
             if unreadable and (half := len(batch) // 2):
@@ -72,10 +89,10 @@ class Batcher:
                 await self._send(batch[:half])
                 await self._send(batch[half:])
                 return
-            for waiter in batch:
-                if not waiter.answer.done():
-                    waiter.answer.set_exception(error)
+            for _, answer, _ in batch:
+                if not answer.done():
+                    answer.set_exception(error)
         else:
-            for waiter, answer in zip(batch, answers, strict=True):
-                if not waiter.answer.done():
-                    waiter.answer.set_result(answer)
+            for (_, answer, _), result in zip(batch, results, strict=True):
+                if not answer.done():
+                    answer.set_result(result)

@@ -78,6 +78,11 @@ impl Counter {
         self.at.max(now)
     }
 
+    /// The time of the latest call, if more than one has been charged.
+    pub fn reused_at(&self) -> Option<Instant> {
+        (self.commits > 1).then_some(self.at)
+    }
+
     /// From when on this counter is no different from a new one, unless it is charged again.
     pub fn expires_at<R: Copy + Ord>(&self, cells: &dyn Cells<R>) -> Instant {
         match &self.level {

@@ -1,10 +1,10 @@
 //! What an override does.
 
-use num_integer::Integer;
 use serde::{Deserialize, Serialize};
 
 use crate::amount::Amount;
 use crate::policy::{Policy, Shape};
+use crate::wide::{div, times};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Effect {
@@ -51,7 +51,7 @@ impl Effect {
 
 /// Rounded down, and no more than the largest amount.
 fn product(a: Amount, b: Amount) -> Amount {
-    Amount(Integer::div_floor(&a.0.saturating_mul(b.0), &Amount::ONE.0)).min(Amount::MAX)
+    Amount(div(times(a.0, b.0), Amount::ONE.0)).min(Amount::MAX)
 }
 
 #[cfg(test)]

@@ -98,10 +98,11 @@ impl Overrides {
     /// For a rule that is not exempt: the scaling that wins, and what it makes of the policy.
     pub fn scaling<H: Host>(&self, rule: &Rule<H>, policy: Policy) -> Option<(&Override, Policy)> {
         let scaled = self.deciding(rule).filter_map(|it| Some((it, it.effect.scale(policy)?)));
-        scaled.min_by_key(|(it, policy)| {
+        let rank = |(it, policy): &(&Override, Policy)| {
             let pace = policy.rate.map(|rate| rate.amount_in(MAX_SPAN));
             (it.rule.is_none(), policy.limit.is_none(), policy.limit, pace)
-        })
+        };
+        scaled.min_by(|a, b| rank(a).cmp(&rank(b)))
     }
 
     pub fn pause<H: Host>(&self, rule: &Rule<H>) -> Option<&Override> {

@@ -67,7 +67,8 @@ pub(super) fn flatten(text: &str) -> Result<String> {
         b')' | b']' => Some(depth.saturating_sub(1)),
         _ => Some(depth),
     });
-    depth.map(|_| flat).ok_or_else(|| Error::past_limit("it may be nested at most 200 deep"))
+    let too_deep = || Error::past_limit(format!("it may be nested at most {MAX_DEPTH} deep"));
+    depth.map(|_| flat).ok_or_else(too_deep)
 }
 
 /// The operands of `operator`, which has its spaces; just `text` if it is not at the top level.

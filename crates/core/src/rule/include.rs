@@ -62,7 +62,9 @@ pub fn expand<T: Clone>(
                     )));
                 }
                 if stack.len() > MAX_DEPTH {
-                    return Err(Error::past_limit("includes may be at most 16 deep"));
+                    return Err(Error::past_limit(format!(
+                        "includes may be at most {MAX_DEPTH} deep"
+                    )));
                 }
                 let lines = load(&name)?;
                 if lines.is_empty() {

@@ -192,8 +192,7 @@ fn spend(bank: &mut Bank<Spending>, rng: &mut Rng) {
             bank.note(Spending::Settle(nonce, cancel.until, less));
         }
         _ => {
-            let period = Some((start, start + PERIOD));
-            let policy = Policy { period, ..Policy::new(QUOTA[0], Some(Amount(ALLOWANCE)), None) };
+            let policy = in_period(Some(ALLOWANCE), now);
             let (cost, nonce) = (rng.i128(1..7), rng.u64(..));
             let reserving = Some(Reserving { ttl: 10 * DAY, nonce });
             let verdict = call(bank, (policy, ACCOUNTS), cost, reserving);
