@@ -35,6 +35,11 @@ CREATE FUNCTION rl_batch(calls jsonb, brief boolean DEFAULT false)
 COMMENT ON FUNCTION rl_batch(jsonb, boolean) IS
   'The decisions of many independent calls, in order.';
 
+CREATE FUNCTION rl_batch_text(calls jsonb, brief boolean DEFAULT false)
+  RETURNS text LANGUAGE c AS 'MODULE_PATHNAME';
+COMMENT ON FUNCTION rl_batch_text(jsonb, boolean) IS
+  'What rl_batch returns, as JSON text. That is quicker for a caller outside the database.';
+
 -- Managing
 
 CREATE FUNCTION rl_define(rule_set text, rules jsonb)

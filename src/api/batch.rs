@@ -13,16 +13,28 @@ use super::{arguments, headers};
 use crate::catalog::Right;
 use crate::engine::{Clock, Evaluation, Limiter, LimiterRef};
 use crate::pg::function::{Args, Output};
-use crate::pg::jsonb_encoder::{Encoded, Encoder, Field};
+use crate::pg::json_encoder::{Encoded, Encoder, Field};
 use crate::pg::{Jsonb, JsonbWriter, Members, acl, session};
 
-crate::sql_functions!(rl_batch);
+crate::sql_functions!(rl_batch, rl_batch_text);
 
 const MAX_CALLS: usize = 10_000;
 /// How many calls are resolved together, so that the cache misses on their counters overlap.
 const LOOKAHEAD: usize = 16;
 
 fn rl_batch(args: &mut Args<'_>) -> Result<Output> {
+    decide_all(args, |decisions| Output::Jsonb(Encoder::build(decisions)))
+}
+
+/// For a caller outside the database, to whom Postgres would have to write the jsonb out.
+fn rl_batch_text(args: &mut Args<'_>) -> Result<Output> {
+    decide_all(args, |decisions| Output::Text(Encoder::build_text(decisions)))
+}
+
+fn decide_all(
+    args: &mut Args<'_>,
+    build: fn(&mut dyn FnMut(Encoder<'_>) -> Encoded) -> Output,
+) -> Result<Output> {
     let (calls, brief) = (args.jsonb("calls")?, args.bool("brief")?);
     let count =
         calls.array_length().ok_or_else(|| Error::invalid("calls: must be a JSON array"))?;
@@ -31,16 +43,15 @@ fn rl_batch(args: &mut Args<'_>) -> Result<Output> {
     }
     let (clock, no_context) = (Clock::current()?, JsonbWriter::object(|_| ()));
     let limiters = vec![OnceCell::new(); count];
-    let resolve = |index: usize| {
-        session::check_for_interrupts();
-        calls.with_element(index, |call| {
-            Request::read(call, no_context.get())?.resolve(&limiters[index])
-        })
-    };
     let mut ahead = VecDeque::with_capacity(count.min(LOOKAHEAD));
-    let answer = |encoder: Encoder<'_>, index| {
+    let mut answer = |encoder: Encoder<'_>, index: usize| {
         if ahead.is_empty() {
-            ahead.extend((index..count).take(LOOKAHEAD).map(resolve));
+            calls.for_elements(index..count.min(index + LOOKAHEAD), |call| {
+                session::check_for_interrupts();
+                let limiter = &limiters[index + ahead.len()];
+                let request = Request::read(call, no_context.get());
+                ahead.push_back(request.and_then(|request| request.resolve(limiter)));
+            });
             // Each call will meet the same error, and report it.
             _ = Evaluation::prefetch(ahead.iter_mut().flatten().map(|it| &mut it.evaluation));
         }
@@ -49,7 +60,7 @@ fn rl_batch(args: &mut Args<'_>) -> Result<Output> {
             Err(error) => failure(encoder, &error),
         }
     };
-    Ok(Output::Jsonb(Encoder::build(|encoder| encoder.array(count, answer))))
+    Ok(build(&mut |encoder| encoder.array(count, &mut answer)))
 }
 
 /// One element of `calls`.
@@ -119,12 +130,10 @@ impl Resolved<'_> {
             Ok(decision) => (decision, &self.evaluation),
             Err(error) => return failure(encoder, error),
         };
-        let headers = self.with_headers.then(|| {
-            JsonbWriter::object(|object| {
-                headers::write(object, &headers::summarize(evaluation, decision))
-            })
-        });
-        let headers = headers.as_ref().map_or(Field::Absent, |headers| Field::Jsonb(headers.get()));
+        let headers = |encoder: Encoder<'_>| {
+            headers::encode(encoder, &headers::summarize(evaluation, decision))
+        };
+        let headers = if self.with_headers { Field::Nested(&headers) } else { Field::Absent };
         report::encode(
             encoder,
             evaluation,

@@ -8,7 +8,7 @@ use crate::engine::budgets::{self, Estimate};
 use crate::engine::settlement::{self, Settlement};
 use crate::pg::JsonbBuf;
 use crate::pg::function::{Args, Output};
-use crate::pg::jsonb_encoder::{Encoder, Field};
+use crate::pg::json_encoder::{Encoder, Field};
 
 crate::sql_functions!(rl_reserve, rl_settle, rl_cancel, rl_extend);
 

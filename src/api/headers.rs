@@ -5,18 +5,20 @@ use rate_limit_core::http::{Allowance, Summary};
 use rate_limit_core::llm::Json;
 use rate_limit_core::time::{Instant, NEVER};
 use rate_limit_core::{Amount, Decimal, Decision, Error, ErrorKind, Result};
+use smallvec::SmallVec;
 
 use crate::engine::{ApplyingRule, Clock, Evaluation};
 use crate::pg::function::{Args, Output};
-use crate::pg::{JsonbWriter, Node, Postgres};
+use crate::pg::json_encoder::{Encoded, Encoder, Field};
+use crate::pg::{Node, Postgres};
 
 crate::sql_functions!(rl_headers);
 
-pub fn summarize(evaluation: &Evaluation<'_>, decision: &Decision) -> Summary {
-    let allowance = |rule: &ApplyingRule<'_>| {
+pub fn summarize<'a>(evaluation: &Evaluation<'a>, decision: &Decision) -> Summary<'a> {
+    let allowance = |rule: &ApplyingRule<'a>| {
         let (claim, reading) = (&rule.claim, &rule.verdict.reading);
         Some(Allowance {
-            name: rule.resolved.member.rule.name.clone(),
+            name: rule.resolved.member.rule.name.as_str().into(),
             limit: claim.policy.limit.filter(|_| !claim.shadow)?,
             remaining: reading.remaining?,
             window: claim.policy.window(),
@@ -80,7 +82,7 @@ impl Reported<'_> {
     }
 
     /// `name` is the member that has the rule's name.
-    fn allowance(self, name: &str) -> Result<Option<Allowance>> {
+    fn allowance(self, name: &str) -> Result<Option<Allowance<'static>>> {
         let (Some(limit), Some(remaining)) = (self.amount("limit")?, self.amount("remaining")?)
         else {
             return Ok(None);
@@ -89,7 +91,7 @@ impl Reported<'_> {
         let refill_at = self.instant("refill_at")?;
         let reset_at = if refill_at.is_none() { self.instant("reset_at")? } else { None };
         Ok(Some(Allowance {
-            name: self.text(name, |name| Ok(name.to_owned()))?.unwrap_or_else(|| "default".into()),
+            name: self.text(name, |name| Ok(name.to_owned().into()))?.unwrap_or("default".into()),
             limit,
             remaining,
             window: self.amount("window")?.map(|window| window.0),
@@ -98,7 +100,7 @@ impl Reported<'_> {
         }))
     }
 
-    fn rules(self) -> Result<Vec<Allowance>> {
+    fn rules(self) -> Result<Vec<Allowance<'static>>> {
         let Some(rules) = self.0.member("rules") else { return Ok(Vec::new()) };
         let malformed = || Error::invalid("rules: must be an array of objects");
         let mut allowances = Vec::new();
@@ -113,7 +115,7 @@ impl Reported<'_> {
         Ok(allowances)
     }
 
-    fn summarize(self) -> Result<Summary> {
+    fn summarize(self) -> Result<Summary<'static>> {
         let allowed = self.0.member("allowed");
         let Some(Found::Bool(allowed)) = allowed.as_ref().map(Json::found) else {
             return Err(Error::invalid("must be a JSON object with \"allowed\" true or false"));
@@ -138,9 +140,13 @@ impl Reported<'_> {
 fn rl_headers(args: &mut Args<'_>) -> Result<Output> {
     let summary = Reported(Node::root(args.jsonb("decision")?)).summarize();
     let summary = summary.map_err(|error| error.within("decision"))?;
-    Ok(Output::Jsonb(JsonbWriter::object(|object| write(object, &summary))))
+    Ok(Output::Jsonb(Encoder::build(|encoder| encode(encoder, &summary))))
 }
 
-pub fn write(object: &mut JsonbWriter, summary: &Summary) {
-    summary.headers().iter().for_each(|(name, value)| object.key(name).text(value.as_str()));
+pub fn encode(encoder: Encoder<'_>, summary: &Summary<'_>) -> Encoded {
+    let headers = summary.headers();
+    let members = headers.iter().map(|(name, value)| (*name, Field::Text(Some(value))));
+    let mut members: SmallVec<[_; 8]> = members.collect();
+    members.sort_unstable_by_key(|&(name, _)| (name.len(), name));
+    encoder.object(&members)
 }

@@ -6,8 +6,8 @@ use rate_limit_core::{Amount, Applying, Claim, Decision, ErrorKind, Reason, Resu
 
 use crate::engine::Evaluation;
 use crate::pg::JsonbBuf;
-use crate::pg::jsonb_encoder::Field::{self, Absent, Bool, Nested, Number, Text, Time};
-use crate::pg::jsonb_encoder::{Encoded, Encoder};
+use crate::pg::json_encoder::Field::{self, Absent, Bool, Nested, Number, Text, Time};
+use crate::pg::json_encoder::{Encoded, Encoder};
 
 /// A number of microseconds is that many millionths of a second.
 pub fn seconds(micros: impl Into<i128>) -> Amount {

@@ -148,7 +148,7 @@ fn response_headers() -> Result<Headers> {
 /// `RateLimit` and `RateLimit-Policy` are lists, and may be repeated, but each rule is in them once.
 /// The `X-` headers are single numbers, so of two decisions in one request they tell of the one
 /// with less remaining.
-fn add_response_headers(mut headers: Headers, summary: &Summary) {
+fn add_response_headers(mut headers: Headers, summary: &Summary<'_>) {
     let is_single = |name: &str| name.starts_with("X-RateLimit-");
     let number = |value: &str| value.parse::<u64>().ok();
     let mut new = summary.headers();

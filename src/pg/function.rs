@@ -94,12 +94,16 @@ pub enum Output {
     Bool(bool),
     Int8(i64),
     Numeric(NumericResult),
+    Text(TextResult),
     Jsonb(JsonbBuf),
     Trigger(TriggerResult),
 }
 
 /// In the memory context that the function was called in.
 pub struct NumericResult(pub(super) Datum);
+
+/// Likewise.
+pub struct TextResult(pub(super) Datum);
 
 pub struct TriggerResult(pub(super) pg_sys::HeapTuple);
 
@@ -221,6 +225,7 @@ pub unsafe fn enter(
                 Output::Bool(value) => (value.into(), pg_sys::BOOLOID),
                 Output::Int8(value) => (value.into(), pg_sys::INT8OID),
                 Output::Numeric(numeric) => (numeric.0, pg_sys::NUMERICOID),
+                Output::Text(text) => (text.0, pg_sys::TEXTOID),
                 Output::Jsonb(jsonb) => (jsonb.get().palloc(), pg_sys::JSONBOID),
                 Output::Trigger(tuple) => (tuple.0.into(), pg_sys::TRIGGEROID),
             };

@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 use std::marker::PhantomData;
+use std::ops::Range;
 use std::slice;
 
 use pgrx::pg_sys::{self, Datum, JsonbContainer, JsonbIteratorToken, JsonbValue, jbvType};
@@ -157,18 +158,21 @@ impl<'a> Jsonb<'a> {
         is_array.then_some((header & pg_sys::JB_CMASK) as usize)
     }
 
-    /// Runs `body` on an element of an array: on its members, if it is an object. What that
-    /// allocates in Postgres's memory is freed.
-    pub fn with_element<T>(self, index: usize, body: impl FnOnce(Option<Members<'_>>) -> T) -> T {
-        assert!(self.array_length().is_some_and(|length| index < length), "the element exists");
-        // SAFETY: the element exists, and the result can borrow nothing from the argument.
+    /// Runs `body` on some elements of an array: on the members of each, if it is an object. What
+    /// that allocates in Postgres's memory is freed.
+    pub fn for_elements(self, range: Range<usize>, mut body: impl FnMut(Option<Members<'_>>)) {
+        assert!(self.array_length().is_some_and(|length| range.end <= length), "they exist");
+        // SAFETY: the elements exist, and `body` can keep nothing of its argument.
         unsafe {
             scoped(|| {
-                let element = &*guarded::getIthJsonbValueFromContainer(self.root(), index as u32);
-                body(match element.type_ {
-                    jbvType::jbvBinary => Members::of(element.val.binary.data),
-                    _ => None,
-                })
+                for index in range {
+                    let element =
+                        &*guarded::getIthJsonbValueFromContainer(self.root(), index as u32);
+                    body(match element.type_ {
+                        jbvType::jbvBinary => Members::of(element.val.binary.data),
+                        _ => None,
+                    });
+                }
             })
         }
     }

@@ -5,8 +5,8 @@ use std::ops::Range;
 use rate_limit_core::Amount;
 use rate_limit_core::time::Instant;
 
+use super::json_encoder::{Encoded, Encoder, Field, order};
 use super::jsonb::{Jsonb, JsonbBuf};
-use super::jsonb_encoder::{Encoded, Encoder, Field, order};
 
 enum Stored {
     Plain(Field<'static>),

@@ -202,6 +202,16 @@ impl Relation {
         sees: Sees,
         mut visit: impl FnMut(Tuple<'_>) -> Result<ControlFlow<()>>,
     ) -> Result<()> {
+        self.scan_with(range, sees, &mut visit)
+    }
+
+    /// Not generic, since each copy would have pgrx's guard around every call: 27 kB in all.
+    fn scan_with(
+        &self,
+        range: Range<'_>,
+        sees: Sees,
+        visit: &mut dyn FnMut(Tuple<'_>) -> Result<ControlFlow<()>>,
+    ) -> Result<()> {
         let snapshot_type = match sees {
             Sees::Dirty => SnapshotType::SNAPSHOT_DIRTY,
             _ => SnapshotType::SNAPSHOT_SELF,

@@ -16,11 +16,11 @@ SELECT rl_define('priced', '[
 -- With the schema "spy", each batch is recorded, and waits while advisory lock 1 is held.
 CREATE SCHEMA spy;
 CREATE TABLE spy.batches (id int GENERATED ALWAYS AS IDENTITY, size int);
-CREATE FUNCTION spy.rl_batch(calls jsonb, brief boolean) RETURNS jsonb
+CREATE FUNCTION spy.rl_batch_text(calls jsonb, brief boolean) RETURNS text
 BEGIN ATOMIC
   SELECT pg_advisory_xact_lock_shared(1);
   INSERT INTO spy.batches (size) VALUES (jsonb_array_length(calls));
-  SELECT public.rl_batch(calls, brief);
+  SELECT public.rl_batch_text(calls, brief);
 END;
 
 CREATE VIEW spy.waiting AS

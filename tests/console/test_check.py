@@ -117,7 +117,7 @@ def test_waiting_requests_share_a_batch_and_each_gets_its_own_answer(new_server:
         assert [reply.headers["X-RateLimit-Limit"] for reply in replies[:20]] == [
             str(limit) for limit in range(20)
         ]
-        assert server.log.count("rl_batch(") < len(paths) / 2
+        assert server.log.count("rl_batch_text(") < len(paths) / 2
 
         # A NUL spoils the text of the whole batch.
         replies = ask_together(["/check/s19"] * 4 + ["/check/a%00"] + ["/check/s19"] * 4)

@@ -1,19 +1,27 @@
 """rl_batch makes the decisions that rl_consume would, for calls that are independent."""
 
+from collections.abc import Callable
 from typing import Any
 
 import pytest
 
 from engine.support import ALGORITHMS, define, left, policies, quota, rule, shaper
-from harness import Conn, Database, raises
+from harness import Conn, Database, Server, raises
 
 
-def batch(conn: Conn, calls: list[Any], brief: bool = False) -> list[Any]:
-    return list(conn.one("SELECT rl_batch(%s::jsonb, %s)", calls, brief))
+Batch = Callable[..., list[Any]]
+
+
+@pytest.fixture(params=["rl_batch", "rl_batch_text"])
+def batch(request: pytest.FixtureRequest) -> Batch:
+    def call(conn: Conn, calls: list[Any], brief: bool = False) -> list[Any]:
+        return list(conn.one(f"SELECT {request.param}(%s::jsonb, %s)::jsonb", calls, brief))
+
+    return call
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
-def test_the_decisions_are_those_of_rl_consume(solo: Conn, algorithm: str) -> None:
+def test_the_decisions_are_those_of_rl_consume(batch: Batch, solo: Conn, algorithm: str) -> None:
     for name in ("one", "many"):
         solo.define(name, [rule(policies(5)[algorithm], key="{id}")])
     calls = [({"id": n % 2}, cost) for n, cost in enumerate([1, 2.5, 3, 0, 4, 1, 9, 2])]
@@ -23,7 +31,9 @@ def test_the_decisions_are_those_of_rl_consume(solo: Conn, algorithm: str) -> No
     assert {decision["allowed"] for decision in expected} == {True, False}
 
 
-def test_brief_leaves_out_the_rules_and_headers_are_those_of_rl_headers(solo: Conn) -> None:
+def test_brief_leaves_out_the_rules_and_headers_are_those_of_rl_headers(
+    batch: Batch, solo: Conn
+) -> None:
     define(solo, quota(5))
     (full,) = batch(solo, [{"rule_set": "r", "cost": 0}])
     (brief,) = batch(solo, [{"rule_set": "r", "cost": 0, "headers": True}], brief=True)
@@ -31,7 +41,7 @@ def test_brief_leaves_out_the_rules_and_headers_are_those_of_rl_headers(solo: Co
     assert brief == {key: value for key, value in full.items() if key != "rules"}
 
 
-def test_a_call_that_does_not_book_takes_no_future_slot(solo: Conn) -> None:
+def test_a_call_that_does_not_book_takes_no_future_slot(batch: Batch, solo: Conn) -> None:
     define(solo, shaper(1))
     calls = [{"rule_set": "r", "book": book} for book in (False, False, True, True)]
     answers = [(each["allowed"], each["retry_after"]) for each in batch(solo, calls)]
@@ -52,7 +62,9 @@ def test_a_call_that_does_not_book_takes_no_future_slot(solo: Conn) -> None:
         ("r", "22023", "object"),
     ],
 )
-def test_a_call_that_fails_stops_no_other(solo: Conn, call: Any, code: str, message: str) -> None:
+def test_a_call_that_fails_stops_no_other(
+    batch: Batch, solo: Conn, call: Any, code: str, message: str
+) -> None:
     define(solo, quota(5), key="{id}")
     good = {"rule_set": "r", "context": {"id": 1}}
     first, failed, last = batch(solo, [good, call, good])
@@ -61,7 +73,7 @@ def test_a_call_that_fails_stops_no_other(solo: Conn, call: Any, code: str, mess
     assert (first["remaining"], last["remaining"]) == (4, 3)
 
 
-def test_each_call_needs_its_grant(db: Database, conn: Conn) -> None:
+def test_each_call_needs_its_grant(batch: Batch, db: Database, conn: Conn) -> None:
     define(conn, quota(5))
     conn.define("other", [rule(quota(5))])
     conn.execute("CREATE ROLE app LOGIN; SELECT rl_grant('r', 'app')")
@@ -69,7 +81,7 @@ def test_each_call_needs_its_grant(db: Database, conn: Conn) -> None:
     assert (granted["allowed"], refused["code"]) == (True, "42501")
 
 
-def test_the_size_of_a_batch(solo: Conn) -> None:
+def test_the_size_of_a_batch(batch: Batch, solo: Conn) -> None:
     define(solo, quota(10_001))
     assert batch(solo, []) == []
     with raises("54000", "10,000"):
@@ -79,3 +91,25 @@ def test_the_size_of_a_batch(solo: Conn) -> None:
     with solo.transaction(force_rollback=True):
         assert batch(solo, [{"rule_set": "r"}] * 10_000, brief=True)[-1]["remaining"] == 1
     assert left(solo) == 10_001
+
+
+@pytest.mark.parametrize("encoding", ["UTF8", "LATIN1"])
+def test_the_text_is_the_jsonb_whatever_a_key_holds(shared_server: Server, encoding: str) -> None:
+    name = f"batch_{encoding.lower()}"
+    with shared_server.database("postgres").connect() as admin:
+        admin.execute(f"CREATE DATABASE {name} TEMPLATE template0 LOCALE 'C' ENCODING {encoding}")
+    database = shared_server.database(name)
+    conn = database.connect()
+    conn.execute("SET client_encoding = UTF8; CREATE EXTENSION rate_limit")
+    conn.at(0.25)
+    conn.define("r", [rule(quota(10**15), key="{id}", name='naïve "rule"')])
+    keys = ['a"b\\c', "line\nbreak\x01", "café", "</script>"]
+    calls = [{"rule_set": "r", "context": {"id": key}, "headers": True, "cost": 0} for key in keys]
+    calls += [{"rule_set": 'no "such" set'}, {**calls[0], "cost": "1e-300", "book": 1}]
+    text, jsonb = conn.rows(
+        "SELECT rl_batch_text(c)::jsonb, rl_batch(c) FROM (SELECT %s) _ (c)", calls
+    )[0]
+    assert text == jsonb
+    assert [decision["rules"][0]["key"] for decision in text[:4]] == keys
+    assert conn.one("SELECT rl_batch_text('[]')") == "[]"
+    database.drop()

@@ -84,17 +84,19 @@ export class Batcher {
 
   /** Calls leave at the end of this turn of the event loop, unless both batches are under way. */
   private schedule(): void {
-    if (this.scheduled || this.running.size === MAX_RUNNING || this.queue.length === 0) return;
+    if (this.scheduled || this.running.size === MAX_RUNNING) return;
     this.scheduled = true;
-    setImmediate(() => {
-      this.scheduled = false;
-      const share = Math.ceil((this.queue.length + this.callsRunning) / MAX_RUNNING);
-      const size = Math.min(Math.max(share, MIN_SHARE), MAX_BATCH);
-      while (this.running.size < MAX_RUNNING && this.queue.length > 0) {
-        void this.run(this.queue.splice(0, size));
-      }
-    });
+    setImmediate(this.dispatch);
   }
+
+  private readonly dispatch = (): void => {
+    this.scheduled = false;
+    const share = Math.ceil((this.queue.length + this.callsRunning) / MAX_RUNNING);
+    const size = Math.min(Math.max(share, MIN_SHARE), MAX_BATCH);
+    while (this.running.size < MAX_RUNNING && this.queue.length > 0) {
+      void this.run(this.queue.splice(0, size));
+    }
+  };
 
   private async run(batch: Waiter[]): Promise<void> {
     this.running.add(batch);
@@ -102,7 +104,10 @@ export class Batcher {
     await this.send(batch);
     this.running.delete(batch);
     this.callsRunning -= batch.length;
-    this.schedule();
+    // The next batch leaves as soon as this one's callers have run, before the other one's answer is
+    // read. Otherwise the two fall into step, and this process and the server wait for each other.
+    this.scheduled = true;
+    process.nextTick(this.dispatch);
   }
 
   private async send(batch: Waiter[]): Promise<void> {

@@ -72,7 +72,7 @@ export class RateLimiter {
 
     const prefix = schema === undefined ? "" : `${pg.escapeIdentifier(schema)}.`;
     this.sql = {
-      batch: `SELECT ${prefix}rl_batch($1, ${brief ? "true" : "false"})::text`,
+      batch: `SELECT ${prefix}rl_batch_text($1, ${brief ? "true" : "false"})`,
       reserve: `SELECT jsonb_set(decision, '{headers}', ${prefix}rl_headers(decision))::text
                 FROM ${prefix}rl_reserve($1, $2, $3, $4, $5) AS decision`,
       settle: `SELECT ${prefix}rl_settle($1, $2, $3)::text`,

@@ -44,6 +44,9 @@ impl Amount {
 
 impl fmt::Display for Amount {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(units) = self.as_integer() {
+            return f.write_str(itoa::Buffer::new().format(units));
+        }
         let sign = if self.0 < 0 { "-" } else { "" };
         let (whole, fraction) = (self.0.abs() / MILLION, self.0.abs() % MILLION);
         match fraction {

@@ -1,5 +1,6 @@
 //! Rate-limit response headers, and the client's address behind proxies.
 
+use std::borrow::Cow;
 use std::fmt::Write;
 use std::net::SocketAddr;
 
@@ -16,8 +17,8 @@ const MAX_INTEGER: i128 = 999_999_999_999_999;
 
 /// What the headers say about one limit.
 #[derive(Debug, Clone)]
-pub struct Allowance {
-    pub name: String,
+pub struct Allowance<'a> {
+    pub name: Cow<'a, str>,
     pub limit: Amount,
     pub remaining: Amount,
     /// In microseconds.
@@ -29,22 +30,22 @@ pub struct Allowance {
 
 /// What the headers need of a decision.
 #[derive(Debug, Clone)]
-pub struct Summary {
+pub struct Summary<'a> {
     pub now: Instant,
     /// The enforced rules that have a limit.
-    pub rules: Vec<Allowance>,
+    pub rules: Vec<Allowance<'a>>,
     /// The one that speaks for the decision.
-    pub leading: Option<Allowance>,
+    pub leading: Option<Allowance<'a>>,
     /// In microseconds, if the call was denied and can pass later.
     pub retry_after: Option<i128>,
 }
 
-impl Summary {
+impl Summary<'_> {
     /// Names and values, all printable ASCII. `RateLimit` and `RateLimit-Policy` follow draft 11
     /// of the IETF's "RateLimit header fields for HTTP". A limit below 1 is left out, since as a
     /// whole number it would say that nothing is allowed.
     pub fn headers(&self) -> Vec<(&'static str, String)> {
-        let mut headers = Vec::new();
+        let mut headers = Vec::with_capacity(6);
         let rules = if self.rules.is_empty() { self.leading.as_slice() } else { &self.rules };
         let is_whole = |rule: &&Allowance| rule.limit >= Amount::ONE || rule.limit == Amount::ZERO;
         let rules = &rules.iter().filter(is_whole).collect::<Vec<_>>();
@@ -72,21 +73,21 @@ impl Summary {
     }
 }
 
-fn units(amount: Amount) -> i128 {
-    div(amount.0, Amount::ONE.0).clamp(0, MAX_INTEGER)
+fn units(amount: Amount) -> i64 {
+    div(amount.0, Amount::ONE.0).clamp(0, MAX_INTEGER) as i64
 }
 
-fn seconds(micros: i128) -> i128 {
-    div_ceil(micros.max(0), SECOND.into()).min(MAX_INTEGER)
+fn seconds(micros: i128) -> i64 {
+    div_ceil(micros.max(0), SECOND.into()).min(MAX_INTEGER) as i64
 }
 
 /// A structured list of the rules' names with their parameters. Bytes that a name cannot have
 /// there are percent-encoded.
 fn list(
     rules: &[&Allowance],
-    parameters: impl Fn(&Allowance) -> [(&'static str, Option<i128>); 2],
+    parameters: impl Fn(&Allowance) -> [(&'static str, Option<i64>); 2],
 ) -> String {
-    let mut list = String::with_capacity(32 * rules.len());
+    let mut list = String::with_capacity(48 * rules.len());
     for rule in rules {
         list.push_str(if list.is_empty() { "\"" } else { ", \"" });
         for byte in rule.name.bytes() {
@@ -160,7 +161,7 @@ mod tests {
     #[test]
     fn headers_are_whole_numbers_and_safe_text() {
         let rule = Allowance {
-            name: "a\"\r\né".to_owned(),
+            name: "a\"\r\né".into(),
             limit: Amount(2_500_000),
             remaining: Amount(900_000),
             window: Some(500_000),

@@ -26,7 +26,7 @@ class Statements:
 
     def __init__(self, schema: str | None, brief: bool) -> None:
         prefix = "" if schema is None else Identifier(schema).as_string() + "."
-        self.batch = f"SELECT {prefix}rl_batch($1, {bool(brief)})::text"
+        self.batch = f"SELECT {prefix}rl_batch_text($1, {bool(brief)})"
         self.reserve = (
             f"SELECT jsonb_set(decision, '{{headers}}', {prefix}rl_headers(decision))::text"
             f" FROM {prefix}rl_reserve($1, $2, $3, $4, $5) AS decision"

@@ -9,12 +9,11 @@ use std::time::Instant;
 use serde_json::value::RawValue;
 use tokio::sync::{Semaphore, mpsc, oneshot};
 use tokio_postgres::error::SqlState;
-use tokio_postgres::types::Json;
 
 use crate::database::Database;
 use crate::failure::Failure;
 
-const DECIDE: &str = "SELECT rl_batch($1::text::jsonb, brief => true)";
+const DECIDE: &str = "SELECT rl_batch_text($1::text::jsonb, brief => true)";
 /// Beyond this a batch saves nothing more, and its first call only waits longer for its last.
 const LARGEST_BATCH: usize = 256;
 
@@ -91,5 +90,5 @@ async fn answer(database: &Database, batch: Vec<Waiting>) {
 async fn send(database: &Database, batch: &[Waiting]) -> Result<Vec<Box<RawValue>>, Failure> {
     let calls: Vec<_> = batch.iter().map(|waiting| waiting.call.as_str()).collect();
     let row = database.row(DECIDE, &[&format!("[{}]", calls.join(","))]).await?;
-    Ok(row.try_get::<_, Json<_>>(0)?.0)
+    serde_json::from_str(row.try_get(0)?).map_err(Failure::internal)
 }

@@ -1,7 +1,9 @@
-//! Writing jsonb in its binary form, in one pass.
+//! Writing JSON in one pass, as jsonb in its binary form or as text.
 //!
 //! Containers are laid out here, as `jsonb.h` describes, because `pushJsonbValue` took longer than
 //! deciding four rules. That layout is the one on disk, so no version of Postgres changes it.
+
+use std::io::Write;
 
 use pgrx::pg_sys::{
     JB_FARRAY, JB_FOBJECT, JB_FSCALAR, JB_OFFSET_STRIDE, JENTRY_HAS_OFF, JENTRY_ISBOOL_FALSE,
@@ -12,9 +14,10 @@ use rate_limit_core::Amount;
 use rate_limit_core::time::{Instant, NEVER};
 
 use super::backend::Backend;
+use super::function::TextResult;
 use super::jsonb::{Jsonb, JsonbBuf};
 use super::text::to_server;
-use super::varlena::Varlena;
+use super::varlena::{self, Varlena};
 use super::{numeric, timestamp};
 
 const WORD: usize = size_of::<u32>();
@@ -38,21 +41,32 @@ pub enum Field<'a> {
 }
 
 /// The place for exactly one object or array.
-pub struct Encoder<'a>(&'a mut Vec<u8>);
+pub struct Encoder<'a>(&'a mut Vec<u8>, Format);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Format {
+    Jsonb,
+    /// In UTF-8, with no spaces.
+    Text,
+}
 
 /// Shows that an [`Encoder`] has been used.
 pub struct Encoded(());
 
 impl Encoder<'_> {
     pub fn build(root: impl FnOnce(Encoder<'_>) -> Encoded) -> JsonbBuf {
-        let mut bytes = BUFFER.with(std::mem::take);
-        root(Encoder(&mut bytes));
-        let jsonb = JsonbBuf(Varlena::new(&bytes));
-        if bytes.capacity() <= KEPT_CAPACITY {
-            bytes.clear();
-            BUFFER.with(|buffer| *buffer = bytes);
-        }
-        jsonb
+        with_buffer(|bytes| {
+            root(Encoder(bytes, Format::Jsonb));
+            JsonbBuf(Varlena::new(bytes))
+        })
+    }
+
+    pub fn build_text(root: impl FnOnce(Encoder<'_>) -> Encoded) -> TextResult {
+        with_buffer(|bytes| {
+            root(Encoder(bytes, Format::Text));
+            let text = str::from_utf8(bytes).expect("it is made of strings");
+            TextResult(varlena::palloc(&to_server(text)))
+        })
     }
 
     /// The names must be in jsonb's order: shortest first, and alphabetical within a length.
@@ -60,6 +74,9 @@ impl Encoder<'_> {
     pub fn object(self, members: &[(&str, Field<'_>)]) -> Encoded {
         let present = || members.iter().filter(|(_, field)| !matches!(field, Field::Absent));
         debug_assert!(present().map(|(name, _)| order(name)).is_sorted_by(|a, b| a < b));
+        if self.1 == Format::Text {
+            return object_as_text(self.0, members);
+        }
         let count = present().count();
         let mut container = Container::begin(self.0, JB_FOBJECT, count, 2 * count);
         for (name, _) in present() {
@@ -78,14 +95,68 @@ impl Encoder<'_> {
         count: usize,
         mut element: impl FnMut(Encoder<'_>, usize) -> Encoded,
     ) -> Encoded {
+        if self.1 == Format::Text {
+            self.0.push(b'[');
+            for index in 0..count {
+                self.0.extend((index > 0).then_some(b','));
+                element(Encoder(self.0, Format::Text), index);
+            }
+            self.0.push(b']');
+            return Encoded(());
+        }
         let mut container = Container::begin(self.0, JB_FARRAY, count, count);
         for index in 0..count {
             container.align();
-            element(Encoder(container.bytes), index);
+            element(Encoder(container.bytes, Format::Jsonb), index);
             container.end_item(JENTRY_ISCONTAINER);
         }
         Encoded(())
     }
+}
+
+fn with_buffer<T>(body: impl FnOnce(&mut Vec<u8>) -> T) -> T {
+    let mut bytes = BUFFER.with(std::mem::take);
+    let result = body(&mut bytes);
+    if bytes.capacity() <= KEPT_CAPACITY {
+        bytes.clear();
+        BUFFER.with(|buffer| *buffer = bytes);
+    }
+    result
+}
+
+#[inline(never)]
+fn object_as_text(bytes: &mut Vec<u8>, members: &[(&str, Field<'_>)]) -> Encoded {
+    // Writing to a vector cannot fail.
+    let string = |bytes: &mut Vec<u8>, text: &str| _ = serde_json::to_writer(bytes, text);
+    bytes.push(b'{');
+    let present = members.iter().filter(|(_, field)| !matches!(field, Field::Absent));
+    for (index, (name, field)) in present.enumerate() {
+        bytes.extend((index > 0).then_some(b','));
+        string(bytes, name);
+        bytes.push(b':');
+        match *field {
+            Field::Bool(true) => bytes.extend_from_slice(b"true"),
+            Field::Bool(false) => bytes.extend_from_slice(b"false"),
+            Field::Text(Some(text)) => string(bytes, text),
+            Field::Number(Some(amount)) => _ = write!(bytes, "{amount}"),
+            Field::Time(Some(instant)) if instant < NEVER => {
+                bytes.push(b'"');
+                timestamp::append(bytes, instant);
+                bytes.push(b'"');
+            }
+            Field::Jsonb(jsonb) => bytes.extend_from_slice(jsonb.to_text().as_bytes()),
+            Field::Nested(write) => _ = write(Encoder(bytes, Format::Text)),
+            Field::Absent | Field::Text(None) | Field::Number(None) | Field::Time(_) => {
+                bytes.extend_from_slice(b"null");
+            }
+        }
+    }
+    bytes.push(b'}');
+    // The same bound as on jsonb, so that a backend's memory has one.
+    if bytes.len() > JENTRY_OFFLENMASK as usize {
+        too_large();
+    }
+    Encoded(())
 }
 
 /// What the members of an object are sorted by.
@@ -156,7 +227,7 @@ impl<'a> Container<'a> {
             Field::Jsonb(jsonb) => self.embed(&jsonb.bytes()[WORD..]),
             Field::Nested(write) => {
                 self.align();
-                write(Encoder(self.bytes));
+                write(Encoder(self.bytes, Format::Jsonb));
                 JENTRY_ISCONTAINER
             }
             Field::Absent | Field::Text(None) | Field::Number(None) | Field::Time(_) => {
@@ -186,6 +257,6 @@ fn too_large() -> ! {
     pgrx::ereport!(
         ERROR,
         pgrx::PgSqlErrorCode::ERRCODE_PROGRAM_LIMIT_EXCEEDED,
-        "the jsonb value is too large"
+        "the JSON value is too large"
     );
 }
