@@ -33,7 +33,8 @@ function isWaiting(waiter: Waiter): boolean {
 
 export class Batcher {
   private queue: Waiter[] = [];
-  private readonly running = new Set<Waiter[]>();
+  /** Not a Set, whose outgrown tables keep finished batches alive through collections. */
+  private readonly running: Waiter[][] = [];
   private callsRunning = 0;
   private scheduled = false;
   /** One for all calls, since a timer costs more than the rest of a call. */
@@ -84,7 +85,7 @@ export class Batcher {
 
   /** Calls leave at the end of this turn of the event loop, unless both batches are under way. */
   private schedule(): void {
-    if (this.scheduled || this.running.size === MAX_RUNNING) return;
+    if (this.scheduled || this.running.length === MAX_RUNNING) return;
     this.scheduled = true;
     setImmediate(this.dispatch);
   }
@@ -93,16 +94,16 @@ export class Batcher {
     this.scheduled = false;
     const share = Math.ceil((this.queue.length + this.callsRunning) / MAX_RUNNING);
     const size = Math.min(Math.max(share, MIN_SHARE), MAX_BATCH);
-    while (this.running.size < MAX_RUNNING && this.queue.length > 0) {
+    while (this.running.length < MAX_RUNNING && this.queue.length > 0) {
       void this.run(this.queue.splice(0, size));
     }
   };
 
   private async run(batch: Waiter[]): Promise<void> {
-    this.running.add(batch);
+    this.running.push(batch);
     this.callsRunning += batch.length;
     await this.send(batch);
-    this.running.delete(batch);
+    this.running.splice(this.running.indexOf(batch), 1);
     this.callsRunning -= batch.length;
     // The next batch leaves as soon as this one's callers have run, before the other one's answer is
     // read. Otherwise the two fall into step, and this process and the server wait for each other.

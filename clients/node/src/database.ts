@@ -24,7 +24,8 @@ export async function fetchJson<T>(
   name?: string,
 ) {
   const { rows } = await client.query<[string]>({ name, text, values, rowMode: "array" });
-  return JSON.parse(rows[0]![0]) as T;
+  // The result is long-lived, and would keep the text alive through collections.
+  return JSON.parse(rows.pop()![0]) as T;
 }
 
 export class Database {

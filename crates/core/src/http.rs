@@ -127,16 +127,19 @@ pub fn list_items(list: &str) -> impl Iterator<Item = (&str, &str)> {
 
 /// A request's path as it is routed: decoded once, with no empty or dot segments.
 pub fn normalize_path(raw: &str) -> String {
-    let decoded = percent_decode_str(raw).decode_utf8_lossy().replace('\0', "\u{FFFD}");
-    let mut segments = Vec::new();
-    for segment in decoded.split('/') {
+    let mut path = String::with_capacity(raw.len() + 1);
+    for segment in percent_decode_str(raw).decode_utf8_lossy().split('/') {
         match segment {
             "" | "." => {}
-            ".." => _ = segments.pop(),
-            _ => segments.push(segment),
+            ".." => path.truncate(path.rfind('/').unwrap_or(0)),
+            _ => path.extend(["/", segment]),
         }
     }
-    format!("/{}", segments.join("/"))
+    match path.as_str() {
+        "" => "/".to_owned(),
+        _ if path.contains('\0') => path.replace('\0', "\u{FFFD}"),
+        _ => path,
+    }
 }
 
 /// The entry of a forwarding header that the outermost of `trusted_proxies` added. All that is

@@ -6,10 +6,11 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use serde_json::value::RawValue;
+use axum::response::Response;
 use tokio::sync::{Semaphore, mpsc, oneshot};
 use tokio_postgres::error::SqlState;
 
+use super::answer::Answer;
 use crate::database::Database;
 use crate::failure::Failure;
 
@@ -17,13 +18,12 @@ const DECIDE: &str = "SELECT rl_batch_text($1::text::jsonb, brief => true)";
 /// Beyond this a batch saves nothing more, and its first call only waits longer for its last.
 const LARGEST_BATCH: usize = 256;
 
-/// An element of what `rl_batch` returns.
-type Answer = Result<Box<RawValue>, Failure>;
+type Reply = Result<Response, Failure>;
 
 struct Waiting {
-    call: String,
+    call: Vec<u8>,
     since: Instant,
-    reply: oneshot::Sender<Answer>,
+    reply: oneshot::Sender<Reply>,
 }
 
 /// The queue needs no bound of its own: each entry is a request that the server has accepted.
@@ -38,7 +38,7 @@ impl Batcher {
     }
 
     /// `call` is an element of what `rl_batch` takes.
-    pub async fn decide(&self, call: String) -> Answer {
+    pub async fn decide(&self, call: Vec<u8>) -> Reply {
         let (reply, answer) = oneshot::channel();
         self.0.send(Waiting { call, since: Instant::now(), reply }).map_err(Failure::internal)?;
         answer.await.map_err(Failure::internal)?
@@ -73,8 +73,8 @@ async fn answer(database: &Database, batch: Vec<Waiting>) {
     let mut batches = vec![batch];
     while let Some(mut batch) = batches.pop().filter(|batch| !batch.is_empty()) {
         match send(database, &batch).await {
-            Ok(answers) => {
-                batch.into_iter().zip(answers).for_each(|(to, it)| _ = to.reply.send(Ok(it)));
+            Ok(replies) => {
+                batch.into_iter().zip(replies).for_each(|(to, it)| _ = to.reply.send(it));
             }
             // One call has text that the database cannot hold. Nothing was charged, so halve until it is alone.
             Err(failure) if batch.len() > 1 && failure.is(&SqlState::UNTRANSLATABLE_CHARACTER) => {
@@ -87,8 +87,10 @@ async fn answer(database: &Database, batch: Vec<Waiting>) {
     }
 }
 
-async fn send(database: &Database, batch: &[Waiting]) -> Result<Vec<Box<RawValue>>, Failure> {
-    let calls: Vec<_> = batch.iter().map(|waiting| waiting.call.as_str()).collect();
-    let row = database.row(DECIDE, &[&format!("[{}]", calls.join(","))]).await?;
-    serde_json::from_str(row.try_get(0)?).map_err(Failure::internal)
+async fn send(database: &Database, batch: &[Waiting]) -> Result<Vec<Reply>, Failure> {
+    let calls: Vec<_> = batch.iter().map(|waiting| &waiting.call[..]).collect();
+    let calls = [b"[", &calls.join(&b',')[..], b"]"].concat();
+    let row = database.row(DECIDE, &[&str::from_utf8(&calls).map_err(Failure::internal)?]).await?;
+    let answers: Vec<Answer> = serde_json::from_str(row.try_get(0)?).map_err(Failure::internal)?;
+    Ok(answers.into_iter().map(Answer::respond).collect())
 }
