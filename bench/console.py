@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from harness import ROOT, Conn, eventually
 from support.console import console_on
 
-from .postgres import new_database
+from .postgres import Step, new_database
 from .sample import Sample, WrongWorkloadError
 
 CLIENTS = 64
@@ -38,16 +38,28 @@ def _define(conn: Conn) -> None:
     conn.define("api", [{"include": "public"}, *own])
 
 
+def _define_constant(conn: Conn) -> None:
+    """For the ceiling: the calls are parsed, and each gets a constant answer of the usual size."""
+    _define(conn)
+    context = {"ip": "10.0.0.1", "path": "/", "headers": {"x-user": "1", "x-plan": "pro"}}
+    calls = [{"rule_set": "api", "context": context, "headers": True}]
+    answer = conn.one("SELECT rl_batch_text(%s, true)", calls)[1:-1]
+    conn.execute(f"""
+        CREATE OR REPLACE FUNCTION rl_batch_text(calls jsonb, brief boolean DEFAULT false) RETURNS text
+        RETURN '[{answer}' || repeat(',{answer}', jsonb_array_length(calls) - 1) || ']'""")
+
+
 @dataclass(frozen=True)
 class Wrk:
     label: str
     path: str
     #: A query that is true afterwards if the requests were what the load says.
     check: str
+    set_up: Step = _define
 
     def measure(self, client_counts: Sequence[int], seconds: int) -> Iterator[Sample]:
         with (
-            new_database(_define, self.check) as (db, _),
+            new_database(self.set_up, self.check) as (db, _),
             console_on(db.dsn, "--trusted-proxies=1") as console,
         ):
             _run(console.url + self.path, 1)  # Opens the connections and makes the counters.
@@ -101,6 +113,12 @@ check = Wrk(
     "/check, four rules",
     "/check/api",
     "SELECT count(*) = 4 FROM rate_limit.stats WHERE allowed > 0 AND denied = 0",
+)
+check_ceiling = Wrk(
+    "ceiling of /check",
+    "/check/api",
+    "SELECT sum(allowed) = 1 FROM rate_limit.calls",
+    _define_constant,
 )
 icon = Wrk("The console's icon", "/icon.svg", "SELECT sum(allowed) = 0 FROM rate_limit.stats")
 page = Page("The page", 0)

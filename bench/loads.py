@@ -39,6 +39,7 @@ class Load:
 IN_TURNS = [
     [cases.select, cases.context_only, cases.memory, cases.denied],
     [cases.logged, cases.upsert_logged],
+    [rule_sets.rows_plain, rule_sets.rows_in_full],
     [overrides.many, overrides.none],
     [overrides.elsewhere, overrides.none_anywhere],
     [inserts.unlimited, inserts.one_tenant],
@@ -99,8 +100,12 @@ RECORDED = {
         0.85,
         rule_sets.routes_ceiling,
     ),
-    "check": Load(
-        "The console's `/check`, 64 connections", console.check, [Comparison(console.icon, 0.55)]
+    "check": _against(
+        "The console's `/check`, 64 connections",
+        console.check,
+        console.icon,
+        0.55,
+        console.check_ceiling,
     ),
     "node": Load(
         "The Node package, 64 calls in flight",
@@ -162,6 +167,11 @@ LOADS = RECORDED | {
     ),
     "hot": Load(
         "One hot key", cases.hot, [Comparison(cases.upsert_hot, 1.6), Comparison(cases.redis_hot)]
+    ),
+    "shortcut": Load(
+        "`rl_allow` on 32 rows a statement, of one plain rule",
+        rule_sets.rows_plain,
+        [Comparison(rule_sets.rows_in_full, 1.1)],
     ),
     "memory": Load("A memory rule", cases.memory, _CEILINGS),
     "denied": Load("Denied calls", cases.denied, _CEILINGS),

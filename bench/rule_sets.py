@@ -108,6 +108,11 @@ rows = replace(
     script=_ROWS.format(_ALLOW.format(_ROW)),
     calls=DEPTH,
 )
+rows_plain = replace(rows, label="32 rows, the short way")
+# With a cost of its own, the rule is not plain.
+rows_in_full = replace(
+    rows, label="32 rows, the general way", set_up=filled(ROOMY.rule() | {"cost": 1}, KEYS, 1)
+)
 rows_ceiling = Pgbench("ceiling of 32 rows", _ROWS.format(f"{_ROW} IS NOT NULL"), calls=DEPTH)
 
 _LIMITS = f"{PLENTY} 1 {PLENTY}"

@@ -9,7 +9,7 @@ import signal
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from harness import Database, Server
 
@@ -83,4 +83,8 @@ def _take_turns(
         for player in players:
             player.signal(signal.SIGCONT)
         pause = TURN * max(1, len(players) - 1)
-        return [player.run.sample(player.turns, pause) for player in players]
+        samples = (player.run.sample(player.turns, pause) for player in players)
+        return [
+            replace(sample, per_second=sample.per_second * case.calls)
+            for sample, (case, _) in zip(samples, cases, strict=True)
+        ]

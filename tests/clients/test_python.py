@@ -4,6 +4,7 @@ import asyncio
 import os
 import signal
 import socket
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -216,6 +217,34 @@ def test_a_server_that_never_answers_times_out() -> None:
             limiter.reserve("three") as reservation,
         ):
             assert (reservation.decision.unavailable, reservation.settle(cost=1)) == (True, None)
+
+
+def test_a_call_that_is_late_before_it_leaves_is_not_charged(limits: Database, admin: Conn) -> None:
+    async def main() -> None:
+        async with AsyncRateLimiter(limits.dsn, timeout=0.3) as limiter:
+            call = asyncio.create_task(limiter.consume("three", ANN))
+            await asyncio.sleep(0)
+            time.sleep(0.3)  # The application holds up the event loop.
+            with pytest.raises(RateLimitUnavailable):
+                await call
+
+    asyncio.run(main())
+    assert left(admin, "three") == 3
+
+
+def test_a_call_ends_when_the_limiters_tasks_are_cancelled(limits: Database, admin: Conn) -> None:
+    async def main() -> None:
+        async with AsyncRateLimiter(limits.dsn, schema="spy", **PATIENT) as limiter:
+            call = asyncio.create_task(limiter.consume("three", ANN))
+            while not admin.one("TABLE spy.waiting"):
+                await asyncio.sleep(0.01)
+            for task in asyncio.all_tasks() - {call, asyncio.current_task()}:
+                task.cancel()
+            with pytest.raises(RateLimitUnavailable, match="cancelled"):
+                await call
+
+    admin.execute("SELECT pg_advisory_lock(1)")
+    asyncio.run(main())
 
 
 def test_a_frozen_backend_is_given_up(limits: Database, admin: Conn) -> None:

@@ -187,3 +187,12 @@ def test_watching_charges_nothing_and_is_never_limited(db: Database, conn: Conn)
         assert [console.request("/check/api").status for _ in range(2)] == [200, 429]
         assert {console.request(path).status for path in paths * 10} == {200}
     assert conn.rows("SELECT allowed, denied FROM rate_limit.stats") == [(1, 1)]
+
+
+def test_a_body_that_is_left_unread_closes_the_connection_openly(db: Database, conn: Conn):
+    conn.define("api", [shared(2)])
+    with console_on(operator_url(db, "api")) as console:
+        reply = console.request(
+            "/check/api", {"Content-Length": "1000000"}, method="POST", body="x"
+        )
+    assert (reply.status, reply.headers["Connection"]) == (200, "close")

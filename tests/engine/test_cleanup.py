@@ -120,3 +120,22 @@ def test_storage_levels_off_under_one_off_keys(new_server: NewServer) -> None:
         reserved.append(conn.one("SELECT reserved_bytes FROM rate_limit.memory"))
         eventually(has_ebbed)
     assert reserved[-1] <= 2 * max(reserved[:3])
+
+
+def test_a_busy_key_is_not_read_again_each_time_that_it_has_expired(new_server: NewServer) -> None:
+    conn = new_server().create_database().connect()
+    define(conn, bucket(10, per=0.001), key="{id}")
+    scans = "SELECT pg_stat_get_xact_numscans('rate_limit.unlogged_counters_pkey'::regclass)"
+
+    def searches(key: str) -> int:
+        with conn.transaction():
+            before = conn.one(scans)
+            conn.allow("r", {"id": key})
+            return int(conn.one(scans) - before)
+
+    assert [searches("busy"), searches("busy")] == [1, 0]
+    # These fill the memory again and again, and each time what has expired is swept.
+    for first in range(0, 30_000, 1000):
+        flood(conn, "r", first, 1000)
+        assert searches("busy") == 0
+    assert conn.one("SELECT counters FROM rate_limit.memory") < 15_000

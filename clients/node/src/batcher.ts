@@ -80,6 +80,7 @@ export class Batcher {
       }
     }
     this.queue = this.queue.filter(isWaiting);
+    clearTimeout(this.timer);
     this.timer = next < Infinity ? this.expireIn(Math.max(next - now, EXPIRY_STEP)) : undefined;
   }
 
@@ -92,6 +93,7 @@ export class Batcher {
 
   private readonly dispatch = (): void => {
     this.scheduled = false;
+    if (this.queue[0] && this.queue[0].deadline <= performance.now()) this.expire();
     const share = Math.ceil((this.queue.length + this.callsRunning) / MAX_RUNNING);
     const size = Math.min(Math.max(share, MIN_SHARE), MAX_BATCH);
     while (this.running.length < MAX_RUNNING && this.queue.length > 0) {
@@ -102,20 +104,24 @@ export class Batcher {
   private async run(batch: Waiter[]): Promise<void> {
     this.running.push(batch);
     this.callsRunning += batch.length;
-    await this.send(batch);
+    const isAnswered = await this.send(batch);
     this.running.splice(this.running.indexOf(batch), 1);
     this.callsRunning -= batch.length;
+    // A batch can fail with no I/O at all, and the event loop must get its turn then.
+    if (!isAnswered) return this.schedule();
     // The next batch leaves as soon as this one's callers have run, before the other one's answer is
     // read. Otherwise the two fall into step, and this process and the server wait for each other.
     this.scheduled = true;
     process.nextTick(this.dispatch);
   }
 
-  private async send(batch: Waiter[]): Promise<void> {
+  /** Returns whether the server has answered the batch as a whole. */
+  private async send(batch: Waiter[]): Promise<boolean> {
     try {
       const calls = `[${batch.map(({ call }) => call).join()}]`;
       const answers = await this.database.query<Answer[]>(this.statement, [calls]);
       batch.forEach(({ resolve }, index) => resolve(answers[index]!));
+      return true;
     } catch (error) {
       if (batch.length > 1 && error instanceof RateLimitError && UNREADABLE.has(error.code)) {
         // Halving finds the call at fault, so that it fails alone.
@@ -126,6 +132,7 @@ export class Batcher {
       } else {
         for (const { reject } of batch) reject(error);
       }
+      return false;
     }
   }
 }

@@ -158,6 +158,26 @@ test("a server that never answers times out", async (t) => {
   assert.equal(await lenient.reserve("three", {}, {}, ({ decision }) => decision.unavailable), true);
 });
 
+test("a call that is late before it leaves is not charged", async () => {
+  const limiter = new RateLimiter(url, { timeout: 300, onError: () => {} });
+  const call = limiter.consume("three", { user });
+  // The application holds up the event loop.
+  Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, 310);
+  await assert.rejects(call, RateLimitUnavailable);
+  await limiter.close();
+  assert.equal(await left("three"), 3);
+});
+
+test("calls that fail at once leave the event loop its turns", async () => {
+  const limiter = new RateLimiter(url, { allowWhenUnavailable: true, onError: () => {} });
+  await limiter.close();
+  await limiter.consume("three", { user });
+  let hasTurned = false;
+  setImmediate(() => (hasTurned = true));
+  for (let calls = 0; calls < 3; calls++) await limiter.consume("three", { user });
+  assert.ok(hasTurned);
+});
+
 test("closing lets a waiting call finish", async () => {
   const limiter = new RateLimiter(url, { timeout: 20_000, allowWhenUnavailable: true });
   const decision = limiter.consume("three", { user });

@@ -161,7 +161,7 @@ class AsyncRateLimiter:
         if (denial := self._denials.get(call, now)) is not None:
             return denial
         try:
-            decision = to_decision(await self._batcher.submit(call, now))
+            decision = to_decision(await self._batcher.submit(call))
         except RateLimitUnavailable as error:
             self._tolerate(error)
             return Decision(allowed=True, unavailable=True)

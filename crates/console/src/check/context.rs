@@ -4,8 +4,8 @@ use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 
-use axum::extract::Request;
 use axum::http::HeaderName;
+use axum::http::request::Parts;
 use rate_limit_core::http::{client_address, normalize_path};
 use serde::Serialize;
 
@@ -37,9 +37,9 @@ pub struct Context<'a> {
 impl<'a> Context<'a> {
     /// `appended` is what follows the rule set in the request's path. Envoy puts its client's path there and uses
     /// its client's method, so any forwarded method and path were written by that client.
-    pub fn new(request: &'a Request, appended: &str, peer: IpAddr, proxies: &Proxies) -> Self {
+    pub fn new(request: &'a Parts, appended: &str, peer: IpAddr, proxies: &Proxies) -> Self {
         let mut headers = BTreeMap::<_, Cow<str>>::new();
-        for (name, value) in request.headers() {
+        for (name, value) in &request.headers {
             let value = String::from_utf8_lossy(value.as_bytes());
             (headers.entry(name.as_str()))
                 .and_modify(|list| list.to_mut().extend([", ", &value]))
@@ -54,8 +54,8 @@ impl<'a> Context<'a> {
         };
         let forwarded =
             |name| header(name).filter(|_| proxies.trusted_proxies > 0 && appended.is_empty());
-        let method = forwarded("x-forwarded-method").unwrap_or(request.method().as_str());
-        let own_path = if appended.is_empty() { request.uri().path() } else { appended };
+        let method = forwarded("x-forwarded-method").unwrap_or(request.method.as_str());
+        let own_path = if appended.is_empty() { request.uri.path() } else { appended };
         let uri = forwarded("x-forwarded-uri").unwrap_or(own_path);
         let path = uri.split_once('?').map_or(uri, |(path, _)| path);
         Self { ip, method: method.to_owned(), path: normalize_path(path), headers }

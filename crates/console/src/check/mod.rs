@@ -42,8 +42,10 @@ async fn check(
     ConnectInfo(peer): ConnectInfo<SocketAddr>,
     request: Request,
 ) -> Result<Response, Failure> {
+    // The body goes at once, so that the response can say whether the connection has to close.
+    let (request, _) = request.into_parts();
     let (batcher, proxies) = &*state;
-    let target = request.uri().path().strip_prefix(PREFIX).unwrap_or_default();
+    let target = request.uri.path().strip_prefix(PREFIX).unwrap_or_default();
     let (rule_set, appended) = target.split_at(target.find('/').unwrap_or(target.len()));
     let call = Call {
         rule_set: percent_decode_str(rule_set).decode_utf8_lossy(),
