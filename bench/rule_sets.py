@@ -89,6 +89,11 @@ def _with_ceiling(
     return replace(ours, stretch=STRETCH), ceiling
 
 
+def _buckets_that_are_not_plain(conn: Conn) -> None:
+    _BUCKETS(conn)
+    conn.define("bench", [ROOMY.rule() | {"cost": 1}])
+
+
 _CONSUME, _ALLOW, _BATCH = "rl_consume('bench', {})", "rl_allow('bench', {})", "rl_batch({}, true)"
 _BUCKETS = filled(ROOMY.rule(), KEYS, 100)
 
@@ -109,10 +114,7 @@ rows = replace(
     calls=DEPTH,
 )
 rows_plain = replace(rows, label="32 rows, the short way")
-# With a cost of its own, the rule is not plain.
-rows_in_full = replace(
-    rows, label="32 rows, the general way", set_up=filled(ROOMY.rule() | {"cost": 1}, KEYS, 1)
-)
+rows_in_full = replace(rows, label="32 rows, the general way", set_up=_buckets_that_are_not_plain)
 rows_ceiling = Pgbench("ceiling of 32 rows", _ROWS.format(f"{_ROW} IS NOT NULL"), calls=DEPTH)
 
 _LIMITS = f"{PLENTY} 1 {PLENTY}"
