@@ -42,6 +42,10 @@ fi
 export OLDEST_MAJOR=15
 export PG_MAJOR=${PG_MAJOR:-$OLDEST_MAJOR}
 
+# The tests of the extension alone. The others are of what is built around it.
+# shellcheck disable=SC2034
+EXTENSION_TESTS=(tests/{budgets,durability,engine,observing,overrides,replication,web,test_manual.py})
+
 # Prints the pg_config of an installation of $PG_MAJOR that has both a server and its headers.
 find_pg_config() {
     local candidate
