@@ -45,7 +45,8 @@ def _define_constant(conn: Conn) -> None:
     calls = [{"rule_set": "api", "context": context, "headers": True}]
     answer = conn.one("SELECT rl_batch_text(%s, true)", calls)[1:-1]
     conn.execute(f"""
-        CREATE OR REPLACE FUNCTION rl_batch_text(calls jsonb, brief boolean DEFAULT false) RETURNS text
+        CREATE OR REPLACE FUNCTION rl_batch_text(calls jsonb, brief boolean DEFAULT false)
+        RETURNS text
         RETURN '[{answer}' || repeat(',{answer}', jsonb_array_length(calls) - 1) || ']'""")
 
 

@@ -22,6 +22,9 @@ const MAX_CALLS: usize = 10_000;
 /// How many calls are resolved together, so that the cache misses on their counters overlap.
 const LOOKAHEAD: usize = 16;
 
+/// Decides the calls as it encodes them.
+type Decisions<'a> = &'a mut dyn FnMut(Encoder<'_>) -> Encoded;
+
 fn rl_batch(args: &mut Args<'_>) -> Result<Output> {
     decide_all(args, |decisions| Output::Jsonb(Encoder::build(decisions)))
 }
@@ -31,10 +34,7 @@ fn rl_batch_text(args: &mut Args<'_>) -> Result<Output> {
     decide_all(args, |decisions| Output::Text(Encoder::build_text(decisions)))
 }
 
-fn decide_all(
-    args: &mut Args<'_>,
-    build: fn(&mut dyn FnMut(Encoder<'_>) -> Encoded) -> Output,
-) -> Result<Output> {
+fn decide_all(args: &mut Args<'_>, build: fn(Decisions<'_>) -> Output) -> Result<Output> {
     let (calls, brief) = (args.jsonb("calls")?, args.bool("brief")?);
     let count =
         calls.array_length().ok_or_else(|| Error::invalid("calls: must be a JSON array"))?;

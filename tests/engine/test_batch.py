@@ -8,7 +8,6 @@ import pytest
 from engine.support import ALGORITHMS, define, left, policies, quota, rule, shaper
 from harness import Conn, Database, Server, raises
 
-
 Batch = Callable[..., list[Any]]
 
 

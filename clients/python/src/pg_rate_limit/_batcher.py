@@ -66,7 +66,7 @@ class Batcher:
             self._expire_in(max(min(deadlines) - time.monotonic(), _EXPIRY_STEP))
 
     def _still_waiting(self, waiters: Iterable[_Waiter]) -> list[_Waiter]:
-        """Fails the calls that are late, and leaves them out along with those that were cancelled."""
+        """Fails the calls that are late, and leaves out those and the cancelled ones."""
         now, waiting = time.monotonic(), []
         for waiter in waiters:
             _, answer, deadline = waiter
