@@ -1,5 +1,6 @@
 """Where the staged programs are, and the user, folders and ports that servers get."""
 
+import itertools
 import os
 import pwd
 import random
@@ -7,6 +8,7 @@ import shutil
 import socket
 import subprocess
 import tempfile
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -83,9 +85,19 @@ def scratch_directory() -> Path:
     return path
 
 
+def _own_ports() -> Iterator[int]:
+    """A port is free from its choice until its server starts, so no two processes share any."""
+    own = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    ports = range(10_000 + own, 32_000, int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1")))
+    return itertools.cycle(random.SystemRandom().sample(ports, len(ports)))
+
+
+_PORTS = _own_ports()
+
+
 def free_port() -> int:
     """A port below the ephemeral range, so that no client takes it while its server restarts."""
-    for port in random.SystemRandom().sample(range(10_000, 32_000), 100):
+    for port in itertools.islice(_PORTS, 100):
         with socket.socket() as probe:
             try:
                 probe.bind(("127.0.0.1", port))
