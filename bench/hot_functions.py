@@ -7,7 +7,6 @@ import re
 import subprocess
 import tempfile
 from collections import Counter
-from collections.abc import Iterator
 from pathlib import Path
 
 from harness import ROOT, Installation, run
@@ -25,8 +24,8 @@ LOADS = [
 ]
 SECONDS = 8
 FEWEST_SAMPLES = 3
-#: Functions below this size come first, since they have the most to gain from sharing a page.
-PAGE = 4096
+#: A function goes with the first load that has at least this share of its most samples in any.
+SHARE = 1 / 8
 
 HEAD = """/* Written by bench/hot_functions.py. A name that no function has any more does no harm.
 
@@ -42,7 +41,7 @@ def pattern(symbol: str) -> str:
     return re.sub(r"17h[0-9a-f]{16}E.*", "17h*", symbol)
 
 
-def sampled(case: Pgbench, clients: int) -> Iterator[str]:
+def sampled(case: Pgbench, clients: int) -> Counter[str]:
     with new_database(case.set_up, case.check) as (db, _), tempfile.TemporaryDirectory() as folder:
         data = str(Path(folder, "perf.data"))
         case.run(db, clients, 2)
@@ -51,8 +50,7 @@ def sampled(case: Pgbench, clients: int) -> Iterator[str]:
             case.run(db, clients, SECONDS)
         samples = ["perf", "script", "--input", data, "--no-demangle", "--fields=ip,sym,dso"]
         symbols = re.findall(r"(\S+) \(.*/rate_limit\.so\)", run(samples))
-    counts = Counter(map(pattern, symbols))
-    return (name for name, count in counts.items() if count >= FEWEST_SAMPLES)
+    return Counter(map(pattern, symbols))
 
 
 def main() -> None:
@@ -60,10 +58,15 @@ def main() -> None:
     sizes: Counter[str] = Counter()
     for size, symbol in re.findall(r" (\w+) [tT] (\S+)", run(["nm", "--print-size", str(library)])):
         sizes[pattern(symbol)] += int(size, 16)
-    first_load: dict[str, int] = {}
-    for position, load in enumerate(LOADS):
-        first_load = dict.fromkeys(sampled(*load), position) | first_load
-    names = sorted(first_load.keys() & sizes, key=lambda it: (sizes[it] > PAGE, first_load[it], it))
+    profiles = [sampled(*load) for load in LOADS]
+    most = Counter({name: max(profile[name] for profile in profiles) for name in sizes})
+
+    def place(name: str) -> tuple[int, float]:
+        """Within a load, those come first that are busiest for their size."""
+        load = next(n for n, it in enumerate(profiles) if it[name] >= SHARE * most[name])
+        return load, sizes[name] / profiles[load][name]
+
+    names = sorted((name for name in sizes if most[name] >= FEWEST_SAMPLES), key=place)
     lines = "".join(f"*(.text.{name})\n" for name in names)
     (ROOT / "src/hot_functions.ld").write_text(HEAD + lines + TAIL)
 

@@ -9,7 +9,7 @@ use super::{report, request};
 use crate::catalog::Right;
 use crate::engine::{Answers, Clock, Limiter};
 use crate::pg::function::{Args, Output};
-use crate::pg::trigger::{Column, Columns};
+use crate::pg::trigger::{Column, Columns, Trigger};
 use crate::pg::{Jsonb, JsonbBuf, JsonbWriter, Postgres, Row};
 
 crate::sql_functions!(rl_guard);
@@ -35,22 +35,31 @@ fn rl_guard(args: &mut Args<'_>) -> Result<Output> {
                 .iter()
                 .any(|path| matches!(&path.0[..], [Step::Name(first), ..] if first == name))
     };
-    let rl = reads(RL).then(|| {
-        request::request(|rl| {
-            rl.key("op").text(trigger.operation());
-            rl.key("table").text(trigger.table_name().as_str());
-        })
-    });
+    let rl = reads(RL).then(|| describe(&trigger));
     let is_read = |column: &str| column != RL && reads(column);
     let columns = trigger.row().map(|row| row.columns(is_read)).transpose()?.unwrap_or_default();
     let context =
         RowContext { row: trigger.row(), columns, rl: rl.transpose()?, whole: OnceCell::new() };
     if rule_set.try_shortcut(&context, Amount::ONE, Answers::Yes)?.is_none() {
-        let mut evaluation = rule_set.resolve(&context, Amount::ONE)?;
-        let decision = evaluation.decide(Call::immediate(), Clock::current()?)?;
-        report::enforce(&evaluation, &decision)?;
+        enforce(&rule_set, &context)?;
     }
     Ok(trigger.proceed(&[]))
+}
+
+/// The value of [`RL`].
+#[inline(never)]
+fn describe(trigger: &Trigger<'_>) -> Result<JsonbBuf> {
+    request::request(|rl| {
+        rl.key("op").text(trigger.operation());
+        rl.key("table").text(trigger.table_name().as_str());
+    })
+}
+
+#[inline(never)]
+fn enforce(rule_set: &Limiter, context: &RowContext<'_>) -> Result<()> {
+    let mut evaluation = rule_set.resolve(context, Amount::ONE)?;
+    let decision = evaluation.decide(Call::immediate(), Clock::current()?)?;
+    report::enforce(&evaluation, &decision)
 }
 
 /// The columns that the rules read. They are made into jsonb only if a path needs that.
@@ -72,9 +81,11 @@ impl Context<Postgres> for RowContext<'_> {
             }
             _ => None,
         };
-        simple.unwrap_or_else(|| self.whole().at(path))
+        simple.unwrap_or_else(|| self.in_whole(path))
     }
 
+    #[cold]
+    #[inline(never)]
     fn absence(&self, path: &[Step]) -> Absence {
         match path {
             [Step::Name(wanted), ..] if wanted != RL && self.column(wanted).is_none() => {
@@ -102,6 +113,11 @@ impl<'a> RowContext<'a> {
     #[inline(always)]
     fn column(&self, name: &str) -> Option<&Column<'a>> {
         self.columns.iter().find(|(own, _)| own == name).map(|(_, column)| column)
+    }
+
+    #[inline(never)]
+    fn in_whole(&self, path: &[Step]) -> Found<'_> {
+        self.whole().at(path)
     }
 
     fn whole(&self) -> Jsonb<'_> {

@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 
 use crate::engine::{ApplyingRule, Clock, Evaluation};
 use crate::pg::function::{Args, Output};
-use crate::pg::json_encoder::{Encoded, Encoder, Field};
+use crate::pg::json_encoder::{Encoded, Encoder, Field, order};
 use crate::pg::{Node, Postgres};
 
 crate::sql_functions!(rl_headers);
@@ -147,6 +147,6 @@ pub fn encode(encoder: Encoder<'_>, summary: &Summary<'_>) -> Encoded {
     let headers = summary.headers();
     let members = headers.iter().map(|(name, value)| (*name, Field::Text(Some(value))));
     let mut members: SmallVec<[_; 8]> = members.collect();
-    members.sort_unstable_by_key(|&(name, _)| (name.len(), name));
+    members.sort_unstable_by_key(|&(name, _)| order(name));
     encoder.object(&members)
 }

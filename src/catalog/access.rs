@@ -51,6 +51,7 @@ impl Grants {
     }
 
     #[cold]
+    #[inline(never)]
     fn work_out(&self, role: Oid) -> Result<Option<Right>> {
         let granted = self.grants.iter().filter(|grant| acl::has_privileges_of(role, grant.role));
         let right = granted

@@ -78,6 +78,7 @@ impl<T: From<RuleSet>> Cache<T> {
     }
 
     #[cold]
+    #[inline(never)]
     fn load(&self, name: &str) -> Result<Option<Rc<Cached<T>>>> {
         let Some((rule_set, grants)) = RuleSet::load(&Schema::current()?, name)? else {
             return Ok(None);

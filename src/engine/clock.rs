@@ -16,12 +16,15 @@ impl Clock {
     /// The real clock, unless `rate_limit.now` is set.
     #[inline(always)]
     pub fn current() -> Result<Self> {
-        let parse = |text: String| {
-            TRANSACTION.with(|open| open.rewinds.is_frozen = true);
-            Postgres::timestamp(&text, true).map_err(Error::invalid).and_then(plausible)
-        };
-        let frozen = settings::now().map(parse).transpose();
-        Ok(Self { frozen: frozen.map_err(|error| error.within("rate_limit.now"))? })
+        settings::now().map_or(Ok(Self { frozen: None }), Self::frozen_at)
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn frozen_at(text: String) -> Result<Self> {
+        TRANSACTION.with(|open| open.rewinds.is_frozen = true);
+        let frozen = Postgres::timestamp(&text, true).map_err(Error::invalid).and_then(plausible);
+        Ok(Self { frozen: Some(frozen.map_err(|error| error.within("rate_limit.now"))?) })
     }
 
     pub fn now(self) -> Instant {

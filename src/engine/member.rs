@@ -1,7 +1,6 @@
 //! A rule of a rule set in use: its counters, its blocks and its statistics.
 
 use std::cell::{Cell, OnceCell};
-use std::hint::cold_path;
 use std::sync::atomic::Ordering::SeqCst;
 
 use rate_limit_core::rule::{Counts, Rule, Storage};
@@ -118,7 +117,12 @@ impl Member {
         if let Some((_, until)) = self.blocks.get().filter(|(seen, _)| *seen == version) {
             return Ok(until);
         }
-        cold_path();
+        self.look_for_blocks(database, version)
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn look_for_blocks(&self, database: &Database, version: u32) -> Result<Instant> {
         let until = self.target(ANY_KEY, Shape::Block).copy(database)?.expires_at();
         // What a standby or an open edit by hand shows can change with no new version.
         let edited = TRANSACTION.with(|open| !open.edits.is_empty());

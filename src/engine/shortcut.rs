@@ -139,6 +139,7 @@ impl Shortcut {
 
 /// Leaves the call to be decided in full.
 #[cold]
+#[inline(never)]
 fn give_way() -> Result<Option<bool>> {
     Ok(None)
 }

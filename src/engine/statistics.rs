@@ -26,6 +26,7 @@ impl Statistics {
     /// Finds or makes the statistics of a rule set and its rules. It can fail, so it comes before a
     /// decision.
     #[cold]
+    #[inline(never)]
     pub fn new(stored: &StoredNames, members: &[Member]) -> Result<Self> {
         let database = flush::database()?;
         database.activity.is_in_use.store(true, SeqCst);

@@ -43,6 +43,8 @@ impl Transactions for Callbacks {
     }
 
     /// No callback says how a prepared transaction ends.
+    #[cold]
+    #[inline(never)]
     fn before_prepare() -> Result<()> {
         let holds = |open: &mut Transaction| {
             !open.edits.is_empty() || open.held.iter().any(|held| !held.hold.is_empty())
@@ -59,6 +61,7 @@ impl Transactions for Callbacks {
         TRANSACTION.with(Transaction::commit);
     }
 
+    #[inline(never)]
     fn abort() {
         TRANSACTION.with(Transaction::abort);
     }

@@ -26,6 +26,7 @@ pub fn database() -> Result<Rc<Database>> {
 }
 
 #[cold]
+#[inline(never)]
 fn open(schema: Schema) -> Result<Rc<Database>> {
     shmem::attach()?;
     if !HAS_CALLBACKS.with(|registered| std::mem::replace(registered, true)) {

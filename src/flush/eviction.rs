@@ -36,6 +36,7 @@ pub fn retrying<T>(
 }
 
 #[cold]
+#[inline(never)]
 fn free_memory(database: Option<&Database>, shortage: ErrorKind) -> Result<bool> {
     let now = session::clock();
     let sweep_expired = || sweep_next(database, |entry| entry.has_expired(now));

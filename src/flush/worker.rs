@@ -13,8 +13,7 @@ use super::{current, jobs, leftovers, worker_slots};
 use crate::ledger::{Database, Databases};
 use crate::pg::{Backend, hooks, lock, process, session, transaction};
 use crate::shmem;
-use crate::store::DatabaseKey;
-use crate::store::{Schema, TableName};
+use crate::store::{DatabaseKey, Schema, TableName};
 
 /// How often a worker looks whether one that is leaving has gone, when a database waits for its slot.
 const HANDOVER_POLL: Span = SECOND / 200;

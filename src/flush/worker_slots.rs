@@ -87,6 +87,7 @@ pub fn request_worker(database: &SharedDatabase) -> bool {
 }
 
 #[cold]
+#[inline(never)]
 fn request_now_and_then(database: &SharedDatabase) {
     let activity = &database.activity;
     let last = activity.requested_at.load(Relaxed);

@@ -248,15 +248,9 @@ impl Transaction {
         if !self.journaled.is_empty() {
             commits::end();
         }
-        if self.held.capacity().max(self.saving.capacity()).max(self.undo.capacity())
-            > KEPT_CAPACITY
-        {
-            cold_path();
-            *self = Self::new();
-        }
-        if self.rewinds.is_frozen || !self.new_rules.is_empty() {
-            cold_path();
-            (self.rewinds, self.new_rules) = (Rewinds::new(), NewRules::new());
+        let capacity = self.held.capacity().max(self.saving.capacity()).max(self.undo.capacity());
+        if capacity > KEPT_CAPACITY || self.rewinds.is_frozen || !self.new_rules.is_empty() {
+            self.start_afresh();
         }
         self.held.clear();
         self.positions.clear();
@@ -265,6 +259,12 @@ impl Transaction {
         self.saving.clear();
         self.arrivals = Arrivals::NONE;
         (self.edits, self.attempts, self.edited_rules) = (TableEdits::NONE, (0, false), false);
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn start_afresh(&mut self) {
+        *self = Self::new();
     }
 }
 

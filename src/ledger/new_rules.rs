@@ -71,6 +71,7 @@ impl NewRules {
 
     /// Comes before each operation. A counter that is not empty is from an earlier rule of that name.
     #[cold]
+    #[inline(never)]
     pub(super) fn note_use(&mut self, entry: &mut Entry<'_, Entries>) {
         if !self.counters.contains_key(&entry.key())
             && entry.value.counter.expires_at(&entry.cells) == 0

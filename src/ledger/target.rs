@@ -9,6 +9,7 @@ use rate_limit_core::stored::{Recovery, StoredCounter};
 use rate_limit_core::time::MAX_SPAN;
 use rate_limit_core::{Id, Identity, Result, encoding};
 use rustc_hash::FxBuildHasher;
+use smallvec::SmallVec;
 
 use super::database::Database;
 use super::holds::TRANSACTION;
@@ -130,7 +131,7 @@ impl Target<'_> {
     ) -> Result<(Pin<Entries>, bool)> {
         let (Identity { rule_set, generation, .. }, storage) =
             (self.identity, self.placement.storage);
-        let label = encoding::encode(&self.identity, Vec::with_capacity(128));
+        let label = encoding::encode(&self.identity, SmallVec::<[u8; 128]>::new());
         let state = EntryState {
             counter: Counter::new(self.identity.shape),
             limit: NO_LIMIT,
@@ -151,6 +152,7 @@ impl Target<'_> {
     /// Moves a loaded entry to where it belongs. A move to a less durable storage is put off while
     /// it is in use, since its holders may be about to write journal records.
     #[cold]
+    #[inline(never)]
     fn place(&self, database: &Database, entry: &mut Entry<'_, Entries>, is_in_use: bool) {
         let (from, Placement { storage: to, logs_debt, .. }) =
             (entry.value.storage, self.placement);

@@ -2,6 +2,7 @@
 //!
 //! pgrx can raise only the SQLSTATEs that it knows, and neither `PT429` nor `PGRST` is among them.
 
+use std::any::Any;
 use std::cell::Cell;
 use std::ffi::{c_char, c_int, c_void};
 use std::panic::{self, AssertUnwindSafe};
@@ -87,11 +88,17 @@ pub(super) unsafe fn keeping_sqlstate<T>(body: impl FnOnce() -> Result<T>) -> Re
 #[inline(always)]
 pub(super) fn without_unwinding(body: impl FnOnce(), recover: fn()) {
     if panic::catch_unwind(AssertUnwindSafe(body)).is_err() {
-        _ = panic::catch_unwind(|| {
-            recover();
-            log("could not end a transaction's charges, which now count until they expire");
-        });
+        after_panic(recover);
     }
+}
+
+#[cold]
+#[inline(never)]
+fn after_panic(recover: fn()) {
+    _ = panic::catch_unwind(|| {
+        recover();
+        log("could not end a transaction's charges, which now count until they expire");
+    });
 }
 
 pub fn warn(message: &str) {
@@ -119,10 +126,25 @@ pub fn log(message: &str) {
 /// No Rust frame above may own anything, since an error jumps over them.
 #[inline(always)]
 pub(crate) unsafe fn guard<T: Copy>(body: impl FnOnce() -> Result<T>) -> T {
-    // SAFETY: a `Report` owns nothing, and `body` has returned by the time that it is raised.
-    unsafe {
-        pgrx_extern_c_guard(|| body().map_err(Report::new)).unwrap_or_else(|report| report.raise())
+    match panic::catch_unwind(AssertUnwindSafe(body)) {
+        Ok(Ok(result)) => result,
+        // SAFETY: as the caller promises, and `body` has returned.
+        Ok(Err(error)) => unsafe { raise(Ok(error)) },
+        // SAFETY: likewise.
+        Err(panic) => unsafe { raise(Err(panic)) },
     }
+}
+
+/// Raises an error, or has pgrx raise a panic.
+///
+/// # Safety
+/// No Rust frame above may own anything.
+#[cold]
+#[inline(never)]
+unsafe fn raise(failure: std::result::Result<Error, Box<dyn Any + Send>>) -> ! {
+    let report = || Report::new(failure.unwrap_or_else(|panic| panic::resume_unwind(panic)));
+    // SAFETY: the closure has been consumed by the time of either jump, and a `Report` owns nothing.
+    unsafe { pgrx_extern_c_guard(report).raise() }
 }
 
 /// An error whose text is in Postgres's memory.

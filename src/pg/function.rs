@@ -75,6 +75,7 @@ impl Declaration {
     }
 
     #[cold]
+    #[inline(never)]
     fn look_up(&self, function: Oid) {
         let (mut types, mut count, mut arguments) = (ptr::null_mut(), 0, [Oid::INVALID; _]);
         // SAFETY: raises an error for a missing function, and otherwise gives `count` types.

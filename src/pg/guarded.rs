@@ -4,18 +4,49 @@
 //! so many pages that fetching it takes longer than running it.
 
 use std::ffi::{c_char, c_int, c_void};
+use std::ptr;
 
 use pgrx::pg_sys::{
     self, CatalogIndexState, Datum, HeapTuple, JsonbContainer, JsonbValue, MemoryContext, Oid,
     Relation, Snapshot, TupleDesc, dsa_area, dsa_pointer,
 };
 
+/// Like `PG_TRY`. Only an error goes through pgrx's guard, which makes a panic of it.
+///
 /// # Safety
-/// `call` must own nothing, since an error jumps over it.
+/// `call` must own nothing, since an error jumps over it, and must not panic.
 #[inline(never)]
 unsafe fn guard(call: &mut dyn FnMut()) {
-    // SAFETY: as the caller promises.
-    unsafe { pg_sys::ffi::pg_guard_ffi_boundary(call) }
+    // SAFETY: the jump buffer is off the stack of handlers again before it goes.
+    unsafe {
+        let (context, handler, callbacks) =
+            (pg_sys::CurrentMemoryContext, pg_sys::PG_exception_stack, pg_sys::error_context_stack);
+        let jumped = cee_scape::call_with_sigsetjmp(false, |buffer| {
+            pg_sys::PG_exception_stack = ptr::from_ref(buffer).cast_mut().cast();
+            call();
+            0
+        });
+        (pg_sys::PG_exception_stack, pg_sys::error_context_stack) = (handler, callbacks);
+        if jumped != 0 {
+            rethrow(context);
+        }
+    }
+}
+
+/// # Safety
+/// An error must just have been caught, and `context` have been current before it.
+#[cold]
+#[inline(never)]
+unsafe fn rethrow(context: MemoryContext) -> ! {
+    unsafe extern "C-unwind" {
+        fn pg_re_throw();
+    }
+    // SAFETY: the error is still the current one, and the closure owns nothing.
+    unsafe {
+        pg_sys::CurrentMemoryContext = context;
+        pg_sys::ffi::pg_guard_ffi_boundary(|| pg_re_throw());
+    }
+    unreachable!("an error does not return")
 }
 
 macro_rules! guarded {
@@ -46,16 +77,22 @@ guarded! {
     fn CatalogCloseIndexes(indexes: CatalogIndexState);
     fn CatalogOpenIndexes(table: Relation) -> CatalogIndexState;
     fn CatalogTupleInsertWithInfo(table: Relation, tuple: HeapTuple, indexes: CatalogIndexState);
+    fn CatalogTupleUpdateWithInfo(
+        table: Relation, old: pg_sys::ItemPointer, tuple: HeapTuple, indexes: CatalogIndexState
+    );
+    fn CatalogTupleDelete(table: Relation, place: pg_sys::ItemPointer);
     fn CommandCounterIncrement();
     fn ConditionalLockRelationOid(table: Oid, mode: c_int) -> bool;
     fn GetTransactionSnapshot() -> Snapshot;
     fn JsonbValueToJsonb(value: *mut JsonbValue) -> *mut pg_sys::Jsonb;
+    fn LockRelationOid(table: Oid, mode: c_int);
     fn MemoryContextDelete(context: MemoryContext);
     fn PopActiveSnapshot();
     fn ProcessInterrupts();
     fn PushActiveSnapshot(snapshot: Snapshot);
     fn dsa_allocate_extended(area: *mut dsa_area, size: usize, flags: c_int) -> dsa_pointer;
     fn dsa_free(area: *mut dsa_area, pointer: dsa_pointer);
+    fn dsa_get_address(area: *mut dsa_area, pointer: dsa_pointer) -> *mut c_void;
     fn getIthJsonbValueFromContainer(array: *mut JsonbContainer, index: u32) -> *mut JsonbValue;
     fn palloc(size: usize) -> *mut c_void;
     fn relation_close(table: Relation, mode: c_int);

@@ -160,7 +160,7 @@ fn object_as_text(bytes: &mut Vec<u8>, members: &[(&str, Field<'_>)]) -> Encoded
 }
 
 /// What the members of an object are sorted by.
-pub(super) fn order(name: &str) -> (usize, std::borrow::Cow<'_, [u8]>) {
+pub fn order(name: &str) -> (usize, std::borrow::Cow<'_, [u8]>) {
     let bytes = to_server(name);
     (bytes.len(), bytes)
 }
@@ -253,6 +253,7 @@ impl<'a> Container<'a> {
 }
 
 #[cold]
+#[inline(never)]
 fn too_large() -> ! {
     pgrx::ereport!(
         ERROR,

@@ -19,6 +19,7 @@ const WEIGHT: u16 = 0x003F;
 const BASE: i64 = 10_000;
 
 /// A numeric in the current memory context.
+#[inline(never)]
 pub(super) fn make(amount: Amount) -> Datum {
     let mut bytes = Vec::new();
     append(&mut bytes, amount);
@@ -95,6 +96,7 @@ fn integer(numeric: &[u8]) -> Option<i64> {
 /// # Safety
 /// `datum` must be a numeric.
 #[cold]
+#[inline(never)]
 unsafe fn text(datum: Datum) -> String {
     // SAFETY: `numeric_out` returns a C string of ASCII.
     unsafe { CStr::from_ptr(call(pg_sys::numeric_out, [datum]).cast_mut_ptr()) }

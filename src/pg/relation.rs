@@ -53,7 +53,7 @@ pub struct TableLock(Oid, Access);
 impl TableLock {
     pub fn acquire(table: Oid, access: Access) -> Self {
         // SAFETY: a lock needs no open relation.
-        unsafe { pg_sys::LockRelationOid(table, access.mode()) };
+        unsafe { guarded::LockRelationOid(table, access.mode()) };
         Self(table, access)
     }
 
@@ -373,7 +373,7 @@ impl Relation {
             scoped(|| {
                 let tuple = form_tuple((*self.relation).rd_att, values);
                 match old {
-                    Some(old) => pg_sys::CatalogTupleUpdateWithInfo(
+                    Some(old) => guarded::CatalogTupleUpdateWithInfo(
                         self.relation,
                         &mut old.pointer(),
                         tuple,
@@ -388,15 +388,18 @@ impl Relation {
     pub fn delete(&self, place: Place) {
         self.indexes();
         // SAFETY: raises an error unless there is a live tuple at that place.
-        unsafe { pg_sys::CatalogTupleDelete(self.relation, &mut place.pointer()) }
+        unsafe { guarded::CatalogTupleDelete(self.relation, &mut place.pointer()) }
     }
 
     /// Gets ready to write.
     fn indexes(&self) -> pg_sys::CatalogIndexState {
         assert!(self.access != Access::Read);
+        if let Some(&(state, _)) = self.indexes.get() {
+            return state;
+        }
         // SAFETY: a relation is closed within its transaction. The state has one `IndexInfo` for
         // each index. The catalog routines cannot evaluate expressions, so such an index is refused.
-        let open = || unsafe {
+        let opened = unsafe {
             let context = MemoryContext::new(pg_sys::CurTransactionContext);
             let state = context.run(|| guarded::CatalogOpenIndexes(self.relation));
             let infos = slice::from_raw_parts(
@@ -411,7 +414,7 @@ impl Relation {
             }
             (state, context)
         };
-        self.indexes.get_or_init(open).0
+        self.indexes.get_or_init(|| opened).0
     }
 }
 

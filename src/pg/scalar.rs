@@ -17,13 +17,15 @@ pub(super) unsafe fn read<'a>(datum: Datum, kind: Oid) -> Option<Found<'a>> {
         pg_sys::INT2OID => Found::Integer((datum.value() as i16).into()),
         pg_sys::INT4OID => Found::Integer((datum.value() as i32).into()),
         pg_sys::INT8OID => Found::Integer(datum.value() as i64),
-        pg_sys::UUIDOID => {
-            // SAFETY: a uuid is 16 bytes, passed by reference.
-            let bytes = unsafe { *datum.cast_mut_ptr() };
-            Found::Text(pgrx::Uuid::from_bytes(bytes).to_string().into())
-        }
+        // SAFETY: a uuid is 16 bytes, passed by reference.
+        pg_sys::UUIDOID => Found::Text(uuid_text(unsafe { *datum.cast_mut_ptr() }).into()),
         // SAFETY: both are varlenas, which last as the caller promises.
         pg_sys::TEXTOID | pg_sys::VARCHAROID => Found::Text(from_server(unsafe { payload(datum) })),
         _ => return None,
     })
+}
+
+#[inline(never)]
+fn uuid_text(bytes: [u8; 16]) -> String {
+    pgrx::Uuid::from_bytes(bytes).to_string()
 }

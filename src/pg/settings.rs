@@ -94,6 +94,7 @@ fn raw<T: GucValue>(setting: &GucSetting<T>) -> T::Raw {
 }
 
 #[cold]
+#[inline(never)]
 fn text(setting: &GucSetting<Option<CString>>) -> Option<String> {
     setting.get().and_then(|value| trimmed(&value))
 }

@@ -10,6 +10,7 @@ const UTF8: c_int = pg_sys::pg_enc::PG_UTF8 as c_int;
 type Convert = unsafe fn(*const c_char, c_int, c_int) -> *mut c_char;
 
 #[cold]
+#[inline(never)]
 fn convert(bytes: &[u8], direction: Convert) -> Cow<'_, [u8]> {
     // SAFETY: both directions read `len` bytes, and return them or a new C string.
     unsafe {
@@ -30,6 +31,11 @@ pub(super) fn from_server(bytes: &[u8]) -> Cow<'_, str> {
         // SAFETY: ASCII is UTF-8.
         return unsafe { str::from_utf8_unchecked(bytes) }.into();
     }
+    to_utf8(bytes)
+}
+
+#[inline(never)]
+fn to_utf8(bytes: &[u8]) -> Cow<'_, str> {
     match convert(bytes, pg_sys::pg_server_to_any) {
         Cow::Borrowed(bytes) => String::from_utf8_lossy(bytes),
         Cow::Owned(bytes) => String::from_utf8_lossy(&bytes).into_owned().into(),

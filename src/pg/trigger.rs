@@ -4,9 +4,9 @@ use std::borrow::Cow;
 use std::ffi::{CStr, c_void};
 use std::ptr;
 
+use pgrx::PgList;
 use pgrx::pg_sys::ffi::pg_guard_ffi_boundary;
 use pgrx::pg_sys::{self, Datum, Oid};
-use pgrx::{PgList, PgTupleDesc};
 use rate_limit_core::host::Found;
 use rate_limit_core::{ErrorKind, Result};
 use smallvec::SmallVec;
@@ -15,7 +15,7 @@ use super::function::{Args, Output, TriggerResult};
 use super::jsonb::JsonbBuf;
 use super::row::Row;
 use super::text::{from_cstring, from_server};
-use super::value::Value;
+use super::value::{Value, borrow_columns};
 use super::varlena::Varlena;
 use super::{scalar, session};
 
@@ -61,6 +61,7 @@ impl<'a> Trigger<'a> {
     }
 
     /// For a trigger that a partition has inherited, the name of the partitioned table.
+    #[inline(never)]
     pub fn table_name(&self) -> String {
         unsafe extern "C-unwind" {
             fn get_partition_ancestors(table: Oid) -> *mut pg_sys::List;
@@ -135,6 +136,7 @@ impl<'a> Trigger<'a> {
     }
 
     /// Lets the operation go ahead, with some columns of [`Self::row`] replaced.
+    #[inline(always)]
     pub fn proceed(&self, changes: &[(usize, Value<'_>)]) -> Output {
         let Some(row) = self.row() else { return Output::Trigger(TriggerResult(ptr::null_mut())) };
         let mut tuple = row.tuple;
@@ -165,8 +167,8 @@ pub struct Column<'a> {
 impl<'a> Row<'a> {
     /// The columns whose names `wanted` chooses.
     pub fn columns(self, mut wanted: impl FnMut(&str) -> bool) -> Result<Columns<'a>> {
-        // SAFETY: the descriptor outlives this function, and is not released by it.
-        let columns = unsafe { PgTupleDesc::from_pg_unchecked(self.columns) };
+        // SAFETY: the descriptor outlives this function.
+        let columns = unsafe { borrow_columns(self.columns) };
         let mut chosen = Columns::new();
         for (index, column) in columns.iter().enumerate().filter(|(_, column)| !column.attisdropped)
         {
@@ -199,6 +201,7 @@ impl<'a> Column<'a> {
 
     /// `to_jsonb` of the value, with no setting of the writer's having a say: another time zone
     /// must not make another key.
+    #[inline(never)]
     pub fn to_jsonb(&self) -> Option<JsonbBuf> {
         const PLAIN: [Oid; 10] = [
             pg_sys::BOOLOID,

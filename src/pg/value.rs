@@ -1,5 +1,7 @@
 //! Rust values as the columns of a tuple.
 
+use std::mem::ManuallyDrop;
+
 use pgrx::pg_sys::{self, Datum, Oid};
 use pgrx::{IntoDatum, PgTupleDesc};
 use rate_limit_core::time::{Instant, NEVER, Span};
@@ -45,30 +47,12 @@ impl Value<'_> {
             Self::Int8(value) => ((*value).into(), pg_sys::INT8OID),
             Self::Numeric(amount) => (numeric::make(*amount), pg_sys::NUMERICOID),
             Self::Text(text) => (varlena::palloc(&to_server(text)), pg_sys::TEXTOID),
-            Self::Texts(texts) => {
-                let mut datums: Vec<_> =
-                    texts.iter().map(|text| varlena::palloc(&to_server(text))).collect();
-                let (count, align) = (datums.len() as i32, pg_sys::TYPALIGN_INT as _);
-                // SAFETY: these are `count` values of type text, and that type's properties.
-                let array = unsafe {
-                    pg_sys::construct_array(
-                        datums.as_mut_ptr(),
-                        count,
-                        pg_sys::TEXTOID,
-                        -1,
-                        false,
-                        align,
-                    )
-                };
-                (array.into(), pg_sys::TEXTARRAYOID)
-            }
+            Self::Texts(texts) => (text_array(texts), pg_sys::TEXTARRAYOID),
             Self::Bytes(bytes) => (varlena::palloc(bytes), pg_sys::BYTEAOID),
             Self::Uuid(id) => (id.0.as_ptr().into(), pg_sys::UUIDOID),
             Self::Time(NEVER..) => (i64::MAX.into(), pg_sys::TIMESTAMPTZOID),
             Self::Time(instant) => (to_timestamp(*instant).into(), pg_sys::TIMESTAMPTZOID),
-            Self::Interval(span) => {
-                (pgrx::datum::Interval::from_micros(*span).into_datum()?, pg_sys::INTERVALOID)
-            }
+            Self::Interval(span) => (interval(*span)?, pg_sys::INTERVALOID),
             Self::Role(oid) => ((*oid).into(), role::type_oid()),
             Self::Jsonb(jsonb) => (jsonb.datum(), pg_sys::JSONBOID),
         })
@@ -90,16 +74,45 @@ impl Value<'_> {
     }
 }
 
+#[cold]
+#[inline(never)]
+fn text_array(texts: &[String]) -> Datum {
+    let mut datums: Vec<_> = texts.iter().map(|text| varlena::palloc(&to_server(text))).collect();
+    let (count, align) = (datums.len() as i32, pg_sys::TYPALIGN_INT as _);
+    // SAFETY: these are `count` values of type text, and that type's properties.
+    unsafe {
+        pg_sys::construct_array(datums.as_mut_ptr(), count, pg_sys::TEXTOID, -1, false, align)
+    }
+    .into()
+}
+
+#[cold]
+#[inline(never)]
+fn interval(span: Span) -> Option<Datum> {
+    pgrx::datum::Interval::from_micros(span).into_datum()
+}
+
+/// # Safety
+/// `columns` must be a tuple descriptor that outlives `'a`.
+pub(super) unsafe fn borrow_columns<'a>(
+    columns: pg_sys::TupleDesc,
+) -> ManuallyDrop<PgTupleDesc<'a>> {
+    // SAFETY: as the caller promises.
+    ManuallyDrop::new(unsafe { PgTupleDesc::from_pg_unchecked(columns) })
+}
+
 /// # Safety
 /// `columns` must be a tuple descriptor.
 pub(super) unsafe fn check_column(columns: pg_sys::TupleDesc, column: usize, kind: Oid) {
-    // SAFETY: the descriptor outlives this function, and is not released by it.
-    let columns = unsafe { PgTupleDesc::from_pg_unchecked(columns) };
+    // SAFETY: the descriptor outlives this function.
+    let columns = unsafe { borrow_columns(columns) };
     if columns.get(column).is_none_or(|column| column.atttypid != kind) {
         altered();
     }
 }
 
+#[cold]
+#[inline(never)]
 pub(super) fn altered() -> ! {
     pgrx::ereport!(
         ERROR,

@@ -64,6 +64,7 @@ pub(super) unsafe fn detoast(datum: pg_sys::Datum) -> *mut pg_sys::varlena {
 /// # Safety
 /// `varlena` must be one.
 #[cold]
+#[inline(never)]
 unsafe fn expand(varlena: *mut pg_sys::varlena) -> *mut pg_sys::varlena {
     // SAFETY: as the caller promises.
     unsafe { pg_sys::pg_detoast_datum(varlena) }

@@ -57,7 +57,7 @@ pub(super) fn address<T>(pointer: Pointer) -> *mut T {
 #[inline(never)]
 fn map(pointer: Pointer) -> *mut c_void {
     // SAFETY: pointers come from `allocate`, so the area is attached.
-    unsafe { pg_sys::dsa_get_address(AREA.load(Relaxed), pointer) }
+    unsafe { guarded::dsa_get_address(AREA.load(Relaxed), pointer) }
 }
 
 /// Has the CPU fetch an object's cache lines all at once, rather than each when it is first read.

@@ -1,5 +1,7 @@
 //! An entry's queue of cells.
 
+use std::cell;
+
 use rate_limit_core::Result;
 use rate_limit_core::counter::{Cell, Cells};
 use rate_limit_core::time::Instant;
@@ -23,25 +25,42 @@ pub struct CellRef {
 }
 
 /// Cells leave only at the front, so a reference is good exactly while its number is in range.
-pub struct CellList<'a>(pub(super) &'a Header);
+pub struct CellList<'a> {
+    header: &'a Header,
+    /// The cells last found at the front and at the back, since each address takes a call to find.
+    ends: [cell::Cell<Option<CellRef>>; 2],
+}
 
 fn jump_length(number: u64) -> Option<u32> {
     1u32.checked_shl(number.trailing_zeros())
 }
 
-impl CellList<'_> {
+impl<'a> CellList<'a> {
     pub(super) const NODE: usize = size_of::<Node>();
+
+    pub(super) fn new(header: &'a Header) -> Self {
+        Self { header, ends: Default::default() }
+    }
 
     /// A call reads the cells at both ends.
     pub(super) fn ends(&self) -> Option<[*mut u8; 2]> {
-        let front = self.front()?;
-        let back = if self.count() == 1 { front } else { self.back()? };
-        Some([front, back].map(|cell| cell.node.cast()))
+        Some([self.front()?, self.back()?].map(|cell| cell.node.cast()))
     }
 
     fn at(&self, position: u32, pointer: Pointer) -> Option<CellRef> {
-        let number = self.0.first_number.get().wrapping_add(position.into());
+        let number = self.header.first_number.get().wrapping_add(position.into());
         (pointer != 0).then(|| CellRef { number, node: address(pointer) })
+    }
+
+    /// The same for the first or the last cell.
+    #[inline(always)]
+    fn end(&self, position: u32, pointer: Pointer) -> Option<CellRef> {
+        let number = self.header.first_number.get().wrapping_add(position.into());
+        let end = &self.ends[usize::from(position > 0)];
+        if end.get().is_none_or(|known| known.number != number) {
+            end.set(self.at(position, pointer));
+        }
+        end.get()
     }
 
     /// The cell that a jump from this one leads to, with its pointer.
@@ -55,31 +74,32 @@ impl CellList<'_> {
 
     /// Where a new cell at the back jumps to. Jumps from the cell before it lead there.
     fn next_jump(&self) -> Option<Pointer> {
-        let number = self.0.first_number.get().wrapping_add(self.0.cell_count.get().into());
+        let number =
+            self.header.first_number.get().wrapping_add(self.header.cell_count.get().into());
         let target = number.checked_sub(jump_length(number)?.into())?;
-        let start = self.back().map(|back| (back, self.0.back.get()));
+        let start = self.back().map(|back| (back, self.header.back.get()));
         let mut jumps = std::iter::successors(start, |&(cell, _)| self.jump(cell));
         jumps.find(|(cell, _)| cell.number == target).map(|(_, pointer)| pointer)
     }
 
     /// The position and address of a cell that is still there.
     fn locate(&self, cell: CellRef) -> Option<(u32, *mut Node)> {
-        let position = cell.number.wrapping_sub(self.0.first_number.get());
-        (position < self.0.cell_count.get().into()).then_some((position as u32, cell.node))
+        let position = cell.number.wrapping_sub(self.header.first_number.get());
+        (position < self.header.cell_count.get().into()).then_some((position as u32, cell.node))
     }
 }
 
 impl Cells<CellRef> for CellList<'_> {
     fn count(&self) -> usize {
-        self.0.cell_count.get() as usize
+        self.header.cell_count.get() as usize
     }
 
     fn front(&self) -> Option<CellRef> {
-        self.at(0, self.0.front.get())
+        self.end(0, self.header.front.get())
     }
 
     fn back(&self) -> Option<CellRef> {
-        self.at(self.0.cell_count.get().checked_sub(1)?, self.0.back.get())
+        self.end(self.header.cell_count.get().checked_sub(1)?, self.header.back.get())
     }
 
     fn after(&self, cell: CellRef) -> Option<CellRef> {
@@ -118,27 +138,33 @@ impl Cells<CellRef> for CellList<'_> {
 
     fn push(&mut self, value: Cell) -> Result<CellRef> {
         let (back, jump) = (self.back(), self.next_jump().unwrap_or(0));
-        let pointer = self.0.account.allocate(size_of::<Node>())?;
-        let number = self.0.first_number.get().wrapping_add(self.0.cell_count.get().into());
+        let pointer = self.header.account.allocate(size_of::<Node>())?;
+        let number =
+            self.header.first_number.get().wrapping_add(self.header.cell_count.get().into());
         let added = CellRef { number, node: address(pointer) };
         // SAFETY: one node is new, and the other is in this list, whose partition is locked.
         unsafe {
-            added.node.write(Node { cell: value, next: 0, previous: self.0.back.get(), jump });
+            added.node.write(Node { cell: value, next: 0, previous: self.header.back.get(), jump });
             match back {
                 Some(back) => (*back.node).next = pointer,
-                None => self.0.front.set(pointer),
+                None => self.header.front.set(pointer),
             }
         }
-        self.0.back.set(pointer);
-        self.0.cell_count.update(|count| count + 1);
+        self.header.back.set(pointer);
+        self.ends[usize::from(back.is_some())].set(Some(added));
+        self.header.cell_count.update(|count| count + 1);
         Ok(added)
     }
 
     fn pop(&mut self) {
         let Some(front) = self.front() else { return };
-        self.0.first_number.update(|number| number.wrapping_add(1));
-        self.0.cell_count.update(|count| count - 1);
+        self.header.first_number.update(|number| number.wrapping_add(1));
+        self.header.cell_count.update(|count| count - 1);
         // SAFETY: once the node is unlinked and its number is out of range, nothing can reach it.
-        unsafe { self.0.account.free(self.0.front.replace((*front.node).next), size_of::<Node>()) }
+        unsafe {
+            self.header
+                .account
+                .free(self.header.front.replace((*front.node).next), size_of::<Node>())
+        }
     }
 }

@@ -26,7 +26,7 @@ impl<'a, T: Table> Entry<'a, T> {
     pub(super) unsafe fn new(pointer: Pointer, record: *const Record<T>) -> Self {
         // SAFETY: as the caller promises.
         let (shared, value) = unsafe { (&*record, &mut *(*record).value.get()) };
-        Self { fixed: &shared.fixed, value, cells: CellList(&shared.header), pointer, record }
+        Self { fixed: &shared.fixed, value, cells: CellList::new(&shared.header), pointer, record }
     }
 
     pub(super) fn header(&self) -> &'a Header {

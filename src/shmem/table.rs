@@ -76,11 +76,19 @@ pub trait Locking: Table {
     }
 }
 
-/// A partition is held for a microsecond or two, and to sleep and be woken takes several. So this
-/// tries for a moment before it joins the lock's queue.
 #[inline(always)]
 fn acquire(partition: &Partition) {
-    const TRIES: u32 = 40;
+    if !try_acquire(partition) {
+        wait_for(partition);
+    }
+}
+
+/// A partition is held for a few microseconds, and to sleep and be woken takes longer. So this
+/// tries for a moment before it joins the lock's queue.
+#[cold]
+#[inline(never)]
+fn wait_for(partition: &Partition) {
+    const TRIES: u32 = 200;
     for _ in 0..TRIES {
         if try_acquire(partition) {
             return;
@@ -147,7 +155,7 @@ impl<T: Table> Locked<T> {
             // The first byte of each brings its page's translation, which takes longest.
             headers.iter().for_each(|&header| prefetch(header, 1));
             headers.iter().for_each(|&header| prefetch(header, size));
-            let ends = headers.iter().filter_map(|header| CellList(header).ends()).flatten();
+            let ends = headers.iter().filter_map(|header| CellList::new(header).ends()).flatten();
             let ends: SmallVec<[_; 2 * SIDE_BY_SIDE]> = ends.collect();
             ends.iter().for_each(|&node| prefetch(node, CellList::NODE));
         }

@@ -150,6 +150,7 @@ impl OverrideCache {
     }
 
     #[cold]
+    #[inline(never)]
     fn attach(owner: DatabaseKey) -> Result<Option<Rc<Self>>> {
         shmem::attach()?;
         let pin = with_room(|| {
@@ -206,6 +207,7 @@ impl OverrideCache {
     /// Keeps what `scan` finds in a region, and returns whether it did. `scan` gives `None` if it
     /// has met a writer.
     #[cold]
+    #[inline(never)]
     pub fn load(
         &self,
         region: Region,

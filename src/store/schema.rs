@@ -48,6 +48,7 @@ impl Schema {
     }
 
     #[cold]
+    #[inline(never)]
     fn look_up(changes: u64) -> Option<Self> {
         let mut schema = Self([Oid::INVALID; TABLES.len()]);
         for (oid, (name, _)) in schema.0.iter_mut().zip(TABLES) {
@@ -130,6 +131,7 @@ impl Schema {
 }
 
 #[cold]
+#[inline(never)]
 fn missing() -> Error {
     match relation::find(TABLES[TableName::Rules as usize].0) {
         Some(_) => Error::mismatch(),

@@ -6,6 +6,7 @@
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
+use smallvec::{SmallVec, smallvec};
 
 use crate::error::{Error, ErrorKind, Result};
 
@@ -25,7 +26,7 @@ pub trait Versioned: Serialize + DeserializeOwned {
 }
 
 /// Appends a value, with no version.
-pub fn encode(value: &impl Serialize, bytes: Vec<u8>) -> Vec<u8> {
+pub fn encode<B: Extend<u8>>(value: &impl Serialize, bytes: B) -> B {
     postcard::to_extend(value, bytes).expect("stored types have no sequence of unknown length")
 }
 
@@ -34,10 +35,8 @@ pub fn decode<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> Result<T> {
 }
 
 /// The contents of a column.
-pub fn seal<T: Versioned>(value: &T) -> Vec<u8> {
-    let mut bytes = Vec::with_capacity(64);
-    bytes.push(T::VERSION);
-    encode(value, bytes)
+pub fn seal<T: Versioned>(value: &T) -> SmallVec<[u8; 128]> {
+    encode(value, smallvec![T::VERSION])
 }
 
 pub fn open<T: Versioned>(bytes: &[u8]) -> Result<T> {

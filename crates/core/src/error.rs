@@ -57,6 +57,7 @@ impl ErrorKind {
     }
 
     #[cold]
+    #[inline(never)]
     pub fn error(self, message: impl Into<String>) -> Error {
         Error(Box::new(Details { kind: self, message: message.into(), detail: None, hint: None }))
     }
@@ -92,6 +93,8 @@ impl Error {
         ErrorKind::PastLimit.error(message)
     }
 
+    #[cold]
+    #[inline(never)]
     pub fn full() -> Self {
         ErrorKind::Full
             .error(
@@ -106,6 +109,8 @@ impl Error {
             .hint("Shorten its window, store it in a table, or raise rate_limit.max_memory.")
     }
 
+    #[cold]
+    #[inline(never)]
     pub fn mismatch() -> Self {
         ErrorKind::Mismatch
             .error("the SQL objects of extension \"rate_limit\" do not match its library")
@@ -114,11 +119,14 @@ impl Error {
 
     /// Says where the error arose, outermost place last.
     #[cold]
+    #[inline(never)]
     pub fn within(mut self, place: impl Display) -> Self {
         self.0.message = format!("{place}: {}", self.message);
         self
     }
 
+    #[cold]
+    #[inline(never)]
     pub fn in_rule(self, name: &str) -> Self {
         self.within(format_args!("rule \"{name}\""))
     }
@@ -128,6 +136,7 @@ impl Error {
         self
     }
 
+    #[inline(never)]
     pub fn hint(mut self, hint: impl Into<Cow<'static, str>>) -> Self {
         self.0.hint = Some(hint.into());
         self

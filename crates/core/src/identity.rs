@@ -38,8 +38,14 @@ impl Identity<'_> {
     pub fn id(&self) -> Id {
         match postcard::to_slice(self, &mut [0; 128]) {
             Ok(encoded) => Id::of(encoded),
-            Err(_) => Id::of(&encoding::encode(self, Vec::new())),
+            Err(_) => self.long_id(),
         }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn long_id(&self) -> Id {
+        Id::of(&encoding::encode(self, Vec::new()))
     }
 }
 

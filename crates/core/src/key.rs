@@ -148,6 +148,7 @@ impl Template {
     }
 
     #[cold]
+    #[inline(never)]
     fn braces_forgotten(&self) -> Error {
         let (key, text) = (quoted(&self.prefix), &self.prefix);
         Error::invalid(format!(
@@ -257,12 +258,14 @@ impl Placeholder {
 }
 
 #[cold]
+#[inline(never)]
 fn unusable(what: &str) -> Error {
     Error::invalid(format!("the context has {what} there"))
         .hint("Give the rule a \"when\" if it is optional.")
 }
 
 #[cold]
+#[inline(never)]
 pub(crate) fn without_trailing_zeros(number: Cow<'_, str>) -> Cow<'_, str> {
     match number.contains('.') {
         true => number.trim_end_matches('0').trim_end_matches('.').to_owned().into(),

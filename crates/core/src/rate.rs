@@ -25,8 +25,8 @@ impl Rate {
         let keeping = |decimals: u32| {
             let millionths = units.scaled() / 10i128.pow(Decimal::EXTRA_DECIMALS - decimals);
             let micros = i128::from(per) * 10i128.pow(decimals);
-            let divisor = millionths.gcd(&micros);
-            Self { millionths: millionths / divisor, micros: micros / divisor }
+            let (millionths, micros) = lowest_terms(millionths, micros);
+            Self { millionths, micros }
         };
         let rate = (1..=Decimal::EXTRA_DECIMALS)
             .rev()
@@ -63,15 +63,16 @@ impl Rate {
     }
 }
 
+fn lowest_terms(numerator: i128, denominator: i128) -> (i128, i128) {
+    let divisor = gcd(numerator, denominator);
+    (div(numerator, divisor), div(denominator, divisor))
+}
+
 /// A fraction in lowest terms from 1 to [`MAX_SCALE`], rounded down as far as those allow.
 fn fit(numerator: i128, denominator: i128) -> (i128, i128) {
-    let lowest = |a: i128, b: i128| {
-        let divisor = gcd(a, b);
-        (div(a, divisor), div(b, divisor))
-    };
-    let (numerator, denominator) = lowest(numerator, denominator);
+    let (numerator, denominator) = lowest_terms(numerator, denominator);
     match div_ceil(numerator.max(denominator), MAX_SCALE) {
         1 => (numerator, denominator),
-        excess => lowest((numerator / excess).max(1), div_ceil(denominator, excess)),
+        excess => lowest_terms((numerator / excess).max(1), div_ceil(denominator, excess)),
     }
 }

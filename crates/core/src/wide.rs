@@ -1,16 +1,20 @@
 //! Arithmetic on `i128` that takes one instruction for values that fit 64 bits, as nearly all do.
 
-use std::hint::cold_path;
-
 use num_integer::Integer;
+
+/// Keeps the long way out of its callers' code.
+#[cold]
+#[inline(never)]
+fn slowly(work: impl FnOnce() -> i128) -> i128 {
+    work()
+}
 
 /// The product, saturating.
 pub(crate) fn times(a: i128, b: i128) -> i128 {
     if let (Ok(a), Ok(b)) = (i64::try_from(a), i64::try_from(b)) {
         return i128::from(a) * i128::from(b);
     }
-    cold_path();
-    a.saturating_mul(b)
+    slowly(|| a.saturating_mul(b))
 }
 
 /// The quotient, rounded up.
@@ -18,8 +22,7 @@ pub(crate) fn div_ceil(a: i128, b: i128) -> i128 {
     if let (Ok(a), Ok(b)) = (u64::try_from(a), u64::try_from(b)) {
         return a.div_ceil(b).into();
     }
-    cold_path();
-    Integer::div_ceil(&a, &b)
+    slowly(|| Integer::div_ceil(&a, &b))
 }
 
 /// The quotient, rounded toward zero.
@@ -27,8 +30,7 @@ pub(crate) fn div(a: i128, b: i128) -> i128 {
     if let (Ok(a), Ok(b)) = (u64::try_from(a), u64::try_from(b)) {
         return (a / b).into();
     }
-    cold_path();
-    a / b
+    slowly(|| a / b)
 }
 
 /// The greatest common divisor.
@@ -36,8 +38,7 @@ pub(crate) fn gcd(a: i128, b: i128) -> i128 {
     if let (Ok(a), Ok(b)) = (u64::try_from(a), u64::try_from(b)) {
         return a.gcd(&b).into();
     }
-    cold_path();
-    a.gcd(&b)
+    slowly(|| a.gcd(&b))
 }
 
 /// The remainder, with the sign of `a`.
@@ -45,8 +46,7 @@ pub(crate) fn rem(a: i128, b: u64) -> i128 {
     if let Ok(a) = u64::try_from(a) {
         return (a % b).into();
     }
-    cold_path();
-    a % i128::from(b)
+    slowly(|| a % i128::from(b))
 }
 
 /// A fraction whose terms are too large to multiply out.

@@ -69,6 +69,7 @@ impl OverrideFinder {
     }
 
     #[cold]
+    #[inline(never)]
     fn refresh(&self) -> Result<()> {
         let (schema, changes) = (Schema::current()?, hooks::override_changes());
         let mut summary = Summary::default();
@@ -91,11 +92,17 @@ impl OverrideFinder {
     }
 
     /// The paths at which overrides look.
+    #[inline(always)]
     pub fn paths(&self) -> Result<Vec<MemberPath>> {
         match self.is_empty()? {
             true => Ok(Vec::new()),
-            false => Ok(self.summary()?.paths.iter().map(|it| it.scope.path.clone()).collect()),
+            false => self.copy_paths(),
         }
+    }
+
+    #[inline(never)]
+    fn copy_paths(&self) -> Result<Vec<MemberPath>> {
+        Ok(self.summary()?.paths.iter().map(|it| it.scope.path.clone()).collect())
     }
 
     /// Those that match a context, which may be partial, and have not ended by `now`.

@@ -5,7 +5,7 @@ use super::cells::Cells;
 use super::change::Change;
 use super::hold::{Hold, Step};
 use super::level::{Counter, Level};
-use super::notes::{Entry, Owner};
+use super::notes::{Entry, Owner, Returns};
 use super::refunds::Refunds;
 use super::tally;
 use super::window::Window;
@@ -67,6 +67,7 @@ pub struct CounterMut<'a, R> {
 
 impl<'a, R: Copy + Ord> CounterMut<'a, R> {
     /// Changes go into `hold`, as steps of `owner`, and are final after [`Self::commit`].
+    #[inline(always)]
     pub fn new(
         counter: &'a mut Counter,
         cells: &'a mut dyn Cells<R>,
@@ -83,12 +84,17 @@ impl<'a, R: Copy + Ord> CounterMut<'a, R> {
     #[inline(always)]
     fn update_forfeited(&mut self, now: Instant) {
         if let Some(returns) = self.hold.returns() {
-            let mut counter = *self.counter;
-            counter.pass_time(counter.time(now), true);
-            let forfeited = returns.forfeited_by(counter.progress(), counter.at);
-            if std::mem::replace(&mut self.hold.forfeited, forfeited) != forfeited {
-                self.hold.by_cell = None;
-            }
+            self.forfeit(&returns, now);
+        }
+    }
+
+    #[inline(never)]
+    fn forfeit(&mut self, returns: &Returns, now: Instant) {
+        let mut counter = *self.counter;
+        counter.pass_time(counter.time(now), true);
+        let forfeited = returns.forfeited_by(counter.progress(), counter.at);
+        if std::mem::replace(&mut self.hold.forfeited, forfeited) != forfeited {
+            self.hold.by_cell = None;
         }
     }
 
@@ -357,6 +363,8 @@ pub(super) fn too_much_debt() -> Error {
 }
 
 /// The hold's index of its refunds, brought up to date.
+#[cold]
+#[inline(never)]
 pub(super) fn own_refunds<'a, R: Copy + Ord>(
     hold: &'a mut Hold<R>,
     window: &Window,

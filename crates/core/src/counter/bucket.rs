@@ -131,6 +131,7 @@ impl Bucket {
     }
 
     #[cold]
+    #[inline(never)]
     fn set_rate(&mut self, rate: Rate) -> bool {
         let (numerator, needed) = self.terms(rate);
         let before = (self.rate, self.scale());

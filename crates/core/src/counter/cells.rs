@@ -47,8 +47,12 @@ pub trait Cells<R> {
 
 impl<R: Copy> dyn Cells<R> + '_ {
     pub(crate) fn iter(&self) -> impl Iterator<Item = (R, Cell)> {
-        iter::successors(self.front(), |&cell| self.after(cell))
-            .map_while(|cell| Some((cell, self.get(cell)?)))
+        // Unlike `successors`, this does not look for a cell until it is wanted.
+        let mut last = None;
+        iter::from_fn(move || {
+            let cell = *last.insert(last.map_or_else(|| self.front(), |last| self.after(last))?);
+            Some((cell, self.get(cell)?))
+        })
     }
 
     /// From `start` toward the front.

@@ -100,6 +100,7 @@ impl<R: Copy + Ord> CounterMut<'_, R> {
     }
 
     /// Makes an estimate of the charge that has just been made, and that counts until `until`.
+    #[inline(never)]
     pub(crate) fn reserve(
         &mut self,
         cost: Amount,
@@ -236,7 +237,7 @@ impl<R: Copy + Ord> CounterMut<'_, R> {
     }
 
     /// The estimates as committing the hold will leave them.
-    #[cold]
+    #[inline(never)]
     pub(super) fn committed_estimates(&self) -> Estimates {
         let mut estimates = self.counter.estimates;
         estimates.add_loss(self.wiped());

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
 
 use super::access::CounterMut;
 use super::change::{Change, rescale};
@@ -33,7 +34,7 @@ enum LevelChange {
     /// `most`, which counts other open transactions too. With none of those, both are exact.
     Bucket { add: i128, least: i128, most: i128, rate: i128, scale: i64 },
     /// Each cell's expiry, what is added to it, and the least that it holds afterwards.
-    Window(Vec<(Instant, i128, i128)>),
+    Window(SmallVec<[(Instant, i128, i128); 1]>),
     /// What is added to each line.
     Tally(Vec<(Heading, i128)>),
 }

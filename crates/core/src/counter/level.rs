@@ -42,19 +42,26 @@ impl Counter {
     /// Lets time pass, up to an instant that is not before the counter's own. Cells are not pruned.
     #[inline(always)]
     pub(super) fn pass_time(&mut self, now: Instant, held: bool) {
-        let estimates = &mut self.estimates;
-        if !estimates.is_empty() {
-            estimates.expire(now);
-        }
-        if let Level::Bucket(bucket) = &mut self.level {
-            let before = (!estimates.is_empty()).then(|| bucket.live_amount());
+        if !self.estimates.is_empty() {
+            self.pass_time_with_estimates(now, held);
+        } else if let Level::Bucket(bucket) = &mut self.level {
             bucket.drain(now - self.at, held);
-            if let Some(before) = before.filter(|_| now > self.at) {
+        }
+        self.at = now;
+    }
+
+    #[inline(never)]
+    fn pass_time_with_estimates(&mut self, now: Instant, held: bool) {
+        let estimates = &mut self.estimates;
+        estimates.expire(now);
+        if let Level::Bucket(bucket) = &mut self.level {
+            let before = bucket.live_amount();
+            bucket.drain(now - self.at, held);
+            if !estimates.is_empty() && now > self.at {
                 bucket.check_propped(estimates.total());
                 estimates.add_loss(estimates.share_of_fall(before, bucket.live_amount()));
             }
         }
-        self.at = now;
     }
 
     /// The scale of the counter's marks.

@@ -123,6 +123,7 @@ pub(super) fn set_heading<R: Copy>(cells: &mut dyn Cells<R>, at: R, heading: Hea
 }
 
 /// Drops the lines at the front that have expired or are empty.
+#[inline(never)]
 pub(super) fn prune<R: Copy>(cells: &mut dyn Cells<R>, now: Instant) {
     while let Some(first) = cells.front().and_then(|front| row(cells, cells.after(front)?))
         && (first.heading.expires_at <= now || first.amount.total() == 0)
@@ -133,6 +134,7 @@ pub(super) fn prune<R: Copy>(cells: &mut dyn Cells<R>, now: Instant) {
 }
 
 /// Ends a step, which is final if `commits`. Neither allocates nor fails.
+#[inline(never)]
 pub(super) fn finish<R: Copy>(cells: &mut dyn Cells<R>, at: R, change: &Change, commits: bool) {
     if let Some(Row { heading, mut amount, .. }) = row(cells, at) {
         amount.held -= change.gross;

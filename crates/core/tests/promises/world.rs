@@ -262,7 +262,8 @@ impl World {
         }
         let (shape, delta) = (self.policy.shape, self.counter(transaction).delta());
         let record = JournalRecord { shape, first_storage: Storage::Logged, limit: None, delta };
-        self.transactions[transaction].record = Some((self.next_sequence, encoding::seal(&record)));
+        self.transactions[transaction].record =
+            Some((self.next_sequence, encoding::seal(&record).into_vec()));
         self.next_sequence += 1;
     }
 
@@ -285,7 +286,7 @@ impl World {
             (self.policy.shape, self.counter(0).state(), self.next_sequence);
         let (first_storage, storage) = (Storage::Logged, Storage::Logged);
         let row = StoredCounter { shape, first_storage, storage, limit: None, state, horizon };
-        self.row = Some(encoding::seal(&row));
+        self.row = Some(encoding::seal(&row).into_vec());
         self.journal.clear();
     }
 

@@ -29,6 +29,7 @@ fn row(shape: Shape) -> Vec<u8> {
     let (state, limit) = (used(shape).0.with(|counter| counter.state()), policy_of(shape).limit);
     let (first_storage, storage) = (Logged, Logged);
     encoding::seal(&StoredCounter { shape, first_storage, storage, limit, state, horizon: 5 })
+        .into_vec()
 }
 
 fn record(shape: Shape) -> Vec<u8> {
@@ -37,7 +38,7 @@ fn record(shape: Shape) -> Vec<u8> {
         counter.delta()
     });
     let limit = policy_of(shape).limit;
-    encoding::seal(&JournalRecord { shape, first_storage: Logged, limit, delta })
+    encoding::seal(&JournalRecord { shape, first_storage: Logged, limit, delta }).into_vec()
 }
 
 fn reservation(shape: Shape) -> Vec<u8> {
@@ -68,6 +69,7 @@ fn reservation(shape: Shape) -> Vec<u8> {
         receipts: vec![verdict.receipt],
         kept_until: vec![Some(NOW + HOUR)],
     })
+    .into_vec()
 }
 
 pub fn rows() -> Vec<Vec<u8>> {
