@@ -7,23 +7,37 @@ use std::ffi::{c_char, c_int, c_void};
 use std::ptr;
 
 use pgrx::pg_sys::{
-    self, CatalogIndexState, Datum, HeapTuple, JsonbContainer, JsonbValue, MemoryContext, Oid,
-    Relation, Snapshot, TupleDesc, dsa_area, dsa_pointer,
+    self, Buffer, CatalogIndexState, Datum, HeapTuple, ItemPointer, JsonbContainer, JsonbValue,
+    MemoryContext, Oid, Relation, Snapshot, TupleDesc, dsa_area, dsa_pointer,
 };
 
 /// Like `PG_TRY`. Only an error goes through pgrx's guard, which makes a panic of it.
 ///
 /// # Safety
 /// `call` must own nothing, since an error jumps over it, and must not panic.
+#[inline(always)]
+unsafe fn guard<F: FnMut()>(call: &mut F) {
+    unsafe fn run<F: FnMut()>(call: *mut ()) {
+        // SAFETY: it is the closure below.
+        unsafe { (*call.cast::<F>())() }
+    }
+    // SAFETY: as the caller promises.
+    unsafe { guard_any(run::<F>, ptr::from_mut(call).cast()) }
+}
+
+/// Takes no `dyn`, since each process has its own copy of the vtables, and reading one is a cache miss.
+///
+/// # Safety
+/// As for [`guard`], and `run` must take `call`.
 #[inline(never)]
-unsafe fn guard(call: &mut dyn FnMut()) {
+unsafe fn guard_any(run: unsafe fn(*mut ()), call: *mut ()) {
     // SAFETY: the jump buffer is off the stack of handlers again before it goes.
     unsafe {
         let (context, handler, callbacks) =
             (pg_sys::CurrentMemoryContext, pg_sys::PG_exception_stack, pg_sys::error_context_stack);
         let jumped = cee_scape::call_with_sigsetjmp(false, |buffer| {
             pg_sys::PG_exception_stack = ptr::from_ref(buffer).cast_mut().cast();
-            call();
+            run(call);
             0
         });
         (pg_sys::PG_exception_stack, pg_sys::error_context_stack) = (handler, callbacks);
@@ -78,22 +92,30 @@ guarded! {
     fn CatalogOpenIndexes(table: Relation) -> CatalogIndexState;
     fn CatalogTupleInsertWithInfo(table: Relation, tuple: HeapTuple, indexes: CatalogIndexState);
     fn CatalogTupleUpdateWithInfo(
-        table: Relation, old: pg_sys::ItemPointer, tuple: HeapTuple, indexes: CatalogIndexState
+        table: Relation, old: ItemPointer, tuple: HeapTuple, indexes: CatalogIndexState
     );
-    fn CatalogTupleDelete(table: Relation, place: pg_sys::ItemPointer);
+    fn CatalogTupleDelete(table: Relation, place: ItemPointer);
     fn CommandCounterIncrement();
     fn ConditionalLockRelationOid(table: Oid, mode: c_int) -> bool;
     fn GetTransactionSnapshot() -> Snapshot;
     fn JsonbValueToJsonb(value: *mut JsonbValue) -> *mut pg_sys::Jsonb;
+    fn LockBuffer(buffer: Buffer, mode: c_int);
     fn LockRelationOid(table: Oid, mode: c_int);
     fn MemoryContextDelete(context: MemoryContext);
     fn PopActiveSnapshot();
     fn ProcessInterrupts();
     fn PushActiveSnapshot(snapshot: Snapshot);
+    fn ReleaseAndReadBuffer(old: Buffer, table: Relation, block: u32) -> Buffer;
+    fn ReleaseBuffer(buffer: Buffer);
     fn dsa_allocate_extended(area: *mut dsa_area, size: usize, flags: c_int) -> dsa_pointer;
     fn dsa_free(area: *mut dsa_area, pointer: dsa_pointer);
     fn dsa_get_address(area: *mut dsa_area, pointer: dsa_pointer) -> *mut c_void;
     fn getIthJsonbValueFromContainer(array: *mut JsonbContainer, index: u32) -> *mut JsonbValue;
+    fn heap_hot_search_buffer(
+        place: ItemPointer, table: Relation, buffer: Buffer, snapshot: Snapshot, found: HeapTuple,
+        all_dead: *mut bool, is_first: bool
+    ) -> bool;
+    fn index_getnext_tid(scan: pg_sys::IndexScanDesc, direction: c_int) -> ItemPointer;
     fn palloc(size: usize) -> *mut c_void;
     fn relation_close(table: Relation, mode: c_int);
     fn try_relation_open(table: Oid, mode: c_int) -> Relation;

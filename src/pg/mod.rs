@@ -38,6 +38,7 @@ mod timestamp;
 pub mod transaction;
 pub mod trigger;
 pub mod unguarded;
+mod unpruned;
 mod value;
 mod varlena;
 
