@@ -27,6 +27,9 @@ use crate::connection::Connection;
 use crate::database::Database;
 use crate::options::Options;
 
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 const PATIENCE: Duration = Duration::from_secs(5);
 /// Finding the busiest keys reads every counter of a rule set, which takes seconds once there are a million.
 const SCAN_PATIENCE: Duration = Duration::from_secs(30);

@@ -21,7 +21,7 @@ const LARGEST_BATCH: usize = 256;
 type Reply = Result<Response, Failure>;
 
 struct Waiting {
-    call: Vec<u8>,
+    call: String,
     since: Instant,
     reply: oneshot::Sender<Reply>,
 }
@@ -38,7 +38,7 @@ impl Batcher {
     }
 
     /// `call` is an element of what `rl_batch` takes.
-    pub async fn decide(&self, call: Vec<u8>) -> Reply {
+    pub async fn decide(&self, call: String) -> Reply {
         let (reply, answer) = oneshot::channel();
         self.0.send(Waiting { call, since: Instant::now(), reply }).map_err(Failure::internal)?;
         answer.await.map_err(Failure::internal)?
@@ -89,8 +89,7 @@ async fn answer(database: &Database, batch: Vec<Waiting>) {
 
 async fn send(database: &Database, batch: &[Waiting]) -> Result<Vec<Reply>, Failure> {
     let calls: Vec<_> = batch.iter().map(|waiting| &waiting.call[..]).collect();
-    let calls = [b"[", &calls.join(&b',')[..], b"]"].concat();
-    let row = database.row(DECIDE, &[&str::from_utf8(&calls).map_err(Failure::internal)?]).await?;
+    let row = database.row(DECIDE, &[&format!("[{}]", calls.join(","))]).await?;
     let answers: Vec<Answer> = serde_json::from_str(row.try_get(0)?).map_err(Failure::internal)?;
-    Ok(answers.into_iter().map(Answer::respond).collect())
+    Ok(answers.into_iter().map(|Answer(reply)| reply).collect())
 }

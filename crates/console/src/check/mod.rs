@@ -42,9 +42,15 @@ async fn check(
     ConnectInfo(peer): ConnectInfo<SocketAddr>,
     request: Request,
 ) -> Result<Response, Failure> {
-    // The body goes at once, so that the response can say whether the connection has to close.
-    let (request, _) = request.into_parts();
     let (batcher, proxies) = &*state;
+    let call = call(request, peer, proxies)?;
+    batcher.decide(call).await.map_err(Failure::without_connection_details)
+}
+
+/// The request goes before the decision is awaited. Its connection can then use its buffer again, and the response
+/// can say whether the connection has to close.
+fn call(request: Request, peer: SocketAddr, proxies: &Proxies) -> Result<String, Failure> {
+    let (request, _) = request.into_parts();
     let target = request.uri.path().strip_prefix(PREFIX).unwrap_or_default();
     let (rule_set, appended) = target.split_at(target.find('/').unwrap_or(target.len()));
     let call = Call {
@@ -53,7 +59,5 @@ async fn check(
         headers: true,
         book: false,
     };
-    let mut json = Vec::with_capacity(512);
-    serde_json::to_writer(&mut json, &call).map_err(Failure::internal)?;
-    batcher.decide(json).await.map_err(Failure::without_connection_details)
+    serde_json::to_string(&call).map_err(Failure::internal)
 }
