@@ -76,9 +76,10 @@ impl Context<Postgres> for RowContext<'_> {
     #[inline(always)]
     fn member(&self, path: &[Step]) -> Found<'_> {
         let simple = match path {
-            [Step::Name(name)] if name != RL => {
-                self.column(name).map_or(Some(Found::Nothing), Column::simple)
-            }
+            [Step::Name(name)] if name != RL => match self.column(name) {
+                Some(column) => column.simple(),
+                None => Some(Found::Nothing),
+            },
             _ => None,
         };
         simple.unwrap_or_else(|| self.in_whole(path))

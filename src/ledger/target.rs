@@ -9,7 +9,6 @@ use rate_limit_core::stored::{Recovery, StoredCounter};
 use rate_limit_core::time::MAX_SPAN;
 use rate_limit_core::{Id, Identity, Result, encoding};
 use rustc_hash::FxBuildHasher;
-use smallvec::SmallVec;
 
 use super::database::Database;
 use super::holds::TRANSACTION;
@@ -131,7 +130,7 @@ impl Target<'_> {
     ) -> Result<(Pin<Entries>, bool)> {
         let (Identity { rule_set, generation, .. }, storage) =
             (self.identity, self.placement.storage);
-        let label = encoding::encode(&self.identity, SmallVec::<[u8; 128]>::new());
+        let label = encoding::encode_short(&self.identity);
         let state = EntryState {
             counter: Counter::new(self.identity.shape),
             limit: NO_LIMIT,

@@ -5,6 +5,8 @@ use std::ffi::{CStr, c_char, c_int};
 
 use pgrx::pg_sys;
 
+use super::unguarded::GetDatabaseEncoding;
+
 const UTF8: c_int = pg_sys::pg_enc::PG_UTF8 as c_int;
 
 type Convert = unsafe fn(*const c_char, c_int, c_int) -> *mut c_char;
@@ -14,7 +16,7 @@ type Convert = unsafe fn(*const c_char, c_int, c_int) -> *mut c_char;
 fn convert(bytes: &[u8], direction: Convert) -> Cow<'_, [u8]> {
     // SAFETY: both directions read `len` bytes, and return them or a new C string.
     unsafe {
-        if pg_sys::GetDatabaseEncoding() == UTF8 {
+        if GetDatabaseEncoding() == UTF8 {
             return bytes.into();
         }
         let converted = direction(bytes.as_ptr().cast(), bytes.len() as c_int, UTF8);
@@ -44,7 +46,7 @@ fn to_utf8(bytes: &[u8]) -> Cow<'_, str> {
 
 #[inline(always)]
 pub(super) fn to_server(text: &str) -> Cow<'_, [u8]> {
-    match text.is_ascii() {
+    match GetDatabaseEncoding() == UTF8 || text.is_ascii() {
         true => text.as_bytes().into(),
         false => convert(text.as_bytes(), pg_sys::pg_any_to_server),
     }

@@ -193,6 +193,7 @@ impl<'a> Row<'a> {
 
 impl<'a> Column<'a> {
     /// The value, if it is of a type that is common in keys and quick to read.
+    #[inline(always)]
     pub fn simple(&self) -> Option<Found<'a>> {
         let Some(datum) = self.row.datum(self.index, self.kind) else { return Some(Found::Null) };
         // SAFETY: the datum has the column's type, and lasts as long as the row.

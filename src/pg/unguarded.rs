@@ -10,6 +10,7 @@ use pgrx::pg_sys::{
 unsafe extern "C-unwind" {
     pub safe fn GetCurrentSubTransactionId() -> SubTransactionId;
     pub safe fn GetCurrentTimestamp() -> TimestampTz;
+    pub safe fn GetDatabaseEncoding() -> c_int;
     pub safe fn GetUserId() -> Oid;
     pub safe fn IsInParallelMode() -> bool;
     pub safe fn RecoveryInProgress() -> bool;

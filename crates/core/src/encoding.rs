@@ -6,7 +6,7 @@
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use smallvec::{SmallVec, smallvec};
+use smallvec::SmallVec;
 
 use crate::error::{Error, ErrorKind, Result};
 
@@ -26,8 +26,22 @@ pub trait Versioned: Serialize + DeserializeOwned {
 }
 
 /// Appends a value, with no version.
-pub fn encode<B: Extend<u8>>(value: &impl Serialize, bytes: B) -> B {
+#[inline(never)]
+pub fn encode(value: &impl Serialize, bytes: Vec<u8>) -> Vec<u8> {
     postcard::to_extend(value, bytes).expect("stored types have no sequence of unknown length")
+}
+
+/// Takes no memory from the heap for a value of the usual size.
+pub type Short = SmallVec<[u8; 128]>;
+
+/// A value, with no version.
+#[inline(always)]
+pub fn encode_short(value: &impl Serialize) -> Short {
+    let mut bytes = [0; _];
+    match postcard::to_slice(value, &mut bytes).map(|used| used.len()) {
+        Ok(length) => Short::from_buf_and_len(bytes, length),
+        Err(_) => Short::from_vec(encode(value, Vec::new())),
+    }
 }
 
 pub fn decode<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> Result<T> {
@@ -35,8 +49,8 @@ pub fn decode<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> Result<T> {
 }
 
 /// The contents of a column.
-pub fn seal<T: Versioned>(value: &T) -> SmallVec<[u8; 128]> {
-    encode(value, smallvec![T::VERSION])
+pub fn seal<T: Versioned>(value: &T) -> Short {
+    encode_short(&(T::VERSION, value))
 }
 
 pub fn open<T: Versioned>(bytes: &[u8]) -> Result<T> {

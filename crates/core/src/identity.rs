@@ -36,16 +36,7 @@ pub struct Identity<'a> {
 
 impl Identity<'_> {
     pub fn id(&self) -> Id {
-        match postcard::to_slice(self, &mut [0; 128]) {
-            Ok(encoded) => Id::of(encoded),
-            Err(_) => self.long_id(),
-        }
-    }
-
-    #[cold]
-    #[inline(never)]
-    fn long_id(&self) -> Id {
-        Id::of(&encoding::encode(self, Vec::new()))
+        Id::of(&encoding::encode_short(self))
     }
 }
 
