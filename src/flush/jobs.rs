@@ -51,10 +51,8 @@ pub fn step(database: &Rc<Database>) -> bool {
     let cleans = backlog != Some(Backlog::Urgent) && database.is_cleanup_due();
     backlog.inspect(|&backlog| _ = save(database, backlog, Budget::BATCH, OWN_TRANSACTION));
     if cleans {
-        // A short stretch is enough to tell whether there is much to do.
-        let length = if database.is_cleaning() { 2 * BATCH } else { BATCH / 4 };
         run(database, CLEANUP, OWN_TRANSACTION, || {
-            let outcome = cleanup::round(database, length)?;
+            let outcome = cleanup::round(database, 2 * BATCH)?;
             Ok(if eviction::drop_idle(database) { Outcome::Unfinished(0) } else { outcome })
         });
     }

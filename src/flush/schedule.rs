@@ -73,15 +73,11 @@ impl SharedDatabase {
         job.is_due(|| session::has_passed(SECOND, job.ended_at.load(Relaxed)))
     }
 
-    /// Whether cleanup is in the middle of a pass.
-    pub(super) fn is_cleaning(&self) -> bool {
-        self.jobs[CLEANUP].cursor.load(Relaxed) != 0
-    }
-
     /// Whether there is, or may soon be, something for a worker to do.
     pub(super) fn needs_worker(&self) -> bool {
+        let is_cleaning = self.jobs[CLEANUP].cursor.load(Relaxed) != 0;
         !self.activity.abandoned.load(Relaxed)
-            && (self.has_backlog() || self.is_cleaning() || !self.is_quiet_for(LINGER))
+            && (self.has_backlog() || is_cleaning || !self.is_quiet_for(LINGER))
     }
 
     /// Has everything saved as soon as can be.

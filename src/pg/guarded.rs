@@ -11,10 +11,8 @@ use pgrx::pg_sys::{
     MemoryContext, Oid, Relation, Snapshot, TupleDesc, dsa_area, dsa_pointer,
 };
 
-/// Like `PG_TRY`. Only an error goes through pgrx's guard, which makes a panic of it.
-///
 /// # Safety
-/// `call` must own nothing, since an error jumps over it, and must not panic.
+/// `call` must own nothing, since an error jumps over it.
 #[inline(always)]
 unsafe fn guard<F: FnMut()>(call: &mut F) {
     unsafe fn run<F: FnMut()>(call: *mut ()) {
@@ -31,36 +29,8 @@ unsafe fn guard<F: FnMut()>(call: &mut F) {
 /// As for [`guard`], and `run` must take `call`.
 #[inline(never)]
 unsafe fn guard_any(run: unsafe fn(*mut ()), call: *mut ()) {
-    // SAFETY: the jump buffer is off the stack of handlers again before it goes.
-    unsafe {
-        let (context, handler, callbacks) =
-            (pg_sys::CurrentMemoryContext, pg_sys::PG_exception_stack, pg_sys::error_context_stack);
-        let jumped = cee_scape::call_with_sigsetjmp(false, |buffer| {
-            pg_sys::PG_exception_stack = ptr::from_ref(buffer).cast_mut().cast();
-            run(call);
-            0
-        });
-        (pg_sys::PG_exception_stack, pg_sys::error_context_stack) = (handler, callbacks);
-        if jumped != 0 {
-            rethrow(context);
-        }
-    }
-}
-
-/// # Safety
-/// An error must just have been caught, and `context` have been current before it.
-#[cold]
-#[inline(never)]
-unsafe fn rethrow(context: MemoryContext) -> ! {
-    unsafe extern "C-unwind" {
-        fn pg_re_throw();
-    }
-    // SAFETY: the error is still the current one, and the closure owns nothing.
-    unsafe {
-        pg_sys::CurrentMemoryContext = context;
-        pg_sys::ffi::pg_guard_ffi_boundary(|| pg_re_throw());
-    }
-    unreachable!("an error does not return")
+    // SAFETY: as the caller promises.
+    unsafe { pg_sys::ffi::pg_guard_ffi_boundary(|| run(call)) }
 }
 
 macro_rules! guarded {
@@ -115,6 +85,7 @@ guarded! {
         place: ItemPointer, table: Relation, buffer: Buffer, snapshot: Snapshot, found: HeapTuple,
         all_dead: *mut bool, is_first: bool
     ) -> bool;
+    fn index_close(index: Relation, mode: c_int);
     fn index_getnext_tid(scan: pg_sys::IndexScanDesc, direction: c_int) -> ItemPointer;
     fn palloc(size: usize) -> *mut c_void;
     fn relation_close(table: Relation, mode: c_int);

@@ -35,7 +35,6 @@ export class Batcher {
   private queue: Waiter[] = [];
   /** Not a Set, whose outgrown tables keep finished batches alive through collections. */
   private readonly running: Waiter[][] = [];
-  private callsRunning = 0;
   private scheduled = false;
   /** One for all calls, since a timer costs more than the rest of a call. */
   private timer: NodeJS.Timeout | undefined;
@@ -94,7 +93,8 @@ export class Batcher {
   private readonly dispatch = (): void => {
     this.scheduled = false;
     if (this.queue[0] && this.queue[0].deadline <= performance.now()) this.expire();
-    const share = Math.ceil((this.queue.length + this.callsRunning) / MAX_RUNNING);
+    const calls = this.running.reduce((sum, batch) => sum + batch.length, this.queue.length);
+    const share = Math.ceil(calls / MAX_RUNNING);
     const size = Math.min(Math.max(share, MIN_SHARE), MAX_BATCH);
     while (this.running.length < MAX_RUNNING && this.queue.length > 0) {
       void this.run(this.queue.splice(0, size));
@@ -103,10 +103,8 @@ export class Batcher {
 
   private async run(batch: Waiter[]): Promise<void> {
     this.running.push(batch);
-    this.callsRunning += batch.length;
     const isAnswered = await this.send(batch);
     this.running.splice(this.running.indexOf(batch), 1);
-    this.callsRunning -= batch.length;
     // A batch can fail with no I/O at all, and the event loop must get its turn then.
     if (!isAnswered) return this.schedule();
     // The next batch leaves as soon as this one's callers have run, before the other one's answer is

@@ -6,7 +6,7 @@ use axum::body::Body;
 use axum::http::header::CONTENT_TYPE;
 use axum::http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
 use axum::response::Response;
-use serde::de::{Error as _, MapAccess, Visitor};
+use serde::de::{MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
 
@@ -32,7 +32,7 @@ impl<'de> Visitor<'de> for Members {
     }
 
     fn visit_map<A: MapAccess<'de>>(self, mut members: A) -> Result<Answer, A::Error> {
-        let (mut body, mut headers) = (String::with_capacity(256), HeaderMap::new());
+        let (mut body, mut headers) = (String::with_capacity(256), Ok(HeaderMap::new()));
         let (mut status, mut code, mut error) = (None, "", String::new());
         while let Some(name) = members.next_key()? {
             match name {
@@ -50,19 +50,26 @@ impl<'de> Visitor<'de> for Members {
                 }
             }
         }
-        let Some(status) = status else { return Ok(Answer(Err(Failure::refused(code, error)))) };
-        headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
-        let mut response = Response::new(Body::from(body + "}"));
-        (*response.status_mut(), *response.headers_mut()) = (status, headers);
-        Ok(Answer(Ok(response)))
+        Ok(Answer(match status {
+            Some(status) => headers.map(|headers| respond(status, headers, body + "}")),
+            None => Err(Failure::refused(code, error)),
+        }))
     }
 }
 
-struct Headers(HeaderMap);
+fn respond(status: StatusCode, mut headers: HeaderMap, body: String) -> Response {
+    headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+    let mut response = Response::new(Body::from(body));
+    (*response.status_mut(), *response.headers_mut()) = (status, headers);
+    response
+}
+
+/// A bad header fails its own call, and not the batch.
+struct Headers(Result<HeaderMap, Failure>);
 
 impl<'de> Deserialize<'de> for Headers {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_map(Self(HeaderMap::with_capacity(12)))
+        deserializer.deserialize_map(Self(Ok(HeaderMap::with_capacity(12))))
     }
 }
 
@@ -75,8 +82,11 @@ impl<'de> Visitor<'de> for Headers {
 
     fn visit_map<A: MapAccess<'de>>(mut self, mut headers: A) -> Result<Self, A::Error> {
         while let Some((name, value)) = headers.next_entry::<&str, String>()? {
-            let name = HeaderName::try_from(name).map_err(A::Error::custom)?;
-            self.0.insert(name, value.try_into().map_err(A::Error::custom)?);
+            self.0 = self.0.and_then(|mut map| {
+                let name = HeaderName::try_from(name).map_err(Failure::internal)?;
+                map.insert(name, HeaderValue::try_from(value).map_err(Failure::internal)?);
+                Ok(map)
+            });
         }
         Ok(self)
     }
