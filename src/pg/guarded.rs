@@ -85,7 +85,6 @@ guarded! {
         place: ItemPointer, table: Relation, buffer: Buffer, snapshot: Snapshot, found: HeapTuple,
         all_dead: *mut bool, is_first: bool
     ) -> bool;
-    fn index_close(index: Relation, mode: c_int);
     fn index_getnext_tid(scan: pg_sys::IndexScanDesc, direction: c_int) -> ItemPointer;
     fn palloc(size: usize) -> *mut c_void;
     fn relation_close(table: Relation, mode: c_int);

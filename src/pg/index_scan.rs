@@ -38,6 +38,7 @@ impl Bound {
 
 /// Sees all that has committed and this transaction's own changes, and takes no predicate locks.
 pub struct IndexScan<'a> {
+    index: pg_sys::Relation,
     scan: pg_sys::SysScanDesc,
     keys: [pg_sys::ScanKeyData; 2],
     /// The scan points to it, and leaves in it who is writing the latest row.
@@ -65,15 +66,16 @@ impl<'a> IndexScan<'a> {
                 let (column, none) = (table.key_column as i16 + 1, pg_sys::Datum::null());
                 pg_sys::ScanKeyInit(key, column, strategy as u16, function.into(), none);
             }
+            let index = pg_sys::index_open(table.index(), pg_sys::AccessShareLock as i32);
             let scan = pg_sys::systable_beginscan_ordered(
                 table.relation,
-                table.index(),
+                index,
                 snapshot.get(),
                 2,
                 keys.as_mut_ptr(),
             );
             keys.iter_mut().for_each(|key| key.sk_attno = 1);
-            Self { scan, keys, snapshot, patience: None, table: PhantomData }
+            Self { index, scan, keys, snapshot, patience: None, table: PhantomData }
         }
     }
 
@@ -153,7 +155,10 @@ impl Drop for IndexScan<'_> {
     fn drop(&mut self) {
         if !thread::panicking() {
             // SAFETY: ends what `begin` began.
-            unsafe { pg_sys::systable_endscan_ordered(self.scan) }
+            unsafe {
+                pg_sys::systable_endscan_ordered(self.scan);
+                pg_sys::index_close(self.index, pg_sys::AccessShareLock as i32);
+            }
         }
     }
 }

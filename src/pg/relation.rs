@@ -145,8 +145,7 @@ impl Tuple<'_> {
 pub struct Relation {
     pub(super) relation: pg_sys::Relation,
     index_name: &'static CStr,
-    /// Opened by the first scan that uses it.
-    index: OnceCell<pg_sys::Relation>,
+    index: OnceCell<Oid>,
     pub(super) key_column: usize,
     access: Access,
     /// Opened by the first write. That may be within a scan, so they have a context of their own.
@@ -171,16 +170,15 @@ impl Relation {
     }
 
     /// It is found under the table's lock, since REINDEX CONCURRENTLY gives it another OID.
-    pub(super) fn index(&self) -> pg_sys::Relation {
-        // SAFETY: the relation is open, and both lookups return no OID for what is missing. The index
-        // is closed with the table.
+    pub(super) fn index(&self) -> Oid {
+        // SAFETY: the relation is open, and both lookups return no OID for what is missing.
         *self.index.get_or_init(|| unsafe {
             let (table, schema) = ((*self.relation).rd_id, (*(*self.relation).rd_rel).relnamespace);
             let index = pg_sys::get_relname_relid(self.index_name.as_ptr(), schema);
             if pg_sys::IndexGetRelation(index, true) != table {
                 altered();
             }
-            pg_sys::index_open(index, Access::Read.mode())
+            index
         })
     }
 
@@ -246,8 +244,8 @@ impl Relation {
                 if sees == Sees::Snapshot { pg_sys::GetActiveSnapshot() } else { &raw mut own };
             let mut scratch = MemoryContext::new(pg_sys::CurrentMemoryContext);
             // Under `ignore_system_indexes`, only the ordered kind of scan still uses its index.
-            let (table, keys) = (self.relation, keys.as_mut_ptr());
-            let index = (count > 0).then(|| self.index());
+            let (table, keys, shared) = (self.relation, keys.as_mut_ptr(), Access::Read.mode());
+            let index = (count > 0).then(|| pg_sys::index_open(self.index(), shared));
             let scan = match index {
                 Some(index) => {
                     pg_sys::systable_beginscan_ordered(table, index, snapshot, count, keys)
@@ -274,7 +272,10 @@ impl Relation {
                 scratch.reset();
             }
             match index {
-                Some(_) => pg_sys::systable_endscan_ordered(scan),
+                Some(index) => {
+                    pg_sys::systable_endscan_ordered(scan);
+                    pg_sys::index_close(index, shared);
+                }
                 None => pg_sys::systable_endscan(scan),
             }
             if pushed {
@@ -438,15 +439,12 @@ impl Drop for Relation {
         }
         let unlock =
             if self.access == Access::Read { pg_sys::AccessShareLock } else { pg_sys::NoLock };
-        // SAFETY: closes what `open`, `index` and `indexes` opened. The new command lets this transaction
+        // SAFETY: closes what `open` and `indexes` opened. The new command lets this transaction
         // change the same rows again.
         unsafe {
             if let Some(&(indexes, _)) = self.indexes.get() {
                 guarded::CatalogCloseIndexes(indexes);
                 guarded::CommandCounterIncrement();
-            }
-            if let Some(&index) = self.index.get() {
-                guarded::index_close(index, Access::Read.mode());
             }
             guarded::relation_close(self.relation, unlock as i32);
         }
