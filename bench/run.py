@@ -4,11 +4,13 @@ import argparse
 import signal
 import sys
 from collections.abc import Iterator
+from contextlib import nullcontext
 
 from harness import ROOT
 
 from . import bounds, chart, customer, functions, overrides, report, turns
-from .loads import IN_TURNS, LOADS, RECORDED
+from .awake import cores_awake
+from .loads import AWAKE, IN_TURNS, LOADS, RECORDED
 from .postgres import Pgbench
 from .results import Results
 from .sample import TARGET_CLIENTS, Case, Sample
@@ -56,7 +58,8 @@ def _round(
         group = next((group for group in IN_TURNS if case in group), [])
         together = [other for other in cases if isinstance(other, Pgbench) and other in group]
         if not together:
-            yield from ((case, sample) for sample in case.measure(client_counts, seconds))
+            with cores_awake() if case in AWAKE else nullcontext():
+                yield from ((case, sample) for sample in case.measure(client_counts, seconds))
         elif case is together[0]:
             yield from turns.measure(together, client_counts, seconds)
 

@@ -1,0 +1,23 @@
+"""Keeps the cores from going to sleep.
+
+On a busy host, a virtual core that has slept is slow to wake. Redis and its client have a core each
+and wait for one another, so that can cut their speed to a quarter, and give us a false win.
+"""
+
+import os
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+
+@contextmanager
+def cores_awake() -> Iterator[None]:
+    """Runs a loop on each core, which gives way to any other process."""
+    with ExitStack() as loops:
+        for core in os.sched_getaffinity(0):
+            loop = loops.enter_context(subprocess.Popen([sys.executable, "-c", "while True: pass"]))
+            loops.callback(loop.kill)
+            os.sched_setscheduler(loop.pid, os.SCHED_IDLE, os.sched_param(0))
+            os.sched_setaffinity(loop.pid, [core])
+        yield
