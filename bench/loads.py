@@ -192,7 +192,3 @@ LOADS = RECORDED | {
         [Comparison(cases.empty_trigger, 2.0, by_time=True)],
     ),
 }
-
-_BESIDE_REDIS = "api api-batch consume allow batch rows node python many hot"
-#: These are measured with the cores kept awake: see awake.py.
-AWAKE = {case for name in _BESIDE_REDIS.split() for case in LOADS[name].cases}
