@@ -250,7 +250,7 @@ impl Transaction {
         }
         let capacity = self.held.capacity().max(self.saving.capacity()).max(self.undo.capacity());
         if capacity > KEPT_CAPACITY || self.rewinds.is_frozen || !self.new_rules.is_empty() {
-            self.start_afresh();
+            return self.start_afresh();
         }
         self.held.clear();
         self.positions.clear();

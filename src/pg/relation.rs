@@ -407,12 +407,9 @@ impl Relation {
     /// Gets ready to write.
     fn indexes(&self) -> pg_sys::CatalogIndexState {
         assert!(self.access != Access::Read);
-        if let Some(&(state, _)) = self.indexes.get() {
-            return state;
-        }
         // SAFETY: a relation is closed within its transaction. The state has one `IndexInfo` for
         // each index. The catalog routines cannot evaluate expressions, so such an index is refused.
-        let opened = unsafe {
+        let open = || unsafe {
             let context = MemoryContext::new(pg_sys::CurTransactionContext);
             let state = context.run(|| guarded::CatalogOpenIndexes(self.relation));
             let infos = slice::from_raw_parts(
@@ -427,7 +424,7 @@ impl Relation {
             }
             (state, context)
         };
-        self.indexes.get_or_init(|| opened).0
+        self.indexes.get_or_init(open).0
     }
 }
 

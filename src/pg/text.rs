@@ -16,9 +16,6 @@ type Convert = unsafe fn(*const c_char, c_int, c_int) -> *mut c_char;
 fn convert(bytes: &[u8], direction: Convert) -> Cow<'_, [u8]> {
     // SAFETY: both directions read `len` bytes, and return them or a new C string.
     unsafe {
-        if GetDatabaseEncoding() == UTF8 {
-            return bytes.into();
-        }
         let converted = direction(bytes.as_ptr().cast(), bytes.len() as c_int, UTF8);
         match converted.cast_const() == bytes.as_ptr().cast() {
             true => bytes.into(),
@@ -38,9 +35,11 @@ pub(super) fn from_server(bytes: &[u8]) -> Cow<'_, str> {
 
 #[inline(never)]
 fn to_utf8(bytes: &[u8]) -> Cow<'_, str> {
-    match convert(bytes, pg_sys::pg_server_to_any) {
-        Cow::Borrowed(bytes) => String::from_utf8_lossy(bytes),
-        Cow::Owned(bytes) => String::from_utf8_lossy(&bytes).into_owned().into(),
+    match GetDatabaseEncoding() == UTF8 {
+        true => String::from_utf8_lossy(bytes),
+        false => {
+            String::from_utf8_lossy(&convert(bytes, pg_sys::pg_server_to_any)).into_owned().into()
+        }
     }
 }
 

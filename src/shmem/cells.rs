@@ -28,7 +28,7 @@ pub struct CellRef {
 pub struct CellList<'a> {
     header: &'a Header,
     /// The cells last found at the front and at the back, since each address takes a call to find.
-    ends: [cell::Cell<Option<CellRef>>; 2],
+    known: [cell::Cell<Option<CellRef>>; 2],
 }
 
 fn jump_length(number: u64) -> Option<u32> {
@@ -39,7 +39,7 @@ impl<'a> CellList<'a> {
     pub(super) const NODE: usize = size_of::<Node>();
 
     pub(super) fn new(header: &'a Header) -> Self {
-        Self { header, ends: Default::default() }
+        Self { header, known: Default::default() }
     }
 
     /// A call reads the cells at both ends.
@@ -47,17 +47,19 @@ impl<'a> CellList<'a> {
         Some([self.front()?, self.back()?].map(|cell| cell.node.cast()))
     }
 
+    fn number(&self, position: u32) -> u64 {
+        self.header.first_number.get().wrapping_add(position.into())
+    }
+
     fn at(&self, position: u32, pointer: Pointer) -> Option<CellRef> {
-        let number = self.header.first_number.get().wrapping_add(position.into());
-        (pointer != 0).then(|| CellRef { number, node: address(pointer) })
+        (pointer != 0).then(|| CellRef { number: self.number(position), node: address(pointer) })
     }
 
     /// The same for the first or the last cell.
     #[inline(always)]
     fn end(&self, position: u32, pointer: Pointer) -> Option<CellRef> {
-        let number = self.header.first_number.get().wrapping_add(position.into());
-        let end = &self.ends[usize::from(position > 0)];
-        if end.get().is_none_or(|known| known.number != number) {
+        let end = &self.known[usize::from(position > 0)];
+        if end.get().is_none_or(|known| known.number != self.number(position)) {
             end.set(self.at(position, pointer));
         }
         end.get()
@@ -74,8 +76,7 @@ impl<'a> CellList<'a> {
 
     /// Where a new cell at the back jumps to. Jumps from the cell before it lead there.
     fn next_jump(&self) -> Option<Pointer> {
-        let number =
-            self.header.first_number.get().wrapping_add(self.header.cell_count.get().into());
+        let number = self.number(self.header.cell_count.get());
         let target = number.checked_sub(jump_length(number)?.into())?;
         let start = self.back().map(|back| (back, self.header.back.get()));
         let mut jumps = std::iter::successors(start, |&(cell, _)| self.jump(cell));
@@ -139,8 +140,7 @@ impl Cells<CellRef> for CellList<'_> {
     fn push(&mut self, value: Cell) -> Result<CellRef> {
         let (back, jump) = (self.back(), self.next_jump().unwrap_or(0));
         let pointer = self.header.account.allocate(size_of::<Node>())?;
-        let number =
-            self.header.first_number.get().wrapping_add(self.header.cell_count.get().into());
+        let number = self.number(self.header.cell_count.get());
         let added = CellRef { number, node: address(pointer) };
         // SAFETY: one node is new, and the other is in this list, whose partition is locked.
         unsafe {
@@ -151,7 +151,7 @@ impl Cells<CellRef> for CellList<'_> {
             }
         }
         self.header.back.set(pointer);
-        self.ends[usize::from(back.is_some())].set(Some(added));
+        self.known[usize::from(back.is_some())].set(Some(added));
         self.header.cell_count.update(|count| count + 1);
         Ok(added)
     }

@@ -30,8 +30,8 @@ pub struct Options {
     #[arg(long)]
     pub allow_actions: bool,
 
-    /// Most database connections that /check uses at once
-    #[arg(long, value_name = "N", default_value = "8")]
+    /// Most database connections that /check uses at once. With few, its batches are larger and cheaper
+    #[arg(long, value_name = "N", default_value = "3")]
     pub pool_size: NonZeroUsize,
 
     #[command(flatten)]

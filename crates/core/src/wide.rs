@@ -5,7 +5,7 @@ use num_integer::Integer;
 /// Keeps the long way out of its callers' code.
 #[cold]
 #[inline(never)]
-fn slowly(work: impl FnOnce() -> i128) -> i128 {
+pub(crate) fn slowly(work: impl FnOnce() -> i128) -> i128 {
     work()
 }
 

@@ -91,5 +91,5 @@ async fn send(database: &Database, batch: &[Waiting]) -> Result<Vec<Reply>, Fail
     let calls: Vec<_> = batch.iter().map(|waiting| &waiting.call[..]).collect();
     let row = database.row(DECIDE, &[&format!("[{}]", calls.join(","))]).await?;
     let answers: Vec<Answer> = serde_json::from_str(row.try_get(0)?).map_err(Failure::internal)?;
-    Ok(answers.into_iter().map(|Answer(reply)| reply).collect())
+    Ok(answers.into_iter().map(Answer::respond).collect())
 }

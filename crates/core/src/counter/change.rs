@@ -1,6 +1,6 @@
 //! What charges and refunds do to a counter, in a form that composes.
 
-use crate::wide::times;
+use crate::wide::{slowly, times};
 
 /// Charges and refunds, folded into the function `m ↦ max(m + add, mark)` on a counter's mark.
 ///
@@ -62,12 +62,8 @@ pub(super) fn rescale(value: i128, from: i128, to: i128, round_up: bool) -> i128
     if from == to || value == 0 {
         return value;
     }
-    convert(value, from, to, round_up)
-}
-
-#[cold]
-#[inline(never)]
-fn convert(value: i128, from: i128, to: i128, round_up: bool) -> i128 {
-    let part = (value % from * to + if round_up { from - 1 } else { 0 }) / from;
-    (value / from).saturating_mul(to).saturating_add(part)
+    slowly(|| {
+        let part = (value % from * to + if round_up { from - 1 } else { 0 }) / from;
+        (value / from).saturating_mul(to).saturating_add(part)
+    })
 }

@@ -1,5 +1,7 @@
 //! The part of a counter that all transactions share, apart from its cells.
 
+use std::hint::cold_path;
+
 use super::bucket::Bucket;
 use super::cells::Cells;
 use super::estimates::Estimates;
@@ -42,26 +44,20 @@ impl Counter {
     /// Lets time pass, up to an instant that is not before the counter's own. Cells are not pruned.
     #[inline(always)]
     pub(super) fn pass_time(&mut self, now: Instant, held: bool) {
-        if !self.estimates.is_empty() {
-            self.pass_time_with_estimates(now, held);
-        } else if let Level::Bucket(bucket) = &mut self.level {
-            bucket.drain(now - self.at, held);
+        let has_estimates = !self.estimates.is_empty();
+        if has_estimates {
+            self.estimates.expire(now);
         }
-        self.at = now;
-    }
-
-    #[inline(never)]
-    fn pass_time_with_estimates(&mut self, now: Instant, held: bool) {
-        let estimates = &mut self.estimates;
-        estimates.expire(now);
         if let Level::Bucket(bucket) = &mut self.level {
-            let before = bucket.live_amount();
+            let before = (has_estimates && now > self.at).then(|| bucket.live_amount());
             bucket.drain(now - self.at, held);
-            if !estimates.is_empty() && now > self.at {
-                bucket.check_propped(estimates.total());
-                estimates.add_loss(estimates.share_of_fall(before, bucket.live_amount()));
+            if let Some(before) = before.filter(|_| !self.estimates.is_empty()) {
+                cold_path();
+                bucket.check_propped(self.estimates.total());
+                self.estimates.add_loss(self.estimates.share_of_fall(before, bucket.live_amount()));
             }
         }
+        self.at = now;
     }
 
     /// The scale of the counter's marks.
