@@ -16,16 +16,17 @@ from .postgres import Pgbench, new_database
 
 #: Each with its number of clients. The functions of the first end up closest together.
 LOADS = [
-    (inserts.many_tenants, 32),
+    (inserts.one_tenant, 32),
     (rule_sets.allow, 4),
     (rule_sets.api, 4),
+    (inserts.many_tenants, 32),
     (rule_sets.routes, 4),
     (overrides.many, 4),
 ]
 SECONDS = 8
 FEWEST_SAMPLES = 3
 #: A function goes with the first load that has at least this share of its most samples in any.
-SHARE = 1 / 8
+SHARE = 1 / 32
 
 HEAD = """/* Written by bench/hot_functions.py. A name that no function has any more does no harm.
 

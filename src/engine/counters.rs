@@ -100,7 +100,8 @@ impl PinnedCounters {
     }
 }
 
-fn pin(database: &Database, target: Target<'_>, id: Id) -> Result<Pin<Entries>> {
+/// Pins a counter's entry, having made and loaded it if need be.
+pub(super) fn pin(database: &Database, target: Target<'_>, id: Id) -> Result<Pin<Entries>> {
     let named = |error: Error| match error.kind {
         ErrorKind::OverShare => error.in_rule(target.identity.rule),
         _ => error,

@@ -1,9 +1,10 @@
-//! A short way to a yes or no, for a call with one plain rule whose entry is loaded.
+//! A short way to a yes or no, for a call with one plain rule.
 //!
-//! It locks one partition once, and makes no [`Decision`](rate_limit_core::Decision). Whatever is
+//! If the entry is loaded it locks one partition once. It makes no [`Decision`](rate_limit_core::Decision). Whatever is
 //! out of the ordinary it leaves, with nothing charged or counted, to the general path.
 
 use std::cell::Cell;
+use std::hint::cold_path;
 
 use rate_limit_core::counter::Admission;
 use rate_limit_core::host::Context;
@@ -12,8 +13,8 @@ use rate_limit_core::rule::{Plain, Storage};
 use rate_limit_core::{Amount, Reason, Result};
 
 use super::clock::Clock;
-use super::events;
 use super::member::Member;
+use super::{counters, events};
 use crate::flush;
 use crate::ledger::events::Event;
 use crate::ledger::stats::Outcome;
@@ -92,11 +93,19 @@ impl Shortcut {
         if storage != Storage::Memory {
             flush::request_worker(database);
         }
-        let id = member.target(key, policy.shape).identity.id();
-        let owner = session::subtransaction();
+        let target = member.target(key, policy.shape);
+        let (id, owner) = (target.identity.id(), session::subtransaction());
 
+        let pin;
         let mut locked = Entries::lock_for(id);
-        let entry = locked.find(id, |entry| entry.is_current(database));
+        let mut entry = locked.find(id, |entry| entry.is_current(database));
+        if entry.is_none() {
+            cold_path();
+            drop(locked);
+            pin = counters::pin(database, target, id)?;
+            locked = Entries::lock_for(id);
+            entry = Some(locked.get(&pin)).filter(|entry| entry.is_in(database));
+        }
         let Some(mut entry) = entry.filter(|entry| entry.value.storage == storage) else {
             return give_way();
         };

@@ -37,7 +37,7 @@ impl MemoryContext {
 
     pub fn reset(&mut self) {
         // SAFETY: those who called `run` keep nothing past this.
-        unsafe { pg_sys::MemoryContextReset(self.0) }
+        unsafe { guarded::MemoryContextReset(self.0) }
     }
 }
 

@@ -8,7 +8,7 @@ use std::ptr;
 
 use pgrx::pg_sys::{
     self, Buffer, CatalogIndexState, Datum, HeapTuple, ItemPointer, JsonbContainer, JsonbValue,
-    MemoryContext, Oid, Relation, Snapshot, TupleDesc, dsa_area, dsa_pointer,
+    MemoryContext, Oid, Relation, ScanKey, Snapshot, SysScanDesc, TupleDesc, dsa_area, dsa_pointer,
 };
 
 /// # Safety
@@ -68,26 +68,37 @@ guarded! {
     fn CommandCounterIncrement();
     fn ConditionalLockRelationOid(table: Oid, mode: c_int) -> bool;
     fn GetTransactionSnapshot() -> Snapshot;
+    fn IndexGetRelation(index: Oid, missing_ok: bool) -> Oid;
     fn JsonbValueToJsonb(value: *mut JsonbValue) -> *mut pg_sys::Jsonb;
     fn LockBuffer(buffer: Buffer, mode: c_int);
     fn LockRelationOid(table: Oid, mode: c_int);
     fn MemoryContextDelete(context: MemoryContext);
+    fn MemoryContextReset(context: MemoryContext);
     fn PopActiveSnapshot();
     fn ProcessInterrupts();
     fn PushActiveSnapshot(snapshot: Snapshot);
     fn ReleaseAndReadBuffer(old: Buffer, table: Relation, block: u32) -> Buffer;
     fn ReleaseBuffer(buffer: Buffer);
+    fn ScanKeyInit(key: ScanKey, column: i16, strategy: u16, function: Oid, argument: Datum);
     fn dsa_allocate_extended(area: *mut dsa_area, size: usize, flags: c_int) -> dsa_pointer;
     fn dsa_free(area: *mut dsa_area, pointer: dsa_pointer);
     fn dsa_get_address(area: *mut dsa_area, pointer: dsa_pointer) -> *mut c_void;
     fn getIthJsonbValueFromContainer(array: *mut JsonbContainer, index: u32) -> *mut JsonbValue;
+    fn get_relname_relid(name: *const c_char, schema: Oid) -> Oid;
     fn heap_hot_search_buffer(
         place: ItemPointer, table: Relation, buffer: Buffer, snapshot: Snapshot, found: HeapTuple,
         all_dead: *mut bool, is_first: bool
     ) -> bool;
+    fn index_close(index: Relation, mode: c_int);
     fn index_getnext_tid(scan: pg_sys::IndexScanDesc, direction: c_int) -> ItemPointer;
+    fn index_open(index: Oid, mode: c_int) -> Relation;
     fn palloc(size: usize) -> *mut c_void;
     fn relation_close(table: Relation, mode: c_int);
+    fn systable_beginscan_ordered(
+        table: Relation, index: Relation, snapshot: Snapshot, count: c_int, keys: ScanKey
+    ) -> SysScanDesc;
+    fn systable_endscan_ordered(scan: SysScanDesc);
+    fn systable_getnext_ordered(scan: SysScanDesc, direction: c_int) -> HeapTuple;
     fn try_relation_open(table: Oid, mode: c_int) -> Relation;
 }
 

@@ -24,7 +24,7 @@ const SCHEMA: &CStr = c"rate_limit";
 pub fn find(name: &CStr) -> Option<Oid> {
     // SAFETY: both are catalog lookups that return no OID for a missing name.
     let oid = unsafe {
-        pg_sys::get_relname_relid(name.as_ptr(), pg_sys::get_namespace_oid(SCHEMA.as_ptr(), true))
+        guarded::get_relname_relid(name.as_ptr(), pg_sys::get_namespace_oid(SCHEMA.as_ptr(), true))
     };
     (oid != Oid::INVALID).then_some(oid)
 }
@@ -174,8 +174,8 @@ impl Relation {
         // SAFETY: the relation is open, and both lookups return no OID for what is missing.
         *self.index.get_or_init(|| unsafe {
             let (table, schema) = ((*self.relation).rd_id, (*(*self.relation).rd_rel).relnamespace);
-            let index = pg_sys::get_relname_relid(self.index_name.as_ptr(), schema);
-            if pg_sys::IndexGetRelation(index, true) != table {
+            let index = guarded::get_relname_relid(self.index_name.as_ptr(), schema);
+            if guarded::IndexGetRelation(index, true) != table {
                 altered();
             }
             index
@@ -216,7 +216,7 @@ impl Relation {
         self.scan_with(range, Sees::Newest, Some(Unpruned::default()), &mut visit)
     }
 
-    /// Not generic, since each copy would have pgrx's guard around every call: 27 kB in all.
+    /// Not generic, so that the library has one copy of it.
     fn scan_with(
         &self,
         range: Range<'_>,
@@ -245,16 +245,16 @@ impl Relation {
             let mut scratch = MemoryContext::new(pg_sys::CurrentMemoryContext);
             // Under `ignore_system_indexes`, only the ordered kind of scan still uses its index.
             let (table, keys, shared) = (self.relation, keys.as_mut_ptr(), Access::Read.mode());
-            let index = (count > 0).then(|| pg_sys::index_open(self.index(), shared));
+            let index = (count > 0).then(|| guarded::index_open(self.index(), shared));
             let scan = match index {
                 Some(index) => {
-                    pg_sys::systable_beginscan_ordered(table, index, snapshot, count, keys)
+                    guarded::systable_beginscan_ordered(table, index, snapshot, count, keys)
                 }
                 None => pg_sys::systable_beginscan(table, Oid::INVALID, false, snapshot, 0, keys),
             };
             let mut next = || match (index, &mut unpruned) {
                 (Some(_), Some(unpruned)) => unpruned.next(scan),
-                (Some(_), None) => pg_sys::systable_getnext_ordered(scan, ForwardScanDirection),
+                (Some(_), None) => guarded::systable_getnext_ordered(scan, ForwardScanDirection),
                 (None, _) => pg_sys::systable_getnext(scan),
             };
             let mut flow = Ok(ControlFlow::Continue(()));
@@ -273,8 +273,8 @@ impl Relation {
             }
             match index {
                 Some(index) => {
-                    pg_sys::systable_endscan_ordered(scan);
-                    pg_sys::index_close(index, shared);
+                    guarded::systable_endscan_ordered(scan);
+                    guarded::index_close(index, shared);
                 }
                 None => pg_sys::systable_endscan(scan),
             }
@@ -296,7 +296,7 @@ impl Relation {
             // SAFETY: the function compares values of the column's type, which the datum has.
             unsafe {
                 check_column((*self.relation).rd_att, column, kind);
-                pg_sys::ScanKeyInit(
+                guarded::ScanKeyInit(
                     &mut key,
                     column as i16 + 1,
                     strategy as u16,
