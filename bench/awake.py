@@ -8,10 +8,10 @@ the cores awake has a price too, so the faster try counts.
 import os
 import subprocess
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 
-from .sample import Case, Sample
+from .sample import Sample
 
 
 @contextmanager
@@ -26,8 +26,8 @@ def _cores_awake() -> Iterator[None]:
         yield
 
 
-def best_of_two(case: Case, client_counts: Sequence[int], seconds: int) -> list[Sample]:
-    plain = list(case.measure(client_counts, seconds))
+def best_of_two(measure: Callable[[], Iterable[Sample]]) -> Iterator[Sample]:
+    plain = list(measure())
     with _cores_awake():
-        awake = list(case.measure(client_counts, seconds))
-    return [max(pair, key=lambda it: it.per_second) for pair in zip(plain, awake, strict=True)]
+        awake = list(measure())
+    return (max(pair, key=lambda it: it.per_second) for pair in zip(plain, awake, strict=True))

@@ -15,9 +15,10 @@ from harness import ROOT, run
 from harness.installation import clean_environment
 from support.packages import node_project, python_site
 
+from .awake import best_of_two
 from .cases import KEYS, NONE_DENIED
 from .postgres import new_database
-from .redis import redis_server as redis_server
+from .redis import redis_server
 from .sample import Sample, WrongWorkloadError
 
 IN_FLIGHT = 64
@@ -32,6 +33,11 @@ class Client:
     kind: Literal["ours", "redis"]
 
     def measure(self, client_counts: Sequence[int], seconds: int) -> Iterator[Sample]:
+        if self.kind == "redis":
+            return best_of_two(lambda: self._try(seconds))
+        return self._try(seconds)
+
+    def _try(self, seconds: int) -> Iterator[Sample]:
         env = clean_environment()
         if self.language == "node":
             driver = ["node", str(node_project() / "bench/drivers/node.js")]
@@ -39,14 +45,14 @@ class Client:
             driver = [sys.executable, str(ROOT / "bench/drivers/python.py")]
             env["PYTHONPATH"] = str(python_site())
         numbers = map(str, (IN_FLIGHT, seconds, KEYS, LIMIT, WINDOW_SECONDS))
-        with self.redis_server() as url:
+        with self._server() as url:
             figures = json.loads(run([*driver, self.kind, url, *numbers], env=env))
         if refused := figures.pop("refused"):
             raise WrongWorkloadError(f"{self.label} refused {refused} calls")
         yield Sample(IN_FLIGHT, **figures)
 
     @contextmanager
-    def redis_server(self) -> Iterator[str]:
+    def _server(self) -> Iterator[str]:
         if self.kind == "redis":
             with redis_server() as port:
                 yield f"redis://127.0.0.1:{port}"

@@ -24,7 +24,7 @@ FOUR_RULES = [
 
 
 def _insert(label: str, tenants: int, rules: list[Rule], *clients: int) -> Pgbench:
-    """It runs for a whole cycle of the worker, so that all folding is in the measurement."""
+    """By default it runs for ten seconds, and the worker folds once in that time."""
 
     def set_up(conn: Conn) -> None:
         conn.execute("CREATE TABLE orders (id bigserial PRIMARY KEY, tenant int, body text)")
@@ -46,6 +46,15 @@ unlimited = _insert("plain INSERT", USERS, [], 4, 32)
 unlimited_busy = replace(unlimited, label="plain INSERT, 32 clients", clients=(32,))
 one_tenant = _insert("quota, one tenant", 1, [MONTHLY], 4, 32)
 many_tenants = _insert("quota, 10,000 tenants", USERS, [MONTHLY], 32)
+
+
+def _for_long(case: Pgbench) -> Pgbench:
+    """Through several folds, so that few records are left unfolded at the end."""
+    return replace(case, label=f"{case.label}, for long", stretch=3 * WHOLE_CYCLE)
+
+
+unlimited_long = _for_long(unlimited_busy)
+many_tenants_long = _for_long(many_tenants)
 
 unlimited_standby = _with_standby(replace(unlimited, clients=(32,), stretch=2))
 one_tenant_standby = _with_standby(replace(one_tenant, clients=(32,)))

@@ -44,6 +44,7 @@ IN_TURNS = [
     [overrides.elsewhere, overrides.none_anywhere],
     [inserts.unlimited, inserts.one_tenant],
     [inserts.unlimited_busy, inserts.many_tenants],
+    [inserts.unlimited_long, inserts.many_tenants_long],
 ]
 
 _CEILINGS = [Comparison(cases.select, 0.8), Comparison(cases.context_only)]
@@ -132,6 +133,11 @@ RECORDED = {
     ),
     "quota-many": Load(
         "The same, 10,000 tenants", inserts.many_tenants, [Comparison(inserts.unlimited_busy, 0.75)]
+    ),
+    "quota-long": Load(
+        "The same, for three times as long",
+        inserts.many_tenants_long,
+        [Comparison(inserts.unlimited_long, 0.75)],
     ),
     "standby": Load(
         "One tenant, a synchronous standby 20 ms away",

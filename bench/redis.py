@@ -11,6 +11,7 @@ from pathlib import Path
 
 from harness import ROOT, eventually, free_port
 
+from .awake import best_of_two
 from .sample import Sample, WrongWorkloadError
 
 #: scripts/setup installs Redis 8.8 here. It is the first to have INCREX.
@@ -56,6 +57,9 @@ class Redis:
     stretch: int = 1
 
     def measure(self, client_counts: Sequence[int], seconds: int) -> Iterator[Sample]:
+        return best_of_two(lambda: self._try(client_counts, seconds))
+
+    def _try(self, client_counts: Sequence[int], seconds: int) -> Iterator[Sample]:
         with redis_server() as port:
             command = "INCREX"
             if self.script:

@@ -7,10 +7,9 @@ from collections.abc import Iterator
 
 from harness import ROOT
 
-from . import awake, bounds, chart, clients, customer, functions, overrides, report, turns
+from . import bounds, chart, customer, functions, overrides, report, turns
 from .loads import IN_TURNS, LOADS, RECORDED
 from .postgres import Pgbench
-from .redis import Redis
 from .results import Results
 from .sample import TARGET_CLIENTS, Case, Sample
 
@@ -56,9 +55,7 @@ def _round(
     for case in cases:
         group = next((group for group in IN_TURNS if case in group), [])
         together = [other for other in cases if isinstance(other, Pgbench) and other in group]
-        if isinstance(case, Redis) or case is clients.node_redis:
-            yield from ((case, it) for it in awake.best_of_two(case, client_counts, seconds))
-        elif not together:
+        if not together:
             yield from ((case, sample) for sample in case.measure(client_counts, seconds))
         elif case is together[0]:
             yield from turns.measure(together, client_counts, seconds)

@@ -2,7 +2,6 @@
 
 A shared machine's speed wanders by more, from one second to the next, than some ratios can bear.
 A case's server is paused along with its clients, so its background work is done in its own turns.
-What is due every ten seconds then comes more often for each call.
 """
 
 import signal

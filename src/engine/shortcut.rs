@@ -1,7 +1,8 @@
 //! A short way to a yes or no, for a call with one plain rule.
 //!
-//! If the entry is loaded it locks one partition once. It makes no [`Decision`](rate_limit_core::Decision). Whatever is
-//! out of the ordinary it leaves, with nothing charged or counted, to the general path.
+//! If the entry is loaded it locks one partition once. It makes no
+//! [`Decision`](rate_limit_core::Decision). Whatever is out of the ordinary it leaves, with nothing
+//! charged or counted, to the general path.
 
 use std::cell::Cell;
 use std::hint::cold_path;
