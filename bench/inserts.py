@@ -24,7 +24,7 @@ FOUR_RULES = [
 
 
 def _insert(label: str, tenants: int, rules: list[Rule], *clients: int) -> Pgbench:
-    """By default it runs for ten seconds, and the worker folds once in that time."""
+    """By default it runs for ten seconds, which takes in one of the worker's regular passes."""
 
     def set_up(conn: Conn) -> None:
         conn.execute("CREATE TABLE orders (id bigserial PRIMARY KEY, tenant int, body text)")
