@@ -135,10 +135,8 @@ def test_a_busy_key_is_not_read_again_each_time_that_it_has_expired(new_server: 
 
     assert [searches("busy"), searches("busy")] == [1, 0]
     # These fill the memory again and again, and each time what has expired is swept.
-    for first in range(0, 200_000, 1000):
+    for first in range(0, 40_000, 1000):
         flood(conn, "r", first, 1000)
         assert searches("busy") == 0
-        swept = first - conn.one("SELECT counters FROM rate_limit.memory")
-        if swept > 15_000:
-            break
-    assert swept > 15_000
+    # The area may still grow once, by 8 MB, and then holds about 20,000 of them.
+    assert conn.one("SELECT counters FROM rate_limit.memory") < 21_000
