@@ -2,7 +2,7 @@
 
 A shared machine's speed wanders by more, from one second to the next, than some ratios can bear.
 A case's server is paused along with its clients, so its background work is done in its own turns.
-What is due every ten seconds is due by the wall clock, though, paused or not.
+The clock runs on meanwhile, so over a long run the worker makes more passes for each call.
 """
 
 import signal
