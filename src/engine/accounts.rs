@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::SeqCst;
 
 use rate_limit_core::accounts::{Accounts, PeriodTotal};
-use rate_limit_core::counter::CounterMut;
+use rate_limit_core::counter::{CellQueue, CounterMut};
 use rate_limit_core::local::LocalCounter;
 use rate_limit_core::reservation::{Charge, Reservation};
 use rate_limit_core::rule::{Counts, Storage};
@@ -18,7 +18,7 @@ use super::member::{ANY_KEY, Member};
 use crate::flush;
 use crate::ledger::{Database, Entries, TRANSACTION, Target};
 use crate::pg::session;
-use crate::shmem::{CellRef, Locking};
+use crate::shmem::{CellList, Locking};
 use crate::store::Schema;
 use crate::store::reservations::{self, ReservationRow};
 
@@ -161,8 +161,8 @@ fn record(identity: Identity<'_>, top_up: &TopUp<'_>) -> Charge {
 /// Reads a counter as this transaction sees it, from its entry or else from a copy of its row.
 fn look<T>(
     target: Target<'_>,
-    in_entry: impl FnOnce(&mut CounterMut<'_, CellRef>) -> T,
-    in_copy: impl FnOnce(&mut CounterMut<'_, usize>) -> T,
+    in_entry: impl FnOnce(&mut CounterMut<'_, CellList<'_>>) -> T,
+    in_copy: impl FnOnce(&mut CounterMut<'_, CellQueue>) -> T,
 ) -> Result<T> {
     let (database, owner, id) =
         (flush::database()?, session::subtransaction(), target.identity.id());

@@ -11,7 +11,7 @@ use smallvec::SmallVec;
 use crate::flush;
 use crate::ledger::{Database, Denials, Entries, Placement, TRANSACTION, Target, Transaction};
 use crate::pg::session;
-use crate::shmem::{CellRef, Locked, Locking, Pin};
+use crate::shmem::{CellList, CellRef, Locked, Locking, Pin};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Intent {
@@ -139,7 +139,7 @@ impl LockedCounters<'_> {
         &mut self,
         handle: Handle,
         counts: Counts,
-        operation: impl FnOnce(&mut CounterMut<'_, CellRef>) -> T,
+        operation: impl FnOnce(&mut CounterMut<'_, CellList<'_>>) -> T,
     ) -> T {
         let entry = &mut self.locked.get(&self.counters[handle.0].pin);
         self.transaction.operate(self.database, entry, counts, self.owner, operation)
@@ -179,11 +179,12 @@ impl LockedCounters<'_> {
 
 impl Counters for LockedCounters<'_> {
     type Ref = CellRef;
+    type Cells<'c> = CellList<'c>;
 
     fn with<T>(
         &mut self,
         handle: Handle,
-        operation: impl FnOnce(&mut CounterMut<'_, CellRef>) -> T,
+        operation: impl FnOnce(&mut CounterMut<'_, CellList<'_>>) -> T,
     ) -> T {
         self.run(handle, self.counters[handle.0].counts, operation)
     }
@@ -191,7 +192,7 @@ impl Counters for LockedCounters<'_> {
     fn with_final<T>(
         &mut self,
         handle: Handle,
-        operation: impl FnOnce(&mut CounterMut<'_, CellRef>) -> T,
+        operation: impl FnOnce(&mut CounterMut<'_, CellList<'_>>) -> T,
     ) -> T {
         self.run(handle, Counts::Attempts, operation)
     }

@@ -1,6 +1,6 @@
 //! One key's usage under a rule, read without taking shared memory.
 
-use rate_limit_core::counter::{CounterMut, Reading};
+use rate_limit_core::counter::{Cells, CounterMut, Reading};
 use rate_limit_core::host::Context;
 use rate_limit_core::local::LocalCounter;
 use rate_limit_core::overrides::{Override, Overrides};
@@ -127,8 +127,8 @@ fn read(
     credit: Amount,
     now: Instant,
 ) -> Result<Counted> {
-    fn look<R: Copy + Ord>(
-        counter: &mut CounterMut<'_, R>,
+    fn look(
+        counter: &mut CounterMut<'_, impl Cells>,
         (shape, limit, credit): (Shape, Option<Amount>, Amount),
         denials: Denials,
         now: Instant,

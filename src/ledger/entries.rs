@@ -9,7 +9,7 @@ use rate_limit_core::time::{Instant, SECOND, Span};
 use super::database::{Backlog, SharedDatabase};
 use super::state::{Entries, Pending};
 use crate::pg::session;
-use crate::shmem::{CellRef, Entry};
+use crate::shmem::{CellList, CellRef, Entry};
 
 /// How many journal records make a fold urgent. A counter with many cells gets more, so that
 /// rewriting its row costs each record little.
@@ -17,12 +17,12 @@ const MANY_RECORDS: usize = 256;
 /// A key that has been called repeatedly, and last within this time, is likely to be called again.
 const RECENT: Span = 5 * SECOND;
 
-impl Entry<'_, Entries> {
+impl<'e> Entry<'e, Entries> {
     pub fn counter<'a>(
         &'a mut self,
         hold: &'a mut Hold<CellRef>,
         owner: Owner,
-    ) -> CounterMut<'a, CellRef> {
+    ) -> CounterMut<'a, CellList<'e>> {
         CounterMut::new(&mut self.value.counter, &mut self.cells, hold, owner)
     }
 

@@ -16,7 +16,7 @@ use super::rewinds::Rewinds;
 use super::state::{Entries, Pending};
 use super::table_edits::{Arrivals, TableEdits};
 use crate::pg::Backend;
-use crate::shmem::{CellRef, Entry, Locking, Pin, commits};
+use crate::shmem::{CellList, CellRef, Entry, Locking, Pin, commits};
 
 const TOP_LEVEL: Owner = 1;
 /// How many holds' worth of memory is kept from one transaction for the next.
@@ -100,7 +100,7 @@ impl Transaction {
         entry: &mut Entry<'_, Entries>,
         counts: Counts,
         owner: Owner,
-        operation: impl FnOnce(&mut CounterMut<'_, CellRef>) -> T,
+        operation: impl FnOnce(&mut CounterMut<'_, CellList<'_>>) -> T,
     ) -> T {
         let position = self.position_of(entry.key()).filter(|_| counts == Counts::Commits);
         let mut new = Hold::default();

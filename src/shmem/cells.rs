@@ -90,7 +90,9 @@ impl<'a> CellList<'a> {
     }
 }
 
-impl Cells<CellRef> for CellList<'_> {
+impl Cells for CellList<'_> {
+    type Ref = CellRef;
+
     fn count(&self) -> usize {
         self.header.cell_count.get() as usize
     }

@@ -31,7 +31,7 @@ mod table;
 
 pub use account::Account;
 pub use arena::{grow, usage};
-pub use cells::CellRef;
+pub use cells::{CellList, CellRef};
 pub use control::attach;
 pub use entry::Entry;
 pub use index::USUAL_ENTRY;

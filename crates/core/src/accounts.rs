@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 use smallvec::SmallVec;
 
 use crate::amount::Amount;
-use crate::counter::{CounterMut, Heading, Item, Label};
+use crate::counter::{Cells, CounterMut, Heading, Item, Label};
 use crate::counters::{Counters, Handle};
 use crate::error::Result;
 use crate::policy::Policy;
@@ -119,7 +119,7 @@ pub struct PeriodTotal {
     pub credit_used: Amount,
 }
 
-impl<R: Copy + Ord> CounterMut<'_, R> {
+impl<C: Cells> CounterMut<'_, C> {
     /// What is left in a [`crate::Shape::Credit`] counter.
     pub fn credit(&self, now: Instant) -> Amount {
         Amount(self.balances(now).values().sum())

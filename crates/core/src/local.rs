@@ -25,7 +25,7 @@ impl LocalCounter {
     }
 
     /// Runs an operation whose changes are final at once.
-    pub fn with<T>(&mut self, operation: impl FnOnce(&mut CounterMut<'_, usize>) -> T) -> T {
+    pub fn with<T>(&mut self, operation: impl FnOnce(&mut CounterMut<'_, CellQueue>) -> T) -> T {
         let mut hold = Hold::default();
         let mut counter = CounterMut::new(&mut self.counter, &mut self.cells, &mut hold, 0);
         let result = operation(&mut counter);
@@ -51,11 +51,12 @@ impl LocalCounters {
 
 impl Counters for LocalCounters {
     type Ref = usize;
+    type Cells<'c> = CellQueue;
 
     fn with<T>(
         &mut self,
         handle: Handle,
-        operation: impl FnOnce(&mut CounterMut<'_, usize>) -> T,
+        operation: impl FnOnce(&mut CounterMut<'_, CellQueue>) -> T,
     ) -> T {
         self.0[handle.0].with(operation)
     }
@@ -63,7 +64,7 @@ impl Counters for LocalCounters {
     fn with_final<T>(
         &mut self,
         handle: Handle,
-        operation: impl FnOnce(&mut CounterMut<'_, usize>) -> T,
+        operation: impl FnOnce(&mut CounterMut<'_, CellQueue>) -> T,
     ) -> T {
         self.with(handle, operation)
     }

@@ -55,23 +55,23 @@ pub(crate) struct Fit {
 }
 
 /// Exclusive access to a counter, on behalf of one transaction.
-pub struct CounterMut<'a, R> {
+pub struct CounterMut<'a, C: Cells> {
     pub(super) counter: &'a mut Counter,
-    pub(super) cells: &'a mut dyn Cells<R>,
-    pub(super) hold: &'a mut Hold<R>,
+    pub(super) cells: &'a mut C,
+    pub(super) hold: &'a mut Hold<C::Ref>,
     pub(super) owner: Owner,
     pub effect: Effect,
     /// What is final and expires after this is not pruned, since time may yet go back to it.
     pub keep_after: Instant,
 }
 
-impl<'a, R: Copy + Ord> CounterMut<'a, R> {
+impl<'a, C: Cells> CounterMut<'a, C> {
     /// Changes go into `hold`, as steps of `owner`, and are final after [`Self::commit`].
     #[inline(always)]
     pub fn new(
         counter: &'a mut Counter,
-        cells: &'a mut dyn Cells<R>,
-        hold: &'a mut Hold<R>,
+        cells: &'a mut C,
+        hold: &'a mut Hold<C::Ref>,
         owner: Owner,
     ) -> Self {
         let mut this =
@@ -212,7 +212,7 @@ impl<'a, R: Copy + Ord> CounterMut<'a, R> {
         policy: &Policy,
         cost: Amount,
         expires_at: Instant,
-    ) -> Result<Option<R>> {
+    ) -> Result<Option<C::Ref>> {
         if let Level::Bucket(bucket) = &mut self.counter.level
             && let (Some(rate), Some(capacity)) = (policy.rate, policy.limit)
             && bucket.slow_down(rate, capacity)
@@ -241,7 +241,7 @@ impl<'a, R: Copy + Ord> CounterMut<'a, R> {
     pub(crate) fn charge(
         &mut self,
         cost: Amount,
-        cell: Option<R>,
+        cell: Option<C::Ref>,
         start: Option<Instant>,
     ) -> Instant {
         let at = self.counter.at;
@@ -276,7 +276,7 @@ impl<'a, R: Copy + Ord> CounterMut<'a, R> {
     }
 
     #[inline(always)]
-    pub(super) fn record(&mut self, cell: Option<R>, change: Change) {
+    pub(super) fn record(&mut self, cell: Option<C::Ref>, change: Change) {
         self.counter.holders += u32::from(self.hold.is_empty());
         if let (Some(refunds), Some(at)) = (&mut self.hold.by_cell, cell) {
             self.cells.get(at).inspect(|cell| refunds.add(at, cell, &change));
@@ -365,11 +365,11 @@ pub(super) fn too_much_debt() -> Error {
 /// The hold's index of its refunds, brought up to date.
 #[cold]
 #[inline(never)]
-pub(super) fn own_refunds<'a, R: Copy + Ord>(
-    hold: &'a mut Hold<R>,
+pub(super) fn own_refunds<'a, C: Cells>(
+    hold: &'a mut Hold<C::Ref>,
     window: &Window,
-    cells: &dyn Cells<R>,
-) -> &'a mut Refunds<R> {
+    cells: &C,
+) -> &'a mut Refunds<C::Ref> {
     let known = hold.by_cell.take().filter(|own| own.versions.refunds == window.versions.refunds);
     let own =
         known.unwrap_or_else(|| Box::new(Refunds::new(hold.cell_steps(), cells, window.versions)));

@@ -1,6 +1,7 @@
 //! A yes or no from one counter, without the instants that a decision reports.
 
 use super::access::{CounterMut, Effect, too_much_debt};
+use super::cells::Cells;
 use super::level::Level;
 use crate::amount::Amount;
 use crate::error::Result;
@@ -13,7 +14,7 @@ pub enum Admission {
     Denied { remaining: Option<Amount> },
 }
 
-impl<R: Copy + Ord> CounterMut<'_, R> {
+impl<C: Cells> CounterMut<'_, C> {
     /// Charges `cost` if it fits now, as [`crate::decide`] would for a lone claim with no block
     /// and no queue. An error charges nothing.
     #[inline(always)]

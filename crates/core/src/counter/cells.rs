@@ -27,26 +27,26 @@ impl Cell {
     }
 }
 
-/// A queue of cells, in order of expiry. A reference `R` stays good until its cell is popped,
+/// A queue of cells, in order of expiry. A reference stays good until its cell is popped,
 /// and finds nothing afterwards, so a commit can reach its cells without a search. References
 /// sort in the order of their cells.
-pub trait Cells<R> {
-    fn count(&self) -> usize;
-    fn front(&self) -> Option<R>;
-    fn back(&self) -> Option<R>;
-    fn after(&self, cell: R) -> Option<R>;
-    fn before(&self, cell: R) -> Option<R>;
-    /// The first cell that expires at this instant or later, found without walking the queue.
-    fn first_from(&self, expires_at: Instant) -> Option<R>;
-    fn get(&self, cell: R) -> Option<Cell>;
-    fn set(&mut self, cell: R, value: Cell);
-    /// Fails, with nothing changed, when memory is full.
-    fn push(&mut self, value: Cell) -> Result<R>;
-    fn pop(&mut self);
-}
+pub trait Cells {
+    type Ref: Copy + Ord;
 
-impl<R: Copy> dyn Cells<R> + '_ {
-    pub(crate) fn iter(&self) -> impl Iterator<Item = (R, Cell)> {
+    fn count(&self) -> usize;
+    fn front(&self) -> Option<Self::Ref>;
+    fn back(&self) -> Option<Self::Ref>;
+    fn after(&self, cell: Self::Ref) -> Option<Self::Ref>;
+    fn before(&self, cell: Self::Ref) -> Option<Self::Ref>;
+    /// The first cell that expires at this instant or later, found without walking the queue.
+    fn first_from(&self, expires_at: Instant) -> Option<Self::Ref>;
+    fn get(&self, cell: Self::Ref) -> Option<Cell>;
+    fn set(&mut self, cell: Self::Ref, value: Cell);
+    /// Fails, with nothing changed, when memory is full.
+    fn push(&mut self, value: Cell) -> Result<Self::Ref>;
+    fn pop(&mut self);
+
+    fn iter(&self) -> impl Iterator<Item = (Self::Ref, Cell)> {
         // Unlike `successors`, this does not look for a cell until it is wanted.
         let mut last = None;
         iter::from_fn(move || {
@@ -56,12 +56,12 @@ impl<R: Copy> dyn Cells<R> + '_ {
     }
 
     /// From `start` toward the front.
-    pub(crate) fn iter_back(&self, start: Option<R>) -> impl Iterator<Item = (R, Cell)> {
+    fn iter_back(&self, start: Option<Self::Ref>) -> impl Iterator<Item = (Self::Ref, Cell)> {
         iter::successors(start, |&cell| self.before(cell))
             .map_while(|cell| Some((cell, self.get(cell)?)))
     }
 
-    pub(crate) fn last(&self) -> Option<(R, Cell)> {
+    fn last(&self) -> Option<(Self::Ref, Cell)> {
         let back = self.back()?;
         Some((back, self.get(back)?))
     }
@@ -74,7 +74,9 @@ pub struct CellQueue {
     popped: usize,
 }
 
-impl Cells<usize> for CellQueue {
+impl Cells for CellQueue {
+    type Ref = usize;
+
     fn count(&self) -> usize {
         self.cells.len()
     }

@@ -2,7 +2,7 @@
 
 use super::access::{CounterMut, own_refunds};
 use super::bucket::Bucket;
-use super::cells::Cell;
+use super::cells::{Cell, Cells};
 use super::change::Change;
 use super::estimates::{Estimates, Receipt, Reserving};
 use super::level::Level;
@@ -22,7 +22,7 @@ pub struct Amendment {
     pub by: Amount,
 }
 
-impl<R: Copy + Ord> CounterMut<'_, R> {
+impl<C: Cells> CounterMut<'_, C> {
     /// Gives back `amount`, newest charges first. Slots are never refunded.
     pub fn refund(&mut self, amount: Amount) {
         if !self.is_shaper() && !matches!(self.counter.level, Level::Tally) {
@@ -64,7 +64,7 @@ impl<R: Copy + Ord> CounterMut<'_, R> {
     }
 
     /// Takes up to `amount` from one cell of a window, and returns what it had and what was taken.
-    fn take_from(&mut self, at: R, amount: i128) -> (i128, i128) {
+    fn take_from(&mut self, at: C::Ref, amount: i128) -> (i128, i128) {
         let (Level::Window(window), Some(cell)) = (&self.counter.level, self.cells.get(at)) else {
             return (0, 0);
         };
@@ -77,7 +77,7 @@ impl<R: Copy + Ord> CounterMut<'_, R> {
     }
 
     /// The same for a refund, which may take what is an estimate. Returns what was taken.
-    fn refund_from(&mut self, at: R, amount: i128) -> i128 {
+    fn refund_from(&mut self, at: C::Ref, amount: i128) -> i128 {
         let ((had, taken), estimates) = (self.take_from(at, amount), self.counter.estimates);
         if taken > 0 {
             let is_newer =
@@ -224,7 +224,7 @@ impl<R: Copy + Ord> CounterMut<'_, R> {
     }
 
     /// The cell of a charge that counts until `until`, if it is still there.
-    fn cell_of(&self, policy: &Policy, until: Instant) -> Option<R> {
+    fn cell_of(&self, policy: &Policy, until: Instant) -> Option<C::Ref> {
         let is_own = |cell: Cell| policy.shape.are_neighbours(cell.expires_at, until);
         self.cells.first_from(until).filter(|&at| self.cells.get(at).is_some_and(is_own))
     }

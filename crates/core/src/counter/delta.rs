@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
 use super::access::CounterMut;
+use super::cells::Cells;
 use super::change::{Change, rescale};
 use super::estimates::Estimates;
 use super::level::Level;
@@ -39,7 +40,7 @@ enum LevelChange {
     Tally(Vec<(Heading, i128)>),
 }
 
-impl<R: Copy + Ord> CounterMut<'_, R> {
+impl<C: Cells> CounterMut<'_, C> {
     /// What committing the hold will change.
     pub fn delta(&self) -> Delta {
         let change = match self.counter.level {

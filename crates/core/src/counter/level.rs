@@ -87,7 +87,7 @@ impl Counter {
     }
 
     /// From when on this counter is no different from a new one, unless it is charged again.
-    pub fn expires_at<R: Copy + Ord>(&self, cells: &dyn Cells<R>) -> Instant {
+    pub fn expires_at<C: Cells>(&self, cells: &C) -> Instant {
         match &self.level {
             Level::Bucket(bucket) => bucket.time_to(self.at, bucket.live_level(), 0),
             &Level::Window(mut window) => window.view(cells, None).empty_at(),

@@ -3,17 +3,17 @@
 use std::collections::BTreeMap;
 
 use super::access::{CounterMut, too_much_debt};
-use super::cells::Cell;
+use super::cells::{Cell, Cells};
 use super::change::Change;
 use super::tally::{Heading, Label, Line, Row, find, row, rows, set_heading};
 use crate::amount::Amount;
 use crate::error::Result;
 use crate::time::Instant;
 
-impl<R: Copy + Ord> CounterMut<'_, R> {
+impl<C: Cells> CounterMut<'_, C> {
     /// The lines that have something at `now`.
     pub(crate) fn lines(&self, now: Instant) -> Vec<Line> {
-        let (now, mut own) = (self.time(now), BTreeMap::<R, (i128, i128)>::new());
+        let (now, mut own) = (self.time(now), BTreeMap::<C::Ref, (i128, i128)>::new());
         for (at, change) in self.hold.cell_steps() {
             let (add, gross) = own.entry(at).or_default();
             (*add, *gross) = (*add + change.add, *gross + change.gross);
@@ -91,7 +91,7 @@ impl<R: Copy + Ord> CounterMut<'_, R> {
     /// Moves lines to the labels that `merged` gives, if nobody holds the counter. This is not
     /// stored as a change, so the tally must mean the same either way.
     pub(crate) fn merge_lines(&mut self, merged: impl Fn(Label) -> Label) {
-        let is_due = |row: &Row<R>| merged(row.heading.label) != row.heading.label;
+        let is_due = |row: &Row<C::Ref>| merged(row.heading.label) != row.heading.label;
         let due = rows(self.cells).filter(|row| row.amount.total() > 0 && is_due(row));
         let due: Vec<_> = due.filter(|_| self.counter.holders == 0).collect();
         for Row { at, heading, amount } in due {

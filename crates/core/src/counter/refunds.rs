@@ -37,7 +37,7 @@ pub(super) struct Refunds<R> {
 impl<R: Copy + Ord> Refunds<R> {
     pub fn new(
         steps: impl Iterator<Item = (R, Change)>,
-        cells: &dyn Cells<R>,
+        cells: &impl Cells<Ref = R>,
         versions: Versions,
     ) -> Self {
         let mut refunds =
@@ -58,7 +58,7 @@ impl<R: Copy + Ord> Refunds<R> {
         self.total += refunded;
     }
 
-    pub fn forget_expired(&mut self, cells: &dyn Cells<R>) {
+    pub fn forget_expired(&mut self, cells: &impl Cells<Ref = R>) {
         while let Some(first) = self.cells.first_entry()
             && cells.get(*first.key()).is_none()
         {

@@ -1,7 +1,7 @@
 //! Taking a counter back to an earlier time, after a rollback under a clock that was set by hand.
 
 use super::access::CounterMut;
-use super::cells::Cell;
+use super::cells::{Cell, Cells};
 use super::level::{Counter, Level};
 use crate::time::Instant;
 
@@ -24,7 +24,7 @@ impl Bookmark {
     }
 }
 
-impl<R: Copy + Ord> CounterMut<'_, R> {
+impl<C: Cells> CounterMut<'_, C> {
     /// `None` while another transaction has a hold.
     pub fn bookmark(&self) -> Option<Bookmark> {
         let last_expiry = self.cells.last().map_or(0, |(_, cell)| cell.expires_at);

@@ -1,6 +1,7 @@
 //! The slots of a concurrency limit.
 
 use super::access::{CounterMut, Fit, Reading};
+use super::cells::Cells;
 use super::estimates::Reserving;
 use super::tally::{Heading, Item, Line};
 use crate::amount::Amount;
@@ -17,7 +18,7 @@ fn reserved(nonce: u64, slots: i128, until: Instant) -> Heading {
     }
 }
 
-impl<R: Copy + Ord> CounterMut<'_, R> {
+impl<C: Cells> CounterMut<'_, C> {
     /// [`Self::judge`] for a tally. A slot may come free at any time, so no wait is above a second.
     #[inline(never)]
     pub(super) fn judge_slots(

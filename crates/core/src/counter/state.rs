@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::access::CounterMut;
 use super::bucket::Bucket;
-use super::cells::Cell;
+use super::cells::{Cell, Cells};
 use super::estimates::Estimates;
 use super::level::{Counter, Level};
 use super::tally::{self, Heading};
@@ -105,7 +105,7 @@ impl State {
     }
 }
 
-impl<R: Copy + Ord> CounterMut<'_, R> {
+impl<C: Cells> CounterMut<'_, C> {
     /// What is final.
     pub fn state(&self) -> State {
         self.state_with(|cell| cell.kept, Bucket::kept_level)

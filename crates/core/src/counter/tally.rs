@@ -102,29 +102,29 @@ pub(super) struct Row<R> {
     pub amount: Cell,
 }
 
-pub(super) fn row<R: Copy>(cells: &dyn Cells<R>, at: R) -> Option<Row<R>> {
+pub(super) fn row<C: Cells>(cells: &C, at: C::Ref) -> Option<Row<C::Ref>> {
     let heading = Heading::from_cell(cells.get(cells.before(at)?)?);
     Some(Row { at, heading, amount: cells.get(at)? })
 }
 
 /// Every line, newest first. When memory ran out, the last heading may have no amount yet.
-pub(super) fn rows<R: Copy>(cells: &dyn Cells<R>) -> impl Iterator<Item = Row<R>> {
+pub(super) fn rows<C: Cells>(cells: &C) -> impl Iterator<Item = Row<C::Ref>> {
     let is_whole = cells.count().is_multiple_of(2);
     let last = cells.back().and_then(|back| if is_whole { Some(back) } else { cells.before(back) });
     iter::successors(last, |&at| cells.before(cells.before(at)?)).map_while(|at| row(cells, at))
 }
 
-pub(super) fn find<R: Copy>(cells: &dyn Cells<R>, label: Label) -> Option<Row<R>> {
+pub(super) fn find<C: Cells>(cells: &C, label: Label) -> Option<Row<C::Ref>> {
     rows(cells).find(|row| row.heading.label == label && row.amount.total() > 0)
 }
 
-pub(super) fn set_heading<R: Copy>(cells: &mut dyn Cells<R>, at: R, heading: Heading) {
+pub(super) fn set_heading<C: Cells>(cells: &mut C, at: C::Ref, heading: Heading) {
     cells.before(at).inspect(|&before| cells.set(before, heading.to_cell()));
 }
 
 /// Drops the lines at the front that have expired or are empty.
 #[inline(never)]
-pub(super) fn prune<R: Copy>(cells: &mut dyn Cells<R>, now: Instant) {
+pub(super) fn prune<C: Cells>(cells: &mut C, now: Instant) {
     while let Some(first) = cells.front().and_then(|front| row(cells, cells.after(front)?))
         && (first.heading.expires_at <= now || first.amount.total() == 0)
     {
@@ -135,7 +135,7 @@ pub(super) fn prune<R: Copy>(cells: &mut dyn Cells<R>, now: Instant) {
 
 /// Ends a step, which is final if `commits`. Neither allocates nor fails.
 #[inline(never)]
-pub(super) fn finish<R: Copy>(cells: &mut dyn Cells<R>, at: R, change: &Change, commits: bool) {
+pub(super) fn finish<C: Cells>(cells: &mut C, at: C::Ref, change: &Change, commits: bool) {
     if let Some(Row { heading, mut amount, .. }) = row(cells, at) {
         amount.held -= change.gross;
         if commits && heading.label.item != Item::Held {

@@ -21,9 +21,9 @@ pub(super) struct Window {
 
 impl Window {
     /// Drops cells that have expired, and empty ones that no hold can refer to.
-    pub fn prune<R: Copy>(
+    pub fn prune<C: Cells>(
         &mut self,
-        cells: &mut dyn Cells<R>,
+        cells: &mut C,
         now: Instant,
         held: bool,
         keep_after: Instant,
@@ -39,12 +39,12 @@ impl Window {
 
     /// The cell for a charge that counts until `expires_at`. Where the charge has to share a
     /// cell, the later expiry wins. No usage is added, so a failure later in the call is harmless.
-    pub fn open<R: Copy>(
-        cells: &mut dyn Cells<R>,
+    pub fn open<C: Cells>(
+        cells: &mut C,
         shape: Shape,
         expires_at: Instant,
         held: bool,
-    ) -> Result<R> {
+    ) -> Result<C::Ref> {
         if let Some((back, cell)) = cells.last() {
             let crowded = cells.count() >= EXACT_CELLS;
             if cell.expires_at >= expires_at {
@@ -64,10 +64,7 @@ impl Window {
     }
 
     /// Changes a cell, unless it has expired.
-    pub fn update<R>(&mut self, cells: &mut dyn Cells<R>, at: R, change: impl FnOnce(&mut Cell))
-    where
-        R: Copy,
-    {
+    pub fn update<C: Cells>(&mut self, cells: &mut C, at: C::Ref, change: impl FnOnce(&mut Cell)) {
         if let Some(mut cell) = cells.get(at) {
             self.total -= cell.total();
             change(&mut cell);
@@ -76,14 +73,14 @@ impl Window {
         }
     }
 
-    pub fn charge<R: Copy>(&mut self, cells: &mut dyn Cells<R>, at: R, cost: i128) {
+    pub fn charge<C: Cells>(&mut self, cells: &mut C, at: C::Ref, cost: i128) {
         self.update(cells, at, |cell| cell.held += cost);
         self.charged_until =
             self.charged_until.max(cells.get(at).map_or(0, |cell| cell.expires_at));
         self.versions.charges = self.versions.charges.wrapping_add(1);
     }
 
-    pub fn commit<R: Copy>(&mut self, cells: &mut dyn Cells<R>, at: R, change: &Change) {
+    pub fn commit<C: Cells>(&mut self, cells: &mut C, at: C::Ref, change: &Change) {
         self.update(cells, at, |cell| {
             cell.kept = change.apply(cell.kept, 1);
             cell.held -= change.gross;
@@ -91,34 +88,34 @@ impl Window {
         self.versions.refunds = self.versions.refunds.wrapping_add(change.refunds.into());
     }
 
-    pub fn view<'a, R>(
+    pub fn view<'a, C: Cells>(
         &'a mut self,
-        cells: &'a dyn Cells<R>,
-        refunds: Option<&'a mut Refunds<R>>,
-    ) -> WindowView<'a, R> {
+        cells: &'a C,
+        refunds: Option<&'a mut Refunds<C::Ref>>,
+    ) -> WindowView<'a, C> {
         WindowView { window: self, cells, refunds }
     }
 }
 
 /// A window as one transaction sees it: less that transaction's own refunds.
-pub(super) struct WindowView<'a, R> {
+pub(super) struct WindowView<'a, C: Cells> {
     window: &'a mut Window,
-    cells: &'a dyn Cells<R>,
-    refunds: Option<&'a mut Refunds<R>>,
+    cells: &'a C,
+    refunds: Option<&'a mut Refunds<C::Ref>>,
 }
 
-impl<R: Copy + Ord> WindowView<'_, R> {
+impl<C: Cells> WindowView<'_, C> {
     pub fn total(&self) -> i128 {
         self.window.total - self.refunds.as_ref().map_or(0, |refunds| refunds.total)
     }
 
-    fn own(&self, (at, cell): (R, Cell)) -> Cell {
+    fn own(&self, (at, cell): (C::Ref, Cell)) -> Cell {
         let refunded = self.refunds.as_ref().map_or(0, |refunds| refunds.refunded(at));
         Cell { held: cell.held - refunded, ..cell }
     }
 
     /// The cell that expires last of those that are not empty.
-    pub fn last_charged(&mut self) -> Option<(R, Cell)> {
+    pub fn last_charged(&mut self) -> Option<(C::Ref, Cell)> {
         let back = self.cells.last().filter(|_| self.total() > 0)?;
         if self.own(back).total() > 0 {
             return Some(back);

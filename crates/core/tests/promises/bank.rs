@@ -3,7 +3,7 @@
 
 use std::mem::take;
 
-use rate_limit_core::counter::{CounterMut, Hold, Owner, Replay, State};
+use rate_limit_core::counter::{CellQueue, CounterMut, Hold, Owner, Replay, State};
 use rate_limit_core::local::LocalCounter;
 use rate_limit_core::time::{Instant, SECOND};
 use rate_limit_core::{Counters, Handle, Shape, encoding};
@@ -36,15 +36,20 @@ pub struct Bank<E> {
 
 impl<E> Counters for Bank<E> {
     type Ref = usize;
+    type Cells<'c> = CellQueue;
 
-    fn with<T>(&mut self, at: Handle, run: impl FnOnce(&mut CounterMut<'_, usize>) -> T) -> T {
+    fn with<T>(&mut self, at: Handle, run: impl FnOnce(&mut CounterMut<'_, CellQueue>) -> T) -> T {
         let Transaction { holds, savepoints, .. } = &mut self.transactions[self.current];
         let owner = savepoints.last().map_or(1, |savepoint| savepoint.0);
         let LocalCounter { counter, cells } = &mut self.accounts[at.0].counter;
         run(&mut CounterMut::new(counter, cells, &mut holds[at.0], owner))
     }
 
-    fn with_final<T>(&mut self, _: Handle, _: impl FnOnce(&mut CounterMut<'_, usize>) -> T) -> T {
+    fn with_final<T>(
+        &mut self,
+        _: Handle,
+        _: impl FnOnce(&mut CounterMut<'_, CellQueue>) -> T,
+    ) -> T {
         unreachable!("no rule here blocks")
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use rate_limit_core::counter::{
-    Admission, Amendment, Cells, CounterMut, Hold, Owner, Reserving, State,
+    Admission, Amendment, CellQueue, Cells, CounterMut, Hold, Owner, Reserving, State,
 };
 use rate_limit_core::local::LocalCounter;
 use rate_limit_core::rule::Storage;
@@ -49,16 +49,21 @@ impl fmt::Display for World {
     }
 }
 
-struct Only<'a>(CounterMut<'a, usize>);
+struct Only<'a>(CounterMut<'a, CellQueue>);
 
 impl Counters for Only<'_> {
     type Ref = usize;
+    type Cells<'c> = CellQueue;
 
-    fn with<T>(&mut self, _: Handle, run: impl FnOnce(&mut CounterMut<'_, usize>) -> T) -> T {
+    fn with<T>(&mut self, _: Handle, run: impl FnOnce(&mut CounterMut<'_, CellQueue>) -> T) -> T {
         run(&mut self.0)
     }
 
-    fn with_final<T>(&mut self, _: Handle, _: impl FnOnce(&mut CounterMut<'_, usize>) -> T) -> T {
+    fn with_final<T>(
+        &mut self,
+        _: Handle,
+        _: impl FnOnce(&mut CounterMut<'_, CellQueue>) -> T,
+    ) -> T {
         unreachable!("no rule here blocks")
     }
 }
@@ -82,7 +87,7 @@ impl World {
         }
     }
 
-    fn counter(&mut self, transaction: usize) -> CounterMut<'_, usize> {
+    fn counter(&mut self, transaction: usize) -> CounterMut<'_, CellQueue> {
         let Transaction { hold, savepoints, .. } = &mut self.transactions[transaction];
         let owner = savepoints.last().map_or(1, |savepoint| savepoint.0);
         CounterMut::new(&mut self.counter.counter, &mut self.counter.cells, hold, owner)
