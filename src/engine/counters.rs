@@ -9,7 +9,9 @@ use rate_limit_core::{Amount, Counters, Error, ErrorKind, Handle, Id, Result, en
 use smallvec::SmallVec;
 
 use crate::flush;
-use crate::ledger::{Database, Denials, Entries, Placement, TRANSACTION, Target, Transaction};
+use crate::ledger::{
+    Database, Denials, Entries, Lookup, Placement, TRANSACTION, Target, Transaction,
+};
 use crate::pg::session;
 use crate::shmem::{CellList, CellRef, Locked, Locking, Pin};
 
@@ -45,11 +47,16 @@ impl PinnedCounters {
 
     /// What is changed in this counter is held by the transaction or final at once, as `counts` says.
     pub fn add(&mut self, target: Target<'_>, counts: Counts) -> Result<Handle> {
-        self.add_with_id(target, target.identity.id(), counts)
+        self.add_looked_up(target, &mut Lookup::new(&target), counts)
     }
 
-    /// The same, for a caller that has worked out the counter's id.
-    pub fn add_with_id(&mut self, target: Target<'_>, id: Id, counts: Counts) -> Result<Handle> {
+    /// The same, for a caller that has begun to look this counter up.
+    pub fn add_looked_up(
+        &mut self,
+        target: Target<'_>,
+        lookup: &mut Lookup,
+        counts: Counts,
+    ) -> Result<Handle> {
         if target.placement.storage != Storage::Memory {
             if session::in_recovery() {
                 return Err(not_on_standby(&target));
@@ -59,11 +66,8 @@ impl PinnedCounters {
                 flush::request_worker(&self.database);
             }
         }
-        self.counters.push(Pinned {
-            pin: pin(&self.database, target, id)?,
-            placement: target.placement,
-            counts,
-        });
+        let pin = lookup.pin.take().map_or_else(|| pin(&self.database, target, lookup.id), Ok)?;
+        self.counters.push(Pinned { pin, placement: target.placement, counts });
         Ok(Handle(self.counters.len() - 1))
     }
 
@@ -79,6 +83,8 @@ impl PinnedCounters {
             let result = flush::retrying(Some(database), || {
                 let mut locked =
                     Entries::lock(counters.iter().map(|counter| counter.pin.partition()).collect());
+                // Whoever had a busy key's lock has taken its entry out of this core's cache.
+                counters.iter().for_each(|counter| locked.get(&counter.pin).prefetch());
                 if !counters.iter().all(|counter| locked.get(&counter.pin).is_in(database)) {
                     return Ok(None);
                 }

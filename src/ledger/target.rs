@@ -116,6 +116,7 @@ impl Target<'_> {
                 let is_in_use = entry.is_pinned();
                 self.place(database, &mut entry, is_in_use);
             }
+            entry.cells.prefetch();
             return Ok((entry.pin(), entry.value.loaded));
         }
         self.insert(database, &mut locked, id)

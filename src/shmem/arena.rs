@@ -16,7 +16,6 @@ pub(super) const MEGABYTE: usize = 1 << 20;
 const HEADROOM: usize = 16 * MEGABYTE;
 /// Each step costs a probe of more than [`HEADROOM`], so small ones are a last resort.
 const USUAL_LEAST_STEP: usize = 8 * MEGABYTE;
-const CACHE_LINE: usize = 64;
 
 /// A place in the arena, good in every process. Zero is none.
 pub(super) type Pointer = pg_sys::dsa_pointer;
@@ -58,19 +57,6 @@ pub(super) fn address<T>(pointer: Pointer) -> *mut T {
 fn map(pointer: Pointer) -> *mut c_void {
     // SAFETY: pointers come from `allocate`, so the area is attached.
     unsafe { guarded::dsa_get_address(AREA.load(Relaxed), pointer) }
-}
-
-/// Has the CPU fetch an object's cache lines all at once, rather than each when it is first read.
-#[inline(always)]
-pub(super) fn prefetch<T>(object: *const T, size: usize) {
-    for offset in (0..size + CACHE_LINE - 1).step_by(CACHE_LINE) {
-        let _line = object.cast::<i8>().wrapping_add(offset);
-        // SAFETY: a prefetch is only a hint, and is harmless at any address.
-        #[cfg(target_arch = "x86_64")]
-        unsafe {
-            std::arch::x86_64::_mm_prefetch(_line, std::arch::x86_64::_MM_HINT_T0)
-        };
-    }
 }
 
 /// A size whose objects are aligned to 16 bytes. Between 1,280 bytes and 8 kB, some of the area's

@@ -1,6 +1,7 @@
 //! An entry's queue of cells.
 
 use std::cell;
+use std::ptr::NonNull;
 
 use rate_limit_core::Result;
 use rate_limit_core::counter::{Cell, Cells};
@@ -8,6 +9,7 @@ use rate_limit_core::time::Instant;
 
 use super::arena::{Pointer, address};
 use super::header::Header;
+use super::prefetch::{Purpose, prefetch};
 
 struct Node {
     cell: Cell,
@@ -21,14 +23,17 @@ struct Node {
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct CellRef {
     number: u64,
-    node: *mut Node,
+    node: NonNull<Node>,
 }
+
+/// The cells last found at the front and at the back of one entry's list, since each address takes
+/// a call to find.
+pub(super) type Ends = [cell::Cell<Option<CellRef>>; 2];
 
 /// Cells leave only at the front, so a reference is good exactly while its number is in range.
 pub struct CellList<'a> {
     header: &'a Header,
-    /// The cells last found at the front and at the back, since each address takes a call to find.
-    known: [cell::Cell<Option<CellRef>>; 2],
+    pub(super) known: Ends,
 }
 
 fn jump_length(number: u64) -> Option<u32> {
@@ -36,15 +41,16 @@ fn jump_length(number: u64) -> Option<u32> {
 }
 
 impl<'a> CellList<'a> {
-    pub(super) const NODE: usize = size_of::<Node>();
-
     pub(super) fn new(header: &'a Header) -> Self {
         Self { header, known: Default::default() }
     }
 
-    /// A call reads the cells at both ends.
-    pub(super) fn ends(&self) -> Option<[*mut u8; 2]> {
-        Some([self.front()?, self.back()?].map(|cell| cell.node.cast()))
+    /// Finds the cells at both ends, which a call reads, and has the CPU fetch them. A pin that is
+    /// taken afterwards remembers where they are.
+    pub fn prefetch(&self) {
+        for cell in [self.front(), self.back()].into_iter().flatten() {
+            prefetch(cell.node.as_ptr(), size_of::<Node>(), Purpose::Write);
+        }
     }
 
     fn number(&self, position: u32) -> u64 {
@@ -52,7 +58,7 @@ impl<'a> CellList<'a> {
     }
 
     fn at(&self, position: u32, pointer: Pointer) -> Option<CellRef> {
-        (pointer != 0).then(|| CellRef { number: self.number(position), node: address(pointer) })
+        Some(CellRef { number: self.number(position), node: NonNull::new(address(pointer))? })
     }
 
     /// The same for the first or the last cell.
@@ -60,7 +66,9 @@ impl<'a> CellList<'a> {
     fn end(&self, position: u32, pointer: Pointer) -> Option<CellRef> {
         let end = &self.known[usize::from(position > 0)];
         if end.get().is_none_or(|known| known.number != self.number(position)) {
-            end.set(self.at(position, pointer));
+            let found = self.at(position, pointer);
+            end.set(found);
+            return found;
         }
         end.get()
     }
@@ -86,7 +94,8 @@ impl<'a> CellList<'a> {
     /// The position and address of a cell that is still there.
     fn locate(&self, cell: CellRef) -> Option<(u32, *mut Node)> {
         let position = cell.number.wrapping_sub(self.header.first_number.get());
-        (position < self.header.cell_count.get().into()).then_some((position as u32, cell.node))
+        (position < self.header.cell_count.get().into())
+            .then_some((position as u32, cell.node.as_ptr()))
     }
 }
 
@@ -142,13 +151,12 @@ impl Cells for CellList<'_> {
     fn push(&mut self, value: Cell) -> Result<CellRef> {
         let (back, jump) = (self.back(), self.next_jump().unwrap_or(0));
         let pointer = self.header.account.allocate(size_of::<Node>())?;
-        let number = self.number(self.header.cell_count.get());
-        let added = CellRef { number, node: address(pointer) };
+        let added = self.at(self.header.cell_count.get(), pointer).expect("it is allocated");
         // SAFETY: one node is new, and the other is in this list, whose partition is locked.
         unsafe {
             added.node.write(Node { cell: value, next: 0, previous: self.header.back.get(), jump });
             match back {
-                Some(back) => (*back.node).next = pointer,
+                Some(back) => (*back.node.as_ptr()).next = pointer,
                 None => self.header.front.set(pointer),
             }
         }
@@ -166,7 +174,7 @@ impl Cells for CellList<'_> {
         unsafe {
             self.header
                 .account
-                .free(self.header.front.replace((*front.node).next), size_of::<Node>())
+                .free(self.header.front.replace((*front.node.as_ptr()).next), size_of::<Node>())
         }
     }
 }

@@ -9,6 +9,7 @@ use super::cells::CellList;
 use super::declare::Table;
 use super::header::{Header, Record};
 use super::pin::Pin;
+use super::prefetch::{Purpose, prefetch};
 
 /// An entry whose partition is locked.
 pub struct Entry<'a, T: Table> {
@@ -48,6 +49,11 @@ impl<'a, T: Table> Entry<'a, T> {
         self.pointer
     }
 
+    /// Has the CPU fetch all of the entry, which is about to be changed.
+    pub fn prefetch(&self) {
+        prefetch(self.record, size_of::<Record<T>>(), Purpose::Write);
+    }
+
     pub fn is_pinned(&self) -> bool {
         self.header().pins.load(Ordering::Acquire) > 0
     }
@@ -55,6 +61,6 @@ impl<'a, T: Table> Entry<'a, T> {
     #[inline(always)]
     pub fn pin(&self) -> Pin<T> {
         // SAFETY: the partition is locked, so the entry is not being removed.
-        unsafe { Pin::new(self.pointer, self.record) }
+        unsafe { Pin::new(self.pointer, self.record, self.cells.known.clone()) }
     }
 }

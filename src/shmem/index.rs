@@ -6,9 +6,10 @@ use std::slice;
 use pgrx::pg_sys;
 use rate_limit_core::{Error, Id, Result};
 
-use super::arena::{self, Pointer, address, prefetch};
+use super::arena::{self, Pointer, address};
 use super::header::Header;
 use super::partition::bucket_of;
+use super::prefetch::{Purpose, prefetch};
 
 /// How much of an entry is fetched from memory together with its header.
 pub const USUAL_ENTRY: usize = 384;
@@ -59,7 +60,7 @@ impl Index {
         unsafe {
             while *link != 0 {
                 let header: *const Header = address(*link);
-                prefetch(header, USUAL_ENTRY);
+                prefetch(header, USUAL_ENTRY, Purpose::Read);
                 if (*header).id == id && wanted(*link, header) {
                     return Some((link, header));
                 }

@@ -26,6 +26,7 @@ mod index;
 mod padded;
 mod partition;
 mod pin;
+mod prefetch;
 mod queue;
 mod table;
 
@@ -38,5 +39,6 @@ pub use index::USUAL_ENTRY;
 pub use padded::Padded;
 pub use partition::{PARTITIONS, partition_of};
 pub use pin::Pin;
+pub use prefetch::Purpose;
 pub use queue::Queue;
 pub use table::{Locked, Locking};

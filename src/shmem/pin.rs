@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use rate_limit_core::Id;
 
 use super::arena::Pointer;
+use super::cells::Ends;
 use super::declare::Table;
 use super::header::Record;
 use super::partition::partition_of;
@@ -37,13 +38,16 @@ pub struct Pin<T: Table> {
     pub(super) record: *const Record<T>,
     pub(super) partition: u32,
     slot: u32,
+    /// As far as they were known when the pin was taken.
+    pub(super) ends: Ends,
 }
 
 impl<T: Table> Pin<T> {
     /// # Safety
     /// `record` must be the address of `pointer`, and be pinned or have its partition locked.
+    /// `ends` must be that entry's.
     #[inline(always)]
-    pub(super) unsafe fn new(pointer: Pointer, record: *const Record<T>) -> Self {
+    pub(super) unsafe fn new(pointer: Pointer, record: *const Record<T>, ends: Ends) -> Self {
         // SAFETY: the record is live, and stays so until the slot is freed.
         let (pins, id) = unsafe { (&(*record).header.pins, (*record).header.id) };
         let slot = REGISTRY.with(|registry| {
@@ -59,7 +63,7 @@ impl<T: Table> Pin<T> {
             slot
         });
         pins.fetch_add(1, Ordering::Relaxed);
-        Self { pointer, record, partition: partition_of(id), slot }
+        Self { pointer, record, partition: partition_of(id), slot, ends }
     }
 
     fn record(&self) -> &Record<T> {
@@ -93,7 +97,7 @@ impl<T: Table> Pin<T> {
 impl<T: Table> Clone for Pin<T> {
     fn clone(&self) -> Self {
         // SAFETY: this pin keeps the record alive.
-        unsafe { Self::new(self.pointer, self.record) }
+        unsafe { Self::new(self.pointer, self.record, self.ends.clone()) }
     }
 }
 

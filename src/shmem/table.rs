@@ -6,11 +6,9 @@ use std::{iter, ptr};
 use pgrx::pg_sys::{self, LWLockMode};
 use rate_limit_core::counter::Cells;
 use rate_limit_core::{Id, Result};
-use smallvec::SmallVec;
 
 use super::account::Account;
-use super::arena::{Pointer, address, prefetch};
-use super::cells::CellList;
+use super::arena::{Pointer, address};
 use super::control::control;
 use super::declare::Table;
 use super::entry::Entry;
@@ -19,6 +17,7 @@ use super::header::{Header, Record};
 use super::index::{Index, Partition};
 use super::partition::{PARTITIONS, Partitions, partition_of};
 use super::pin::Pin;
+use super::prefetch::{Purpose, prefetch};
 use crate::pg::unguarded::{LWLockAcquire, LWLockConditionalAcquire, LWLockRelease};
 
 /// About as many misses as a processor keeps under way.
@@ -46,20 +45,31 @@ pub trait Locking: Table {
         Self::lock_one(partition_of(id))
     }
 
-    /// Has the CPU fetch the entries with these ids, which are of about `size` bytes, and their cells.
+    /// Has the CPU fetch the entries with these ids, which are of about `size` bytes. Then it calls
+    /// `fetched` with the position of each id, whose partition is still locked.
     ///
     /// Among many entries, each step that leads to one is a cache miss: the partition, the bucket,
-    /// the entry, its cells. Here each step is taken for several at once, so that their misses
-    /// overlap. Taking a lock waits for the fetches before it, so the locks come first. It is only
-    /// a hint, and leaves out the partitions that are busy.
-    fn prefetch(ids: &[Id], size: usize) {
-        for ids in ids.chunks(SIDE_BY_SIDE) {
+    /// the entry. Here each step is taken for several at once, so that their misses overlap. Taking
+    /// a lock waits for the fetches before it, so the locks come first. It never waits, and leaves
+    /// out the ids whose partitions are busy.
+    #[inline(always)]
+    fn prefetch(
+        ids: &[Id],
+        (size, purpose): (usize, Purpose),
+        mut fetched: impl FnMut(usize, &mut Locked<Self>),
+    ) {
+        for (first, ids) in (0..).step_by(SIDE_BY_SIDE).zip(ids.chunks(SIDE_BY_SIDE)) {
             let numbers = || ids.iter().map(|&id| partition_of(id));
-            numbers().for_each(|number| prefetch(partition::<Self>(number), 1));
+            numbers().for_each(|number| prefetch(partition::<Self>(number), 1, Purpose::Write));
             let wanted: Partitions = numbers().collect();
             let free = wanted.iter().filter(|&number| try_acquire(partition::<Self>(number)));
             let mut locked = Locked::<Self> { partitions: free.collect(), table: PhantomData };
-            locked.prefetch(ids, size);
+            locked.prefetch(ids, size, purpose);
+            for (position, number) in (first..).zip(numbers()) {
+                if locked.partitions.contains(number) {
+                    fetched(position, &mut locked);
+                }
+            }
         }
     }
 
@@ -130,7 +140,9 @@ impl<T: Table> Locked<T> {
     pub fn get(&mut self, pin: &Pin<T>) -> Entry<'_, T> {
         self.check(pin.partition);
         // SAFETY: the entry is pinned and its partition locked, and the result borrows `self`.
-        unsafe { Entry::new(pin.pointer, pin.record) }
+        let mut entry = unsafe { Entry::new(pin.pointer, pin.record) };
+        entry.cells.known.clone_from(&pin.ends);
+        entry
     }
 
     fn bucket(&mut self, id: Id) -> Option<&mut Pointer> {
@@ -138,27 +150,26 @@ impl<T: Table> Locked<T> {
         unsafe { (*self.index(partition_of(id))).bucket(id) }
     }
 
-    /// See [`Locking::prefetch`].
-    fn prefetch(&mut self, ids: &[Id], size: usize) {
-        let mut buckets = SmallVec::<[_; SIDE_BY_SIDE]>::new();
-        for &id in ids {
-            if self.partitions.contains(partition_of(id)) {
-                buckets.extend(self.bucket(id).map(ptr::from_mut));
+    /// See [`Locking::prefetch`]. An entry that is not the first in its chain is left out.
+    #[inline(always)]
+    fn prefetch(&mut self, ids: &[Id], size: usize, purpose: Purpose) {
+        let mut buckets = [ptr::null(); SIDE_BY_SIDE];
+        for (bucket, &id) in buckets.iter_mut().zip(ids) {
+            if self.partitions.contains(partition_of(id))
+                && let Some(found) = self.bucket(id)
+            {
+                *bucket = found;
+                prefetch(*bucket, 1, Purpose::Read);
             }
         }
-        buckets.iter().for_each(|&bucket| prefetch(bucket, 1));
-        // SAFETY: the partitions are locked, and their chains hold live headers. An entry that is
-        // not the first in its chain is left out.
-        unsafe {
-            let first = buckets.iter().filter_map(|&bucket| address::<Header>(*bucket).as_ref());
-            let headers: SmallVec<[_; SIDE_BY_SIDE]> = first.collect();
-            // The first byte of each brings its page's translation, which takes longest.
-            headers.iter().for_each(|&header| prefetch(header, 1));
-            headers.iter().for_each(|&header| prefetch(header, size));
-            let ends = headers.iter().filter_map(|header| CellList::new(header).ends()).flatten();
-            let ends: SmallVec<[_; 2 * SIDE_BY_SIDE]> = ends.collect();
-            ends.iter().for_each(|&node| prefetch(node, CellList::NODE));
-        }
+        // SAFETY: each is null or a bucket of a locked partition.
+        let pointers = buckets
+            .map(|bucket: *const Pointer| unsafe { bucket.as_ref() }.map_or(0, |&first| first));
+        let headers = pointers.map(address::<Header>);
+        let headers = || headers.iter().filter(|header| !header.is_null());
+        // The first byte of each brings its page's translation, which takes longest.
+        headers().for_each(|&header| prefetch(header, 1, purpose));
+        headers().for_each(|&header| prefetch(header, size, purpose));
     }
 
     fn groups(&self, number: u32) -> *mut Index {

@@ -26,7 +26,7 @@ use super::database_key::DatabaseKey;
 use super::override_ids::Region;
 use super::schema::Schema;
 use crate::pg::{Backend, session, settings};
-use crate::shmem::{self, Account, Entry, Locking, Pin};
+use crate::shmem::{self, Account, Entry, Locking, Pin, Purpose};
 use crate::{shareable, shared_table};
 
 /// An entry that is more changes behind than this is loaded again.
@@ -169,7 +169,8 @@ impl OverrideCache {
     /// For regions that are about to be read.
     pub fn prefetch(&self, regions: impl Iterator<Item = Region>) {
         let id = |region| Key { region, owner: self.log.fixed().owner }.id();
-        Regions::prefetch(&regions.map(id).collect::<SmallVec<[_; 4]>>(), USUAL_SIZE);
+        let ids: SmallVec<[_; 4]> = regions.map(id).collect();
+        Regions::prefetch(&ids, (USUAL_SIZE, Purpose::Read), |_, _| ());
     }
 
     /// What is known of a region, if that is up to date. `read` runs under a lock.

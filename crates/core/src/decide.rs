@@ -180,7 +180,7 @@ fn charge<T>(
             .transpose()?;
         prepared.push((&*claim, verdict, usage, place, transfer));
     }
-    for (claim, verdict, usage, place, transfer) in prepared {
+    for (claim, verdict, usage, place, transfer) in prepared.drain(..) {
         let from_credit = transfer.as_ref().map_or(0, |transfer| transfer.credit.0);
         transfer.into_iter().for_each(|transfer| Transfer::apply(*transfer, counters));
         verdict.credit.0 -= from_credit;
