@@ -14,10 +14,11 @@ use crate::store::override_cache;
 
 /// How long a call waits for workers to save what they can.
 const PATIENCE: Span = 5 * SECOND;
+/// How many entries it takes to judge the whole area by. In a small one, a single partition can have
+/// none to drop by chance.
+const SAMPLE: usize = 64;
 
-/// The partition that this process swept last.
-static LAST_SWEPT: Backend<u32> = Backend::new(0);
-/// When it last swept them all in vain: for memory, and for a `memory` rule's share of it.
+/// When this process last swept them all in vain: for memory, and for a `memory` rule's share of it.
 static IN_VAIN: Backend<[Instant; 2]> = Backend::new([0; 2]);
 
 /// Runs `attempt`, which holds no lock when it returns, until it no longer fails for lack of memory
@@ -39,7 +40,7 @@ pub fn retrying<T>(
 #[inline(never)]
 fn free_memory(database: Option<&Database>, shortage: ErrorKind) -> Result<bool> {
     let now = session::clock();
-    let sweep_expired = || sweep_next(database, |entry| entry.has_expired(now));
+    let has_expired = |entry: &Entry<'_, Entries>| entry.has_expired(now);
     match shortage {
         ErrorKind::Full if evict_some(database) => Ok(true),
         ErrorKind::Full => as_last_resort(database, 0, || {
@@ -48,32 +49,34 @@ fn free_memory(database: Option<&Database>, shortage: ErrorKind) -> Result<bool>
                 || events::drop_all(|_| true) > 0
         }),
         // Evicting other rules' entries would not help.
-        ErrorKind::OverShare if sweep_expired().is_ample() || shmem::grow() => Ok(true),
+        ErrorKind::OverShare if sweep_sample(database, has_expired).is_ample() || shmem::grow() => {
+            Ok(true)
+        }
         ErrorKind::OverShare => {
-            as_last_resort(database, 1, || (0..PARTITIONS).any(|_| sweep_expired().dropped > 0))
+            as_last_resort(database, 1, || drop_any(database, every_partition(), has_expired))
         }
         _ => Ok(false),
     }
 }
 
-/// A cheap try: drops what is idle from one partition, else grows, else drops what can be loaded again.
+/// A cheap try: drops what is idle in a sample, else grows, else drops what can be loaded again.
 pub fn evict_some(database: Option<&Database>) -> bool {
     let now = session::clock();
-    let swept = sweep_next(database, |entry| entry.is_idle(now));
-    swept.is_ample() || shmem::grow() || swept.dropped > 0 || (0..8).any(|_| evict_next(database))
+    let swept = sweep_sample(database, |entry| entry.is_idle(now));
+    swept.is_ample() || shmem::grow() || swept.dropped > 0 || evict(database, next_partitions(8))
 }
 
 /// Sweeps one partition. Returns whether enough was idle there to go on with the next.
 pub fn drop_idle(database: &Database) -> bool {
     let now = session::clock();
-    sweep_next(Some(database), |entry| entry.is_idle(now)).is_ample()
+    sweep(Some(database), shmem::next_to_sweep(), |entry| entry.is_idle(now)).is_ample()
 }
 
 /// When all is live, each new key must not cost a sweep of everything.
 fn as_last_resort(
     database: Option<&Database>,
     which: usize,
-    sweep: impl FnOnce() -> bool,
+    drop_some: impl FnOnce() -> bool,
 ) -> Result<bool> {
     if !session::has_passed(SECOND / 10, IN_VAIN.with(|times| times[which])) {
         return Ok(false);
@@ -81,7 +84,7 @@ fn as_last_resort(
     let unowned = database.filter(|database| database.has_leftovers.load(Relaxed));
     let freed = unowned.map_or(Ok(0), leftovers::drop_unowned)? + leftovers::drop_dead_databases()
         > 0
-        || sweep();
+        || drop_some();
     if !freed {
         IN_VAIN.with(|times| times[which] = session::clock());
     }
@@ -94,7 +97,7 @@ fn evict_saved(database: Option<&Database>) -> bool {
     loop {
         // Asked before the sweep, so that the last one sees all that was saved in time.
         let is_worth_waiting = !session::has_passed(PATIENCE, started) && hurry_workers();
-        if (0..PARTITIONS).any(|_| evict_next(database)) {
+        if evict(database, every_partition()) {
             return true;
         }
         if !is_worth_waiting {
@@ -131,16 +134,52 @@ impl Swept {
     }
 }
 
-fn evict_next(database: Option<&Database>) -> bool {
-    let now = session::clock();
-    sweep_next(database, |entry| entry.can_be_reloaded() || entry.has_expired(now)).dropped > 0
+fn next_partitions(count: u32) -> impl Iterator<Item = u32> {
+    (0..count).map(|_| shmem::next_to_sweep())
 }
 
-fn sweep_next(database: Option<&Database>, can_go: impl Fn(&Entry<'_, Entries>) -> bool) -> Swept {
-    let partition = LAST_SWEPT.with(|last| {
-        *last = last.wrapping_add(1);
-        last.wrapping_add(process::id() as u32) % PARTITIONS
-    });
+/// Each once: first in their turn, and then those whose turns other processes have taken.
+fn every_partition() -> impl Iterator<Item = u32> {
+    let mut seen = [false; PARTITIONS as usize];
+    (next_partitions(PARTITIONS).chain(0..PARTITIONS))
+        .filter(move |&partition| !std::mem::replace(&mut seen[partition as usize], true))
+}
+
+fn evict(database: Option<&Database>, partitions: impl Iterator<Item = u32>) -> bool {
+    let now = session::clock();
+    drop_any(database, partitions, |entry| entry.can_be_reloaded() || entry.has_expired(now))
+}
+
+/// Sweeps until something has been dropped, and returns whether anything was.
+fn drop_any(
+    database: Option<&Database>,
+    mut partitions: impl Iterator<Item = u32>,
+    can_go: impl Fn(&Entry<'_, Entries>) -> bool,
+) -> bool {
+    partitions.any(|partition| sweep(database, partition, &can_go).dropped > 0)
+}
+
+/// Sweeps until there is ample room, or enough has been seen to say that there will be none.
+fn sweep_sample(
+    database: Option<&Database>,
+    can_go: impl Fn(&Entry<'_, Entries>) -> bool,
+) -> Swept {
+    let mut swept = Swept { dropped: 0, kept: 0 };
+    for partition in next_partitions(PARTITIONS) {
+        let Swept { dropped, kept } = sweep(database, partition, &can_go);
+        swept = Swept { dropped: swept.dropped + dropped, kept: swept.kept + kept };
+        if swept.is_ample() || swept.kept >= SAMPLE {
+            break;
+        }
+    }
+    swept
+}
+
+fn sweep(
+    database: Option<&Database>,
+    partition: u32,
+    can_go: impl Fn(&Entry<'_, Entries>) -> bool,
+) -> Swept {
     // One that is pinned may be about to change.
     let stays = |entry: &Entry<'_, Entries>| entry.is_pinned() || !can_go(entry);
     let mut locked = Entries::lock_one(partition);

@@ -2,8 +2,8 @@
 
 use std::ffi::{CStr, c_int};
 use std::ptr;
-use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicPtr, AtomicU32};
 
 use pgrx::pg_sys;
 use rate_limit_core::{ErrorKind, Result};
@@ -13,6 +13,7 @@ use super::arena::{self, ArenaState, MEGABYTE, Pointer};
 use super::commits::{self, CommitSlot};
 use super::declare::TABLES;
 use super::index::Partition;
+use super::padded::Padded;
 use super::partition::{self, PARTITIONS};
 use super::pin;
 use crate::pg::lock::SessionLock;
@@ -42,6 +43,8 @@ pub(super) struct Control {
     pub partitions: [[Partition; PARTITIONS as usize]; TABLES],
     /// Keeps the public from choosing keys that share a bucket. Never changes.
     seed: [u64; 2],
+    /// See [`next_to_sweep`].
+    clock_hand: Padded<AtomicU32>,
     arena: ArenaState,
     accounts: Accounts,
     commit_lock: std::cell::UnsafeCell<pg_sys::LWLock>,
@@ -118,4 +121,10 @@ unsafe fn create(anchor: &mut Anchor) -> *mut pg_sys::dsa_area {
 pub(super) fn control() -> &'static Control {
     // SAFETY: the mapping lasts as long as the process, and all that changes is atomic or in a cell.
     unsafe { CONTROL.load(Relaxed).as_ref() }.expect("shared memory is attached")
+}
+
+/// The partition that has gone longest without a sweep by any process. One that had just been swept
+/// would have nothing to drop, and make the whole area look full of live entries.
+pub fn next_to_sweep() -> u32 {
+    control().clock_hand.fetch_add(1, Relaxed) % PARTITIONS
 }

@@ -33,7 +33,7 @@ mod table;
 pub use account::Account;
 pub use arena::{grow, usage};
 pub use cells::{CellList, CellRef};
-pub use control::attach;
+pub use control::{attach, next_to_sweep};
 pub use entry::Entry;
 pub use index::USUAL_ENTRY;
 pub use padded::Padded;

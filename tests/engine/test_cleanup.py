@@ -135,8 +135,17 @@ def test_a_busy_key_is_not_read_again_each_time_that_it_has_expired(new_server: 
 
     assert [searches("busy"), searches("busy")] == [1, 0]
     # These fill the memory again and again, and each time what has expired is swept.
-    for first in range(0, 40_000, 1000):
+    for first in range(0, 30_000, 1000):
         flood(conn, "r", first, 1000)
         assert searches("busy") == 0
-    # The area may still grow once, by 8 MB, and then holds about 20,000 of them.
-    assert conn.one("SELECT counters FROM rate_limit.memory") < 21_000
+    assert conn.one("SELECT counters FROM rate_limit.memory") < 15_000
+
+
+def test_backends_that_take_turns_reuse_the_memory_of_expired_keys(new_server: NewServer) -> None:
+    db = new_server().create_database()
+    conns = [db.connect() for _ in range(8)]
+    define(conns[0], bucket(10, per=0.001), key="{id}")
+    for turn in range(2000):
+        assert flood(conns[turn % 8], "r", turn * 50, 50) == 50
+    # All 100,000 would take 40 MB. The area starts with one, and its next size is nine.
+    assert conns[0].one("SELECT reserved_bytes FROM rate_limit.memory") <= 9 * 2**20
