@@ -51,6 +51,7 @@ impl PinnedCounters {
     }
 
     /// The same, for a caller that has begun to look this counter up.
+    #[inline(always)]
     pub fn add_looked_up(
         &mut self,
         target: Target<'_>,

@@ -177,6 +177,7 @@ impl<H: Host> Rule<H> {
         read.for_each(|path| known.add(&path.names()));
     }
 
+    #[inline(always)]
     pub(super) fn policy(&self, context: &impl Context<H>) -> Result<(usize, spec::Built<H>)> {
         let chosen = self.policy.choose(context);
         chosen

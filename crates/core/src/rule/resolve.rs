@@ -56,22 +56,25 @@ pub fn resolve<'a, H: Host, M: AsRef<Rule<H>>>(
         }
         let error = match rule.applies(context) {
             Ok(false) => continue,
-            Ok(true) => {
-                resolve_one(member, context, cost, overrides).map(|it| applying.push(it)).err()
-            }
-            Err(error) => Some(error),
+            Ok(true) => match resolve_one(member, context, cost, overrides) {
+                Ok(resolved) => {
+                    applying.push(resolved);
+                    continue;
+                }
+                Err(error) => error,
+            },
+            Err(error) => error,
         };
-        if let Some(error) = error {
-            failed(member, &error);
-            if rule.mode != Mode::Shadow && overrides.pause(rule).is_none() {
-                return Err(error);
-            }
+        failed(member, &error);
+        if rule.mode != Mode::Shadow && overrides.pause(rule).is_none() {
+            return Err(error);
         }
     }
     Ok(applying)
 }
 
 /// The same for one rule, whatever its `when` and its exemptions.
+#[inline(always)]
 pub fn resolve_one<'a, H: Host, M: AsRef<Rule<H>>>(
     member: &'a M,
     context: &impl Context<H>,
@@ -80,15 +83,14 @@ pub fn resolve_one<'a, H: Host, M: AsRef<Rule<H>>>(
 ) -> Result<Applying<Resolved<'a, H, M>>> {
     let rule = member.as_ref();
     let key = rule.key(context)?;
-    rule.named(|| {
-        let (case, (policy, calendar)) = rule.policy(context)?;
-        let cost = rule.cost.as_ref().map_or(Ok(cost), |own| own.of(context))?;
-        let block_for = rule.block_for.as_ref().map(|span| span.get(context)).transpose()?;
-        let mut claim = Claim { policy, cost, block_for, shadow: rule.mode == Mode::Shadow };
-        if !overrides.is_empty() {
-            claim.policy = overrides.scaling(rule, policy).map_or(policy, |(_, scaled)| scaled);
-            claim.shadow |= overrides.pause(rule).is_some();
-        }
-        Ok(Applying::new(Resolved { member, key, case, calendar }, claim))
-    })
+    let (case, (policy, calendar)) = rule.named(|| rule.policy(context))?;
+    let cost = rule.named(|| rule.cost.as_ref().map_or(Ok(cost), |own| own.of(context)))?;
+    let block_for =
+        rule.named(|| rule.block_for.as_ref().map(|span| span.get(context)).transpose())?;
+    let mut claim = Claim { policy, cost, block_for, shadow: rule.mode == Mode::Shadow };
+    if !overrides.is_empty() {
+        claim.policy = overrides.scaling(rule, policy).map_or(policy, |(_, scaled)| scaled);
+        claim.shadow |= overrides.pause(rule).is_some();
+    }
+    Ok(Applying::new(Resolved { member, key, case, calendar }, claim))
 }
