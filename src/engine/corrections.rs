@@ -29,8 +29,9 @@ fn reset_with(
     for member in members {
         let (key, shapes) = key_and_shapes(member)?;
         for shape in shapes.into_iter().chain([Shape::Block]) {
-            counters
-                .push((pinned.add(member.target(&key, shape), member.rule.counts(false))?, shape));
+            let handle =
+                pinned.add_to_lower(member.target(&key, shape), member.rule.counts(false))?;
+            counters.extend(handle.map(|handle| (handle, shape)));
         }
     }
     let clock = Clock::current()?;
@@ -61,8 +62,9 @@ pub fn refund(rules: &mut [ApplyingRule<'_>]) -> Result<()> {
             member
                 .find_accounts(&database, key, &mut rule.accounts, |it| pinned.add(it, counts))?;
         }
-        rule.usage =
-            shape.counted().map(|_| pinned.add(member.target(key, shape), counts)).transpose()?;
+        if shape.counted().is_some() {
+            rule.usage = pinned.add_to_lower(member.target(key, shape), counts)?;
+        }
     }
     pinned.operate(|locked| {
         let (now, mut prepared) = (clock.now(), Vec::new());
@@ -71,11 +73,12 @@ pub fn refund(rules: &mut [ApplyingRule<'_>]) -> Result<()> {
             prepared.push(rule.accounts.prepare(locked, &rule.claim.policy, change, now)?);
         }
         for (rule, transfer) in rules.iter().zip(prepared) {
-            let Some(usage) = rule.usage else { continue };
-            locked.with(usage, |counter| {
-                counter.advance(&rule.claim.policy, now);
-                counter.refund(Amount(rule.claim.cost.0 + transfer.credit.0));
-            });
+            if let Some(usage) = rule.usage {
+                locked.with(usage, |counter| {
+                    counter.advance(&rule.claim.policy, now);
+                    counter.refund(Amount(rule.claim.cost.0 + transfer.credit.0));
+                });
+            }
             transfer.apply(locked);
         }
         Ok(())

@@ -9,9 +9,7 @@ use rate_limit_core::{Amount, Counters, Error, ErrorKind, Handle, Id, Result, en
 use smallvec::SmallVec;
 
 use crate::flush;
-use crate::ledger::{
-    Database, Denials, Entries, Lookup, Placement, TRANSACTION, Target, Transaction,
-};
+use crate::ledger::{Database, Denials, Entries, Placement, TRANSACTION, Target, Transaction};
 use crate::pg::session;
 use crate::shmem::{CellList, CellRef, Locked, Locking, Pin};
 
@@ -47,17 +45,26 @@ impl PinnedCounters {
 
     /// What is changed in this counter is held by the transaction or final at once, as `counts` says.
     pub fn add(&mut self, target: Target<'_>, counts: Counts) -> Result<Handle> {
-        self.add_looked_up(target, &mut Lookup::new(&target), counts)
+        self.add_with_id(target, target.identity.id(), counts)
     }
 
-    /// The same, for a caller that has begun to look this counter up.
+    /// The same, for an operation that only takes usage away. `None` if the counter could be nowhere
+    /// but in memory, and is not there, and there is no room to make it.
+    pub fn add_to_lower(&mut self, target: Target<'_>, counts: Counts) -> Result<Option<Handle>> {
+        let Placement { storage, may_be_elsewhere, .. } = target.placement;
+        self.add(target, counts).map(Some).or_else(|error| match error.kind {
+            ErrorKind::Full | ErrorKind::OverShare
+                if storage == Storage::Memory && !may_be_elsewhere =>
+            {
+                Ok(None)
+            }
+            _ => Err(error),
+        })
+    }
+
+    /// As [`Self::add`], for a caller that has worked out the counter's id.
     #[inline(always)]
-    pub fn add_looked_up(
-        &mut self,
-        target: Target<'_>,
-        lookup: &mut Lookup,
-        counts: Counts,
-    ) -> Result<Handle> {
+    pub fn add_with_id(&mut self, target: Target<'_>, id: Id, counts: Counts) -> Result<Handle> {
         if target.placement.storage != Storage::Memory {
             if session::in_recovery() {
                 return Err(not_on_standby(&target));
@@ -67,7 +74,7 @@ impl PinnedCounters {
                 flush::request_worker(&self.database);
             }
         }
-        let pin = lookup.pin.take().map_or_else(|| pin(&self.database, target, lookup.id), Ok)?;
+        let pin = pin(&self.database, target, id)?;
         self.counters.push(Pinned { pin, placement: target.placement, counts });
         Ok(Handle(self.counters.len() - 1))
     }

@@ -6,7 +6,7 @@ use rate_limit_core::local::LocalCounters;
 use rate_limit_core::rule::{Counts, Resolved, Storage};
 use rate_limit_core::time::Instant;
 use rate_limit_core::{
-    Act, Applying, Call, Counters, Decision, ErrorKind, Handle, Reason, Result, Shape, decide,
+    Act, Applying, Call, Counters, Decision, ErrorKind, Handle, Id, Reason, Result, Shape, decide,
 };
 use smallvec::SmallVec;
 
@@ -18,9 +18,10 @@ use super::statistics::Statistics;
 use crate::flush;
 use crate::ledger::events::Event;
 use crate::ledger::stats::Outcome;
-use crate::ledger::{Database, Lookup, Target};
+use crate::ledger::{Database, Entries, Target};
 use crate::pg::settings::{self, LogEvents};
 use crate::pg::{Postgres, session};
+use crate::shmem::{Locking, Purpose, USUAL_ENTRY};
 
 pub type ApplyingRule<'a> = Applying<Resolved<'a, Postgres, Member>>;
 
@@ -33,8 +34,8 @@ pub struct Evaluation<'a> {
     pub for_request: bool,
     /// Set if the call is banned.
     pub banned_until: Option<Instant>,
-    /// For the rules' counters of usage, from their prefetch until the decision.
-    lookups: SmallVec<[Lookup; 4]>,
+    /// The ids of the rules' counters of usage, from their prefetch until they are found.
+    ids: SmallVec<[Id; 4]>,
 }
 
 /// A calendar quota's counter is not in the period that was worked out for it: the rule's position,
@@ -43,22 +44,25 @@ type WrongPeriod = (usize, Instant);
 
 impl<'a> Evaluation<'a> {
     pub(super) fn new(rule_set: &'a str, rules: Vec<ApplyingRule<'a>>) -> Self {
-        let lookups = SmallVec::new();
-        Self { rule_set, statistics: None, rules, for_request: false, banned_until: None, lookups }
+        let ids = SmallVec::new();
+        Self { rule_set, statistics: None, rules, for_request: false, banned_until: None, ids }
     }
 
-    /// Looks up side by side the counters of calls that are about to be decided.
+    /// Has the counters of calls that are about to be decided fetched from memory side by side.
     pub fn prefetch<'c>(calls: impl Iterator<Item = &'c mut Self>) -> Result<()>
     where
         'a: 'c,
     {
-        let lookups = calls.flat_map(|Self { rules, lookups, .. }| {
-            lookups.extend(rules.iter().map(|Applying { resolved, claim, .. }| {
-                Lookup::new(&resolved.member.target(&resolved.key, claim.policy.shape))
-            }));
-            lookups
-        });
-        Lookup::try_all(&*flush::database()?, lookups);
+        flush::database()?;
+        let mut all = SmallVec::<[_; 64]>::new();
+        for Self { rules, ids, .. } in calls {
+            let id = |Applying { resolved, claim, .. }: &ApplyingRule<'_>| {
+                resolved.member.target(&resolved.key, claim.policy.shape).identity.id()
+            };
+            *ids = rules.iter().map(id).collect();
+            all.extend_from_slice(ids);
+        }
+        Entries::prefetch(&all, USUAL_ENTRY, Purpose::Write);
         Ok(())
     }
 
@@ -110,13 +114,12 @@ impl<'a> Evaluation<'a> {
             })?;
             return self.in_period(|rules| decide_in_period(rules, &mut copies, call, clock.now()));
         }
-        if self.lookups.is_empty() && self.rules.len() > 1 {
+        if self.ids.is_empty() && self.rules.len() > 1 {
             Self::prefetch(iter::once(&mut *self))?;
         }
         let mut pinned = PinnedCounters::new(if peeks { Intent::Read } else { Intent::Change })?;
-        self.find_counters(&database, clock, |target, lookup, counts| match lookup {
-            Some(lookup) => pinned.add_looked_up(target, lookup, counts),
-            None => pinned.add(target, counts),
+        self.find_counters(&database, clock, |target, id, counts| {
+            pinned.add_with_id(target, id.unwrap_or_else(|| target.identity.id()), counts)
         })?;
         self.in_period(|rules| {
             pinned.operate(|locked| {
@@ -147,8 +150,9 @@ impl<'a> Evaluation<'a> {
         &mut self,
         database: &Database,
         clock: Clock,
-        mut find: impl FnMut(Target<'_>, Option<&mut Lookup>, Counts) -> Result<Handle>,
+        mut find: impl FnMut(Target<'_>, Option<Id>, Counts) -> Result<Handle>,
     ) -> Result<()> {
+        let ids = std::mem::take(&mut self.ids);
         for index in 0..self.rules.len() {
             let counts = self.counts(&self.rules[index]);
             let Applying {
@@ -164,12 +168,11 @@ impl<'a> Evaluation<'a> {
                 member
                     .find_accounts(database, key, accounts, |target| find(target, None, counts))?;
             }
-            let mut find = |shape, lookup| find(member.target(key, shape), lookup, counts);
-            let lookup = self.lookups.get_mut(index);
-            *usage = claim.policy.shape.counted().map(|shape| find(shape, lookup)).transpose()?;
+            let mut find = |shape, id| find(member.target(key, shape), id, counts);
+            let id = ids.get(index).copied();
+            *usage = claim.policy.shape.counted().map(|shape| find(shape, id)).transpose()?;
             *block = is_blockable.then(|| find(Shape::Block, None)).transpose()?;
         }
-        self.lookups.clear();
         Ok(())
     }
 

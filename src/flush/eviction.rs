@@ -1,6 +1,7 @@
 //! Freeing shared memory, without ever dropping live state.
 
 use std::sync::atomic::Ordering::Relaxed;
+use std::{iter, mem};
 
 use rate_limit_core::time::{Instant, SECOND, Span};
 use rate_limit_core::{ErrorKind, Result};
@@ -14,11 +15,11 @@ use crate::store::override_cache;
 
 /// How long a call waits for workers to save what they can.
 const PATIENCE: Span = 5 * SECOND;
-/// How many entries it takes to judge the whole area by. In a small one, a single partition can have
-/// none to drop by chance.
+/// How many entries it takes to judge the whole area by. In a small area, a single partition can
+/// have none to drop by chance.
 const SAMPLE: usize = 64;
 
-/// When this process last swept them all in vain: for memory, and for a `memory` rule's share of it.
+/// When this process last swept all partitions in vain: for memory, and for a `memory` rule's share of it.
 static IN_VAIN: Backend<[Instant; 2]> = Backend::new([0; 2]);
 
 /// Runs `attempt`, which holds no lock when it returns, until it no longer fails for lack of memory
@@ -49,9 +50,7 @@ fn free_memory(database: Option<&Database>, shortage: ErrorKind) -> Result<bool>
                 || events::drop_all(|_| true) > 0
         }),
         // Evicting other rules' entries would not help.
-        ErrorKind::OverShare if sweep_sample(database, has_expired).is_ample() || shmem::grow() => {
-            Ok(true)
-        }
+        ErrorKind::OverShare if sweep_sample(database, has_expired).or_grow() => Ok(true),
         ErrorKind::OverShare => {
             as_last_resort(database, 1, || drop_any(database, every_partition(), has_expired))
         }
@@ -63,7 +62,8 @@ fn free_memory(database: Option<&Database>, shortage: ErrorKind) -> Result<bool>
 pub fn evict_some(database: Option<&Database>) -> bool {
     let now = session::clock();
     let swept = sweep_sample(database, |entry| entry.is_idle(now));
-    swept.is_ample() || shmem::grow() || swept.dropped > 0 || evict(database, next_partitions(8))
+    // Starting with the next partition would evict from every other one alone, time after time.
+    swept.or_grow() || evict(database, iter::once(swept.last).chain(next_partitions(7)))
 }
 
 /// Sweeps one partition. Returns whether enough was idle there to go on with the next.
@@ -72,7 +72,7 @@ pub fn drop_idle(database: &Database) -> bool {
     sweep(Some(database), shmem::next_to_sweep(), |entry| entry.is_idle(now)).is_ample()
 }
 
-/// When all is live, each new key must not cost a sweep of everything.
+/// When all is live, each new key must not cost a sweep of every entry.
 fn as_last_resort(
     database: Option<&Database>,
     which: usize,
@@ -126,11 +126,18 @@ fn hurry_workers() -> bool {
 struct Swept {
     dropped: usize,
     kept: usize,
+    /// The partition that was swept last.
+    last: u32,
 }
 
 impl Swept {
     fn is_ample(&self) -> bool {
         self.dropped * 8 > self.kept
+    }
+
+    /// Grows the area unless the sweep was ample. Returns whether an allocation is worth another try.
+    fn or_grow(&self) -> bool {
+        self.is_ample() || shmem::grow() || self.dropped > 0
     }
 }
 
@@ -142,7 +149,7 @@ fn next_partitions(count: u32) -> impl Iterator<Item = u32> {
 fn every_partition() -> impl Iterator<Item = u32> {
     let mut seen = [false; PARTITIONS as usize];
     (next_partitions(PARTITIONS).chain(0..PARTITIONS))
-        .filter(move |&partition| !std::mem::replace(&mut seen[partition as usize], true))
+        .filter(move |&partition| !mem::replace(&mut seen[partition as usize], true))
 }
 
 fn evict(database: Option<&Database>, partitions: impl Iterator<Item = u32>) -> bool {
@@ -164,10 +171,10 @@ fn sweep_sample(
     database: Option<&Database>,
     can_go: impl Fn(&Entry<'_, Entries>) -> bool,
 ) -> Swept {
-    let mut swept = Swept { dropped: 0, kept: 0 };
+    let mut swept = Swept { dropped: 0, kept: 0, last: 0 };
     for partition in next_partitions(PARTITIONS) {
-        let Swept { dropped, kept } = sweep(database, partition, &can_go);
-        swept = Swept { dropped: swept.dropped + dropped, kept: swept.kept + kept };
+        let Swept { dropped, kept, last } = sweep(database, partition, &can_go);
+        swept = Swept { dropped: swept.dropped + dropped, kept: swept.kept + kept, last };
         if swept.is_ample() || swept.kept >= SAMPLE {
             break;
         }
@@ -190,5 +197,5 @@ fn sweep(
     {
         queue.retain(&mut locked, partition, stays);
     }
-    Swept { dropped: locked.retain(|entry| stays(entry)), kept: locked.count() }
+    Swept { dropped: locked.retain(|entry| stays(entry)), kept: locked.count(), last: partition }
 }

@@ -21,7 +21,6 @@ mod database;
 mod entries;
 pub mod events;
 mod holds;
-mod lookup;
 mod new_rules;
 mod rewinds;
 mod state;
@@ -31,6 +30,5 @@ mod target;
 
 pub use database::{Backlog, Database, Databases, Job, LastError, SharedDatabase};
 pub use holds::{Held, Saving, TRANSACTION, Transaction};
-pub use lookup::Lookup;
 pub use state::{Denials, Entries, Pending};
 pub use target::{Placement, Target};

@@ -109,6 +109,7 @@ impl Target<'_> {
         debug_assert_eq!(id, self.identity.id());
         let (storage, mut locked) = (self.placement.storage, Entries::lock_for(id));
         if let Some(mut entry) = locked.find(id, |entry| entry.is_in(database)) {
+            entry.cells.prefetch();
             if entry.is_outdated(database) {
                 (entry.value.loaded, entry.value.superseded) = (false, false);
             }
@@ -116,7 +117,6 @@ impl Target<'_> {
                 let is_in_use = entry.is_pinned();
                 self.place(database, &mut entry, is_in_use);
             }
-            entry.cells.prefetch();
             return Ok((entry.pin(), entry.value.loaded));
         }
         self.insert(database, &mut locked, id)

@@ -123,8 +123,9 @@ pub(super) fn control() -> &'static Control {
     unsafe { CONTROL.load(Relaxed).as_ref() }.expect("shared memory is attached")
 }
 
-/// The partition that has gone longest without a sweep by any process. One that had just been swept
-/// would have nothing to drop, and make the whole area look full of live entries.
+/// Advances the clock hand that all processes share, and returns the partition whose turn it is. With
+/// a hand each, they would meet partitions that had just been swept, and take the area to be full
+/// of live entries.
 pub fn next_to_sweep() -> u32 {
     control().clock_hand.fetch_add(1, Relaxed) % PARTITIONS
 }

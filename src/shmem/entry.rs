@@ -60,7 +60,7 @@ impl<'a, T: Table> Entry<'a, T> {
 
     #[inline(always)]
     pub fn pin(&self) -> Pin<T> {
-        // SAFETY: the partition is locked, so the entry is not being removed.
+        // SAFETY: the partition is locked, so the entry is not being removed. The ends are its own.
         unsafe { Pin::new(self.pointer, self.record, self.cells.known.clone()) }
     }
 }

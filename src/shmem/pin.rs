@@ -38,7 +38,8 @@ pub struct Pin<T: Table> {
     pub(super) record: *const Record<T>,
     pub(super) partition: u32,
     slot: u32,
-    /// As far as they were known when the pin was taken.
+    /// As far as they were known when the pin was taken. Those cells may have been freed since, so
+    /// each is used only under the lock, once its number is found to be that of an end.
     pub(super) ends: Ends,
 }
 
@@ -96,7 +97,7 @@ impl<T: Table> Pin<T> {
 
 impl<T: Table> Clone for Pin<T> {
     fn clone(&self) -> Self {
-        // SAFETY: this pin keeps the record alive.
+        // SAFETY: this pin keeps the record alive, and the ends are its own.
         unsafe { Self::new(self.pointer, self.record, self.ends.clone()) }
     }
 }

@@ -45,31 +45,21 @@ pub trait Locking: Table {
         Self::lock_one(partition_of(id))
     }
 
-    /// Has the CPU fetch the entries with these ids, which are of about `size` bytes. Then it calls
-    /// `fetched` with the position of each id, whose partition is still locked.
+    /// Has the CPU fetch the entries with these ids, which are of about `size` bytes.
     ///
     /// Among many entries, each step that leads to one is a cache miss: the partition, the bucket,
     /// the entry. Here each step is taken for several at once, so that their misses overlap. Taking
-    /// a lock waits for the fetches before it, so the locks come first. It never waits, and leaves
-    /// out the ids whose partitions are busy.
+    /// a lock waits for the fetches before it, so the locks come first. It is only a hint, and
+    /// leaves out the partitions that are busy.
     #[inline(always)]
-    fn prefetch(
-        ids: &[Id],
-        (size, purpose): (usize, Purpose),
-        mut fetched: impl FnMut(usize, &mut Locked<Self>),
-    ) {
-        for (first, ids) in (0..).step_by(SIDE_BY_SIDE).zip(ids.chunks(SIDE_BY_SIDE)) {
+    fn prefetch(ids: &[Id], size: usize, purpose: Purpose) {
+        for ids in ids.chunks(SIDE_BY_SIDE) {
             let numbers = || ids.iter().map(|&id| partition_of(id));
             numbers().for_each(|number| prefetch(partition::<Self>(number), 1, Purpose::Write));
             let wanted: Partitions = numbers().collect();
             let free = wanted.iter().filter(|&number| try_acquire(partition::<Self>(number)));
             let mut locked = Locked::<Self> { partitions: free.collect(), table: PhantomData };
             locked.prefetch(ids, size, purpose);
-            for (position, number) in (first..).zip(numbers()) {
-                if locked.partitions.contains(number) {
-                    fetched(position, &mut locked);
-                }
-            }
         }
     }
 

@@ -170,7 +170,7 @@ impl OverrideCache {
     pub fn prefetch(&self, regions: impl Iterator<Item = Region>) {
         let id = |region| Key { region, owner: self.log.fixed().owner }.id();
         let ids: SmallVec<[_; 4]> = regions.map(id).collect();
-        Regions::prefetch(&ids, (USUAL_SIZE, Purpose::Read), |_, _| ());
+        Regions::prefetch(&ids, USUAL_SIZE, Purpose::Read);
     }
 
     /// What is known of a region, if that is up to date. `read` runs under a lock.

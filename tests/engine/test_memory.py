@@ -100,6 +100,33 @@ def test_memory_rules_fill_up_and_recover_as_they_expire(new_server: NewServer) 
     assert_locked_out(conn)
 
 
+def test_one_expired_key_among_a_few_large_ones_makes_room(new_server: NewServer) -> None:
+    db = new_server(SMALL).create_database()
+    conn = db.connect()
+    define(conn, log(1000, 3600), key="{id}", storage="memory", counts="attempts")
+    call = "SELECT count(rl_allow('r', jsonb_build_object('id', %s::int + n / 200)))"
+    call += " FROM generate_series(0, 99999) AS n"
+    for key in range(10):
+        with raises("53200"):
+            conn.one(call, 1000 * key)
+        conn.one("SELECT rl_reset('r', %s)", {"id": key})
+        # A backend that has just looked for room in vain does not look everywhere again at once.
+        assert db.connect().allow("r", {"id": f"new {key}"})
+
+
+def test_keys_can_be_reset_and_refunded_while_a_rule_has_no_room(new_server: NewServer) -> None:
+    conn = new_server(SMALL).create_database().connect()
+    define(conn, quota(1), key="{id}", storage="memory", counts="attempts")
+    fill(conn)
+    unused = {"id": 10**6}
+    assert conn.one("SELECT rl_reset('r', %s)", unused) == 0
+    conn.one("SELECT rl_refund('r', %s)", unused)
+    conn.one("SELECT rl_refund('r', %s)", {"id": 1})
+    assert conn.one("SELECT rl_reset('r', %s)", {"id": 2}) == 1
+    used = "SELECT used FROM rl_usage('r', %s)"
+    assert [conn.one(used, {"id": key}) for key in (1, 2, 3)] == [0, 0, 1]
+
+
 def test_a_full_memory_grows_when_the_setting_is_raised(new_server: NewServer) -> None:
     conn = new_server(SMALL).create_database().connect()
     define(conn, quota(1), key="{id}", storage="memory")
