@@ -48,17 +48,15 @@ impl PinnedCounters {
         self.add_with_id(target, target.identity.id(), counts)
     }
 
-    /// The same, for an operation that only takes usage away. `None` if the counter could be nowhere
-    /// but in memory, and is not there, and there is no room to make it.
+    /// The same, for an operation that only takes usage away. `None` if there is no room for the
+    /// counter, and it is empty anyway. What a concurrent call then charges to it stays.
     pub fn add_to_lower(&mut self, target: Target<'_>, counts: Counts) -> Result<Option<Handle>> {
-        let Placement { storage, may_be_elsewhere, .. } = target.placement;
-        self.add(target, counts).map(Some).or_else(|error| match error.kind {
-            ErrorKind::Full | ErrorKind::OverShare
-                if storage == Storage::Memory && !may_be_elsewhere =>
-            {
-                Ok(None)
+        self.add(target, counts).map(Some).or_else(|error| {
+            let lacks_room = matches!(error.kind, ErrorKind::Full | ErrorKind::OverShare);
+            match lacks_room && target.copy(&self.database)?.expires_at() == 0 {
+                true => Ok(None),
+                false => Err(error),
             }
-            _ => Err(error),
         })
     }
 

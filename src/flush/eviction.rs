@@ -29,9 +29,13 @@ pub fn retrying<T>(
     database: Option<&Database>,
     mut attempt: impl FnMut() -> Result<T>,
 ) -> Result<T> {
+    let mut tries = 0u32;
     loop {
+        tries = tries.saturating_add(1);
         match attempt() {
-            Err(error) if free_memory(database, error.kind)? => session::check_for_interrupts(),
+            Err(error) if free_memory(database, error.kind, tries)? => {
+                session::check_for_interrupts()
+            }
             result => return result,
         }
     }
@@ -39,7 +43,7 @@ pub fn retrying<T>(
 
 #[cold]
 #[inline(never)]
-fn free_memory(database: Option<&Database>, shortage: ErrorKind) -> Result<bool> {
+fn free_memory(database: Option<&Database>, shortage: ErrorKind, tries: u32) -> Result<bool> {
     let now = session::clock();
     let has_expired = |entry: &Entry<'_, Entries>| entry.has_expired(now);
     match shortage {
@@ -49,10 +53,14 @@ fn free_memory(database: Option<&Database>, shortage: ErrorKind) -> Result<bool>
                 || evict_saved(database)
                 || events::drop_all(|_| true) > 0
         }),
-        // Evicting other rules' entries would not help.
-        ErrorKind::OverShare if sweep_sample(database, has_expired).or_grow() => Ok(true),
+        // Evicting other rules' entries would not help. Dropping their expired ones may not help
+        // either, and there may be no end of those. So this stops once each partition has had its turn.
+        ErrorKind::OverShare if tries > PARTITIONS => as_last_resort(database, 1, shmem::grow),
         ErrorKind::OverShare => {
-            as_last_resort(database, 1, || drop_any(database, every_partition(), has_expired))
+            let swept = sweep_sample(database, has_expired);
+            let drop_some =
+                || swept.dropped > 0 || drop_any(database, every_partition(), has_expired);
+            Ok(swept.is_ample() || shmem::grow() || as_last_resort(database, 1, drop_some)?)
         }
         _ => Ok(false),
     }
@@ -62,8 +70,10 @@ fn free_memory(database: Option<&Database>, shortage: ErrorKind) -> Result<bool>
 pub fn evict_some(database: Option<&Database>) -> bool {
     let now = session::clock();
     let swept = sweep_sample(database, |entry| entry.is_idle(now));
-    // Starting with the next partition would evict from every other one alone, time after time.
-    swept.or_grow() || evict(database, iter::once(swept.last).chain(next_partitions(7)))
+    // Eviction starts with the partition just sampled. Otherwise sampling and evicting would
+    // alternate, and half of the partitions would never be evicted from.
+    let partitions = iter::once(swept.last).chain(next_partitions(7));
+    swept.is_ample() || shmem::grow() || swept.dropped > 0 || evict(database, partitions)
 }
 
 /// Sweeps one partition. Returns whether enough was idle there to go on with the next.
@@ -133,11 +143,6 @@ struct Swept {
 impl Swept {
     fn is_ample(&self) -> bool {
         self.dropped * 8 > self.kept
-    }
-
-    /// Grows the area unless the sweep was ample. Returns whether an allocation is worth another try.
-    fn or_grow(&self) -> bool {
-        self.is_ample() || shmem::grow() || self.dropped > 0
     }
 }
 

@@ -49,7 +49,7 @@ impl<'a, T: Table> Entry<'a, T> {
         self.pointer
     }
 
-    /// Has the CPU fetch all of the entry, which is about to be changed.
+    /// Has the CPU fetch the entry without its label and cells. It is about to be changed.
     pub fn prefetch(&self) {
         prefetch(self.record, size_of::<Record<T>>(), Purpose::Write);
     }

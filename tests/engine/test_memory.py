@@ -1,5 +1,7 @@
 """Shared memory under floods of new keys: it drops only what is expired or equals its row."""
 
+from threading import Event
+
 import psycopg
 import pytest
 
@@ -114,17 +116,44 @@ def test_one_expired_key_among_a_few_large_ones_makes_room(new_server: NewServer
         assert db.connect().allow("r", {"id": f"new {key}"})
 
 
-def test_keys_can_be_reset_and_refunded_while_a_rule_has_no_room(new_server: NewServer) -> None:
+@pytest.mark.parametrize("first_storage", ["memory", "logged"])
+def test_keys_can_be_reset_and_refunded_while_a_rule_has_no_room(
+    new_server: NewServer, first_storage: str
+) -> None:
     conn = new_server(SMALL).create_database().connect()
-    define(conn, quota(1), key="{id}", storage="memory", counts="attempts")
+    for storage in (first_storage, "memory"):
+        define(conn, quota(1), key="{id}", storage=storage, counts="attempts")
     fill(conn)
     unused = {"id": 10**6}
     assert conn.one("SELECT rl_reset('r', %s)", unused) == 0
     conn.one("SELECT rl_refund('r', %s)", unused)
-    conn.one("SELECT rl_refund('r', %s)", {"id": 1})
-    assert conn.one("SELECT rl_reset('r', %s)", {"id": 2}) == 1
+    assert conn.one("SELECT rl_reset('r', %s)", {"id": 1}) == 1
+    conn.one("SELECT rl_refund('r', %s)", {"id": 2})
     used = "SELECT used FROM rl_usage('r', %s)"
     assert [conn.one(used, {"id": key}) for key in (1, 2, 3)] == [0, 0, 1]
+
+
+def test_a_rule_with_no_room_says_so_while_other_keys_keep_expiring(new_server: NewServer) -> None:
+    db = new_server({"rate_limit.max_memory": "32MB", "statement_timeout": "20s"}).create_database()
+    conn, done = db.connect(), Event()
+    define(conn, quota(1), key="{id}", storage="memory", counts="attempts")
+    conn.define("brief", [rule(log(1, 0.001), key="{id}", counts="attempts")])
+    fill(conn)
+
+    def churn() -> None:
+        first = 0
+        while not done.is_set():
+            first += flood(conn, "brief", first, BATCH)
+
+    def call() -> None:
+        try:
+            for _ in range(20):
+                with db.connect() as caller, raises("53200", "share"):
+                    caller.allow("r", {"id": "one too many"})
+        finally:
+            done.set()
+
+    in_parallel(2, lambda i: [churn, call][i]())
 
 
 def test_a_full_memory_grows_when_the_setting_is_raised(new_server: NewServer) -> None:
