@@ -19,7 +19,8 @@ const PATIENCE: Span = 5 * SECOND;
 /// have none to drop by chance.
 const SAMPLE: usize = 64;
 
-/// When this process last swept all partitions in vain: for memory, and for a `memory` rule's share of it.
+/// When this process last swept all partitions in vain: for memory, and for a `memory` rule's share
+/// of it.
 static IN_VAIN: Backend<[Instant; 2]> = Backend::new([0; 2]);
 
 /// Runs `attempt`, which holds no lock when it returns, until it no longer fails for lack of memory
@@ -54,7 +55,8 @@ fn free_memory(database: Option<&Database>, shortage: ErrorKind, tries: u32) -> 
                 || events::drop_all(|_| true) > 0
         }),
         // Evicting other rules' entries would not help. Dropping their expired ones may not help
-        // either, and there may be no end of those. So this stops once each partition has had its turn.
+        // either, and there may be no end of those. So this stops once each partition has had
+        // its turn.
         ErrorKind::OverShare if tries > PARTITIONS => as_last_resort(database, 1, shmem::grow),
         ErrorKind::OverShare => {
             let swept = sweep_sample(database, has_expired);
