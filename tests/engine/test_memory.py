@@ -1,5 +1,9 @@
 """Shared memory under floods of new keys: it drops only what is expired or equals its row."""
 
+import itertools
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from threading import Event
 
 import psycopg
@@ -17,7 +21,7 @@ from engine.support import (
     rule,
     verdicts,
 )
-from harness import Conn, NewServer, eventually, in_parallel, raises
+from harness import Conn, Database, NewServer, eventually, in_parallel, raises
 from harness.small_disk import ServerWithSmallDisk
 
 SMALL = {"rate_limit.max_memory": "1MB"}
@@ -133,27 +137,71 @@ def test_keys_can_be_reset_and_refunded_while_a_rule_has_no_room(
     assert [conn.one(used, {"id": key}) for key in (1, 2, 3)] == [0, 0, 1]
 
 
-def test_a_rule_with_no_room_says_so_while_other_keys_keep_expiring(new_server: NewServer) -> None:
-    db = new_server({"rate_limit.max_memory": "32MB", "statement_timeout": "20s"}).create_database()
-    conn, done = db.connect(), Event()
-    define(conn, quota(1), key="{id}", storage="memory", counts="attempts")
-    conn.define("brief", [rule(log(1, 0.001), key="{id}", counts="attempts")])
+def test_credit_is_refunded_while_a_rule_has_no_room(new_server: NewServer) -> None:
+    conn = new_server({"rate_limit.max_memory": "4MB"}).create_database().connect()
+    cases = [{"when": "$.id < 0", **quota(0)}, quota(1)]
+    define(conn, cases, key="{id}", storage="memory", counts="attempts")
+    prepaid = {"id": -1}
+    conn.one("SELECT rl_credit('r', %s, 2, 'n')", prepaid)
+    assert verdicts(conn, 3, prepaid) == [True, True, False]
     fill(conn)
+    with raises("53200", "share"):
+        conn.consume("r", {"id": 10**6})
+    conn.one("SELECT rl_refund('r', %s)", prepaid)
+    assert conn.rows("SELECT used, credit FROM rl_usage('r', %s)", prepaid) == [(0, 1)]
+
+
+@contextmanager
+def brief_keys_coming_and_going(db: Database) -> Iterator[None]:
+    conn, done = db.connect(), Event()
+    conn.define("brief", [rule(log(1, 0.001), key="{id}", counts="attempts")])
 
     def churn() -> None:
-        first = 0
-        while not done.is_set():
-            first += flood(conn, "brief", first, BATCH)
+        for first in itertools.count(step=BATCH):
+            if done.is_set():
+                return
+            with suppress(psycopg.errors.OutOfMemory):
+                flood(conn, "brief", first, BATCH)
 
-    def call() -> None:
+    with ThreadPoolExecutor() as threads:
+        churning = threads.submit(churn)
         try:
-            for _ in range(20):
-                with db.connect() as caller, raises("53200", "share"):
-                    caller.allow("r", {"id": "one too many"})
+            yield
         finally:
             done.set()
+        churning.result()
 
-    in_parallel(2, lambda i: [churn, call][i]())
+
+def test_a_rule_with_no_room_says_so_while_other_keys_keep_expiring(new_server: NewServer) -> None:
+    db = new_server({"rate_limit.max_memory": "32MB", "statement_timeout": "20s"}).create_database()
+    conn = db.connect()
+    define(conn, quota(1), key="{id}", storage="memory", counts="attempts")
+    fill(conn)
+    with brief_keys_coming_and_going(db):
+        for _ in range(20):
+            with db.connect() as caller, raises("53200", "share"):
+                caller.allow("r", {"id": "one too many"})
+
+
+def test_a_log_that_cannot_fit_says_so_while_other_keys_keep_expiring(
+    new_server: NewServer,
+) -> None:
+    server = new_server({"statement_timeout": "20s"})
+    db = server.create_database()
+    conn = db.connect()
+    define(conn, log(20_000, 3600), storage="logged")
+    assert flood(conn, "r", 0, 10_000) == 10_000
+    conn.execute("ALTER SYSTEM SET rate_limit.max_memory = '1MB'")
+    server.restart()
+    conn = db.connect()
+    conn.define("others", [rule(quota(1), key="{id}", storage="memory")])
+    with raises("53200"):
+        for first in itertools.count(step=50):
+            flood(conn, "others", first, 50)
+    with brief_keys_coming_and_going(db):
+        for _ in range(20):
+            with db.connect() as caller, raises("53200", "full"):
+                caller.allow("r")
 
 
 def test_a_full_memory_grows_when_the_setting_is_raised(new_server: NewServer) -> None:
