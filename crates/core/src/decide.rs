@@ -73,7 +73,11 @@ pub fn decide<T>(
         start_blocks(rules, counters, call, now)?;
         decision = conclude(rules, now);
     }
-    if decision.allowed() && call.act != Act::Peek {
+    let charges = decision.allowed() && call.act != Act::Peek;
+    for rule in rules.iter_mut().filter(|rule| !(charges && is_due(&rule.claim, &rule.verdict))) {
+        find_refill(rule, counters, now);
+    }
+    if charges {
         charge(rules, counters, &decision, call.reserving)?;
     }
     Ok(decision)
@@ -101,10 +105,6 @@ fn judge<T>(rule: &Applying<T>, counters: &mut impl Counters, call: Call, now: I
                 Some(at) => (Some(Reason::Limit), at),
                 None => (None, slot.unwrap_or(now)),
             };
-            verdict.refill_at = counter.refill_at(policy, now, &reading);
-            if verdict.reason.is_some() {
-                verdict.refill_at = verdict.refill_at.min(verdict.available_at);
-            }
         });
     }
     let block = rule.block.filter(|_| call.act != Act::Charge);
@@ -154,6 +154,24 @@ fn start_blocks<T>(
     Ok(())
 }
 
+/// Whether a rule is charged if its call is.
+fn is_due(claim: &Claim, verdict: &Verdict) -> bool {
+    verdict.reason.is_none() && claim.cost > Amount::ZERO
+}
+
+/// Finds when more comes free of a rule that is not charged. A block has its own time for that.
+#[inline(never)]
+fn find_refill<T>(rule: &mut Applying<T>, counters: &mut impl Counters, now: Instant) {
+    let Applying { claim, usage, verdict, .. } = rule;
+    let Some(usage) = usage.filter(|_| verdict.blocked_until.is_none()) else { return };
+    let policy = &claim.policy.with_credit(verdict.credit);
+    verdict.refill_at =
+        counters.with(usage, |counter| counter.refill_at(policy, now, &verdict.reading));
+    if verdict.reason.is_some() {
+        verdict.refill_at = verdict.refill_at.min(verdict.available_at);
+    }
+}
+
 fn charge<T>(
     rules: &mut [Applying<T>],
     counters: &mut impl Counters,
@@ -162,8 +180,7 @@ fn charge<T>(
 ) -> Result<()> {
     let (now, mut prepared) = (decision.now, SmallVec::<[_; 8]>::new());
     for Applying { claim, usage, accounts, verdict, .. } in rules {
-        let is_due = verdict.reason.is_none() && claim.cost > Amount::ZERO;
-        let Some(usage) = usage.filter(|_| is_due) else { continue };
+        let Some(usage) = usage.filter(|_| is_due(claim, verdict)) else { continue };
         let place = counters.with(usage, |counter| match claim.policy.shape.held_by() {
             None => {
                 counter.prepare(&claim.policy, claim.cost, verdict.charged_until).map(Place::Cell)
