@@ -16,7 +16,7 @@ struct Node {
     next: Pointer,
     /// This and `jump` are good only while the cell that they lead to is in the list.
     previous: Pointer,
-    /// To the cell whose number is this one's without its lowest set bit, as in a Fenwick tree.
+    /// To an earlier cell: see [`jump_length`].
     jump: Pointer,
 }
 
@@ -36,8 +36,15 @@ pub struct CellList<'a> {
     pub(super) known: Ends,
 }
 
+/// Cells are numbered in runs, and each jumps to the first of its run. The first jumps to the cell
+/// whose number is its own without the lowest set bit, as in a Fenwick tree. So only one new cell in
+/// a run has to read old ones to find its jump, which takes cache misses with the lock held.
 fn jump_length(number: u64) -> Option<u32> {
-    1u32.checked_shl(number.trailing_zeros())
+    const RUN: u64 = 16;
+    match number % RUN {
+        0 => 1u32.checked_shl(number.trailing_zeros()),
+        within => Some(within as u32),
+    }
 }
 
 impl<'a> CellList<'a> {
