@@ -26,7 +26,7 @@ const LOOKAHEAD: usize = 16;
 type Decisions<'a> = &'a mut dyn FnMut(Encoder<'_>) -> Encoded;
 
 fn rl_batch(args: &mut Args<'_>) -> Result<Output> {
-    decide_all(args, |decisions| Output::Jsonb(Encoder::build(decisions)))
+    decide_all(args, |decisions| Output::Jsonb(Encoder::build_result(decisions)))
 }
 
 /// For a caller outside the database, to whom Postgres would have to write the jsonb out.

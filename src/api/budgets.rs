@@ -19,7 +19,7 @@ fn rl_reserve(args: &mut Args<'_>) -> Result<Output> {
     let ttl = args.interval("ttl")?.span().map_err(|error| error.within("ttl"))?;
     arguments::require_writable("rl_reserve")?;
     let estimate = Estimate { context, cost, id: id.as_deref(), ttl };
-    budgets::reserve(&rule_set, &estimate, report::decision).map(Output::Jsonb)
+    budgets::reserve(&rule_set, &estimate, report::reserved).map(Output::from)
 }
 
 fn rl_settle(args: &mut Args<'_>) -> Result<Output> {
@@ -57,5 +57,5 @@ fn output(Settlement { status, rules }: Settlement) -> Output {
         })
     };
     let members = [("rules", Field::Nested(&each)), ("status", Field::Text(Some(status.name())))];
-    Output::Jsonb(Encoder::build(|encoder| encoder.object(&members)))
+    Output::Jsonb(Encoder::build_result(|encoder| encoder.object(&members)))
 }

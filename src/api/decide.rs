@@ -28,12 +28,8 @@ fn decide(
     answer(&evaluation, &decision)
 }
 
-fn in_full(evaluation: &Evaluation<'_>, decision: &Decision) -> Result<Output> {
-    Ok(Output::Jsonb(report::decision(evaluation, decision, None)))
-}
-
 fn rl_consume(args: &mut Args<'_>) -> Result<Output> {
-    decide(args, Call::booking(Act::Consume), in_full)
+    decide(args, Call::booking(Act::Consume), report::decision)
 }
 
 fn rl_allow(args: &mut Args<'_>) -> Result<Output> {
@@ -50,16 +46,16 @@ fn rl_allow(args: &mut Args<'_>) -> Result<Output> {
 fn rl_enforce(args: &mut Args<'_>) -> Result<Output> {
     decide(args, Call::immediate(), |evaluation, decision| {
         report::enforce(evaluation, decision)?;
-        in_full(evaluation, decision)
+        report::decision(evaluation, decision)
     })
 }
 
 fn rl_peek(args: &mut Args<'_>) -> Result<Output> {
-    decide(args, Call::booking(Act::Peek), in_full)
+    decide(args, Call::booking(Act::Peek), report::decision)
 }
 
 fn rl_charge(args: &mut Args<'_>) -> Result<Output> {
-    decide(args, Call::booking(Act::Charge), in_full)
+    decide(args, Call::booking(Act::Charge), report::decision)
 }
 
 fn rl_wait(args: &mut Args<'_>) -> Result<Output> {
@@ -83,5 +79,5 @@ fn rl_wait(args: &mut Args<'_>) -> Result<Output> {
         clock.sleep_until(decision.available_at);
         decision.now = decision.available_at;
     }
-    in_full(&evaluation, &decision)
+    report::decision(&evaluation, &decision)
 }

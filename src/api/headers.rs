@@ -140,7 +140,7 @@ impl Reported<'_> {
 fn rl_headers(args: &mut Args<'_>) -> Result<Output> {
     let summary = Reported(Node::root(args.jsonb("decision")?)).summarize();
     let summary = summary.map_err(|error| error.within("decision"))?;
-    Ok(Output::Jsonb(Encoder::build(|encoder| encode(encoder, &summary))))
+    Ok(Output::Jsonb(Encoder::build_result(|encoder| encode(encoder, &summary))))
 }
 
 pub fn encode(encoder: Encoder<'_>, summary: &Summary<'_>) -> Encoded {

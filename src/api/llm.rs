@@ -10,7 +10,7 @@ crate::sql_functions!(rl_llm_usage, rl_llm_cost);
 
 fn rl_llm_usage(args: &mut Args<'_>) -> Result<Output> {
     let usage = llm::usage(Node::root(args.jsonb("response")?))?;
-    Ok(Output::Jsonb(JsonbWriter::object(|object| {
+    Ok(Output::from(JsonbWriter::object(|object| {
         for (name, tokens) in [
             ("input_tokens", usage.input),
             ("total_tokens", usage.total()),

@@ -35,7 +35,7 @@ fn rl_define(args: &mut Args<'_>) -> Result<Output> {
 
 fn rl_export(args: &mut Args<'_>) -> Result<Output> {
     require_administrator()?;
-    JsonbBuf::from_value(&catalog::export(&args.text("rule_set")?)?).map(Output::Jsonb)
+    JsonbBuf::from_value(&catalog::export(&args.text("rule_set")?)?).map(Output::from)
 }
 
 fn rl_drop(args: &mut Args<'_>) -> Result<Output> {

@@ -6,6 +6,7 @@ use rate_limit_core::{Amount, Applying, Claim, Decision, ErrorKind, Reason, Resu
 
 use crate::engine::Evaluation;
 use crate::pg::JsonbBuf;
+use crate::pg::function::Output;
 use crate::pg::json_encoder::Field::{self, Absent, Bool, Nested, Number, Text, Time};
 use crate::pg::json_encoder::{Encoded, Encoder};
 
@@ -84,7 +85,13 @@ pub fn encode_rule(
     ])
 }
 
-pub fn decision(
+pub fn decision(evaluation: &Evaluation<'_>, decision: &Decision) -> Result<Output> {
+    let extras = Extras { rules: true, ..Extras::NONE };
+    Ok(Output::Jsonb(Encoder::build_result(|to| encode(to, evaluation, decision, extras))))
+}
+
+/// The decision of `rl_reserve`, which may be stored with its reservation.
+pub fn reserved(
     evaluation: &Evaluation<'_>,
     decision: &Decision,
     reservation: Option<&str>,

@@ -86,7 +86,7 @@ fn path(raw: &str) -> String {
 }
 
 fn rl_request(_: &mut Args<'_>) -> Result<Output> {
-    request(|_| ()).map(Output::Jsonb)
+    request(|_| ()).map(Output::from)
 }
 
 fn rl_enforce_request(args: &mut Args<'_>) -> Result<Output> {
@@ -100,7 +100,7 @@ fn rl_enforce_request(args: &mut Args<'_>) -> Result<Output> {
     let summary = headers::summarize(&evaluation, &decision);
     if decision.allowed() {
         add_response_headers(earlier, &summary);
-        return Ok(Output::Jsonb(report::decision(&evaluation, &decision, None)));
+        return report::decision(&evaluation, &decision);
     }
     // A browser cannot read these headers across origins, so the body has the numbers too.
     let body = json!({"code": "PT429", "message": report::DENIED, "details": report::summary(&evaluation, &decision)});

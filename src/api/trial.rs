@@ -70,7 +70,7 @@ fn rl_explain(args: &mut Args<'_>) -> Result<Output> {
             object.key("state").object(|object| write_state(object, &rule.verdict));
         }
     });
-    Ok(Output::Jsonb(rules))
+    Ok(rules.into())
 }
 
 /// The policy in a rule document's words, with every path worked out.

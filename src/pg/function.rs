@@ -96,7 +96,7 @@ pub enum Output {
     Int8(i64),
     Numeric(NumericResult),
     Text(TextResult),
-    Jsonb(JsonbBuf),
+    Jsonb(JsonbResult),
     Trigger(TriggerResult),
 }
 
@@ -105,6 +105,15 @@ pub struct NumericResult(pub(super) Datum);
 
 /// Likewise.
 pub struct TextResult(pub(super) Datum);
+
+/// Likewise.
+pub struct JsonbResult(pub(super) Datum);
+
+impl From<JsonbBuf> for Output {
+    fn from(jsonb: JsonbBuf) -> Self {
+        Self::Jsonb(JsonbResult(jsonb.get().palloc()))
+    }
+}
 
 pub struct TriggerResult(pub(super) pg_sys::HeapTuple);
 
@@ -227,7 +236,7 @@ pub unsafe fn enter(
                 Output::Int8(value) => (value.into(), pg_sys::INT8OID),
                 Output::Numeric(numeric) => (numeric.0, pg_sys::NUMERICOID),
                 Output::Text(text) => (text.0, pg_sys::TEXTOID),
-                Output::Jsonb(jsonb) => (jsonb.get().palloc(), pg_sys::JSONBOID),
+                Output::Jsonb(jsonb) => (jsonb.0, pg_sys::JSONBOID),
                 Output::Trigger(tuple) => (tuple.0.into(), pg_sys::TRIGGEROID),
             };
             if kind != signature.result {

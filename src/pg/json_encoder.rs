@@ -14,7 +14,7 @@ use rate_limit_core::Amount;
 use rate_limit_core::time::{Instant, NEVER};
 
 use super::backend::Backend;
-use super::function::TextResult;
+use super::function::{JsonbResult, TextResult};
 use super::jsonb::{Jsonb, JsonbBuf};
 use super::text::to_server;
 use super::varlena::{self, Varlena};
@@ -58,6 +58,14 @@ impl Encoder<'_> {
         with_buffer(|bytes| {
             root(Encoder(bytes, Format::Jsonb));
             JsonbBuf(Varlena::new(bytes))
+        })
+    }
+
+    /// The same for a function's result, which needs no copy in Rust's heap.
+    pub fn build_result(root: impl FnOnce(Encoder<'_>) -> Encoded) -> JsonbResult {
+        with_buffer(|bytes| {
+            root(Encoder(bytes, Format::Jsonb));
+            JsonbResult(varlena::palloc(bytes))
         })
     }
 
