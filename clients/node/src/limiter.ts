@@ -180,12 +180,16 @@ function toDecision(answer: Answer): Decision {
   return answer;
 }
 
-/** An element of what `rl_batch` takes. The defaults are left out. */
+/**
+ * An element of what `rl_batch` takes. The defaults are left out, and the rest are in jsonb's order,
+ * which spares Postgres the sorting.
+ */
 function toCall(ruleSet: string, context: object, { cost, headers, book }: CallOptions): string {
-  let call = `{"rule_set":${toJson(ruleSet)},"context":${toJson(context)}`;
-  if (cost !== undefined) call += `,"cost":${toJson(cost)}`;
-  if (headers) call += ',"headers":true';
-  return call + (book ? "}" : ',"book":false}');
+  let call = book ? "{" : '{"book":false,';
+  if (cost !== undefined) call += `"cost":${toJson(cost)},`;
+  call += `"context":${toJson(context)},`;
+  if (headers) call += '"headers":true,';
+  return `${call}"rule_set":${toJson(ruleSet)}}`;
 }
 
 function toJson(value: unknown): string {

@@ -67,12 +67,17 @@ def encode_context(context: object) -> str:
 
 
 def encode_call(rule_set: str, context: object, cost: Amount, headers: bool, book: bool) -> str:
-    """One element of a batch. Defaults are left out, since each member costs the server time."""
-    call = {"rule_set": rule_set, "context": {} if context is None else context, "book": book}
+    """One element of a batch.
+
+    Defaults are left out, and the rest are in jsonb's order, which spares Postgres the sorting.
+    """
+    call: dict[str, object] = {} if book else {"book": False}
     if cost != 1:
         call["cost"] = cost
+    call["context"] = {} if context is None else context
     if headers:
         call["headers"] = True
+    call["rule_set"] = rule_set
     return _encode(call)
 
 

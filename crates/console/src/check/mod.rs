@@ -23,13 +23,15 @@ use crate::failure::Failure;
 
 const PREFIX: &str = "/check/";
 
+/// The members here and in the context are in jsonb's order, shortest name first, which spares
+/// Postgres the sorting.
 #[derive(Serialize)]
 struct Call<'a> {
-    rule_set: Cow<'a, str>,
-    context: Context<'a>,
-    headers: bool,
     /// A proxy acts on a 200 at once, so a shaper must not book a later slot.
     book: bool,
+    context: Context<'a>,
+    headers: bool,
+    rule_set: Cow<'a, str>,
 }
 
 pub fn routes(database: Database, proxies: Proxies) -> Router {
