@@ -153,6 +153,19 @@ impl LockedCounters<'_> {
         counts: Counts,
         operation: impl FnOnce(&mut CounterMut<'_, CellList<'_>>) -> T,
     ) -> T {
+        let (mut operation, mut result) = (Some(operation), None);
+        self.run_any(handle, counts, &mut |it| result = operation.take().map(|run| run(it)));
+        result.expect("the operation has run")
+    }
+
+    /// Not generic, so that the steps of a decision share one copy of it.
+    #[inline(never)]
+    fn run_any(
+        &mut self,
+        handle: Handle,
+        counts: Counts,
+        operation: &mut dyn FnMut(&mut CounterMut<'_, CellList<'_>>),
+    ) {
         let entry = &mut self.locked.get(&self.counters[handle.0].pin);
         self.transaction.operate(self.database, entry, counts, self.owner, operation)
     }

@@ -18,7 +18,7 @@ use crate::store::{self, Schema, TableName, counters, journal, override_cache};
 static CURRENT: Backend<Option<Rc<Database>>> = Backend::new(None);
 static HAS_CALLBACKS: Backend<bool> = Backend::new(false);
 
-#[inline(always)]
+#[inline(never)]
 pub fn database() -> Result<Rc<Database>> {
     let schema = Schema::current()?;
     let current = CURRENT.with(|current| current.clone());

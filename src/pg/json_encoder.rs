@@ -78,7 +78,7 @@ impl Encoder<'_> {
     }
 
     /// The names must be in jsonb's order: shortest first, and alphabetical within a length.
-    #[inline(always)]
+    #[inline(never)]
     pub fn object(self, members: &[(&str, Field<'_>)]) -> Encoded {
         let present = || members.iter().filter(|(_, field)| !matches!(field, Field::Absent));
         debug_assert!(present().map(|(name, _)| order(name)).is_sorted_by(|a, b| a < b));

@@ -197,16 +197,16 @@ fn charge<T>(
             .transpose()?;
         prepared.push((&*claim, verdict, usage, place, transfer));
     }
-    for (claim, verdict, usage, place, transfer) in prepared.drain(..) {
+    for (claim, verdict, usage, place, transfer) in &mut prepared {
         let from_credit = transfer.as_ref().map_or(0, |transfer| transfer.credit.0);
-        transfer.into_iter().for_each(|transfer| Transfer::apply(*transfer, counters));
+        transfer.take().into_iter().for_each(|transfer| Transfer::apply(*transfer, counters));
         verdict.credit.0 -= from_credit;
         let policy = &claim.policy.with_credit(verdict.credit);
         // The call runs when its last slot starts, so that is when it occupies every shaper.
         let start = Some(decision.available_at)
             .filter(|&start| policy.shape == Shape::Shaper && start > verdict.available_at);
-        counters.with(usage, |counter| {
-            match place {
+        counters.with(*usage, |counter| {
+            match *place {
                 Place::Line(held_by) => {
                     let line = counter.slot_line(held_by, claim.cost.0, reserving);
                     line.inspect(|&line| counter.post(line, claim.cost.0));

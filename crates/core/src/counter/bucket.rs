@@ -65,7 +65,7 @@ impl Bucket {
     }
 
     /// Lets time pass. Marks are moved back to zero when no hold remembers one.
-    #[inline(always)]
+    #[inline(never)]
     pub fn drain(&mut self, elapsed: Span, held: bool) {
         self.drained += times(self.pace(), elapsed.into()).min(self.live_level());
         if !held {
@@ -169,13 +169,14 @@ impl Bucket {
     }
 
     /// When `level` will have drained to `target`, if it is above that.
+    #[inline(never)]
     pub fn time_to(&self, now: Instant, level: i128, target: i128) -> Option<Instant> {
         (level > target).then(|| instant(i128::from(now) + div_ceil(level - target, self.pace())))
     }
 
     /// The level as the transaction that holds `own` sees it: never below what any outcome of
     /// the other open transactions would leave.
-    #[inline(always)]
+    #[inline(never)]
     pub fn level(&self, own: &Change) -> i128 {
         let others = self.held - own.gross;
         if self.shaper && others > 0 {
