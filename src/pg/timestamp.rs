@@ -3,6 +3,7 @@
 use pgrx::pg_sys;
 use rate_limit_core::time::{DAY, Instant, SECOND};
 
+use super::backend::Backend;
 use super::unguarded;
 
 /// Postgres counts from 2000, and we from 1970.
@@ -18,6 +19,13 @@ const PAIRS: [[u8; 2]; 100] = {
     pairs
 };
 
+type Text = [u8; 32];
+
+const FIRST_MIDNIGHT: Text = *b"1970-01-01T00:00:00.000000+00:00";
+
+/// The day that was written last, and its start. Most instants of a decision are on one day.
+static MIDNIGHT: Backend<(i64, Text)> = Backend::new((0, FIRST_MIDNIGHT));
+
 pub(super) fn to_timestamp(instant: Instant) -> pg_sys::TimestampTz {
     instant - EPOCH
 }
@@ -28,36 +36,40 @@ pub(super) fn from_timestamp(timestamp: pg_sys::TimestampTz) -> Instant {
 
 /// Appends an instant from 1970 to 9999 as `to_jsonb` writes one in UTC.
 pub(super) fn append(bytes: &mut Vec<u8>, instant: Instant) {
-    let (mut year, mut month, mut day) = (0, 0, 0);
-    let (days, micros) = (instant.div_euclid(DAY), instant.rem_euclid(DAY));
-    // SAFETY: only computes, and writes the three numbers.
-    unsafe {
-        unguarded::j2date(
-            pg_sys::UNIX_EPOCH_JDATE as i32 + days as i32,
-            &mut year,
-            &mut month,
-            &mut day,
-        )
-    };
+    let (day, micros) = (instant.div_euclid(DAY), instant.rem_euclid(DAY));
     let (seconds, fraction) = ((micros / SECOND) as u32, (micros % SECOND) as u32);
-    let (year, month, day) = (year as u32, month as u32, day as u32);
-    let mut text = *b"0000-00-00T00:00:00.000000+00:00";
-    let mut put =
-        |at: usize, number: u32| text[at..at + 2].copy_from_slice(&PAIRS[number as usize]);
-    put(0, year / 100 % 100);
-    put(2, year % 100);
-    put(5, month);
-    put(8, day);
-    put(11, seconds / 3600);
-    put(14, seconds / 60 % 60);
-    put(17, seconds % 60);
-    put(20, fraction / 10_000);
-    put(22, fraction / 100 % 100);
-    put(24, fraction % 100);
+    let mut text = MIDNIGHT.with(|midnight| {
+        if midnight.0 != day {
+            *midnight = (day, midnight_of(day));
+        }
+        midnight.1
+    });
+    put(&mut text, [(11, seconds / 3600), (14, seconds / 60 % 60), (17, seconds % 60)]);
+    put(&mut text, [(20, fraction / 10_000), (22, fraction / 100 % 100), (24, fraction % 100)]);
     // The fraction has no zeros at its end, and no point if that leaves nothing.
     let end = text[20..26].iter().rposition(|&digit| digit != b'0').map_or(19, |last| 21 + last);
     let start = bytes.len();
     bytes.extend_from_slice(&text);
     bytes.truncate(start + end);
     bytes.extend_from_slice(b"+00:00");
+}
+
+/// The start of a day, counted from 1970.
+#[inline(never)]
+fn midnight_of(day: i64) -> Text {
+    let julian_day = pg_sys::UNIX_EPOCH_JDATE as i32 + day as i32;
+    let (mut year, mut month, mut day) = (0, 0, 0);
+    // SAFETY: only computes, and writes the three numbers.
+    unsafe { unguarded::j2date(julian_day, &mut year, &mut month, &mut day) };
+    let (year, mut text) = (year as u32, FIRST_MIDNIGHT);
+    put(&mut text, [(0, year / 100 % 100), (2, year % 100), (5, month as u32), (8, day as u32)]);
+    text
+}
+
+/// Writes each number below 100 at its place.
+#[inline(always)]
+fn put<const N: usize>(text: &mut Text, numbers: [(usize, u32); N]) {
+    for (at, number) in numbers {
+        text[at..at + 2].copy_from_slice(&PAIRS[number as usize]);
+    }
 }
