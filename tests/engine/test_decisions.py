@@ -4,7 +4,20 @@ import json
 
 import pytest
 
-from engine.support import bucket, define, fixed, left, log, pick, quota, rule, stored, verdicts
+from engine.support import (
+    Json,
+    bucket,
+    define,
+    fixed,
+    left,
+    log,
+    pick,
+    quota,
+    rule,
+    seconds,
+    stored,
+    verdicts,
+)
 from harness import Conn, Database, raises
 
 DECIDING = ["rl_consume", "rl_allow", "rl_enforce", "rl_peek", "rl_wait"]
@@ -25,6 +38,38 @@ def test_an_allowed_decision(solo: Conn) -> None:
     (entry,) = decision.pop("rules")
     assert decision == {**state, "failed_rule": None, "reason": None, "retry_after": 0}
     assert entry.items() >= {**state, "name": "n", "key": "acc:7", "cost": 2, "window": 60}.items()
+
+
+def refills(decision: Json) -> list[float]:
+    return [seconds(entry["refill_at"]) for entry in decision["rules"]]
+
+
+def test_each_rule_says_when_it_refills_whether_or_not_it_is_charged(solo: Conn) -> None:
+    rules = [
+        rule(log(3, 30), name="log"),
+        rule(bucket(10, refill_rate=0.1), name="bucket", cost=2),
+        rule(log(1, 20), name="shadow", mode="shadow"),
+        rule(log(2, 40), name="blocking", block_for=100),
+    ]
+    solo.define("r", rules)
+    assert refills(solo.peek("r")) == [0, 0, 0, 0]
+    assert refills(solo.consume("r")) == [30, 10, 20, 40]
+    solo.at(15)
+    assert refills(solo.peek("r")) == [30, 20, 20, 40]
+    assert refills(solo.consume("r")) == [30, 20, 20, 40]
+    solo.at(16)
+    assert refills(solo.consume("r")) == [30, 20, 20, 116]
+
+
+def test_a_peek_says_when_a_bucket_refills_after_an_open_settlement(db: Database) -> None:
+    conn, other = db.connect(), db.connect()
+    define(conn, bucket(100, refill_rate=1))
+    token = conn.one("SELECT rl_reserve('r', '{}', 50) ->> 'reservation'")
+    with conn.transaction():
+        conn.one("SELECT rl_settle(%s, cost => 0)", token)
+        other.consume("r", cost=40)
+        conn.at(3)
+        assert refills(conn.peek("r")) == [4]
 
 
 def test_a_denial_names_the_first_rule_and_waits_for_all(solo: Conn) -> None:

@@ -190,6 +190,7 @@ impl<'a, C: Cells> CounterMut<'a, C> {
             return reading.reset_at;
         };
         let (at, target) = (self.time(now), limit.0 - remaining.whole_units().0 - Amount::ONE.0);
+        self.update_forfeited(at);
         let refill_at = match &mut self.counter.level {
             _ if target <= 0 => None,
             Level::Tally => None,
