@@ -93,9 +93,11 @@ impl<'a> CellList<'a> {
     fn next_jump(&self) -> Option<Pointer> {
         let number = self.number(self.header.cell_count.get());
         let target = number.checked_sub(jump_length(number)?.into())?;
-        let start = self.back().map(|back| (back, self.header.back.get()));
-        let mut jumps = std::iter::successors(start, |&(cell, _)| self.jump(cell));
-        jumps.find(|(cell, _)| cell.number == target).map(|(_, pointer)| pointer)
+        let (mut cell, mut pointer) = (self.back()?, self.header.back.get());
+        while cell.number != target {
+            (cell, pointer) = self.jump(cell)?;
+        }
+        Some(pointer)
     }
 
     /// The position and address of a cell that is still there.
