@@ -61,22 +61,19 @@ impl Member {
         self.storages.current.usage == Storage::Memory && session::in_recovery()
     }
 
-    /// Fills in the accounts that a call on a quota has. `find` pins or copies a counter.
+    /// Fills in the accounts that a call on a quota has. `find` pins or copies a counter, or says
+    /// that it can be left out.
     pub(super) fn find_accounts(
         &self,
         database: &Database,
         key: &str,
         accounts: &mut Accounts,
-        mut find: impl FnMut(Target<'_>) -> Result<Handle>,
+        mut find: impl FnMut(Target<'_>) -> Result<Option<Handle>>,
     ) -> Result<()> {
         let mut find = |shape| find(self.target(key, shape));
-        accounts.credit =
-            self.may_have_credit(database)?.then(|| find(Shape::Credit)).transpose()?;
-        accounts.history = accounts
-            .kept_until
-            .filter(|_| !self.counts_alone())
-            .map(|_| find(Shape::History))
-            .transpose()?;
+        let has_history = accounts.kept_until.is_some() && !self.counts_alone();
+        accounts.credit = if self.may_have_credit(database)? { find(Shape::Credit)? } else { None };
+        accounts.history = if has_history { find(Shape::History)? } else { None };
         Ok(())
     }
 

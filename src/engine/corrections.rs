@@ -59,8 +59,9 @@ pub fn refund(rules: &mut [ApplyingRule<'_>]) -> Result<()> {
             (rule.resolved.member, &rule.resolved.key, rule.claim.policy.shape);
         let counts = member.rule.counts(false);
         if shape.is_quota() {
-            member
-                .find_accounts(&database, key, &mut rule.accounts, |it| pinned.add(it, counts))?;
+            member.find_accounts(&database, key, &mut rule.accounts, |it| {
+                pinned.add_to_lower(it, counts)
+            })?;
         }
         if shape.counted().is_some() {
             rule.usage = pinned.add_to_lower(member.target(key, shape), counts)?;

@@ -8,6 +8,7 @@ use rate_limit_core::time::Instant;
 use rate_limit_core::{Amount, Counters, Error, ErrorKind, Handle, Id, Result, encoding};
 use smallvec::SmallVec;
 
+use super::clock::Clock;
 use crate::flush;
 use crate::ledger::{Database, Denials, Entries, Placement, TRANSACTION, Target, Transaction};
 use crate::pg::session;
@@ -53,7 +54,8 @@ impl PinnedCounters {
     pub fn add_to_lower(&mut self, target: Target<'_>, counts: Counts) -> Result<Option<Handle>> {
         self.add(target, counts).map(Some).or_else(|error| {
             let lacks_room = matches!(error.kind, ErrorKind::Full | ErrorKind::OverShare);
-            match lacks_room && target.copy(&self.database)?.expires_at() == 0 {
+            let now = Clock::current()?.now();
+            match lacks_room && target.copy(&self.database)?.expires_at() <= now {
                 true => Ok(None),
                 false => Err(error),
             }

@@ -165,8 +165,9 @@ impl<'a> Evaluation<'a> {
             } = &mut self.rules[index];
             let is_blockable = claim.block_for.is_some() || member.may_block(database, clock)?;
             if claim.policy.shape.is_quota() {
-                member
-                    .find_accounts(database, key, accounts, |target| find(target, None, counts))?;
+                member.find_accounts(database, key, accounts, |it| {
+                    find(it, None, counts).map(Some)
+                })?;
             }
             let mut find = |shape, id| find(member.target(key, shape), id, counts);
             let id = ids.get(index).copied();

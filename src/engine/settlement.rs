@@ -121,7 +121,7 @@ fn pin(limiter: &Limiter, reservation: &Reservation) -> Result<(PinnedCounters, 
         let mut accounts = Accounts { kept_until, ..Accounts::default() };
         // The accounts are the rule's, even if its period is no longer that of the charge.
         if let Some(rule) = rule.filter(|_| shape.is_quota()) {
-            rule.find_accounts(&database, &charge.key, &mut accounts, add)?;
+            rule.find_accounts(&database, &charge.key, &mut accounts, |it| add(it).map(Some))?;
         }
         let limit = today.map_or(Ok(None), |today| limiter.fixed_limit(today, shape))?;
         let policy = Policy { limit: limit.or(charge.policy.limit), ..charge.policy };

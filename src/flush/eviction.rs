@@ -55,14 +55,19 @@ fn free_memory(database: Option<&Database>, shortage: ErrorKind, tries: u32) -> 
                 || events::drop_all(|_| true) > 0
         }),
         // Evicting other rules' entries would not help. Dropping their expired ones may not help
-        // either, and there may be no end of those. So this stops once each partition has had
-        // its turn.
+        // either, and there may be no end of those. So this stops after as many tries as there
+        // are partitions.
         ErrorKind::OverShare if tries > PARTITIONS => as_last_resort(database, 1, shmem::grow),
         ErrorKind::OverShare => {
             let swept = sweep_sample(database, has_expired);
             let drop_some =
                 || swept.dropped > 0 || drop_any(database, every_partition(), has_expired);
-            Ok(swept.is_ample() || shmem::grow() || as_last_resort(database, 1, drop_some)?)
+            // The first sample may have made just enough room, even if the last resort is barred.
+            let is_worth_a_try = tries == 1 && swept.dropped > 0;
+            Ok(swept.is_ample()
+                || shmem::grow()
+                || is_worth_a_try
+                || as_last_resort(database, 1, drop_some)?)
         }
         _ => Ok(false),
     }

@@ -120,6 +120,23 @@ def test_one_expired_key_among_a_few_large_ones_makes_room(new_server: NewServer
         assert db.connect().allow("r", {"id": f"new {key}"})
 
 
+def test_a_key_that_has_just_expired_makes_room_at_once(new_server: NewServer) -> None:
+    db = new_server(SMALL).create_database()
+    conn, holder = db.connect(), db.connect()
+    define(conn, log(1000, 3600), key="{id}", storage="memory")
+    calls = "SELECT count(rl_allow('r', %s)) FROM generate_series(1, %s)"
+    keys = itertools.count()
+    for size in range(400, 0, -50):
+        with holder.transaction(force_rollback=True):
+            holder.one(calls, {"id": "rolled back"}, size)
+            with raises("53200", "share"):
+                for key in keys:
+                    # One call a statement, since the error's rollback must not make room.
+                    for _ in range(400):
+                        conn.allow("r", {"id": key})
+        assert conn.allow("r", {"id": f"new {size}"})
+
+
 @pytest.mark.parametrize("first_storage", ["memory", "logged"])
 def test_keys_can_be_reset_and_refunded_while_a_rule_has_no_room(
     new_server: NewServer, first_storage: str
@@ -149,6 +166,30 @@ def test_credit_is_refunded_while_a_rule_has_no_room(new_server: NewServer) -> N
         conn.consume("r", {"id": 10**6})
     conn.one("SELECT rl_refund('r', %s)", prepaid)
     assert conn.rows("SELECT used, credit FROM rl_usage('r', %s)", prepaid) == [(0, 1)]
+
+
+def test_empty_counters_are_reset_and_refunded_while_memory_is_full(new_server: NewServer) -> None:
+    server = new_server({**FROZEN, **SMALL})
+    db = server.create_database()
+    conn, expired, unused = db.connect(), {"id": 900_000}, {"id": 900_001}
+    define(conn, log(1, 1), key="{id}", storage="logged")
+    conn.define("q", [rule(quota(1), key="{id}")])
+    assert conn.allow("r", expired)
+    conn.one("SELECT rl_credit('q', %s, 1, 'n')", {"id": 0})
+    server.restart()
+    conn, holder = db.connect(), db.connect()
+    conn.at(10)
+    assert [conn.peek(name, {"id": 0})["remaining"] for name in "rq"] == [1, 2]
+    with holder.transaction(force_rollback=True):
+        for rule_set in "rq":
+            with raises("53200", "full"):
+                for key in itertools.count(100_000):
+                    with holder.transaction():
+                        holder.allow(rule_set, {"id": key})
+        assert conn.one("SELECT rl_reset('r', %s)", expired) == 0
+        conn.one("SELECT rl_refund('r', %s)", expired)
+        conn.one("SELECT rl_refund('q', %s)", unused)
+    assert conn.peek("q", unused)["remaining"] == 1
 
 
 @contextmanager
