@@ -193,7 +193,7 @@ def test_empty_counters_are_reset_and_refunded_while_memory_is_full(new_server: 
 
 
 @contextmanager
-def brief_keys_coming_and_going(db: Database) -> Iterator[None]:
+def brief_keys_coming_and_going(db: Database, *tolerated: type[Exception]) -> Iterator[None]:
     conn, done = db.connect(), Event()
     conn.define("brief", [rule(log(1, 0.001), key="{id}", counts="attempts")])
 
@@ -201,7 +201,7 @@ def brief_keys_coming_and_going(db: Database) -> Iterator[None]:
         for first in itertools.count(step=BATCH):
             if done.is_set():
                 return
-            with suppress(psycopg.errors.OutOfMemory):
+            with suppress(*tolerated):
                 flood(conn, "brief", first, BATCH)
 
     with ThreadPoolExecutor() as threads:
@@ -239,7 +239,8 @@ def test_a_log_that_cannot_fit_says_so_while_other_keys_keep_expiring(
     with raises("53200"):
         for first in itertools.count(step=50):
             flood(conn, "others", first, 50)
-    with brief_keys_coming_and_going(db):
+    # While the log is being loaded, it fills the cache for others too.
+    with brief_keys_coming_and_going(db, psycopg.errors.OutOfMemory):
         for _ in range(20):
             with db.connect() as caller, raises("53200", "full"):
                 caller.allow("r")

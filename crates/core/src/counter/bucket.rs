@@ -4,6 +4,9 @@
 //! used, if that is above zero. Marks are in millionths of a unit times `scale`, which is chosen
 //! so that a whole number drains each microsecond. A shaper's marks are in microseconds times
 //! `scale`: it drains at the pace of the clock, so a new rate moves no slot.
+//!
+//! What one call runs several times is kept out of line. Between two calls the code falls out of
+//! the CPU cache, and each copy of it would have to be fetched.
 
 use num_integer::Integer;
 
