@@ -1,5 +1,4 @@
-//! Gives the build an id, since two builds may lay shared memory out differently, and has the linker
-//! put the functions that calls run next to each other.
+//! Gives the build an id, since two builds may lay shared memory out differently.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::process::Command;
@@ -22,7 +21,5 @@ fn main() -> io::Result<()> {
     Command::new(compiler).arg("--version").output()?.stdout.hash(&mut id);
     (env::var("PROFILE").ok(), env::var("CARGO_ENCODED_RUSTFLAGS").ok()).hash(&mut id);
     println!("cargo::rustc-env=RATE_LIMIT_BUILD={:x}", id.finish());
-    let script = env::current_dir()?.join("src/hot_functions.ld");
-    println!("cargo::rustc-link-arg-cdylib=-T{}", script.display());
     Ok(())
 }

@@ -38,7 +38,6 @@ mod timestamp;
 pub mod transaction;
 pub mod trigger;
 pub mod unguarded;
-mod unpruned;
 mod value;
 mod varlena;
 

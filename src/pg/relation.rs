@@ -15,7 +15,6 @@ use super::context::{MemoryContext, scoped};
 use super::guarded;
 use super::replication;
 use super::row::Row;
-use super::unpruned::Unpruned;
 use super::value::{Value, altered, check_column, form_tuple};
 
 const SCHEMA: &CStr = c"rate_limit";
@@ -203,27 +202,6 @@ impl Relation {
         sees: Sees,
         mut visit: impl FnMut(Tuple<'_>) -> Result<ControlFlow<()>>,
     ) -> Result<()> {
-        self.scan_with(range, sees, None, &mut visit)
-    }
-
-    /// The same for the newest rows, if they are about to be deleted: see [`Unpruned`].
-    pub fn scan_to_delete(
-        &self,
-        range: Range<'_>,
-        mut visit: impl FnMut(Tuple<'_>) -> Result<ControlFlow<()>>,
-    ) -> Result<()> {
-        assert!(self.access != Access::Read);
-        self.scan_with(range, Sees::Newest, Some(Unpruned::default()), &mut visit)
-    }
-
-    /// Not generic, so that the library has one copy of it.
-    fn scan_with(
-        &self,
-        range: Range<'_>,
-        sees: Sees,
-        mut unpruned: Option<Unpruned>,
-        visit: &mut dyn FnMut(Tuple<'_>) -> Result<ControlFlow<()>>,
-    ) -> Result<()> {
         let snapshot_type = match sees {
             Sees::Dirty => SnapshotType::SNAPSHOT_DIRTY,
             _ => SnapshotType::SNAPSHOT_SELF,
@@ -252,10 +230,9 @@ impl Relation {
                 }
                 None => pg_sys::systable_beginscan(table, Oid::INVALID, false, snapshot, 0, keys),
             };
-            let mut next = || match (index, &mut unpruned) {
-                (Some(_), Some(unpruned)) => unpruned.next(scan),
-                (Some(_), None) => guarded::systable_getnext_ordered(scan, ForwardScanDirection),
-                (None, _) => pg_sys::systable_getnext(scan),
+            let next = || match index {
+                Some(_) => guarded::systable_getnext_ordered(scan, ForwardScanDirection),
+                None => pg_sys::systable_getnext(scan),
             };
             let mut flow = Ok(ControlFlow::Continue(()));
             while flow == Ok(ControlFlow::Continue(()))

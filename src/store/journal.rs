@@ -91,7 +91,7 @@ pub fn try_delete(
     chosen: impl Fn(Sequence) -> bool,
 ) -> Result<bool> {
     let (mut places, mut is_free) = (Vec::new(), true);
-    journal.scan_to_delete(Range::Since(id, first), |found| {
+    journal.scan(Range::Since(id, first), Sees::Newest, |found| {
         if chosen(sequence(found.row)) {
             is_free &= !found.is_locked();
             places.push(found.place);
