@@ -5,7 +5,7 @@ use rate_limit_core::{Act, Call, Decision, Result};
 
 use super::{arguments, report};
 use crate::catalog::Right;
-use crate::engine::{Answers, Clock, Evaluation};
+use crate::engine::{Clock, Evaluation};
 use crate::pg::function::{Args, Output};
 
 crate::sql_functions!(rl_consume, rl_allow, rl_enforce, rl_peek, rl_charge, rl_wait);
@@ -33,14 +33,7 @@ fn rl_consume(args: &mut Args<'_>) -> Result<Output> {
 }
 
 fn rl_allow(args: &mut Args<'_>) -> Result<Output> {
-    let rule_set = arguments::rule_set(args, Right::Use)?;
-    let (context, cost) = (arguments::context(args)?, arguments::cost(args)?);
-    if let Some(allowed) = rule_set.try_shortcut(&context, cost, Answers::YesOrNo)? {
-        return Ok(Output::Bool(allowed));
-    }
-    let decision =
-        rule_set.resolve(&context, cost)?.decide(Call::immediate(), Clock::current()?)?;
-    Ok(Output::Bool(decision.allowed()))
+    decide(args, Call::immediate(), |_, decision| Ok(Output::Bool(decision.allowed())))
 }
 
 fn rl_enforce(args: &mut Args<'_>) -> Result<Output> {

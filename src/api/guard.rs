@@ -7,7 +7,7 @@ use rate_limit_core::{Amount, Call, ErrorKind, Result, names};
 
 use super::{report, request};
 use crate::catalog::Right;
-use crate::engine::{Answers, Clock, Limiter};
+use crate::engine::{Clock, Limiter};
 use crate::pg::function::{Args, Output};
 use crate::pg::trigger::{Column, Columns, Trigger};
 use crate::pg::{Jsonb, JsonbBuf, JsonbWriter, Postgres, Row};
@@ -40,9 +40,9 @@ fn rl_guard(args: &mut Args<'_>) -> Result<Output> {
     let columns = trigger.row().map(|row| row.columns(is_read)).transpose()?.unwrap_or_default();
     let context =
         RowContext { row: trigger.row(), columns, rl: rl.transpose()?, whole: OnceCell::new() };
-    if rule_set.try_shortcut(&context, Amount::ONE, Answers::Yes)?.is_none() {
-        enforce(&rule_set, &context)?;
-    }
+    let mut evaluation = rule_set.resolve(&context, Amount::ONE)?;
+    let decision = evaluation.decide(Call::immediate(), Clock::current()?)?;
+    report::enforce(&evaluation, &decision)?;
     Ok(trigger.proceed(&[]))
 }
 
@@ -53,13 +53,6 @@ fn describe(trigger: &Trigger<'_>) -> Result<JsonbBuf> {
         rl.key("op").text(trigger.operation());
         rl.key("table").text(trigger.table_name().as_str());
     })
-}
-
-#[inline(never)]
-fn enforce(rule_set: &Limiter, context: &RowContext<'_>) -> Result<()> {
-    let mut evaluation = rule_set.resolve(context, Amount::ONE)?;
-    let decision = evaluation.decide(Call::immediate(), Clock::current()?)?;
-    report::enforce(&evaluation, &decision)
 }
 
 /// The columns that the rules read. They are made into jsonb only if a path needs that.

@@ -13,7 +13,6 @@ use rate_limit_core::{Amount, Error, ErrorKind, Result};
 use super::clock::Clock;
 use super::evaluation::{Evaluation, unless_full};
 use super::member::Member;
-use super::shortcut::{Answers, Shortcut};
 use super::statistics::Statistics;
 use crate::catalog::overrides::OverrideFinder;
 use crate::catalog::{Cache, Cached, Right, RuleSet};
@@ -35,8 +34,6 @@ pub struct Limiter {
     pub reads: Reads,
     pub finder: OverrideFinder,
     index: Option<RuleIndex>,
-    /// Set if there is only one rule, and that is plain.
-    shortcut: Option<Shortcut>,
     /// Some rule has no cost of its own.
     reads_cost: bool,
     statistics: OnceCell<Statistics>,
@@ -45,7 +42,6 @@ pub struct Limiter {
 impl From<RuleSet> for Limiter {
     fn from(RuleSet { name, stored, rules, reads }: RuleSet) -> Self {
         let members: Vec<_> = rules.into_iter().map(Member::from).collect();
-        let shortcut = if let [only] = &members[..] { Shortcut::new(only) } else { None };
         let reads_cost = members.iter().any(|member| member.rule.cost.is_none());
         let finder = OverrideFinder::new(Some(&name), &members);
         Self {
@@ -55,7 +51,6 @@ impl From<RuleSet> for Limiter {
             members,
             reads,
             finder,
-            shortcut,
             reads_cost,
             statistics: OnceCell::new(),
         }
@@ -107,30 +102,6 @@ impl Limiter {
             flush::request_worker(&*flush::database()?);
         }
         self.finder.find(context, Clock::current()?.now())
-    }
-
-    /// Decides a call that goes ahead now or not at all, if the [`Shortcut`] can.
-    #[inline(always)]
-    pub fn try_shortcut(
-        &self,
-        context: &impl Context<Postgres>,
-        cost: Amount,
-        answers: Answers,
-    ) -> Result<Option<bool>> {
-        let (Some(shortcut), [only], Some(statistics)) =
-            (&self.shortcut, &self.members[..], self.statistics.get())
-        else {
-            return Ok(None);
-        };
-        let overrides = self.overrides(context)?;
-        let answer = shortcut.decide((&self.name, only), (context, &overrides), cost, answers);
-        match answer {
-            Ok(Some(true)) => statistics.count(Outcome::Allowed),
-            Ok(Some(false)) => statistics.count(Outcome::Denied),
-            Ok(None) => {}
-            Err(_) => statistics.count(Outcome::Error),
-        }
-        answer
     }
 
     /// What the applying rules make of a call that is about to be decided.

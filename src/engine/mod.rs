@@ -19,7 +19,6 @@ mod overrides;
 pub mod reports;
 mod scan;
 pub mod settlement;
-mod shortcut;
 mod statistics;
 pub mod usage;
 
@@ -28,4 +27,3 @@ pub use clock::Clock;
 pub use evaluation::{ApplyingRule, Evaluation};
 pub use limiter::{Limiter, LimiterRef};
 pub use member::Member;
-pub use shortcut::Answers;

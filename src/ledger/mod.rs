@@ -8,8 +8,7 @@
 //!    row or a record keeps the loaded entry pinned until the transaction ends: if the read races
 //!    with a write, the entry is loaded already and what was read is thrown away.
 //! 2. It locks the entries' partitions, reads the clock, decides, and unlocks. Nothing that can
-//!    wait or be interrupted happens under a partition's lock. A call that finds its only entry
-//!    loaded may skip step 1, since the lock keeps the entry there.
+//!    wait or be interrupted happens under a partition's lock.
 //! 3. Before commit, a transaction adds a journal record for each logged hold. After commit, it
 //!    makes its holds final, and says so for each partition under that partition's lock.
 //! 4. An entry whose row is behind is in one of its database's backlogs, and cannot be evicted.

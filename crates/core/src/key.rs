@@ -13,6 +13,8 @@ use crate::member_path::MemberPath;
 use crate::names::choose;
 use crate::network::Network;
 
+/// Room for most keys, so that they are allocated once.
+const USUAL_LENGTH: usize = 48;
 const MAX_KEY_BYTES: usize = 64 * 1024;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -117,17 +119,13 @@ impl Template {
     /// Different values never make one key: in every value but the last, the character that
     /// follows it in the template is escaped, so each value's end can be told.
     #[inline(always)]
-    pub(crate) fn render<H: Host>(
-        &self,
-        context: &impl Context<H>,
-        key: &mut String,
-    ) -> Result<()> {
+    pub(crate) fn render<H: Host>(&self, context: &impl Context<H>) -> Result<String> {
         if let Some(path) = &self.lookalike
             && context.member(&path.0) != Found::Nothing
         {
             return Err(self.braces_forgotten());
         }
-        key.clear();
+        let mut key = String::with_capacity(USUAL_LENGTH);
         key.push_str(&self.prefix);
         let digits = &mut itoa::Buffer::new();
         for (index, placeholder) in self.placeholders.iter().enumerate() {
@@ -140,11 +138,12 @@ impl Template {
             if index + 1 == self.placeholders.len() {
                 key.push_str(&value);
             } else {
-                placeholder.push_delimited(&value, key);
+                placeholder.push_delimited(&value, &mut key);
             }
             key.push_str(&placeholder.suffix);
         }
-        check_length(key.len())
+        check_length(key.len())?;
+        Ok(key)
     }
 
     #[cold]

@@ -5,7 +5,6 @@
 //! that there is one at a time.
 
 mod access;
-mod admit;
 mod bucket;
 mod cells;
 mod change;
@@ -24,7 +23,6 @@ mod tally;
 mod window;
 
 pub use access::{CounterMut, Effect, Reading};
-pub use admit::Admission;
 pub use cells::{Cell, CellQueue, Cells};
 pub use corrections::Amendment;
 pub use delta::{Delta, Replay};

@@ -47,11 +47,6 @@ impl<H: Host, T> Cases<H, T> {
         self.0.iter().filter_map(|(when, _)| when.as_ref())
     }
 
-    /// The case that every context has, if there is no other.
-    pub fn only(&self) -> Option<&T> {
-        if let [(None, value)] = &self.0[..] { Some(value) } else { None }
-    }
-
     pub fn choose(&self, context: &impl Context<H>) -> Result<(usize, &T)> {
         for (index, (when, value)) in self.0.iter().enumerate() {
             if when.as_ref().map_or(Ok(true), |when| when.holds(context))? {

@@ -10,9 +10,9 @@ use crate::error::Result;
 use crate::host::{Context, Found, Host};
 use crate::key::{Filters, Template};
 use crate::member_path::MemberPath;
-use crate::policy::{Policy, Shape};
+use crate::policy::Shape;
 use crate::reads::Reads;
-use crate::time::{Instant, SECOND, Span};
+use crate::time::{SECOND, Span};
 
 /// A rule that forgets within this time is not worth logging.
 pub const SHORT_MEMORY: Span = 600 * SECOND;
@@ -57,13 +57,6 @@ pub struct Include<H: Host> {
     pub(super) when: Option<Condition<H>>,
     pub(super) mode: Mode,
     pub(super) reads: Reads,
-}
-
-/// What a rule does with every call, if it reads nothing of a context but the key.
-#[derive(Debug, Clone, Copy)]
-pub struct Plain {
-    pub policy: Policy,
-    pub counts: Counts,
 }
 
 impl<H: Host> Rule<H> {
@@ -186,38 +179,7 @@ impl<H: Host> Rule<H> {
     }
 
     pub fn key(&self, context: &impl Context<H>) -> Result<String> {
-        let mut key = String::with_capacity(48);
-        self.write_key(context, &mut key).map(|()| key)
-    }
-
-    /// Replaces the text of `key`.
-    #[inline(always)]
-    pub fn write_key(&self, context: &impl Context<H>, key: &mut String) -> Result<()> {
-        self.named(|| self.key.render(context, key).map_err(|error| error.within("key")))
-    }
-
-    /// `None` unless the rule is always enforced, with the call's cost and one constant policy,
-    /// and neither blocks nor queues.
-    pub fn plain(&self) -> Option<Plain> {
-        let policy = self.policy.only()?.constant()?;
-        let plain = self.mode == Mode::Enforce
-            && self.when.is_empty()
-            && self.cost.is_none()
-            && !self.blocks()
-            && !matches!(
-                policy.shape,
-                Shape::Shaper | Shape::Unlimited | Shape::Concurrency { .. }
-            );
-        plain.then(|| Plain { policy, counts: self.counts(false) })
-    }
-
-    /// A plain rule's policy for a counter that is at `now`. It does not ask the calendar, and so
-    /// is `None` for a quota until [`crate::Applying::set_period`] has found that period.
-    #[inline(always)]
-    pub fn in_known_period(&self, policy: Policy, now: Instant) -> Option<Policy> {
-        let Shape::Quota { period: Some(_) } = policy.shape else { return Some(policy) };
-        let period = self.last_period.get().filter(|&(start, end)| (start..end).contains(&now));
-        period.map(|_| Policy { period, ..policy })
+        self.named(|| self.key.render(context).map_err(|error| error.within("key")))
     }
 
     /// Whether the key has placeholders, and the context has something for each.

@@ -18,7 +18,7 @@ mod traces;
 mod value;
 
 pub use cases::Cost;
-pub use compiled::{Include, Plain, Rule, SHORT_MEMORY};
+pub use compiled::{Include, Rule, SHORT_MEMORY};
 pub use condition::Condition;
 pub use document::{Line, lines};
 pub use include::{Expanded, Outline, check_count, expand};

@@ -96,10 +96,6 @@ impl<H: Host> LastPeriod<H> {
         Self(Cell::new(None))
     }
 
-    pub fn get(&self) -> Option<(Instant, Instant)> {
-        self.0.get().map(|(_, (period, _))| period)
-    }
-
     pub fn at(&self, calendar: Calendar<H>, now: Instant) -> Term {
         let parts = |it: Calendar<H>| (it.period, it.zone, it.anchor, it.keep);
         let known = (self.0.get()).filter(|&(last, ((start, end), _))| {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use rate_limit_core::counter::{
-    Admission, Amendment, CellQueue, Cells, CounterMut, Hold, Owner, Reserving, State,
+    Amendment, CellQueue, Cells, CounterMut, Hold, Owner, Reserving, State,
 };
 use rate_limit_core::local::LocalCounter;
 use rate_limit_core::rule::Storage;
@@ -130,7 +130,6 @@ impl World {
         self.ask(transaction, Call::booking(Act::Peek), cost, now).0
     }
 
-    /// Every other call that could is made by [`CounterMut::admit`], which has to agree with a peek.
     pub fn call(
         &mut self,
         transaction: usize,
@@ -195,20 +194,9 @@ impl World {
             (!self.is_above(Amount::ZERO), !self.is_above(self.policy.limit.unwrap()));
         let (claim, now) =
             (Claim { policy: self.policy, cost, block_for: None, shadow: false }, self.now);
-        let short = act == Act::Consume
-            && call.reserving.is_none()
-            && claim.policy.shape != Shape::Shaper
-            && (self.calls.len() as u64 + self.seed).is_multiple_of(2);
         let mut ask = |act| self.ask(transaction, Call { act, ..call }, cost, now);
-        let (peeked, verdict) = ask(Act::Peek);
-        let (decision, last) = ask(if short { Act::Peek } else { act });
-        if short {
-            let expected = match peeked.allowed() {
-                true => Admission::Allowed,
-                false => Admission::Denied { remaining: verdict.reading.remaining },
-            };
-            assert_eq!(self.counter(transaction).admit(&claim.policy, cost, now), Ok(expected));
-        }
+        let (peeked, _) = ask(Act::Peek);
+        let (decision, last) = ask(act);
         if act == Act::Consume {
             assert_eq!(
                 (peeked.failed, peeked.available_at),
