@@ -13,7 +13,7 @@ use crate::ledger::{Database, Entries, TRANSACTION};
 use crate::pg::relation::Access;
 use crate::pg::{Backend, Row, hooks, session};
 use crate::shmem::{self, Locking};
-use crate::store::{self, Schema, TableName, counters, journal, override_cache};
+use crate::store::{self, Schema, TableName, counters, journal};
 
 static CURRENT: Backend<Option<Rc<Database>>> = Backend::new(None);
 static HAS_CALLBACKS: Backend<bool> = Backend::new(false);
@@ -36,7 +36,6 @@ fn open(schema: Schema) -> Result<Rc<Database>> {
     if let Some(previous) = CURRENT.with(Option::take) {
         previous.activity.processes.fetch_sub(1, SeqCst);
         drop(previous);
-        override_cache::close();
         leftovers::drop_dead_databases();
     }
     let database = Rc::new(eviction::retrying(None, || Database::open(schema))?);

@@ -11,7 +11,6 @@ use crate::ledger::events;
 use crate::ledger::{Backlog, Database, Databases, Entries};
 use crate::pg::{Backend, process, session};
 use crate::shmem::{self, Entry, Locking, PARTITIONS};
-use crate::store::override_cache;
 
 /// How long a call waits for workers to save what they can.
 const PATIENCE: Span = 5 * SECOND;
@@ -49,11 +48,9 @@ fn free_memory(database: Option<&Database>, shortage: ErrorKind, tries: u32) -> 
     let has_expired = |entry: &Entry<'_, Entries>| entry.has_expired(now);
     match shortage {
         ErrorKind::Full if evict_some(database) => Ok(true),
-        ErrorKind::Full => as_last_resort(database, 0, || {
-            override_cache::drop_entries(|_| true) > 0
-                || evict_saved(database)
-                || events::drop_all(|_| true) > 0
-        }),
+        ErrorKind::Full => {
+            as_last_resort(database, 0, || evict_saved(database) || events::drop_all(|_| true) > 0)
+        }
         // Evicting other rules' entries would not help. Dropping their expired ones may not help
         // either, and there may be no end of those. So this stops after as many tries as there
         // are partitions.

@@ -12,7 +12,7 @@ use crate::pg::relation::Access;
 use crate::pg::session;
 use crate::shmem::{Entry, Locking, PARTITIONS};
 use crate::store::generations::Generations;
-use crate::store::{DatabaseKey, TableName, override_cache, rules};
+use crate::store::{DatabaseKey, TableName, rules};
 
 /// Drops those of a database's entries that `is_dead` chooses, whatever their state.
 fn purge(database: &SharedDatabase, is_dead: impl Fn(&Entry<'_, Entries>) -> bool) -> usize {
@@ -47,7 +47,6 @@ pub fn drop_dead_databases() -> usize {
     counters
         + Stats::retain(|stats| !keys.contains(&stats.fixed.database))
         + events::drop_all(|database| keys.contains(database))
-        + override_cache::drop_dead(|owner| keys.contains(&owner))
         + Databases::retain(|database| !keys.contains(&database.fixed.key))
 }
 
@@ -110,5 +109,5 @@ pub fn drop_unowned(database: &Database) -> Result<usize> {
         !entry.is_in(database) || encoding::decode(entry.label()).is_ok_and(is_dropped)
     });
     database.has_orphans.store(true, SeqCst);
-    Ok(stats + counters + override_cache::drop_entries(|owner| owner == database.key))
+    Ok(stats + counters)
 }

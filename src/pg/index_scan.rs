@@ -44,8 +44,6 @@ pub struct IndexScan<'a> {
     keys: [pg_sys::ScanKeyData; 2],
     /// The scan points to it, and leaves in it who is writing the latest row.
     snapshot: Box<UnsafeCell<pg_sys::SnapshotData>>,
-    /// See [`Self::give_up_after`].
-    patience: Option<usize>,
     table: PhantomData<&'a Relation>,
 }
 
@@ -76,18 +74,8 @@ impl<'a> IndexScan<'a> {
                 keys.as_mut_ptr(),
             );
             keys.iter_mut().for_each(|key| key.sk_attno = 1);
-            Self { index, scan, keys, snapshot, patience: None, table: PhantomData }
+            Self { index, scan, keys, snapshot, table: PhantomData }
         }
-    }
-
-    /// Has the scan give up at a row that another transaction is writing, and after it has passed
-    /// so many versions that are gone. It then finds nothing more.
-    pub fn give_up_after(&mut self, versions: usize) {
-        self.patience = Some(versions);
-    }
-
-    pub fn has_given_up(&self) -> bool {
-        self.patience == Some(0)
     }
 
     /// Calls `visit` for the rows from `low` to `high` in order, until it breaks.
@@ -127,15 +115,9 @@ impl<'a> IndexScan<'a> {
             let (scan, slot) = ((*self.scan).iscan, (*self.scan).slot);
             pg_sys::index_rescan(scan, self.keys.as_mut_ptr(), 2, ptr::null_mut(), 0);
             let forward = ScanDirection::ForwardScanDirection;
-            while !self.has_given_up()
-                && let Some(&mut place) = guarded::index_getnext_tid(scan, forward).as_mut()
-            {
+            while let Some(&mut place) = guarded::index_getnext_tid(scan, forward).as_mut() {
                 let exists = pg_sys::index_fetch_heap(scan, slot);
-                let pg_sys::SnapshotData { xmin, xmax, .. } = *self.snapshot.get();
-                let [is_new, is_going] =
-                    [xmin, xmax].map(|writer| exists && writer != pg_sys::InvalidTransactionId);
-                self.patience = (self.patience)
-                    .map(|left| if is_new || is_going { 0 } else { left - usize::from(!exists) });
+                let is_new = exists && (*self.snapshot.get()).xmin != pg_sys::InvalidTransactionId;
                 (place.ip_blkid.bi_hi, place.ip_blkid.bi_lo, place.ip_posid, exists, is_new)
                     .hash(&mut met);
                 if !exists || is_new {

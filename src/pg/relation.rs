@@ -181,12 +181,6 @@ impl Relation {
         })
     }
 
-    /// Whether this transaction has a lock that lets it write the table.
-    pub fn is_locked_for_writing(&self) -> bool {
-        // SAFETY: the relation is open.
-        unsafe { pg_sys::CheckRelationLockedByMe(self.relation, Access::Write.mode(), true) }
-    }
-
     /// Locks the indexes as the table is locked, unless one is taken, as by ALTER INDEX.
     pub fn try_lock_indexes(&self) -> bool {
         // SAFETY: the relation is open, and the result is a list of OIDs.

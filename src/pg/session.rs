@@ -44,12 +44,6 @@ pub fn has_written() -> bool {
     unsafe { pg_sys::GetTopTransactionIdIfAny() != pg_sys::InvalidTransactionId }
 }
 
-/// The id of this transaction, if it has changed anything. No other ever has it.
-pub fn transaction_id() -> Option<u64> {
-    // SAFETY: reads the backend's state.
-    Some(unsafe { pg_sys::GetTopFullTransactionIdIfAny() }.value).filter(|&id| id != 0)
-}
-
 /// Whether this transaction's commit will wait for a synchronous standby.
 pub fn commit_waits_for_standby() -> bool {
     let local = pg_sys::SyncCommitLevel::SYNCHRONOUS_COMMIT_LOCAL_FLUSH as i32;

@@ -8,7 +8,7 @@ use rate_limit_core::{Amount, Id, Reason};
 
 use crate::pg::Oid;
 
-pub(super) const TABLES: usize = 8;
+pub(super) const TABLES: usize = 6;
 
 /// A type whose values mean the same in every process. [`shareable!`](crate::shareable) declares
 /// a struct of such fields.
@@ -25,7 +25,7 @@ macro_rules! plain {
 }
 
 plain!((), bool, u8, u32, u64, i32, i64, usize, Oid, Id, Amount, Counter, Effect, Storage);
-plain!(u128, Reason);
+plain!(Reason);
 plain!(AtomicBool, AtomicI32, AtomicI64, AtomicU32, AtomicU64, AtomicUsize);
 // SAFETY: it adds nothing to its elements.
 unsafe impl<T: Shareable, const N: usize> Shareable for [T; N] {}

@@ -254,17 +254,6 @@ impl<T: Table> Locked<T> {
         removed
     }
 
-    /// Removes the first entry with this id that is `wanted`, unless it is pinned or in a queue.
-    pub fn remove(&mut self, id: Id, wanted: impl Fn(&Entry<'_, T>) -> bool) {
-        let number = partition_of(id);
-        // SAFETY: the partition is locked, and its chains hold live entries.
-        unsafe {
-            let found = (*self.index(number))
-                .link_to(id, |pointer, it| wanted(&Entry::new(pointer, it.cast())));
-            found.inspect(|&(link, _)| _ = self.cut(number, link));
-        }
-    }
-
     /// Removes an entry, unless it is pinned or in a queue. Returns whether it did.
     ///
     /// # Safety

@@ -11,7 +11,6 @@ pub mod counters;
 mod database_key;
 pub mod generations;
 pub mod journal;
-pub mod override_cache;
 pub mod override_ids;
 pub mod overrides;
 pub mod reservations;

@@ -17,8 +17,6 @@ use rate_limit_core::member_path::MemberPath;
 use rate_limit_core::overrides::{Effect, MatchValue};
 use rate_limit_core::{Error, Id, Result};
 
-use crate::shareable;
-
 const RULE_SET: Range<usize> = 0..8;
 const PATH: Range<usize> = 8..16;
 const FAMILY: usize = 16;
@@ -47,7 +45,14 @@ pub enum Shared {
     Spelling = SPELLING.end as isize,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+impl Shared {
+    /// What the ids of the overrides on one text have in common.
+    pub fn by_text(ignores_case: bool) -> Self {
+        if ignores_case { Self::Value } else { Self::Spelling }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub struct OverrideId([u8; LENGTH]);
 
 impl OverrideId {
@@ -118,20 +123,18 @@ impl OverrideId {
 
     /// A range's prefix length.
     pub fn prefix(&self) -> Option<u8> {
-        matches!(self.family(), Family::V4 | Family::V6).then(|| self.region().length)
+        matches!(self.family(), Family::V4 | Family::V6).then(|| self.subnet().length)
     }
 
-    /// The range that it matches. For a text, that has one digest.
-    pub fn region(&self) -> Region {
-        let (mut scope, mut value) = ([0; _], [0; _]);
-        scope.copy_from_slice(&self.0[..VALUE.start]);
+    /// The range that it matches, if it is on addresses.
+    pub fn subnet(&self) -> Subnet {
+        let mut value = [0; _];
         value.copy_from_slice(&self.0[VALUE]);
-        Region { scope, bits: !u128::from_be_bytes(value), length: (!self.0[PREFIX]).min(128) }
-    }
-
-    /// What tells the ids of one [`Self::region`] apart.
-    pub fn tail(&self) -> &[u8] {
-        &self.0[PREFIX..]
+        Subnet {
+            on_path: *self,
+            bits: !u128::from_be_bytes(value),
+            length: (!self.0[PREFIX]).min(128),
+        }
     }
 
     /// What the overrides on one path, with one family and prefix length, have in common.
@@ -166,62 +169,36 @@ impl OverrideId {
     }
 }
 
-shareable! {
-    /// The values of one path and family that start with the same bits: addresses, or digests of texts.
-    #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-    pub struct Region {
-        pub bits: u128,
-        pub length: u8,
-        scope: [u8; VALUE.start],
-    }
+/// The addresses of one path and family that start with the same bits.
+#[derive(Clone, Copy)]
+pub struct Subnet {
+    /// Any id of that path and family.
+    on_path: OverrideId,
+    bits: u128,
+    pub length: u8,
 }
 
-impl Region {
-    /// The bits that its values differ in.
-    fn rest(&self) -> u128 {
-        u128::MAX.unbounded_shr(self.length.into())
-    }
-
-    /// The region with a shorter prefix that it lies in.
+impl Subnet {
+    /// The subnet with a shorter prefix that it lies in.
     pub fn widen(self, length: u8) -> Self {
-        let wider = Self { length, ..self };
-        Self { bits: self.bits & !wider.rest(), ..wider }
+        Self { bits: self.bits & !u128::MAX.unbounded_shr(length.into()), length, ..self }
     }
 
-    /// Another region of the same path and family.
-    pub fn beside(self, bits: u128, length: u8) -> Self {
-        Self { bits, length, ..self }
-    }
-
-    /// The length of the narrowest region that has both.
+    /// The prefix length of the narrowest subnet that has both.
     pub fn shared_length(&self, other: &Self) -> u8 {
         ((self.bits ^ other.bits).leading_zeros() as u8).min(self.length).min(other.length)
     }
 
     pub fn contains(&self, other: &Self) -> bool {
-        self.shared_length(other) == self.length && self.scope == other.scope
-    }
-
-    /// The id with this region and that [`OverrideId::tail`].
-    pub fn id(&self, tail: &[u8; LENGTH - PREFIX]) -> OverrideId {
-        let mut id = OverrideId([0; _]);
-        id.0[..VALUE.start].copy_from_slice(&self.scope);
-        id.0[VALUE].copy_from_slice(&(!self.bits).to_be_bytes());
-        id.0[PREFIX..].copy_from_slice(tail);
-        id
+        self.shared_length(other) == self.length
     }
 
     /// The first id of the overrides on just this range.
     pub fn first_id(&self) -> OverrideId {
-        let mut id = self.id(&[0; _]);
+        let mut id = self.on_path;
+        id.0[VALUE].copy_from_slice(&(!self.bits).to_be_bytes());
         id.0[PREFIX] = !self.length;
+        id.0[SPELLING.start..].fill(0);
         id
-    }
-
-    /// The first and the last id of the overrides on narrower regions within it.
-    pub fn inside(&self) -> [OverrideId; 2] {
-        let last_value = Self { bits: self.bits | self.rest(), ..*self };
-        let half = Self { length: self.length + 1, ..*self };
-        [last_value.id(&[0; _]), half.first_id().end(Shared::Value)]
     }
 }

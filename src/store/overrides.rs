@@ -11,8 +11,7 @@ use rate_limit_core::rule::read_limit;
 use rate_limit_core::time::{Instant, NEVER};
 use rate_limit_core::{Error, Result};
 
-use super::override_cache;
-use super::override_ids::{OverrideId, Region, Shared};
+use super::override_ids::{OverrideId, Shared};
 use super::schema::{Schema, TableName};
 use crate::pg::lock::{self, Lock};
 use crate::pg::relation::{Access, Range, Relation, Sees};
@@ -128,11 +127,10 @@ pub fn open_by_class(schema: &Schema) -> Result<Relation> {
     schema.open_by(TableName::Overrides, (c"overrides_class_idx", CLASS), Access::Read)
 }
 
-/// Comes after a change to the rows on a region, or with `None` on any region. Each backend then
-/// looks again at which paths have overrides. Rule sets stay compiled.
-pub fn announce(schema: &Schema, region: Option<Region>) -> Result<()> {
+/// Comes after a change to the rows. Each backend then looks again at which paths have overrides.
+/// Rule sets stay compiled.
+pub fn announce(schema: &Schema) {
     hooks::invalidate_overrides(schema.oid(TableName::Overrides));
-    override_cache::note_change(schema, region)
 }
 
 pub fn fetch(schema: &Schema, id: &[u8]) -> Result<Option<OverrideRow>> {
@@ -166,7 +164,7 @@ pub fn replace(
     new.inspect(|new| new.insert(&table));
     lock.release();
     if new.is_some() || !chosen.is_empty() {
-        announce(schema, Some(id.region()))?;
+        announce(schema);
     }
     Ok(chosen.into_iter().map(|(.., row)| row).collect())
 }
@@ -218,7 +216,7 @@ pub fn clean(schema: &Schema, most: usize) -> Result<usize> {
         })?;
         for place in dead.into_iter().flatten() {
             table.delete(place);
-            announce(schema, Some(id.region()))?;
+            announce(schema);
             deleted += 1;
         }
         lock.release();

@@ -7,7 +7,7 @@ use rate_limit_core::overrides::{Effect, Match};
 use rate_limit_core::time::Instant;
 use rate_limit_core::{Error, Filters, Result};
 
-use super::lookup::{OverrideFinder, shared, values};
+use super::lookup::{OverrideFinder, values};
 use super::summary::Watched;
 use crate::pg::function::Output;
 use crate::pg::lock::Lock;
@@ -56,7 +56,12 @@ pub fn save(
     let row = draft.row(rule_set, on_path.of_value(&matches.value()?), Some(shown));
     let is_repeated =
         |old: &Terms| old.effect.kind() == draft.effect.kind() && old.rule.as_deref() == draft.rule;
-    overrides::replace(&schema, (row.terms.id, shared(filters.lower)), is_repeated, Some(&row))?;
+    overrides::replace(
+        &schema,
+        (row.terms.id, Shared::by_text(filters.lower)),
+        is_repeated,
+        Some(&row),
+    )?;
     Ok(())
 }
 
@@ -83,7 +88,7 @@ pub fn lift(
     rule: Option<&str>,
 ) -> Result<usize> {
     let id = OverrideId::first(rule_set).at(&matches.path).of_value(&matches.value()?);
-    match remove((id, shared(filters.lower)), rule)? {
+    match remove((id, Shared::by_text(filters.lower)), rule)? {
         0 if filters.hash => lift_by_digest(id, matches, rule),
         removed => Ok(removed),
     }
@@ -123,7 +128,7 @@ pub fn erase(finder: &OverrideFinder, context: &impl Context<Postgres>) -> Resul
     finder.rule_sets.iter().for_each(|(name, _)| hold_names(name));
     let summary = finder.summary()?;
     let erase = |(watched, value): (&Watched, _)| {
-        remove((watched.first.of_value(&value), shared(watched.ignores_case)), None)
+        remove((watched.first.of_value(&value), Shared::by_text(watched.ignores_case)), None)
     };
     values(&summary, context).map(erase).sum()
 }
@@ -133,15 +138,8 @@ pub fn follow(trigger: &Trigger<'_>) -> Result<Output> {
     if let Some(row) = trigger.row().filter(|_| trigger.operation() != "DELETE") {
         overrides::check(row, trigger.updated_row())?;
     }
-    let schema = Schema::current()?;
-    match trigger.row() {
-        None => overrides::announce(&schema, None)?,
-        Some(row) if trigger.is_after() => {
-            for row in trigger.updated_row().into_iter().chain([row]) {
-                overrides::announce(&schema, overrides::id(row).ok().map(|id| id.region()))?;
-            }
-        }
-        Some(_) => {}
+    if trigger.row().is_none() || trigger.is_after() {
+        overrides::announce(&Schema::current()?);
     }
     Ok(trigger.proceed(&[]))
 }

@@ -9,17 +9,14 @@ use rate_limit_core::overrides::{MatchValue, Override, Overrides};
 use rate_limit_core::rule::Rule;
 use rate_limit_core::time::Instant;
 use rate_limit_core::{Filters, Result};
-use smallvec::SmallVec;
 
-use super::search::Wanted;
+use super::search::search;
 use super::summary::{Summary, Watched, in_scope};
 use crate::pg::index_scan::IndexScan;
 use crate::pg::relation::Access;
 use crate::pg::{JsonbBuf, Postgres, hooks};
 use crate::store::Schema;
-use crate::store::override_cache::OverrideCache;
-use crate::store::override_ids::Shared;
-use crate::store::overrides::{self, Terms};
+use crate::store::overrides;
 
 /// Finds the overrides of one rule set, and of those that it includes.
 pub struct OverrideFinder {
@@ -110,42 +107,18 @@ impl OverrideFinder {
         let summary = self.summary()?;
         let mut found: Vec<_> =
             summary.pauses.iter().filter(|it| it.until > now).cloned().collect();
-        let wanted = values(&summary, context).map(|(watched, value)| {
-            let id = watched.first.of_value(&value);
-            let wanted = Wanted {
-                id,
-                first_length: &watched.first_lengths[id.family() as usize],
-                shared: shared(watched.ignores_case),
-                prefixes: watched.prefixes_for(&value),
-            };
-            (watched, wanted)
-        });
-        let wanted: SmallVec<[_; 4]> = wanted.collect();
+        let wanted: Vec<_> = values(&summary, context).collect();
         if wanted.is_empty() {
             return Ok(Overrides(found));
         }
-        let mut add = |watched: &Watched, terms: Terms| {
-            if terms.until > now {
-                found.push(in_scope(&watched.scope, terms));
-            }
-        };
-        let schema = Schema::current()?;
-        let (cache, mut uncached) = (OverrideCache::open(&schema)?, Vec::new());
-        if let Some(cache) = &cache {
-            cache.prefetch(wanted.iter().map(|(_, wanted)| wanted.first_region()));
-        }
-        for (watched, wanted) in wanted {
-            let find = |cache| wanted.find_in_cache((&schema, cache), |terms| add(watched, terms));
-            if !cache.as_deref().map_or(Ok(false), find)? {
-                uncached.push((watched, wanted));
-            }
-        }
-        if !uncached.is_empty() {
-            let table = overrides::open(&schema, Access::Read)?;
-            let mut scan = IndexScan::begin(&table);
-            for (watched, wanted) in uncached {
-                wanted.find_in_table(&mut scan, |terms| add(watched, terms))?;
-            }
+        let table = overrides::open(&Schema::current()?, Access::Read)?;
+        let mut scan = IndexScan::begin(&table);
+        for (watched, value) in wanted {
+            search(&mut scan, watched, &value, |terms| {
+                if terms.until > now {
+                    found.push(in_scope(&watched.scope, terms));
+                }
+            })?;
         }
         Ok(Overrides(found))
     }
@@ -156,11 +129,6 @@ impl OverrideFinder {
         let row = overrides::fetch(&Schema::current()?, &found.id)?;
         Ok(row.map_or((None, None), |row| (row.matches, row.note)))
     }
-}
-
-/// What the ids of the overrides on one value have in common.
-pub(super) fn shared(ignores_case: bool) -> Shared {
-    if ignores_case { Shared::Value } else { Shared::Spelling }
 }
 
 /// The values of a context that overrides could match.

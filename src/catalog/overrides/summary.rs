@@ -1,6 +1,5 @@
 //! What a backend keeps of a rule set's overrides: where they look, but not for which values.
 
-use std::cell::Cell;
 use std::ops::ControlFlow::{Break, Continue};
 use std::rc::Rc;
 
@@ -24,8 +23,6 @@ pub(super) struct Watched {
     pub has_texts: bool,
     /// The prefix lengths in use for IPv4 and for IPv6, longest first.
     pub prefixes: [Vec<u8>; 2],
-    /// For each [`Family`], where a search of the cache starts.
-    pub first_lengths: [Cell<u8>; 4],
 }
 
 impl Watched {
@@ -89,7 +86,6 @@ impl Summary {
                     scope: scope(path),
                     has_texts: false,
                     prefixes: Default::default(),
-                    first_lengths: Default::default(),
                 });
             }
             if let Some(watched) = self.paths.last_mut() {
