@@ -1,8 +1,6 @@
 //! `rl_batch`: many independent calls in one.
 
 use std::borrow::Cow;
-use std::cell::OnceCell;
-use std::collections::VecDeque;
 
 use rate_limit_core::host::Found;
 use rate_limit_core::rule::read_cost;
@@ -11,16 +9,14 @@ use rate_limit_core::{Act, Amount, Call, Error, ErrorKind, Result};
 use super::report::{self, Extras};
 use super::{arguments, headers};
 use crate::catalog::Right;
-use crate::engine::{Clock, Evaluation, Limiter, LimiterRef};
+use crate::engine::{Clock, Limiter};
 use crate::pg::function::{Args, Output};
 use crate::pg::json_encoder::{Encoded, Encoder, Field};
-use crate::pg::{Jsonb, JsonbWriter, Members, acl, session};
+use crate::pg::{Jsonb, JsonbBuf, JsonbWriter, Members, acl, session};
 
 crate::sql_functions!(rl_batch, rl_batch_text);
 
 const MAX_CALLS: usize = 10_000;
-/// How many calls are resolved together, so that the cache misses on their counters overlap.
-const LOOKAHEAD: usize = 16;
 
 /// Decides the calls as it encodes them.
 type Decisions<'a> = &'a mut dyn FnMut(Encoder<'_>) -> Encoded;
@@ -42,23 +38,23 @@ fn decide_all(args: &mut Args<'_>, build: fn(Decisions<'_>) -> Output) -> Result
         return Err(Error::past_limit("calls: a batch may have at most 10,000 calls"));
     }
     let (clock, no_context) = (Clock::current()?, JsonbWriter::object(|_| ()));
-    let limiters = vec![OnceCell::new(); count];
-    let mut ahead = VecDeque::with_capacity(count.min(LOOKAHEAD));
     let mut answer = |encoder: Encoder<'_>, index: usize| {
-        if ahead.is_empty() {
-            calls.for_elements(index..count.min(index + LOOKAHEAD), |call| {
-                session::check_for_interrupts();
-                let limiter = &limiters[index + ahead.len()];
-                let request = Request::read(call, no_context.get());
-                ahead.push_back(request.and_then(|request| request.resolve(limiter)));
-            });
-            // Each call will meet the same error, and report it.
-            _ = Evaluation::prefetch(ahead.iter_mut().flatten().map(|it| &mut it.evaluation));
-        }
-        match ahead.pop_front().expect("this call has been resolved") {
-            Ok(resolved) => resolved.answer(encoder, brief, clock),
-            Err(error) => failure(encoder, &error),
-        }
+        session::check_for_interrupts();
+        calls.with_element(index, |element| {
+            // A call in a string is parsed by itself, so that a bad one fails no other.
+            let parsed = match element.found() {
+                Found::Text(text) => match JsonbBuf::parse(&text) {
+                    Ok(call) => Some(call),
+                    Err(why) => return failure(encoder, &Error::invalid(why)),
+                },
+                _ => None,
+            };
+            let call = parsed.as_ref().map_or(element.members(), |call| call.get().object());
+            match Request::read(call, no_context.get()) {
+                Ok(request) => request.answer(encoder, brief, clock),
+                Err(error) => failure(encoder, &error),
+            }
+        })
     };
     Ok(build(&mut |encoder| encoder.array(count, &mut answer)))
 }
@@ -107,27 +103,18 @@ impl<'a> Request<'a> {
         Ok(Self { rule_set, context, cost, with_headers, books })
     }
 
-    /// `limiter` keeps the rule set for as long as the result needs it.
-    fn resolve<'l>(&self, limiter: &'l OnceCell<LimiterRef>) -> Result<Resolved<'l>> {
-        let found = Limiter::get(&self.rule_set, acl::current_user(), Right::Use)?;
-        let evaluation = limiter.get_or_init(|| found).resolve(&self.context, self.cost)?;
-        Ok(Resolved { evaluation, with_headers: self.with_headers, books: self.books })
-    }
-}
-
-/// A call that is ready to be decided.
-struct Resolved<'a> {
-    evaluation: Evaluation<'a>,
-    with_headers: bool,
-    books: bool,
-}
-
-impl Resolved<'_> {
-    fn answer(mut self, encoder: Encoder<'_>, brief: bool, clock: Clock) -> Encoded {
+    fn answer(&self, encoder: Encoder<'_>, brief: bool, clock: Clock) -> Encoded {
+        let rule_set = match Limiter::get(&self.rule_set, acl::current_user(), Right::Use) {
+            Ok(rule_set) => rule_set,
+            Err(error) => return failure(encoder, &error),
+        };
         let call = if self.books { Call::booking(Act::Consume) } else { Call::immediate() };
-        let decided = self.evaluation.decide(call, clock);
-        let (decision, evaluation) = match &decided {
-            Ok(decision) => (decision, &self.evaluation),
+        let decided = rule_set.resolve(&self.context, self.cost).and_then(|mut evaluation| {
+            let decision = evaluation.decide(call, clock)?;
+            Ok((evaluation, decision))
+        });
+        let (evaluation, decision) = match &decided {
+            Ok(decided) => decided,
             Err(error) => return failure(encoder, error),
         };
         let headers = |encoder: Encoder<'_>| {

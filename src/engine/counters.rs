@@ -5,7 +5,7 @@ use std::rc::Rc;
 use rate_limit_core::counter::{CounterMut, Owner};
 use rate_limit_core::rule::{Counts, Storage};
 use rate_limit_core::time::Instant;
-use rate_limit_core::{Amount, Counters, Error, ErrorKind, Handle, Id, Result, encoding};
+use rate_limit_core::{Amount, Counters, Error, ErrorKind, Handle, Result, encoding};
 use smallvec::SmallVec;
 
 use super::clock::Clock;
@@ -46,25 +46,6 @@ impl PinnedCounters {
 
     /// What is changed in this counter is held by the transaction or final at once, as `counts` says.
     pub fn add(&mut self, target: Target<'_>, counts: Counts) -> Result<Handle> {
-        self.add_with_id(target, target.identity.id(), counts)
-    }
-
-    /// The same, for an operation that only takes usage away. `None` if there is no room for the
-    /// counter, and it is empty anyway. What a concurrent call then charges to it stays.
-    pub fn add_to_lower(&mut self, target: Target<'_>, counts: Counts) -> Result<Option<Handle>> {
-        self.add(target, counts).map(Some).or_else(|error| {
-            let lacks_room = matches!(error.kind, ErrorKind::Full | ErrorKind::OverShare);
-            let now = Clock::current()?.now();
-            match lacks_room && target.copy(&self.database)?.expires_at() <= now {
-                true => Ok(None),
-                false => Err(error),
-            }
-        })
-    }
-
-    /// As [`Self::add`], for a caller that has worked out the counter's id.
-    #[inline(always)]
-    pub fn add_with_id(&mut self, target: Target<'_>, id: Id, counts: Counts) -> Result<Handle> {
         if target.placement.storage != Storage::Memory {
             if session::in_recovery() {
                 return Err(not_on_standby(&target));
@@ -74,9 +55,22 @@ impl PinnedCounters {
                 flush::request_worker(&self.database);
             }
         }
-        let pin = pin(&self.database, target, id)?;
+        let pin = pin(&self.database, target)?;
         self.counters.push(Pinned { pin, placement: target.placement, counts });
         Ok(Handle(self.counters.len() - 1))
+    }
+
+    /// The same, for an operation that only takes usage away. `None` if there is no room for the
+    /// counter, and it is empty anyway. What a concurrent call then charges to it stays.
+    pub fn add_to_lower(&mut self, target: Target<'_>, counts: Counts) -> Result<Option<Handle>> {
+        match self.add(target, counts) {
+            Ok(handle) => Ok(Some(handle)),
+            Err(error) if matches!(error.kind, ErrorKind::Full | ErrorKind::OverShare) => {
+                let is_empty = target.copy(&self.database)?.expires_at() <= Clock::current()?.now();
+                if is_empty { Ok(None) } else { Err(error) }
+            }
+            Err(error) => Err(error),
+        }
     }
 
     /// Runs `body` with the counters locked. It must not call into Postgres, but for the clock. If
@@ -91,8 +85,6 @@ impl PinnedCounters {
             let result = flush::retrying(Some(database), || {
                 let mut locked =
                     Entries::lock(counters.iter().map(|counter| counter.pin.partition()).collect());
-                // Whoever had a busy key's lock has taken its entry out of this core's cache.
-                counters.iter().for_each(|counter| locked.get(&counter.pin).prefetch());
                 if !counters.iter().all(|counter| locked.get(&counter.pin).is_in(database)) {
                     return Ok(None);
                 }
@@ -108,20 +100,20 @@ impl PinnedCounters {
             for counter in &mut self.counters {
                 let identity = encoding::decode(counter.pin.label())?;
                 let target = Target { identity, placement: counter.placement };
-                counter.pin = pin(database, target, counter.pin.id())?;
+                counter.pin = pin(database, target)?;
             }
         }
     }
 }
 
 /// Pins a counter's entry, having made and loaded it if need be.
-pub(super) fn pin(database: &Database, target: Target<'_>, id: Id) -> Result<Pin<Entries>> {
+fn pin(database: &Database, target: Target<'_>) -> Result<Pin<Entries>> {
     let named = |error: Error| match error.kind {
         ErrorKind::OverShare => error.in_rule(target.identity.rule),
         _ => error,
     };
     let (pin, is_loaded) =
-        flush::retrying(Some(database), || target.pin(database, id)).map_err(named)?;
+        flush::retrying(Some(database), || target.pin(database)).map_err(named)?;
     // The entry stays pinned meanwhile. Otherwise it would be what is dropped to make room for its
     // own cells, again and again.
     if !is_loaded {
@@ -155,19 +147,6 @@ impl LockedCounters<'_> {
         counts: Counts,
         operation: impl FnOnce(&mut CounterMut<'_, CellList<'_>>) -> T,
     ) -> T {
-        let (mut operation, mut result) = (Some(operation), None);
-        self.run_any(handle, counts, &mut |it| result = operation.take().map(|run| run(it)));
-        result.expect("the operation has run")
-    }
-
-    /// Not generic, so that the steps of a decision share one copy of it.
-    #[inline(never)]
-    fn run_any(
-        &mut self,
-        handle: Handle,
-        counts: Counts,
-        operation: &mut dyn FnMut(&mut CounterMut<'_, CellList<'_>>),
-    ) {
         let entry = &mut self.locked.get(&self.counters[handle.0].pin);
         self.transaction.operate(self.database, entry, counts, self.owner, operation)
     }

@@ -1,14 +1,11 @@
 //! Deciding a call on the shared counters.
 
-use std::iter;
-
 use rate_limit_core::local::LocalCounters;
 use rate_limit_core::rule::{Counts, Resolved, Storage};
 use rate_limit_core::time::Instant;
 use rate_limit_core::{
-    Act, Applying, Call, Counters, Decision, ErrorKind, Handle, Id, Reason, Result, Shape, decide,
+    Act, Applying, Call, Counters, Decision, ErrorKind, Handle, Reason, Result, Shape, decide,
 };
-use smallvec::SmallVec;
 
 use super::clock::Clock;
 use super::counters::{Intent, PinnedCounters, not_on_standby};
@@ -18,10 +15,9 @@ use super::statistics::Statistics;
 use crate::flush;
 use crate::ledger::events::Event;
 use crate::ledger::stats::Outcome;
-use crate::ledger::{Database, Entries, Target};
+use crate::ledger::{Database, Target};
 use crate::pg::settings::{self, LogEvents};
 use crate::pg::{Postgres, session};
-use crate::shmem::{Locking, Purpose, USUAL_ENTRY};
 
 pub type ApplyingRule<'a> = Applying<Resolved<'a, Postgres, Member>>;
 
@@ -34,8 +30,6 @@ pub struct Evaluation<'a> {
     pub for_request: bool,
     /// Set if the call is banned.
     pub banned_until: Option<Instant>,
-    /// The ids of the rules' counters of usage, from their prefetch until they are found.
-    ids: SmallVec<[Id; 4]>,
 }
 
 /// A calendar quota's counter is not in the period that was worked out for it: the rule's position,
@@ -44,26 +38,7 @@ type WrongPeriod = (usize, Instant);
 
 impl<'a> Evaluation<'a> {
     pub(super) fn new(rule_set: &'a str, rules: Vec<ApplyingRule<'a>>) -> Self {
-        let ids = SmallVec::new();
-        Self { rule_set, statistics: None, rules, for_request: false, banned_until: None, ids }
-    }
-
-    /// Has the counters of calls that are about to be decided fetched from memory side by side.
-    pub fn prefetch<'c>(calls: impl Iterator<Item = &'c mut Self>) -> Result<()>
-    where
-        'a: 'c,
-    {
-        flush::database()?;
-        let mut all = SmallVec::<[_; 64]>::new();
-        for Self { rules, ids, .. } in calls {
-            let id = |Applying { resolved, claim, .. }: &ApplyingRule<'_>| {
-                resolved.member.target(&resolved.key, claim.policy.shape).identity.id()
-            };
-            *ids = rules.iter().map(id).collect();
-            all.extend_from_slice(ids);
-        }
-        Entries::prefetch(&all, USUAL_ENTRY, Purpose::Write);
-        Ok(())
+        Self { rule_set, statistics: None, rules, for_request: false, banned_until: None }
     }
 
     pub fn counts(&self, rule: &ApplyingRule<'_>) -> Counts {
@@ -108,19 +83,14 @@ impl<'a> Evaluation<'a> {
         let (database, peeks) = (flush::database()?, call.act == Act::Peek);
         if peeks && session::in_recovery() {
             let mut copies = LocalCounters::default();
-            self.find_counters(&database, clock, |target, _, _| match target.placement.storage {
+            self.find_counters(&database, clock, |target, _| match target.placement.storage {
                 Storage::Unlogged => Err(not_on_standby(&target)),
                 _ => Ok(copies.add(target.copy(&database)?)),
             })?;
             return self.in_period(|rules| decide_in_period(rules, &mut copies, call, clock.now()));
         }
-        if self.ids.is_empty() && self.rules.len() > 1 {
-            Self::prefetch(iter::once(&mut *self))?;
-        }
         let mut pinned = PinnedCounters::new(if peeks { Intent::Read } else { Intent::Change })?;
-        self.find_counters(&database, clock, |target, id, counts| {
-            pinned.add_with_id(target, id.unwrap_or_else(|| target.identity.id()), counts)
-        })?;
+        self.find_counters(&database, clock, |target, counts| pinned.add(target, counts))?;
         self.in_period(|rules| {
             pinned.operate(|locked| {
                 for rule in rules.iter().filter(|_| !peeks) {
@@ -150,9 +120,8 @@ impl<'a> Evaluation<'a> {
         &mut self,
         database: &Database,
         clock: Clock,
-        mut find: impl FnMut(Target<'_>, Option<Id>, Counts) -> Result<Handle>,
+        mut find: impl FnMut(Target<'_>, Counts) -> Result<Handle>,
     ) -> Result<()> {
-        let ids = std::mem::take(&mut self.ids);
         for index in 0..self.rules.len() {
             let counts = self.counts(&self.rules[index]);
             let Applying {
@@ -165,14 +134,11 @@ impl<'a> Evaluation<'a> {
             } = &mut self.rules[index];
             let is_blockable = claim.block_for.is_some() || member.may_block(database, clock)?;
             if claim.policy.shape.is_quota() {
-                member.find_accounts(database, key, accounts, |it| {
-                    find(it, None, counts).map(Some)
-                })?;
+                member.find_accounts(database, key, accounts, |it| find(it, counts).map(Some))?;
             }
-            let mut find = |shape, id| find(member.target(key, shape), id, counts);
-            let id = ids.get(index).copied();
-            *usage = claim.policy.shape.counted().map(|shape| find(shape, id)).transpose()?;
-            *block = is_blockable.then(|| find(Shape::Block, None)).transpose()?;
+            let mut find = |shape| find(member.target(key, shape), counts);
+            *usage = claim.policy.shape.counted().map(&mut find).transpose()?;
+            *block = is_blockable.then(|| find(Shape::Block)).transpose()?;
         }
         Ok(())
     }

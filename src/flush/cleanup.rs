@@ -101,7 +101,7 @@ fn adopt(
     {
         return Ok(false);
     }
-    let (pin, is_loaded) = target.pin(database, target.identity.id())?;
+    let (pin, is_loaded) = target.pin(database)?;
     if !is_loaded {
         target.load(database, &pin)?;
     }

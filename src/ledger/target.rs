@@ -104,12 +104,11 @@ impl Target<'_> {
         Ok(())
     }
 
-    /// Pins the entry with the counter's id, having made it if need be, and says whether it is loaded.
-    pub fn pin(&self, database: &Database, id: Id) -> Result<(Pin<Entries>, bool)> {
-        debug_assert_eq!(id, self.identity.id());
+    /// Pins the counter's entry, having made it if need be, and says whether it is loaded.
+    pub fn pin(&self, database: &Database) -> Result<(Pin<Entries>, bool)> {
+        let id = self.identity.id();
         let (storage, mut locked) = (self.placement.storage, Entries::lock_for(id));
         if let Some(mut entry) = locked.find(id, |entry| entry.is_in(database)) {
-            entry.cells.prefetch();
             if entry.is_outdated(database) {
                 (entry.value.loaded, entry.value.superseded) = (false, false);
             }

@@ -56,8 +56,8 @@ pub fn is_encodable(text: &str) -> bool {
     catch_bad_input(|| check_encodable(text)).is_ok()
 }
 
-/// Data exceptions, syntax errors and unsupported features.
+/// Data exceptions, syntax errors, unsupported features, and what is too large or too deep.
 fn is_about_input(code: i32) -> bool {
     let class = [0, 6].map(|shift| (code >> shift & 0x3f) as u8 + b'0');
-    matches!(&class, b"22" | b"42" | b"0A")
+    matches!(&class, b"22" | b"42" | b"0A" | b"54")
 }

@@ -2,7 +2,6 @@
 
 use std::borrow::Cow;
 use std::marker::PhantomData;
-use std::ops::Range;
 use std::slice;
 
 use pgrx::pg_sys::{self, Datum, JsonbContainer, JsonbIteratorToken, JsonbValue, jbvType};
@@ -158,23 +157,21 @@ impl<'a> Jsonb<'a> {
         is_array.then_some((header & pg_sys::JB_CMASK) as usize)
     }
 
-    /// Runs `body` on some elements of an array: on the members of each, if it is an object. What
-    /// that allocates in Postgres's memory is freed.
-    pub fn for_elements(self, range: Range<usize>, mut body: impl FnMut(Option<Members<'_>>)) {
-        assert!(self.array_length().is_some_and(|length| range.end <= length), "they exist");
-        // SAFETY: the elements exist, and `body` can keep nothing of its argument.
+    /// Runs `body` on an element of an array. What that allocates in Postgres's memory is freed.
+    pub fn with_element<T>(self, index: usize, body: impl FnOnce(Member<'_>) -> T) -> T {
+        assert!(self.array_length().is_some_and(|length| index < length), "it exists");
+        // SAFETY: the element exists, and `body` can keep nothing of its argument.
         unsafe {
             scoped(|| {
-                for index in range {
-                    let element =
-                        &*guarded::getIthJsonbValueFromContainer(self.root(), index as u32);
-                    body(match element.type_ {
-                        jbvType::jbvBinary => Members::of(element.val.binary.data),
-                        _ => None,
-                    });
-                }
+                let element = guarded::getIthJsonbValueFromContainer(self.root(), index as u32);
+                body(Member(*element, PhantomData))
             })
         }
+    }
+
+    pub fn object(self) -> Option<Members<'a>> {
+        // SAFETY: the root is a container.
+        unsafe { Members::of(self.root()) }
     }
 
     /// The members of an object; none if this is not one.
@@ -243,6 +240,12 @@ impl<'a> Member<'a> {
     pub fn to_jsonb(&self) -> Jsonb<'a> {
         // SAFETY: makes a new jsonb of the value, which it only reads.
         Jsonb(unsafe { guarded::JsonbValueToJsonb(&mut { self.0 }) }, PhantomData)
+    }
+
+    pub fn members(&self) -> Option<Members<'a>> {
+        // SAFETY: the union's field is the one that the type names.
+        (self.0.type_ == jbvType::jbvBinary)
+            .then(|| unsafe { Members::of(self.0.val.binary.data) })?
     }
 
     pub fn found(&self) -> Found<'a> {

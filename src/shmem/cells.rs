@@ -1,6 +1,5 @@
 //! An entry's queue of cells.
 
-use std::cell;
 use std::ptr::NonNull;
 
 use rate_limit_core::Result;
@@ -9,7 +8,6 @@ use rate_limit_core::time::Instant;
 
 use super::arena::{Pointer, address};
 use super::header::Header;
-use super::prefetch::{Purpose, prefetch};
 
 struct Node {
     cell: Cell,
@@ -26,14 +24,9 @@ pub struct CellRef {
     node: NonNull<Node>,
 }
 
-/// The cells last found at the front and at the back of one entry's list, since each address takes
-/// a call to find.
-pub(super) type Ends = [cell::Cell<Option<CellRef>>; 2];
-
 /// Cells leave only at the front, so a reference is good exactly while its number is in range.
 pub struct CellList<'a> {
     header: &'a Header,
-    pub(super) known: Ends,
 }
 
 /// Cells are numbered in runs, and each jumps to the first of its run. The first jumps to the cell
@@ -49,15 +42,7 @@ fn jump_length(number: u64) -> Option<u32> {
 
 impl<'a> CellList<'a> {
     pub(super) fn new(header: &'a Header) -> Self {
-        Self { header, known: Default::default() }
-    }
-
-    /// Finds the cells at both ends, which a call reads, and has the CPU fetch them. A pin that is
-    /// taken afterwards remembers where they are.
-    pub fn prefetch(&self) {
-        for cell in [self.front(), self.back()].into_iter().flatten() {
-            prefetch(cell.node.as_ptr(), size_of::<Node>(), Purpose::Write);
-        }
+        Self { header }
     }
 
     fn number(&self, position: u32) -> u64 {
@@ -66,18 +51,6 @@ impl<'a> CellList<'a> {
 
     fn at(&self, position: u32, pointer: Pointer) -> Option<CellRef> {
         Some(CellRef { number: self.number(position), node: NonNull::new(address(pointer))? })
-    }
-
-    /// The same for the first or the last cell.
-    #[inline(always)]
-    fn end(&self, position: u32, pointer: Pointer) -> Option<CellRef> {
-        let end = &self.known[usize::from(position > 0)];
-        if end.get().is_none_or(|known| known.number != self.number(position)) {
-            let found = self.at(position, pointer);
-            end.set(found);
-            return found;
-        }
-        end.get()
     }
 
     /// The cell that a jump from this one leads to, with its pointer.
@@ -116,11 +89,11 @@ impl Cells for CellList<'_> {
     }
 
     fn front(&self) -> Option<CellRef> {
-        self.end(0, self.header.front.get())
+        self.at(0, self.header.front.get())
     }
 
     fn back(&self) -> Option<CellRef> {
-        self.end(self.header.cell_count.get().checked_sub(1)?, self.header.back.get())
+        self.at(self.header.cell_count.get().checked_sub(1)?, self.header.back.get())
     }
 
     fn after(&self, cell: CellRef) -> Option<CellRef> {
@@ -170,7 +143,6 @@ impl Cells for CellList<'_> {
             }
         }
         self.header.back.set(pointer);
-        self.known[usize::from(back.is_some())].set(Some(added));
         self.header.cell_count.update(|count| count + 1);
         Ok(added)
     }

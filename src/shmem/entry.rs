@@ -9,7 +9,6 @@ use super::cells::CellList;
 use super::declare::Table;
 use super::header::{Header, Record};
 use super::pin::Pin;
-use super::prefetch::{Purpose, prefetch};
 
 /// An entry whose partition is locked.
 pub struct Entry<'a, T: Table> {
@@ -49,18 +48,13 @@ impl<'a, T: Table> Entry<'a, T> {
         self.pointer
     }
 
-    /// Has the CPU fetch the entry without its label and cells. It is about to be changed.
-    pub fn prefetch(&self) {
-        prefetch(self.record, size_of::<Record<T>>(), Purpose::Write);
-    }
-
     pub fn is_pinned(&self) -> bool {
         self.header().pins.load(Ordering::Acquire) > 0
     }
 
     #[inline(always)]
     pub fn pin(&self) -> Pin<T> {
-        // SAFETY: the partition is locked, so the entry is not being removed. The ends are its own.
-        unsafe { Pin::new(self.pointer, self.record, self.cells.known.clone()) }
+        // SAFETY: the partition is locked, so the entry is not being removed.
+        unsafe { Pin::new(self.pointer, self.record) }
     }
 }

@@ -9,10 +9,7 @@ use rate_limit_core::{Error, Id, Result};
 use super::arena::{self, Pointer, address};
 use super::header::Header;
 use super::partition::bucket_of;
-use super::prefetch::{Purpose, prefetch};
 
-/// How much of an entry is fetched from memory together with its header.
-pub const USUAL_ENTRY: usize = 384;
 pub(super) const FEWEST_BUCKETS: usize = 16;
 
 /// A cache line of its own, so that neighbouring locks do not contend.
@@ -43,7 +40,7 @@ impl Index {
 
     /// The head of the chain for `id`, unless there are no buckets yet.
     #[inline(always)]
-    pub fn bucket(&mut self, id: Id) -> Option<&mut Pointer> {
+    fn bucket(&mut self, id: Id) -> Option<&mut Pointer> {
         let at = bucket_of(id, self.bucket_count);
         self.buckets().get_mut(at)
     }
@@ -60,7 +57,6 @@ impl Index {
         unsafe {
             while *link != 0 {
                 let header: *const Header = address(*link);
-                prefetch(header, USUAL_ENTRY, Purpose::Read);
                 if (*header).id == id && wanted(*link, header) {
                     return Some((link, header));
                 }

@@ -26,7 +26,6 @@ mod index;
 mod padded;
 mod partition;
 mod pin;
-mod prefetch;
 mod queue;
 mod table;
 
@@ -35,10 +34,8 @@ pub use arena::{grow, usage};
 pub use cells::{CellList, CellRef};
 pub use control::{attach, next_to_sweep};
 pub use entry::Entry;
-pub use index::USUAL_ENTRY;
 pub use padded::Padded;
 pub use partition::{PARTITIONS, partition_of};
 pub use pin::Pin;
-pub use prefetch::Purpose;
 pub use queue::Queue;
 pub use table::{Locked, Locking};

@@ -5,7 +5,6 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use rate_limit_core::Id;
 
 use super::arena::Pointer;
-use super::cells::Ends;
 use super::declare::Table;
 use super::header::Record;
 use super::partition::partition_of;
@@ -38,17 +37,13 @@ pub struct Pin<T: Table> {
     pub(super) record: *const Record<T>,
     pub(super) partition: u32,
     slot: u32,
-    /// As far as they were known when the pin was taken. Those cells may have been freed since, so
-    /// each is used only under the lock, once its number is found to be that of an end.
-    pub(super) ends: Ends,
 }
 
 impl<T: Table> Pin<T> {
     /// # Safety
     /// `record` must be the address of `pointer`, and be pinned or have its partition locked.
-    /// `ends` must be that entry's.
     #[inline(always)]
-    pub(super) unsafe fn new(pointer: Pointer, record: *const Record<T>, ends: Ends) -> Self {
+    pub(super) unsafe fn new(pointer: Pointer, record: *const Record<T>) -> Self {
         // SAFETY: the record is live, and stays so until the slot is freed.
         let (pins, id) = unsafe { (&(*record).header.pins, (*record).header.id) };
         let slot = REGISTRY.with(|registry| {
@@ -64,7 +59,7 @@ impl<T: Table> Pin<T> {
             slot
         });
         pins.fetch_add(1, Ordering::Relaxed);
-        Self { pointer, record, partition: partition_of(id), slot, ends }
+        Self { pointer, record, partition: partition_of(id), slot }
     }
 
     fn record(&self) -> &Record<T> {
@@ -97,8 +92,8 @@ impl<T: Table> Pin<T> {
 
 impl<T: Table> Clone for Pin<T> {
     fn clone(&self) -> Self {
-        // SAFETY: this pin keeps the record alive, and the ends are its own.
-        unsafe { Self::new(self.pointer, self.record, self.ends.clone()) }
+        // SAFETY: this pin keeps the record alive.
+        unsafe { Self::new(self.pointer, self.record) }
     }
 }
 

@@ -17,11 +17,7 @@ use super::header::{Header, Record};
 use super::index::{Index, Partition};
 use super::partition::{PARTITIONS, Partitions, partition_of};
 use super::pin::Pin;
-use super::prefetch::{Purpose, prefetch};
 use crate::pg::unguarded::{LWLockAcquire, LWLockConditionalAcquire, LWLockRelease};
-
-/// About as many misses as a processor keeps under way.
-const SIDE_BY_SIDE: usize = 8;
 
 impl<T: Table> Locking for T {}
 
@@ -43,24 +39,6 @@ pub trait Locking: Table {
     #[inline(always)]
     fn lock_for(id: Id) -> Locked<Self> {
         Self::lock_one(partition_of(id))
-    }
-
-    /// Has the CPU fetch the entries with these ids, which are of about `size` bytes.
-    ///
-    /// Among many entries, each step that leads to one is a cache miss: the partition, the bucket,
-    /// the entry. Here each step is taken for several at once, so that their misses overlap. Taking
-    /// a lock waits for the fetches before it, so the locks come first. It is only a hint, and
-    /// leaves out the partitions that are busy.
-    #[inline(always)]
-    fn prefetch(ids: &[Id], size: usize, purpose: Purpose) {
-        for ids in ids.chunks(SIDE_BY_SIDE) {
-            let numbers = || ids.iter().map(|&id| partition_of(id));
-            numbers().for_each(|number| prefetch(partition::<Self>(number), 1, Purpose::Write));
-            let wanted: Partitions = numbers().collect();
-            let free = wanted.iter().filter(|&number| try_acquire(partition::<Self>(number)));
-            let mut locked = Locked::<Self> { partitions: free.collect(), table: PhantomData };
-            locked.prefetch(ids, size, purpose);
-        }
     }
 
     /// [`Locked::retain`] on each partition in turn.
@@ -130,36 +108,7 @@ impl<T: Table> Locked<T> {
     pub fn get(&mut self, pin: &Pin<T>) -> Entry<'_, T> {
         self.check(pin.partition);
         // SAFETY: the entry is pinned and its partition locked, and the result borrows `self`.
-        let mut entry = unsafe { Entry::new(pin.pointer, pin.record) };
-        entry.cells.known.clone_from(&pin.ends);
-        entry
-    }
-
-    fn bucket(&mut self, id: Id) -> Option<&mut Pointer> {
-        // SAFETY: the partition is locked, and the result borrows `self`.
-        unsafe { (*self.index(partition_of(id))).bucket(id) }
-    }
-
-    /// See [`Locking::prefetch`]. An entry that is not the first in its chain is left out.
-    #[inline(always)]
-    fn prefetch(&mut self, ids: &[Id], size: usize, purpose: Purpose) {
-        let mut buckets = [ptr::null(); SIDE_BY_SIDE];
-        for (bucket, &id) in buckets.iter_mut().zip(ids) {
-            if self.partitions.contains(partition_of(id))
-                && let Some(found) = self.bucket(id)
-            {
-                *bucket = found;
-                prefetch(*bucket, 1, Purpose::Read);
-            }
-        }
-        // SAFETY: each is null or a bucket of a locked partition.
-        let pointers = buckets
-            .map(|bucket: *const Pointer| unsafe { bucket.as_ref() }.map_or(0, |&first| first));
-        let headers = pointers.map(address::<Header>);
-        let headers = || headers.iter().filter(|header| !header.is_null());
-        // The first byte of each brings its page's translation, which takes longest.
-        headers().for_each(|&header| prefetch(header, 1, purpose));
-        headers().for_each(|&header| prefetch(header, size, purpose));
+        unsafe { Entry::new(pin.pointer, pin.record) }
     }
 
     fn groups(&self, number: u32) -> *mut Index {
