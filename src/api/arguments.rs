@@ -11,7 +11,6 @@ use crate::pg::function::Args;
 use crate::pg::{Jsonb, acl, session};
 
 /// Takes `rule_set text`, on which the current user must have `right`.
-#[inline(always)]
 pub fn rule_set(args: &mut Args<'_>, right: Right) -> Result<LimiterRef> {
     Limiter::get(&args.text("rule_set")?, acl::current_user(), right)
 }
@@ -29,7 +28,6 @@ pub fn object(context: Jsonb<'_>) -> Result<Jsonb<'_>> {
 }
 
 /// Takes `cost numeric`.
-#[inline(always)]
 pub fn cost(args: &mut Args<'_>) -> Result<Amount> {
     read_cost(args.numeric("cost")?).map_err(|error| error.within("cost"))
 }

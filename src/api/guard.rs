@@ -47,7 +47,6 @@ fn rl_guard(args: &mut Args<'_>) -> Result<Output> {
 }
 
 /// The value of [`RL`].
-#[inline(never)]
 fn describe(trigger: &Trigger<'_>) -> Result<JsonbBuf> {
     request::request(|rl| {
         rl.key("op").text(trigger.operation());
@@ -66,7 +65,6 @@ struct RowContext<'a> {
 type Path = <Postgres as Host>::Path;
 
 impl Context<Postgres> for RowContext<'_> {
-    #[inline(always)]
     fn member(&self, path: &[Step]) -> Found<'_> {
         let simple = match path {
             [Step::Name(name)] if name != RL => match self.column(name) {
@@ -78,8 +76,6 @@ impl Context<Postgres> for RowContext<'_> {
         simple.unwrap_or_else(|| self.in_whole(path))
     }
 
-    #[cold]
-    #[inline(never)]
     fn absence(&self, path: &[Step]) -> Absence {
         match path {
             [Step::Name(wanted), ..] if wanted != RL && self.column(wanted).is_none() => {
@@ -104,12 +100,10 @@ impl Context<Postgres> for RowContext<'_> {
 }
 
 impl<'a> RowContext<'a> {
-    #[inline(always)]
     fn column(&self, name: &str) -> Option<&Column<'a>> {
         self.columns.iter().find(|(own, _)| own == name).map(|(_, column)| column)
     }
 
-    #[inline(never)]
     fn in_whole(&self, path: &[Step]) -> Found<'_> {
         self.whole().at(path)
     }

@@ -42,7 +42,6 @@ impl Grants {
         Self { grants, known: RefCell::default() }
     }
 
-    #[inline(always)]
     pub fn right_of(&self, role: Oid) -> Result<Option<Right>> {
         if let Some(&(_, right)) = self.known.borrow().iter().find(|(known, _)| *known == role) {
             return Ok(right);
@@ -50,8 +49,6 @@ impl Grants {
         self.work_out(role)
     }
 
-    #[cold]
-    #[inline(never)]
     fn work_out(&self, role: Oid) -> Result<Option<Right>> {
         let granted = self.grants.iter().filter(|grant| acl::has_privileges_of(role, grant.role));
         let right = granted

@@ -51,7 +51,6 @@ impl<T: From<RuleSet>> Cache<T> {
     }
 
     /// A rule set on which `role` has `right`. Others do not learn whether it exists.
-    #[inline(always)]
     pub fn get(&self, name: &str, role: Oid, right: Right) -> Result<Rc<Cached<T>>> {
         match self.lookup(name)? {
             Some(cached) if cached.grants.right_of(role)? >= Some(right) => Ok(cached),
@@ -64,7 +63,6 @@ impl<T: From<RuleSet>> Cache<T> {
         self.0.with(|cache| cache.rule_sets.clear());
     }
 
-    #[inline(always)]
     fn lookup(&self, name: &str) -> Result<Option<Rc<Cached<T>>>> {
         // A ban must not wait for the caller's transaction to end.
         hooks::catch_up();
@@ -77,8 +75,6 @@ impl<T: From<RuleSet>> Cache<T> {
         if cached.is_some() { Ok(cached) } else { self.load(name) }
     }
 
-    #[cold]
-    #[inline(never)]
     fn load(&self, name: &str) -> Result<Option<Rc<Cached<T>>>> {
         let Some((rule_set, grants)) = RuleSet::load(&Schema::current()?, name)? else {
             return Ok(None);

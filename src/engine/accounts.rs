@@ -33,7 +33,6 @@ pub struct TopUp<'a> {
 impl Member {
     /// Whether any of the rule's keys may have credit. The first top-up leaves a mark under
     /// [`ANY_KEY`], and until then no call looks for credit.
-    #[inline(always)]
     pub(super) fn may_have_credit(&self, database: &Database) -> Result<bool> {
         let version = database.block_version.load(SeqCst);
         if let Some((_, known)) = self.has_credit.get().filter(|(seen, _)| *seen == version) {
@@ -42,8 +41,6 @@ impl Member {
         self.look_for_credit(database, version)
     }
 
-    #[cold]
-    #[inline(never)]
     fn look_for_credit(&self, database: &Database, version: u32) -> Result<bool> {
         if self.counts_alone() {
             return Ok(false);

@@ -14,13 +14,10 @@ pub struct Clock {
 
 impl Clock {
     /// The real clock, unless `rate_limit.now` is set.
-    #[inline(always)]
     pub fn current() -> Result<Self> {
         settings::now().map_or(Ok(Self { frozen: None }), Self::frozen_at)
     }
 
-    #[cold]
-    #[inline(never)]
     fn frozen_at(text: String) -> Result<Self> {
         TRANSACTION.with(|open| open.rewinds.is_frozen = true);
         let frozen = Postgres::timestamp(&text, true).map_err(Error::invalid).and_then(plausible);

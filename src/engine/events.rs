@@ -7,7 +7,6 @@ use crate::{flush, shmem};
 
 /// An event is not worth failing or stalling a call for, so it is lost if memory stays full.
 /// `names` are the rule set, the rule and the key.
-#[inline(never)]
 pub fn log(names: [&str; 3], event: Event) -> Result<()> {
     let database = flush::database()?;
     // Growing comes first: what expired counters leave free is of the wrong size for an event.

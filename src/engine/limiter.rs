@@ -59,7 +59,6 @@ impl From<RuleSet> for Limiter {
 
 impl Limiter {
     /// A rule set on which `role` has `right`.
-    #[inline(always)]
     pub fn get(name: &str, role: Oid, right: Right) -> Result<LimiterRef> {
         LIMITERS.get(name, role, right)
     }
@@ -86,7 +85,6 @@ impl Limiter {
     }
 
     /// The overrides that match a context, which may be partial.
-    #[inline(always)]
     pub fn overrides(&self, context: &impl Context<Postgres>) -> Result<Overrides> {
         if self.finder.is_empty()? {
             Ok(Overrides::default())
@@ -95,7 +93,6 @@ impl Limiter {
         }
     }
 
-    #[inline(never)]
     fn find_overrides(&self, context: &impl Context<Postgres>) -> Result<Overrides> {
         // The worker removes those that have ended, also if no rule needs it.
         if !session::in_recovery() && !session::in_parallel_query() {

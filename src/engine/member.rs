@@ -106,12 +106,10 @@ impl Member {
 
     /// Whether any of the rule's keys may be blocked. Most rules never see a block, and knowing
     /// that spares each of their calls a second counter.
-    #[inline(always)]
     pub(super) fn may_block(&self, database: &Database, clock: Clock) -> Result<bool> {
         Ok(matches!(self.blocks_until(database)?, until @ 1.. if until > clock.now()))
     }
 
-    #[inline(always)]
     fn blocks_until(&self, database: &Database) -> Result<Instant> {
         let version = database.block_version.load(SeqCst);
         if let Some((_, until)) = self.blocks.get().filter(|(seen, _)| *seen == version) {
@@ -120,8 +118,6 @@ impl Member {
         self.look_for_blocks(database, version)
     }
 
-    #[cold]
-    #[inline(never)]
     fn look_for_blocks(&self, database: &Database, version: u32) -> Result<Instant> {
         let until = self.target(ANY_KEY, Shape::Block).copy(database)?.expires_at();
         // What a standby or an open edit by hand shows can change with no new version.

@@ -25,8 +25,6 @@ pub(super) struct Statistics {
 impl Statistics {
     /// Finds or makes the statistics of a rule set and its rules. It can fail, so it comes before a
     /// decision.
-    #[cold]
-    #[inline(never)]
     pub fn new(stored: &StoredNames, members: &[Member]) -> Result<Self> {
         let database = flush::database()?;
         database.activity.is_in_use.store(true, SeqCst);
@@ -50,7 +48,6 @@ impl Statistics {
         })
     }
 
-    #[inline(always)]
     pub fn count(&self, outcome: Outcome) {
         self.calls.fixed().count(outcome);
     }

@@ -43,8 +43,6 @@ impl Transactions for Callbacks {
     }
 
     /// No callback says how a prepared transaction ends.
-    #[cold]
-    #[inline(never)]
     fn before_prepare() -> Result<()> {
         let holds = |open: &mut Transaction| {
             !open.edits.is_empty() || open.held.iter().any(|held| !held.hold.is_empty())
@@ -61,7 +59,6 @@ impl Transactions for Callbacks {
         TRANSACTION.with(Transaction::commit);
     }
 
-    #[inline(never)]
     fn abort() {
         TRANSACTION.with(Transaction::abort);
     }

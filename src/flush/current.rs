@@ -18,15 +18,12 @@ use crate::store::{self, Schema, TableName, counters, journal};
 static CURRENT: Backend<Option<Rc<Database>>> = Backend::new(None);
 static HAS_CALLBACKS: Backend<bool> = Backend::new(false);
 
-#[inline(never)]
 pub fn database() -> Result<Rc<Database>> {
     let schema = Schema::current()?;
     let current = CURRENT.with(|current| current.clone());
     current.filter(|database| database.schema == schema).map_or_else(|| open(schema), Ok)
 }
 
-#[cold]
-#[inline(never)]
 fn open(schema: Schema) -> Result<Rc<Database>> {
     shmem::attach()?;
     if !HAS_CALLBACKS.with(|registered| std::mem::replace(registered, true)) {

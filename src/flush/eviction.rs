@@ -24,7 +24,6 @@ static IN_VAIN: Backend<[Instant; 2]> = Backend::new([0; 2]);
 
 /// Runs `attempt`, which holds no lock when it returns, until it no longer fails for lack of memory
 /// or no more can be found.
-#[inline(always)]
 pub fn retrying<T>(
     database: Option<&Database>,
     mut attempt: impl FnMut() -> Result<T>,
@@ -41,8 +40,6 @@ pub fn retrying<T>(
     }
 }
 
-#[cold]
-#[inline(never)]
 fn free_memory(database: Option<&Database>, shortage: ErrorKind, tries: u32) -> Result<bool> {
     let now = session::clock();
     let has_expired = |entry: &Entry<'_, Entries>| entry.has_expired(now);

@@ -61,8 +61,6 @@ pub fn step(database: &Rc<Database>) -> bool {
 
 /// When no worker can be had, each commit does some of its work. `changed` is how many entries
 /// this transaction has changed, and so how much it takes to keep up.
-#[cold]
-#[inline(never)]
 pub fn help(database: &Rc<Database>, changed: usize) {
     // After its own edits, this transaction's view of the tables is not what will last.
     let (has_edits, is_urgent) = TRANSACTION.with(|open| (!open.edits.is_empty(), open.attempts.1));

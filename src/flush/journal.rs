@@ -12,7 +12,6 @@ use crate::shmem::Locking;
 use crate::store::{TableName, journal};
 
 /// Adds a record for each of this transaction's logged holds.
-#[inline(never)]
 pub fn append(database: &Database) -> Result<()> {
     let mut holds: SmallVec<[_; 8]> = TRANSACTION.with(|open| {
         let is_due = |held: &Held| held.storage == Storage::Logged && !held.hold.is_empty();

@@ -73,7 +73,6 @@ fn waiting() -> Vec<Pin<Databases>> {
 }
 
 /// Says that there has been a call. Returns whether the database has a worker.
-#[inline(always)]
 pub fn request_worker(database: &SharedDatabase) -> bool {
     let activity = &database.activity;
     if !activity.called.load(SeqCst) {
@@ -86,8 +85,6 @@ pub fn request_worker(database: &SharedDatabase) -> bool {
     has_worker
 }
 
-#[cold]
-#[inline(never)]
 fn request_now_and_then(database: &SharedDatabase) {
     let activity = &database.activity;
     let last = activity.requested_at.load(Relaxed);

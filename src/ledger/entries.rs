@@ -63,7 +63,6 @@ impl<'e> Entry<'e, Entries> {
     }
 
     /// Notes a change to what is final that is in no table. Neither allocates nor fails.
-    #[inline(always)]
     pub fn note_unsaved(&mut self, database: &SharedDatabase, effect: Effect) {
         if effect == Effect::Unchanged || self.value.storage == Storage::Memory {
             return;
@@ -114,7 +113,6 @@ impl<'e> Entry<'e, Entries> {
         self.enqueue(database);
     }
 
-    #[inline(always)]
     fn enqueue(&mut self, database: &SharedDatabase) {
         let pending = self.value.pending;
         let backlog = match self.value.storage {

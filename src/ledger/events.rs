@@ -128,8 +128,6 @@ fn with_ring<T>(
     })
 }
 
-#[cold]
-#[inline(never)]
 fn pin_ring(database: DatabaseKey, rule_set: &str) -> Result<Pin<Rings>> {
     let id = Id::of(&[&database.to_bits().to_ne_bytes(), rule_set.as_bytes()].concat());
     let mut locked = Rings::lock_for(id);

@@ -2,7 +2,6 @@
 //!
 //! The methods for commit and abort neither allocate nor fail.
 
-use std::hint::cold_path;
 use std::rc::Rc;
 use std::sync::atomic::Ordering::SeqCst;
 
@@ -77,7 +76,6 @@ impl Transaction {
         }
     }
 
-    #[inline(always)]
     pub fn join(&mut self, database: &Rc<Database>) {
         if !self.database.as_ref().is_some_and(|own| Rc::ptr_eq(own, database)) {
             self.database = Some(database.clone());
@@ -93,7 +91,6 @@ impl Transaction {
 
     /// Runs an operation on an entry. What it changes is held by `owner` or final at once, as
     /// `counts` says.
-    #[inline(always)]
     pub fn operate<T>(
         &mut self,
         database: &Rc<Database>,
@@ -112,10 +109,8 @@ impl Transaction {
         let since = (self.rewinds.is_frozen && counts == Counts::Commits)
             .then(|| self.rewinds.since(entry));
         let mut counter = entry.counter(hold, owner);
-        let bookmark = since.and_then(|since| {
-            cold_path();
-            counter.bookmark().inspect(|_| counter.keep_after = since)
-        });
+        let bookmark =
+            since.and_then(|since| counter.bookmark().inspect(|_| counter.keep_after = since));
         let result = operation(&mut counter);
         if counts == Counts::Attempts {
             counter.commit();
@@ -243,7 +238,6 @@ impl Transaction {
         }
     }
 
-    #[inline(always)]
     fn clear(&mut self) {
         if !self.journaled.is_empty() {
             commits::end();
@@ -261,8 +255,6 @@ impl Transaction {
         (self.edits, self.attempts, self.edited_rules) = (TableEdits::NONE, (0, false), false);
     }
 
-    #[cold]
-    #[inline(never)]
     fn start_afresh(&mut self) {
         *self = Self::new();
     }

@@ -40,7 +40,6 @@ impl NewRules {
         Self { edits: BTreeMap::new(), counters: BTreeMap::new(), last_owner: 0 }
     }
 
-    #[inline(always)]
     pub fn is_empty(&self) -> bool {
         self.edits.is_empty()
     }
@@ -70,8 +69,6 @@ impl NewRules {
     }
 
     /// Comes before each operation. A counter that is not empty is from an earlier rule of that name.
-    #[cold]
-    #[inline(never)]
     pub(super) fn note_use(&mut self, entry: &mut Entry<'_, Entries>) {
         if !self.counters.contains_key(&entry.key())
             && entry.value.counter.expires_at(&entry.cells) == 0

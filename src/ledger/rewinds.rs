@@ -51,15 +51,11 @@ impl Rewinds {
     }
 
     /// The earliest time that a rollback may take an entry back to.
-    #[cold]
-    #[inline(never)]
     pub(super) fn since(&self, entry: &Entry<'_, Entries>) -> Instant {
         self.current(entry).map_or(entry.value.counter.time(0), |at| self.rewinds[at].since)
     }
 
     /// Notes an operation, given the bookmark from before it.
-    #[cold]
-    #[inline(never)]
     pub(super) fn note(
         &mut self,
         entry: &Entry<'_, Entries>,

@@ -71,7 +71,6 @@ pub enum Outcome {
 }
 
 impl Counts {
-    #[inline(always)]
     pub fn count(&self, outcome: Outcome) {
         self.lanes[process::id() as usize % LANES].calls[outcome as usize].fetch_add(1, Relaxed);
     }

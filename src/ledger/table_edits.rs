@@ -89,7 +89,6 @@ impl Arrivals {
     }
 
     /// Runs while the transaction still has the counters' stripes, so no fold comes in between.
-    #[inline(always)]
     pub fn commit(&self, database: &SharedDatabase) {
         if self.0.is_empty() {
             return;

@@ -74,7 +74,6 @@ impl Target<'_> {
         if pg::session::in_recovery() { pg::session::with_latest_snapshot(read) } else { read() }
     }
 
-    #[inline(never)]
     pub fn load(&self, database: &Database, pin: &Pin<Entries>) -> Result<()> {
         // A key that cannot be stored must fail its call, rather than whoever saves it.
         pg::check_encodable(self.identity.key);
@@ -121,7 +120,6 @@ impl Target<'_> {
         self.insert(database, &mut locked, id)
     }
 
-    #[inline(never)]
     fn insert(
         &self,
         database: &Database,
@@ -150,8 +148,6 @@ impl Target<'_> {
 
     /// Moves a loaded entry to where it belongs. A move to a less durable storage is put off while
     /// it is in use, since its holders may be about to write journal records.
-    #[cold]
-    #[inline(never)]
     fn place(&self, database: &Database, entry: &mut Entry<'_, Entries>, is_in_use: bool) {
         let (from, Placement { storage: to, logs_debt, .. }) =
             (entry.value.storage, self.placement);

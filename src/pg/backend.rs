@@ -17,7 +17,6 @@ impl<T> Backend<T> {
         Self(RefCell::new(value))
     }
 
-    #[inline(always)]
     pub fn with<R>(&self, body: impl FnOnce(&mut T) -> R) -> R {
         body(&mut self.0.borrow_mut())
     }

@@ -2,8 +2,6 @@
 
 use pgrx::pg_sys;
 
-use super::guarded;
-
 /// A memory context that is deleted when this is dropped. After an error it goes with its parent.
 pub(super) struct MemoryContext(pg_sys::MemoryContext);
 
@@ -13,7 +11,7 @@ impl MemoryContext {
     pub unsafe fn new(parent: pg_sys::MemoryContext) -> Self {
         // SAFETY: as the caller promises.
         Self(unsafe {
-            guarded::AllocSetContextCreateInternal(
+            pg_sys::AllocSetContextCreateInternal(
                 parent,
                 c"rate_limit".as_ptr(),
                 pg_sys::ALLOCSET_DEFAULT_MINSIZE as usize,
@@ -37,7 +35,7 @@ impl MemoryContext {
 
     pub fn reset(&mut self) {
         // SAFETY: those who called `run` keep nothing past this.
-        unsafe { guarded::MemoryContextReset(self.0) }
+        unsafe { pg_sys::MemoryContextReset(self.0) }
     }
 }
 
@@ -45,7 +43,7 @@ impl Drop for MemoryContext {
     fn drop(&mut self) {
         if !std::thread::panicking() {
             // SAFETY: the context is not the current one, and nothing in it is used any more.
-            unsafe { guarded::MemoryContextDelete(self.0) }
+            unsafe { pg_sys::MemoryContextDelete(self.0) }
         }
     }
 }

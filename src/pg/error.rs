@@ -85,15 +85,12 @@ pub(super) unsafe fn keeping_sqlstate<T>(body: impl FnOnce() -> Result<T>) -> Re
 
 /// For a callback that Postgres cannot take an error from. A panic that reached it would take the
 /// server down, so `recover` runs instead.
-#[inline(always)]
 pub(super) fn without_unwinding(body: impl FnOnce(), recover: fn()) {
     if panic::catch_unwind(AssertUnwindSafe(body)).is_err() {
         after_panic(recover);
     }
 }
 
-#[cold]
-#[inline(never)]
 fn after_panic(recover: fn()) {
     _ = panic::catch_unwind(|| {
         recover();
@@ -124,7 +121,6 @@ pub fn log(message: &str) {
 ///
 /// # Safety
 /// No Rust frame above may own anything, since an error jumps over them.
-#[inline(always)]
 pub(crate) unsafe fn guard<T: Copy>(body: impl FnOnce() -> Result<T>) -> T {
     match panic::catch_unwind(AssertUnwindSafe(body)) {
         Ok(Ok(result)) => result,
@@ -139,8 +135,6 @@ pub(crate) unsafe fn guard<T: Copy>(body: impl FnOnce() -> Result<T>) -> T {
 ///
 /// # Safety
 /// No Rust frame above may own anything.
-#[cold]
-#[inline(never)]
 unsafe fn raise(failure: std::result::Result<Error, Box<dyn Any + Send>>) -> ! {
     let report = || Report::new(failure.unwrap_or_else(|panic| panic::resume_unwind(panic)));
     // SAFETY: the closure has been consumed by the time of either jump, and a `Report` owns nothing.

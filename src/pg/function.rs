@@ -66,7 +66,6 @@ impl Declaration {
         Self(Cell::new(Signature { function: none, arguments: [none; _], result: none }))
     }
 
-    #[inline(always)]
     fn signature(&self, function: Oid) -> Signature {
         if self.0.get().function != function {
             self.look_up(function);
@@ -74,8 +73,6 @@ impl Declaration {
         self.0.get()
     }
 
-    #[cold]
-    #[inline(never)]
     fn look_up(&self, function: Oid) {
         let (mut types, mut count, mut arguments) = (ptr::null_mut(), 0, [Oid::INVALID; _]);
         // SAFETY: raises an error for a missing function, and otherwise gives `count` types.
@@ -133,7 +130,6 @@ impl<'a> Args<'a> {
     }
 
     /// The next argument, which is of type `kind`.
-    #[inline(always)]
     pub(super) fn next(&mut self, name: &str, kind: Oid) -> Result<Datum> {
         let declared = self.signature.arguments.get(self.taken) == Some(&kind);
         let argument = self.peek().filter(|_| declared).ok_or_else(Error::mismatch)?;
@@ -157,7 +153,6 @@ impl<'a> Args<'a> {
         Ok(self.next(name, pg_sys::BOOLOID)?.value() != 0)
     }
 
-    #[inline(always)]
     pub fn text(&mut self, name: &str) -> Result<Cow<'a, str>> {
         // SAFETY: declared as text; arguments last for the call.
         self.next(name, pg_sys::TEXTOID).map(|datum| from_server(unsafe { payload(datum) }))
@@ -168,7 +163,6 @@ impl<'a> Args<'a> {
         self.next(name, pg_sys::JSONBOID).map(|datum| unsafe { Jsonb::from_datum(datum) })
     }
 
-    #[inline(always)]
     pub fn numeric(&mut self, name: &str) -> Result<Found<'static>> {
         // SAFETY: declared as numeric.
         self.next(name, pg_sys::NUMERICOID).map(|datum| unsafe { numeric::read(datum) })
@@ -212,7 +206,6 @@ impl Rows<'_> {
 
 /// # Safety
 /// `fcinfo` must come from the function manager, and no Rust frame above may own anything.
-#[inline(always)]
 pub unsafe fn enter(
     fcinfo: FunctionCallInfo,
     declaration: &Declaration,

@@ -9,7 +9,6 @@ use pgrx::pg_sys::{self, Datum, Oid, SubXactEvent, SysCacheIdentifier, XactEvent
 use rate_limit_core::Result;
 
 use super::error::{guard, without_unwinding};
-use super::guarded;
 
 /// Only the methods that return a `Result` may allocate or fail.
 pub trait Transactions {
@@ -167,10 +166,9 @@ pub fn invalidate_overrides(table: Oid) {
 
 /// Takes in what others have committed, which Postgres does only when a transaction starts or
 /// takes a new lock. With nothing new, it reads one flag.
-#[inline(always)]
 pub fn catch_up() {
     // SAFETY: can be called wherever a lock could be taken.
-    unsafe { guarded::AcceptInvalidationMessages() }
+    unsafe { pg_sys::AcceptInvalidationMessages() }
 }
 
 /// Starts the next command, so that this transaction sees its own invalidations.
@@ -178,6 +176,6 @@ pub fn next_command() {
     // SAFETY: the first call marks the command as one that has changed something.
     unsafe {
         pg_sys::GetCurrentCommandId(true);
-        guarded::CommandCounterIncrement();
+        pg_sys::CommandCounterIncrement();
     }
 }

@@ -131,7 +131,6 @@ impl Jsonb<'_> {
 }
 
 impl Context<Postgres> for Jsonb<'_> {
-    #[inline(always)]
     fn member(&self, path: &[Step]) -> Found<'_> {
         self.at(path)
     }

@@ -10,7 +10,6 @@ use pgrx::pg_sys::{self, ScanDirection, SnapshotType};
 use rate_limit_core::Result;
 use rustc_hash::FxHasher;
 
-use super::guarded;
 use super::relation::Relation;
 use super::row::Row;
 use super::session;
@@ -63,10 +62,10 @@ impl<'a> IndexScan<'a> {
             check_column((*table.relation).rd_att, table.key_column, pg_sys::BYTEAOID);
             for (key, (strategy, function)) in keys.iter_mut().zip(comparisons) {
                 let (column, none) = (table.key_column as i16 + 1, pg_sys::Datum::null());
-                guarded::ScanKeyInit(key, column, strategy as u16, function.into(), none);
+                pg_sys::ScanKeyInit(key, column, strategy as u16, function.into(), none);
             }
-            let index = guarded::index_open(table.index(), pg_sys::AccessShareLock as i32);
-            let scan = guarded::systable_beginscan_ordered(
+            let index = pg_sys::index_open(table.index(), pg_sys::AccessShareLock as i32);
+            let scan = pg_sys::systable_beginscan_ordered(
                 table.relation,
                 index,
                 snapshot.get(),
@@ -115,7 +114,7 @@ impl<'a> IndexScan<'a> {
             let (scan, slot) = ((*self.scan).iscan, (*self.scan).slot);
             pg_sys::index_rescan(scan, self.keys.as_mut_ptr(), 2, ptr::null_mut(), 0);
             let forward = ScanDirection::ForwardScanDirection;
-            while let Some(&mut place) = guarded::index_getnext_tid(scan, forward).as_mut() {
+            while let Some(&mut place) = pg_sys::index_getnext_tid(scan, forward).as_mut() {
                 let exists = pg_sys::index_fetch_heap(scan, slot);
                 let is_new = exists && (*self.snapshot.get()).xmin != pg_sys::InvalidTransactionId;
                 (place.ip_blkid.bi_hi, place.ip_blkid.bi_lo, place.ip_posid, exists, is_new)
@@ -139,8 +138,8 @@ impl Drop for IndexScan<'_> {
         if !thread::panicking() {
             // SAFETY: ends what `begin` began.
             unsafe {
-                guarded::systable_endscan_ordered(self.scan);
-                guarded::index_close(self.index, pg_sys::AccessShareLock as i32);
+                pg_sys::systable_endscan_ordered(self.scan);
+                pg_sys::index_close(self.index, pg_sys::AccessShareLock as i32);
             }
         }
     }

@@ -78,7 +78,6 @@ impl Encoder<'_> {
     }
 
     /// The names must be in jsonb's order: shortest first, and alphabetical within a length.
-    #[inline(never)]
     pub fn object(self, members: &[(&str, Field<'_>)]) -> Encoded {
         let present = || members.iter().filter(|(_, field)| !matches!(field, Field::Absent));
         debug_assert!(present().map(|(name, _)| order(name)).is_sorted_by(|a, b| a < b));
@@ -132,7 +131,6 @@ fn with_buffer<T>(body: impl FnOnce(&mut Vec<u8>) -> T) -> T {
     result
 }
 
-#[inline(never)]
 fn object_as_text(bytes: &mut Vec<u8>, members: &[(&str, Field<'_>)]) -> Encoded {
     // Writing to a vector cannot fail.
     let string = |bytes: &mut Vec<u8>, text: &str| _ = serde_json::to_writer(bytes, text);
@@ -184,7 +182,6 @@ struct Container<'a> {
 }
 
 impl<'a> Container<'a> {
-    #[inline(always)]
     fn begin(bytes: &'a mut Vec<u8>, kind: u32, count: usize, items: usize) -> Self {
         bytes.extend_from_slice(&(kind | count as u32).to_ne_bytes());
         let (entries, data) = (bytes.len(), bytes.len() + WORD * items);
@@ -193,14 +190,12 @@ impl<'a> Container<'a> {
     }
 
     /// Every container starts on a word of the buffer.
-    #[inline(always)]
     fn align(&mut self) {
         let aligned = self.bytes.len().next_multiple_of(WORD);
         self.bytes.extend_from_slice(&[0; WORD]);
         self.bytes.truncate(aligned);
     }
 
-    #[inline(always)]
     fn end_item(&mut self, kind: u32) {
         let end = self.bytes.len();
         if end > JENTRY_OFFLENMASK as usize {
@@ -260,8 +255,6 @@ impl<'a> Container<'a> {
     }
 }
 
-#[cold]
-#[inline(never)]
 fn too_large() -> ! {
     pgrx::ereport!(
         ERROR,

@@ -11,7 +11,6 @@ use serde_json::Value;
 
 use super::builtin::{call, catch_bad_input, parse};
 use super::context::scoped;
-use super::guarded;
 use super::text::{from_cstring, from_server, to_server};
 use super::varlena::{self, Varlena, detoast, with_header};
 use super::{numeric, unguarded};
@@ -84,7 +83,6 @@ impl<'a> Jsonb<'a> {
         self.at(&names.iter().cloned().map(Step::Name).collect::<Vec<_>>())
     }
 
-    #[inline(always)]
     pub fn at(self, path: &[Step]) -> Found<'a> {
         self.follow(path).map_or(Found::Nothing, |value| value.found())
     }
@@ -103,7 +101,6 @@ impl<'a> Jsonb<'a> {
     }
 
     /// An `Err` has the step that leads nowhere, and the container that it was taken in, if any.
-    #[inline(always)]
     fn follow(
         self,
         path: &[Step],
@@ -122,7 +119,7 @@ impl<'a> Jsonb<'a> {
                             .is_null()
                     }
                     (&Step::Index(index), Some(array)) if !is_object(array) => {
-                        let element = guarded::getIthJsonbValueFromContainer(array, index);
+                        let element = pg_sys::getIthJsonbValueFromContainer(array, index);
                         element.as_ref().map(|element| value = *element).is_some()
                     }
                     _ => false,
@@ -142,7 +139,7 @@ impl<'a> Jsonb<'a> {
         unsafe {
             match (*self.root()).header & pg_sys::JB_CMASK {
                 0 => Found::Nothing,
-                1 => Member(*guarded::getIthJsonbValueFromContainer(self.root(), 0), PhantomData)
+                1 => Member(*pg_sys::getIthJsonbValueFromContainer(self.root(), 0), PhantomData)
                     .found(),
                 _ => Found::Several,
             }
@@ -163,7 +160,7 @@ impl<'a> Jsonb<'a> {
         // SAFETY: the element exists, and `body` can keep nothing of its argument.
         unsafe {
             scoped(|| {
-                let element = guarded::getIthJsonbValueFromContainer(self.root(), index as u32);
+                let element = pg_sys::getIthJsonbValueFromContainer(self.root(), index as u32);
                 body(Member(*element, PhantomData))
             })
         }
@@ -239,7 +236,7 @@ impl<'a> Members<'a> {
 impl<'a> Member<'a> {
     pub fn to_jsonb(&self) -> Jsonb<'a> {
         // SAFETY: makes a new jsonb of the value, which it only reads.
-        Jsonb(unsafe { guarded::JsonbValueToJsonb(&mut { self.0 }) }, PhantomData)
+        Jsonb(unsafe { pg_sys::JsonbValueToJsonb(&mut { self.0 }) }, PhantomData)
     }
 
     pub fn members(&self) -> Option<Members<'a>> {

@@ -135,8 +135,6 @@ pub fn is_database_wanted() -> bool {
 }
 
 /// Whether another transaction has begun DROP EXTENSION.
-#[cold]
-#[inline(never)]
 pub fn is_extension_being_dropped() -> bool {
     // SAFETY: a catalog lookup, which gives no OID for a missing name.
     let extension = unsafe { pg_sys::get_extension_oid(c"rate_limit".as_ptr(), true) };

@@ -12,7 +12,6 @@ pub mod cursor;
 pub mod error;
 pub mod exact;
 pub mod function;
-pub mod guarded;
 pub mod hooks;
 mod host;
 pub mod index_scan;

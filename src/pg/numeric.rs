@@ -19,7 +19,6 @@ const WEIGHT: u16 = 0x003F;
 const BASE: i64 = 10_000;
 
 /// A numeric in the current memory context.
-#[inline(never)]
 pub(super) fn make(amount: Amount) -> Datum {
     let mut bytes = Vec::new();
     append(&mut bytes, amount);
@@ -68,7 +67,6 @@ pub(super) fn append(bytes: &mut Vec<u8>, amount: Amount) {
 
 /// # Safety
 /// `datum` must be a numeric.
-#[inline(always)]
 pub(super) unsafe fn read(datum: Datum) -> Found<'static> {
     // SAFETY: a numeric is a varlena.
     match integer(unsafe { payload(datum) }) {
@@ -79,7 +77,6 @@ pub(super) unsafe fn read(datum: Datum) -> Found<'static> {
 }
 
 /// The value, if it is written with no decimals and fits. Most keys and costs are.
-#[inline(always)]
 fn integer(numeric: &[u8]) -> Option<i64> {
     let (&header, digits) = numeric.as_chunks().0.split_first()?;
     let header = u16::from_ne_bytes(header);
@@ -95,8 +92,6 @@ fn integer(numeric: &[u8]) -> Option<i64> {
 
 /// # Safety
 /// `datum` must be a numeric.
-#[cold]
-#[inline(never)]
 unsafe fn text(datum: Datum) -> String {
     // SAFETY: `numeric_out` returns a C string of ASCII.
     unsafe { CStr::from_ptr(call(pg_sys::numeric_out, [datum]).cast_mut_ptr()) }

@@ -39,8 +39,6 @@ pub fn number_and_count() -> (usize, usize) {
 }
 
 /// Asks for a worker. False if `max_worker_processes` has no free slot.
-#[cold]
-#[inline(never)]
 pub fn start_worker(argument: u64) -> bool {
     fn put(field: &mut [c_char], text: &CStr) {
         field.iter_mut().zip(text.to_bytes()).for_each(|(to, &from)| *to = from as c_char);

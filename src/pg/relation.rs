@@ -12,7 +12,6 @@ use rate_limit_core::time::Instant;
 use rate_limit_core::{Id, Result};
 
 use super::context::{MemoryContext, scoped};
-use super::guarded;
 use super::replication;
 use super::row::Row;
 use super::value::{Value, altered, check_column, form_tuple};
@@ -23,7 +22,7 @@ const SCHEMA: &CStr = c"rate_limit";
 pub fn find(name: &CStr) -> Option<Oid> {
     // SAFETY: both are catalog lookups that return no OID for a missing name.
     let oid = unsafe {
-        guarded::get_relname_relid(name.as_ptr(), pg_sys::get_namespace_oid(SCHEMA.as_ptr(), true))
+        pg_sys::get_relname_relid(name.as_ptr(), pg_sys::get_namespace_oid(SCHEMA.as_ptr(), true))
     };
     (oid != Oid::INVALID).then_some(oid)
 }
@@ -53,13 +52,13 @@ pub struct TableLock(Oid, Access);
 impl TableLock {
     pub fn acquire(table: Oid, access: Access) -> Self {
         // SAFETY: a lock needs no open relation.
-        unsafe { guarded::LockRelationOid(table, access.mode()) };
+        unsafe { pg_sys::LockRelationOid(table, access.mode()) };
         Self(table, access)
     }
 
     pub fn try_acquire(table: Oid, access: Access) -> Option<Self> {
         // SAFETY: a lock needs no open relation.
-        unsafe { guarded::ConditionalLockRelationOid(table, access.mode()) }
+        unsafe { pg_sys::ConditionalLockRelationOid(table, access.mode()) }
             .then_some(Self(table, access))
     }
 }
@@ -159,7 +158,7 @@ impl Relation {
     ) -> Option<Self> {
         // SAFETY: returns null or an open relation.
         unsafe {
-            let relation = guarded::try_relation_open(table, pg_sys::NoLock as i32).as_mut()?;
+            let relation = pg_sys::try_relation_open(table, pg_sys::NoLock as i32).as_mut()?;
             if (*relation.rd_rel).relam != pg_sys::HEAP_TABLE_AM_OID {
                 altered();
             }
@@ -173,8 +172,8 @@ impl Relation {
         // SAFETY: the relation is open, and both lookups return no OID for what is missing.
         *self.index.get_or_init(|| unsafe {
             let (table, schema) = ((*self.relation).rd_id, (*(*self.relation).rd_rel).relnamespace);
-            let index = guarded::get_relname_relid(self.index_name.as_ptr(), schema);
-            if guarded::IndexGetRelation(index, true) != table {
+            let index = pg_sys::get_relname_relid(self.index_name.as_ptr(), schema);
+            if pg_sys::IndexGetRelation(index, true) != table {
                 altered();
             }
             index
@@ -217,15 +216,15 @@ impl Relation {
             let mut scratch = MemoryContext::new(pg_sys::CurrentMemoryContext);
             // Under `ignore_system_indexes`, only the ordered kind of scan still uses its index.
             let (table, keys, shared) = (self.relation, keys.as_mut_ptr(), Access::Read.mode());
-            let index = (count > 0).then(|| guarded::index_open(self.index(), shared));
+            let index = (count > 0).then(|| pg_sys::index_open(self.index(), shared));
             let scan = match index {
                 Some(index) => {
-                    guarded::systable_beginscan_ordered(table, index, snapshot, count, keys)
+                    pg_sys::systable_beginscan_ordered(table, index, snapshot, count, keys)
                 }
                 None => pg_sys::systable_beginscan(table, Oid::INVALID, false, snapshot, 0, keys),
             };
             let next = || match index {
-                Some(_) => guarded::systable_getnext_ordered(scan, ForwardScanDirection),
+                Some(_) => pg_sys::systable_getnext_ordered(scan, ForwardScanDirection),
                 None => pg_sys::systable_getnext(scan),
             };
             let mut flow = Ok(ControlFlow::Continue(()));
@@ -244,13 +243,13 @@ impl Relation {
             }
             match index {
                 Some(index) => {
-                    guarded::systable_endscan_ordered(scan);
-                    guarded::index_close(index, shared);
+                    pg_sys::systable_endscan_ordered(scan);
+                    pg_sys::index_close(index, shared);
                 }
                 None => pg_sys::systable_endscan(scan),
             }
             if pushed {
-                guarded::PopActiveSnapshot();
+                pg_sys::PopActiveSnapshot();
             }
             flow.map(|_| ())
         }
@@ -267,7 +266,7 @@ impl Relation {
             // SAFETY: the function compares values of the column's type, which the datum has.
             unsafe {
                 check_column((*self.relation).rd_att, column, kind);
-                guarded::ScanKeyInit(
+                pg_sys::ScanKeyInit(
                     &mut key,
                     column as i16 + 1,
                     strategy as u16,
@@ -357,13 +356,13 @@ impl Relation {
             scoped(|| {
                 let tuple = form_tuple((*self.relation).rd_att, values);
                 match old {
-                    Some(old) => guarded::CatalogTupleUpdateWithInfo(
+                    Some(old) => pg_sys::CatalogTupleUpdateWithInfo(
                         self.relation,
                         &mut old.pointer(),
                         tuple,
                         indexes,
                     ),
-                    None => guarded::CatalogTupleInsertWithInfo(self.relation, tuple, indexes),
+                    None => pg_sys::CatalogTupleInsertWithInfo(self.relation, tuple, indexes),
                 }
             });
         }
@@ -372,7 +371,7 @@ impl Relation {
     pub fn delete(&self, place: Place) {
         self.indexes();
         // SAFETY: raises an error unless there is a live tuple at that place.
-        unsafe { guarded::CatalogTupleDelete(self.relation, &mut place.pointer()) }
+        unsafe { pg_sys::CatalogTupleDelete(self.relation, &mut place.pointer()) }
     }
 
     /// Gets ready to write.
@@ -382,7 +381,7 @@ impl Relation {
         // each index. The catalog routines cannot evaluate expressions, so such an index is refused.
         let open = || unsafe {
             let context = MemoryContext::new(pg_sys::CurTransactionContext);
-            let state = context.run(|| guarded::CatalogOpenIndexes(self.relation));
+            let state = context.run(|| pg_sys::CatalogOpenIndexes(self.relation));
             let infos = slice::from_raw_parts(
                 (*state).ri_IndexRelationInfo,
                 (*state).ri_NumIndices as usize,
@@ -411,10 +410,10 @@ impl Drop for Relation {
         // change the same rows again.
         unsafe {
             if let Some(&(indexes, _)) = self.indexes.get() {
-                guarded::CatalogCloseIndexes(indexes);
-                guarded::CommandCounterIncrement();
+                pg_sys::CatalogCloseIndexes(indexes);
+                pg_sys::CommandCounterIncrement();
             }
-            guarded::relation_close(self.relation, unlock as i32);
+            pg_sys::relation_close(self.relation, unlock as i32);
         }
     }
 }

@@ -57,7 +57,6 @@ pub fn subscriptions(is_wanted: impl Fn(Oid) -> bool) -> Vec<Progress> {
 ///
 /// # Safety
 /// The relation must be open.
-#[inline(never)]
 pub(super) unsafe fn is_published(table: pg_sys::Relation) -> bool {
     let mut description = pg_sys::PublicationDesc::default();
     // SAFETY: fills in the description, which the relation then caches.

@@ -18,7 +18,6 @@ use super::varlena::payload;
 /// What a role that has been dropped is written as.
 const NOBODY: &str = "-";
 
-#[inline(never)]
 pub(super) fn type_oid() -> Oid {
     let (cache, none) = (SysCacheIdentifier::TYPENAMENSP as i32, Datum::null());
     // SAFETY: that cache's keys are a name and a schema. It gives no OID for a missing type.

@@ -10,7 +10,6 @@ use super::varlena::payload;
 ///
 /// # Safety
 /// `datum` must be of type `kind`, and it and the current memory context must outlive `'a`.
-#[inline(always)]
 pub(super) unsafe fn read<'a>(datum: Datum, kind: Oid) -> Option<Found<'a>> {
     Some(match kind {
         pg_sys::BOOLOID => Found::Bool(datum.value() != 0),
@@ -25,7 +24,6 @@ pub(super) unsafe fn read<'a>(datum: Datum, kind: Oid) -> Option<Found<'a>> {
     })
 }
 
-#[inline(never)]
 fn uuid_text(bytes: [u8; 16]) -> String {
     pgrx::Uuid::from_bytes(bytes).to_string()
 }

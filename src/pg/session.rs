@@ -5,7 +5,6 @@ use std::ffi::CStr;
 use pgrx::pg_sys::{self, Oid, SysCacheIdentifier};
 use rate_limit_core::time::{Instant, Span};
 
-use super::guarded;
 use super::text::{from_cstring, to_cstring};
 use super::timestamp::from_timestamp;
 use super::unguarded;
@@ -114,7 +113,7 @@ pub fn check_for_interrupts() {
     // SAFETY: this is what `CHECK_FOR_INTERRUPTS` expands to. A signal handler sets the flag.
     unsafe {
         if (&raw const pg_sys::InterruptPending).read_volatile() != 0 {
-            guarded::ProcessInterrupts();
+            pg_sys::ProcessInterrupts();
         }
     }
 }
@@ -124,9 +123,9 @@ pub fn check_for_interrupts() {
 pub fn with_snapshot<T>(body: impl FnOnce() -> T) -> T {
     // SAFETY: every push is popped, here or by the abort.
     unsafe {
-        guarded::PushActiveSnapshot(guarded::GetTransactionSnapshot());
+        pg_sys::PushActiveSnapshot(pg_sys::GetTransactionSnapshot());
         let result = body();
-        guarded::PopActiveSnapshot();
+        pg_sys::PopActiveSnapshot();
         result
     }
 }
@@ -137,7 +136,7 @@ pub fn with_latest_snapshot<T>(body: impl FnOnce() -> T) -> T {
     unsafe {
         pg_sys::PushCopiedSnapshot(pg_sys::GetLatestSnapshot());
         let result = body();
-        guarded::PopActiveSnapshot();
+        pg_sys::PopActiveSnapshot();
         result
     }
 }

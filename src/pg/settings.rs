@@ -93,8 +93,6 @@ fn raw<T: GucValue>(setting: &GucSetting<T>) -> T::Raw {
     unsafe { *setting.as_ptr() }
 }
 
-#[cold]
-#[inline(never)]
 fn text(setting: &GucSetting<Option<CString>>) -> Option<String> {
     setting.get().and_then(|value| trimmed(&value))
 }

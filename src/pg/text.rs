@@ -11,8 +11,6 @@ const UTF8: c_int = pg_sys::pg_enc::PG_UTF8 as c_int;
 
 type Convert = unsafe fn(*const c_char, c_int, c_int) -> *mut c_char;
 
-#[cold]
-#[inline(never)]
 fn convert(bytes: &[u8], direction: Convert) -> Cow<'_, [u8]> {
     // SAFETY: both directions read `len` bytes, and return them or a new C string.
     unsafe {
@@ -24,7 +22,6 @@ fn convert(bytes: &[u8], direction: Convert) -> Cow<'_, [u8]> {
     }
 }
 
-#[inline(always)]
 pub(super) fn from_server(bytes: &[u8]) -> Cow<'_, str> {
     if bytes.is_ascii() {
         // SAFETY: ASCII is UTF-8.
@@ -33,7 +30,6 @@ pub(super) fn from_server(bytes: &[u8]) -> Cow<'_, str> {
     to_utf8(bytes)
 }
 
-#[inline(never)]
 fn to_utf8(bytes: &[u8]) -> Cow<'_, str> {
     match GetDatabaseEncoding() == UTF8 {
         true => String::from_utf8_lossy(bytes),
@@ -43,7 +39,6 @@ fn to_utf8(bytes: &[u8]) -> Cow<'_, str> {
     }
 }
 
-#[inline(always)]
 pub(super) fn to_server(text: &str) -> Cow<'_, [u8]> {
     match GetDatabaseEncoding() == UTF8 || text.is_ascii() {
         true => text.as_bytes().into(),

@@ -55,7 +55,6 @@ pub(super) fn append(bytes: &mut Vec<u8>, instant: Instant) {
 }
 
 /// The start of a day, counted from 1970.
-#[inline(never)]
 fn midnight_of(day: i64) -> Text {
     let julian_day = pg_sys::UNIX_EPOCH_JDATE as i32 + day as i32;
     let (mut year, mut month, mut day) = (0, 0, 0);
@@ -67,7 +66,6 @@ fn midnight_of(day: i64) -> Text {
 }
 
 /// Writes each number below 100 at its place.
-#[inline(always)]
 fn put<const N: usize>(text: &mut Text, numbers: [(usize, u32); N]) {
     for (at, number) in numbers {
         text[at..at + 2].copy_from_slice(&PAIRS[number as usize]);

@@ -61,7 +61,6 @@ impl<'a> Trigger<'a> {
     }
 
     /// For a trigger that a partition has inherited, the name of the partitioned table.
-    #[inline(never)]
     pub fn table_name(&self) -> String {
         unsafe extern "C-unwind" {
             fn get_partition_ancestors(table: Oid) -> *mut pg_sys::List;
@@ -136,7 +135,6 @@ impl<'a> Trigger<'a> {
     }
 
     /// Lets the operation go ahead, with some columns of [`Self::row`] replaced.
-    #[inline(always)]
     pub fn proceed(&self, changes: &[(usize, Value<'_>)]) -> Output {
         let Some(row) = self.row() else { return Output::Trigger(TriggerResult(ptr::null_mut())) };
         let mut tuple = row.tuple;
@@ -193,7 +191,6 @@ impl<'a> Row<'a> {
 
 impl<'a> Column<'a> {
     /// The value, if it is of a type that is common in keys and quick to read.
-    #[inline(always)]
     pub fn simple(&self) -> Option<Found<'a>> {
         let Some(datum) = self.row.datum(self.index, self.kind) else { return Some(Found::Null) };
         // SAFETY: the datum has the column's type, and lasts as long as the row.
@@ -202,7 +199,6 @@ impl<'a> Column<'a> {
 
     /// `to_jsonb` of the value, with no setting of the writer's having a say: another time zone
     /// must not make another key.
-    #[inline(never)]
     pub fn to_jsonb(&self) -> Option<JsonbBuf> {
         const PLAIN: [Oid; 10] = [
             pg_sys::BOOLOID,

@@ -8,7 +8,6 @@ use rate_limit_core::time::{Instant, NEVER, Span};
 use rate_limit_core::{Amount, Id};
 use smallvec::SmallVec;
 
-use super::guarded;
 use super::jsonb::Jsonb;
 use super::text::to_server;
 use super::timestamp::to_timestamp;
@@ -74,8 +73,6 @@ impl Value<'_> {
     }
 }
 
-#[cold]
-#[inline(never)]
 fn text_array(texts: &[String]) -> Datum {
     let mut datums: Vec<_> = texts.iter().map(|text| varlena::palloc(&to_server(text))).collect();
     let (count, align) = (datums.len() as i32, pg_sys::TYPALIGN_INT as _);
@@ -86,8 +83,6 @@ fn text_array(texts: &[String]) -> Datum {
     .into()
 }
 
-#[cold]
-#[inline(never)]
 fn interval(span: Span) -> Option<Datum> {
     pgrx::datum::Interval::from_micros(span).into_datum()
 }
@@ -111,8 +106,6 @@ pub(super) unsafe fn check_column(columns: pg_sys::TupleDesc, column: usize, kin
     }
 }
 
-#[cold]
-#[inline(never)]
 pub(super) fn altered() -> ! {
     pgrx::ereport!(
         ERROR,
@@ -138,6 +131,6 @@ pub(super) unsafe fn form_tuple(
         let datums = values.iter().enumerate().map(|(at, value)| value.for_column(columns, at));
         let (mut datums, mut nulls): (SmallVec<[_; 12]>, SmallVec<[_; 12]>) =
             datums.map(|datum| (datum.unwrap_or(Datum::null()), datum.is_none())).unzip();
-        guarded::heap_form_tuple(columns, datums.as_mut_ptr(), nulls.as_mut_ptr())
+        pg_sys::heap_form_tuple(columns, datums.as_mut_ptr(), nulls.as_mut_ptr())
     }
 }

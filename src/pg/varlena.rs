@@ -4,8 +4,6 @@ use std::{ptr, slice};
 
 use pgrx::pg_sys;
 
-use super::guarded;
-
 /// A varlena with a four-byte header, in Rust's heap.
 #[derive(Clone)]
 pub(super) struct Varlena(Box<[u32]>);
@@ -44,7 +42,7 @@ pub(super) fn palloc(contents: &[u8]) -> pg_sys::Datum {
     let size = pg_sys::VARHDRSZ + contents.len();
     // SAFETY: there is room for the header and the contents, or `palloc` has raised an error.
     unsafe {
-        let varlena = guarded::palloc(size).cast::<u8>();
+        let varlena = pg_sys::palloc(size).cast::<u8>();
         pgrx::set_varsize_4b(varlena.cast(), size as i32);
         ptr::copy_nonoverlapping(contents.as_ptr(), varlena.add(pg_sys::VARHDRSZ), contents.len());
         varlena.into()
@@ -63,8 +61,6 @@ pub(super) unsafe fn detoast(datum: pg_sys::Datum) -> *mut pg_sys::varlena {
 
 /// # Safety
 /// `varlena` must be one.
-#[cold]
-#[inline(never)]
 unsafe fn expand(varlena: *mut pg_sys::varlena) -> *mut pg_sys::varlena {
     // SAFETY: as the caller promises.
     unsafe { pg_sys::pg_detoast_datum(varlena) }
@@ -74,7 +70,6 @@ unsafe fn expand(varlena: *mut pg_sys::varlena) -> *mut pg_sys::varlena {
 ///
 /// # Safety
 /// `datum` must be a varlena, and it and the current memory context must outlive `'a`.
-#[inline(always)]
 pub(super) unsafe fn payload<'a>(datum: pg_sys::Datum) -> &'a [u8] {
     // SAFETY: once detoasted, the header gives the position and length of the contents.
     unsafe {

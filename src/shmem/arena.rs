@@ -9,7 +9,7 @@ use pgrx::pg_sys;
 use rate_limit_core::time::SECOND;
 
 use super::padded::Padded;
-use crate::pg::{guarded, process, session, settings, transaction};
+use crate::pg::{process, session, settings, transaction};
 
 pub(super) const MEGABYTE: usize = 1 << 20;
 /// What growth leaves free for the rest of the server, where the system has little to give.
@@ -53,10 +53,9 @@ pub(super) fn address<T>(pointer: Pointer) -> *mut T {
     if pointer == 0 { ptr::null_mut() } else { map(pointer).cast() }
 }
 
-#[inline(never)]
 fn map(pointer: Pointer) -> *mut c_void {
     // SAFETY: pointers come from `allocate`, so the area is attached.
-    unsafe { guarded::dsa_get_address(AREA.load(Relaxed), pointer) }
+    unsafe { pg_sys::dsa_get_address(AREA.load(Relaxed), pointer) }
 }
 
 /// A size whose objects are aligned to 16 bytes. Between 1,280 bytes and 8 kB, some of the area's
@@ -77,7 +76,7 @@ pub(super) fn allocate(size: usize) -> Option<Pointer> {
     let flags =
         (pg_sys::DSA_ALLOC_NO_OOM | pg_sys::DSA_ALLOC_ZERO | pg_sys::DSA_ALLOC_HUGE) as c_int;
     // SAFETY: the area is attached, or `state` would have failed.
-    let pointer = unsafe { guarded::dsa_allocate_extended(AREA.load(Relaxed), size, flags) };
+    let pointer = unsafe { pg_sys::dsa_allocate_extended(AREA.load(Relaxed), size, flags) };
     (pointer != 0).then(|| {
         used.fetch_add(size, Relaxed);
         pointer
@@ -89,7 +88,7 @@ pub(super) fn allocate(size: usize) -> Option<Pointer> {
 pub(super) unsafe fn free(pointer: Pointer, size: usize) {
     state().used.fetch_sub(aligned(size), Relaxed);
     // SAFETY: as the caller promises.
-    unsafe { guarded::dsa_free(AREA.load(Relaxed), pointer) }
+    unsafe { pg_sys::dsa_free(AREA.load(Relaxed), pointer) }
 }
 
 /// Lets the arena grow by a quarter or [`USUAL_LEAST_STEP`], if `rate_limit.max_memory` and the

@@ -52,7 +52,6 @@ impl<'a, T: Table> Entry<'a, T> {
         self.header().pins.load(Ordering::Acquire) > 0
     }
 
-    #[inline(always)]
     pub fn pin(&self) -> Pin<T> {
         // SAFETY: the partition is locked, so the entry is not being removed.
         unsafe { Pin::new(self.pointer, self.record) }

@@ -39,14 +39,12 @@ impl Index {
     }
 
     /// The head of the chain for `id`, unless there are no buckets yet.
-    #[inline(always)]
     fn bucket(&mut self, id: Id) -> Option<&mut Pointer> {
         let at = bucket_of(id, self.bucket_count);
         self.buckets().get_mut(at)
     }
 
     /// The link that leads to the first header with this id that is `wanted`.
-    #[inline(always)]
     pub fn link_to(
         &mut self,
         id: Id,

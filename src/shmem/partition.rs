@@ -21,7 +21,6 @@ fn hash(id: Id) -> u64 {
 }
 
 /// The same in every table and every process, until the server restarts.
-#[inline(always)]
 pub fn partition_of(id: Id) -> u32 {
     (hash(id) % u64::from(PARTITIONS)) as u32
 }

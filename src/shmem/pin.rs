@@ -42,7 +42,6 @@ pub struct Pin<T: Table> {
 impl<T: Table> Pin<T> {
     /// # Safety
     /// `record` must be the address of `pointer`, and be pinned or have its partition locked.
-    #[inline(always)]
     pub(super) unsafe fn new(pointer: Pointer, record: *const Record<T>) -> Self {
         // SAFETY: the record is live, and stays so until the slot is freed.
         let (pins, id) = unsafe { (&(*record).header.pins, (*record).header.id) };
@@ -98,7 +97,6 @@ impl<T: Table> Clone for Pin<T> {
 }
 
 impl<T: Table> Drop for Pin<T> {
-    #[inline(always)]
     fn drop(&mut self) {
         REGISTRY.with(|registry| {
             if let Some(slot) = registry.slots.get_mut(self.slot as usize)

@@ -46,7 +46,6 @@ impl<T: Table> Queue<T> {
     }
 
     /// Adds an entry, unless its link is in use. Neither allocates nor fails.
-    #[inline(always)]
     pub fn push(&self, entry: &mut Entry<'_, T>) {
         let header = entry.header();
         if header.queued[self.link].replace(true) {

@@ -23,7 +23,6 @@ impl<T: Table> Locking for T {}
 
 /// The ways into a table.
 pub trait Locking: Table {
-    #[inline(always)]
     fn lock(partitions: Partitions) -> Locked<Self> {
         for number in partitions.iter() {
             acquire(partition::<Self>(number));
@@ -31,12 +30,10 @@ pub trait Locking: Table {
         Locked { partitions, table: PhantomData }
     }
 
-    #[inline(always)]
     fn lock_one(partition: u32) -> Locked<Self> {
         Self::lock(iter::once(partition).collect())
     }
 
-    #[inline(always)]
     fn lock_for(id: Id) -> Locked<Self> {
         Self::lock_one(partition_of(id))
     }
@@ -54,7 +51,6 @@ pub trait Locking: Table {
     }
 }
 
-#[inline(always)]
 fn acquire(partition: &Partition) {
     if !try_acquire(partition) {
         wait_for(partition);
@@ -63,8 +59,6 @@ fn acquire(partition: &Partition) {
 
 /// A partition is held for a few microseconds, and to sleep and be woken takes longer. So this
 /// tries for a moment before it joins the lock's queue.
-#[cold]
-#[inline(never)]
 fn wait_for(partition: &Partition) {
     const TRIES: u32 = 200;
     for _ in 0..TRIES {
@@ -77,7 +71,6 @@ fn wait_for(partition: &Partition) {
     unsafe { LWLockAcquire(partition.lock.get(), LWLockMode::LW_EXCLUSIVE) };
 }
 
-#[inline(always)]
 fn try_acquire(partition: &Partition) -> bool {
     // SAFETY: the lock was initialised with the arena.
     unsafe { LWLockConditionalAcquire(partition.lock.get(), LWLockMode::LW_EXCLUSIVE) }
@@ -94,12 +87,10 @@ pub struct Locked<T: Table> {
 }
 
 impl<T: Table> Locked<T> {
-    #[inline(always)]
     pub(super) fn check(&self, number: u32) {
         assert!(self.partitions.contains(number), "the partition is locked");
     }
 
-    #[inline(always)]
     fn index(&self, number: u32) -> *mut Index {
         self.check(number);
         partition::<T>(number).index.get()
@@ -116,7 +107,6 @@ impl<T: Table> Locked<T> {
         partition::<T>(number).groups.get()
     }
 
-    #[inline(always)]
     pub fn find(&mut self, id: Id, wanted: impl Fn(&Entry<'_, T>) -> bool) -> Option<Entry<'_, T>> {
         let index = self.index(partition_of(id));
         // SAFETY: the partition is locked, its chains hold live entries, each entry is dropped
@@ -231,7 +221,6 @@ impl<T: Table> Locked<T> {
 }
 
 impl<T: Table> Drop for Locked<T> {
-    #[inline(always)]
     fn drop(&mut self) {
         // SAFETY: these locks are held, and each holds off interrupts once. An error has reset that
         // count, though, and then leaves the locks for the abort to release.

@@ -38,7 +38,6 @@ pub struct Schema([Oid; TABLES.len()]);
 static CACHED: Backend<Option<(u64, Schema)>> = Backend::new(None);
 
 impl Schema {
-    #[inline(always)]
     pub fn find() -> Option<Self> {
         let changes = hooks::changes();
         match CACHED.with(|cached| *cached) {
@@ -47,8 +46,6 @@ impl Schema {
         }
     }
 
-    #[cold]
-    #[inline(never)]
     fn look_up(changes: u64) -> Option<Self> {
         let mut schema = Self([Oid::INVALID; TABLES.len()]);
         for (oid, (name, _)) in schema.0.iter_mut().zip(TABLES) {
@@ -60,7 +57,6 @@ impl Schema {
         Some(schema)
     }
 
-    #[inline(always)]
     pub fn current() -> Result<Self> {
         Self::find().ok_or_else(missing)
     }
@@ -130,8 +126,6 @@ impl Schema {
     }
 }
 
-#[cold]
-#[inline(never)]
 fn missing() -> Error {
     match relation::find(TABLES[TableName::Rules as usize].0) {
         Some(_) => Error::mismatch(),

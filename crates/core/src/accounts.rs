@@ -48,13 +48,11 @@ impl Transfer {
 }
 
 impl Accounts {
-    #[inline(always)]
     pub fn is_empty(&self) -> bool {
         self.credit.is_none() && self.history.is_none()
     }
 
     /// The credit that is left.
-    #[inline(always)]
     pub fn balance(&self, counters: &mut impl Counters, now: Instant) -> Amount {
         self.credit.map_or(Amount::ZERO, |credit| counters.with(credit, |it| it.credit(now)))
     }

@@ -6,7 +6,6 @@ use std::str::FromStr;
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result, quoted};
-use crate::wide;
 
 const MILLION: i128 = 1_000_000;
 
@@ -38,7 +37,7 @@ impl Amount {
     }
 
     pub(crate) fn whole_units(self) -> Self {
-        Self(self.0 - wide::rem(self.0, MILLION as u64))
+        Self(self.0 - self.0 % MILLION)
     }
 }
 

@@ -160,7 +160,6 @@ fn is_due(claim: &Claim, verdict: &Verdict) -> bool {
 }
 
 /// Finds when more comes free of a rule that is not charged. A block has its own time for that.
-#[inline(never)]
 fn find_refill<T>(rule: &mut Applying<T>, counters: &mut impl Counters, now: Instant) {
     let Applying { claim, usage, verdict, .. } = rule;
     let Some(usage) = usage.filter(|_| verdict.blocked_until.is_none()) else { return };

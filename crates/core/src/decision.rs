@@ -1,8 +1,8 @@
 //! The answer to a call.
 
 use crate::applying::{Applying, Reason};
+use crate::share::Share;
 use crate::time::Instant;
-use crate::wide::{Share, div};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Decision {
@@ -40,7 +40,7 @@ impl Decision {
                     .remaining
                     .map(|_| (limit.0 + rule.verdict.credit.0 - reading.used.0).max(0))?;
                 let cost = rule.claim.cost.0;
-                let calls = if cost == 0 { i128::MAX } else { div(left, cost) };
+                let calls = if cost == 0 { i128::MAX } else { left / cost };
                 Some((rule, calls, Share::new(left.min(limit.0), limit.0)))
             });
             let tightest = limited

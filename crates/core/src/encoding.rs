@@ -26,7 +26,6 @@ pub trait Versioned: Serialize + DeserializeOwned {
 }
 
 /// Appends a value, with no version.
-#[inline(never)]
 pub fn encode(value: &impl Serialize, bytes: Vec<u8>) -> Vec<u8> {
     postcard::to_extend(value, bytes).expect("stored types have no sequence of unknown length")
 }
@@ -35,7 +34,6 @@ pub fn encode(value: &impl Serialize, bytes: Vec<u8>) -> Vec<u8> {
 pub type Short = SmallVec<[u8; 128]>;
 
 /// A value, with no version.
-#[inline(always)]
 pub fn encode_short(value: &impl Serialize) -> Short {
     let mut bytes = [0; _];
     match postcard::to_slice(value, &mut bytes).map(|used| used.len()) {

@@ -56,8 +56,6 @@ impl ErrorKind {
         }
     }
 
-    #[cold]
-    #[inline(never)]
     pub fn error(self, message: impl Into<String>) -> Error {
         Error(Box::new(Details { kind: self, message: message.into(), detail: None, hint: None }))
     }
@@ -93,8 +91,6 @@ impl Error {
         ErrorKind::PastLimit.error(message)
     }
 
-    #[cold]
-    #[inline(never)]
     pub fn full() -> Self {
         ErrorKind::Full
             .error(
@@ -109,8 +105,6 @@ impl Error {
             .hint("Shorten its window, store it in a table, or raise rate_limit.max_memory.")
     }
 
-    #[cold]
-    #[inline(never)]
     pub fn mismatch() -> Self {
         ErrorKind::Mismatch
             .error("the SQL objects of extension \"rate_limit\" do not match its library")
@@ -118,15 +112,11 @@ impl Error {
     }
 
     /// Says where the error arose, outermost place last.
-    #[cold]
-    #[inline(never)]
     pub fn within(mut self, place: impl Display) -> Self {
         self.0.message = format!("{place}: {}", self.message);
         self
     }
 
-    #[cold]
-    #[inline(never)]
     pub fn in_rule(self, name: &str) -> Self {
         self.within(format_args!("rule \"{name}\""))
     }
@@ -136,7 +126,6 @@ impl Error {
         self
     }
 
-    #[inline(never)]
     pub fn hint(mut self, hint: impl Into<Cow<'static, str>>) -> Self {
         self.0.hint = Some(hint.into());
         self

@@ -4,11 +4,11 @@ use std::borrow::Cow;
 use std::fmt::Write;
 use std::net::SocketAddr;
 
+use num_integer::div_ceil;
 use percent_encoding::percent_decode_str;
 
 use crate::amount::Amount;
 use crate::time::{Instant, SECOND};
-use crate::wide::{div, div_ceil};
 
 pub const REMAINING: &str = "X-RateLimit-Remaining";
 
@@ -74,7 +74,7 @@ impl Summary<'_> {
 }
 
 fn units(amount: Amount) -> i64 {
-    div(amount.0, Amount::ONE.0).clamp(0, MAX_INTEGER) as i64
+    (amount.0 / Amount::ONE.0).clamp(0, MAX_INTEGER) as i64
 }
 
 fn seconds(micros: i128) -> i64 {

@@ -118,7 +118,6 @@ impl Template {
 
     /// Different values never make one key: in every value but the last, the character that
     /// follows it in the template is escaped, so each value's end can be told.
-    #[inline(always)]
     pub(crate) fn render<H: Host>(&self, context: &impl Context<H>) -> Result<String> {
         if let Some(path) = &self.lookalike
             && context.member(&path.0) != Found::Nothing
@@ -146,8 +145,6 @@ impl Template {
         Ok(key)
     }
 
-    #[cold]
-    #[inline(never)]
     fn braces_forgotten(&self) -> Error {
         let (key, text) = (quoted(&self.prefix), &self.prefix);
         Error::invalid(format!(
@@ -203,7 +200,6 @@ impl Placeholder {
         Ok(Self { path, filters, suffix: suffix.to_owned() })
     }
 
-    #[inline(always)]
     fn value<'a, H: Host>(
         &self,
         found: Found<'a>,
@@ -224,7 +220,6 @@ impl Placeholder {
         if value.is_empty() { Err(unusable("empty text")) } else { Ok(value) }
     }
 
-    #[inline(never)]
     fn apply<'a, H: Host>(&self, filter: Filter, value: Cow<'a, str>) -> Result<Cow<'a, str>> {
         Ok(Cow::Owned(match filter {
             Filter::Lower if self.filters.contains(&Filter::Hash) => value.trim().to_lowercase(),
@@ -238,7 +233,6 @@ impl Placeholder {
         }))
     }
 
-    #[inline(never)]
     fn push_delimited(&self, value: &str, key: &mut String) {
         let end = self.suffix.chars().next().unwrap_or('|');
         let escape = if end == '\\' { '%' } else { '\\' };
@@ -256,15 +250,11 @@ impl Placeholder {
     }
 }
 
-#[cold]
-#[inline(never)]
 fn unusable(what: &str) -> Error {
     Error::invalid(format!("the context has {what} there"))
         .hint("Give the rule a \"when\" if it is optional.")
 }
 
-#[cold]
-#[inline(never)]
 pub(crate) fn without_trailing_zeros(number: Cow<'_, str>) -> Cow<'_, str> {
     match number.contains('.') {
         true => number.trim_end_matches('0').trim_end_matches('.').to_owned().into(),

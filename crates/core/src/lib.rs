@@ -29,10 +29,10 @@ mod rate;
 pub mod reads;
 pub mod reservation;
 pub mod rule;
+mod share;
 pub mod simulate;
 pub mod stored;
 pub mod time;
-mod wide;
 
 pub use amount::{Amount, Decimal};
 pub use applying::{Applying, Claim, Reason, Verdict};

@@ -53,8 +53,6 @@ impl MemberPath {
     }
 
     /// Why the context has nothing here. A near miss is an error.
-    #[cold]
-    #[inline(never)]
     pub(crate) fn absence<H: Host>(&self, context: &impl Context<H>) -> Result<Absence> {
         match context.absence(&self.0) {
             Absence::NearMiss { depth, name } => {

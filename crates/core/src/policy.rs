@@ -184,7 +184,6 @@ impl Policy {
     }
 
     /// This with a key's credit added to the limit.
-    #[inline(always)]
     pub fn with_credit(&self, credit: Amount) -> Self {
         Self { limit: self.limit.map(|limit| Amount(limit.0 + credit.0)), ..*self }
     }

@@ -1,12 +1,11 @@
 //! Rates, kept as ratios.
 
-use num_integer::Integer;
+use num_integer::{Integer, div_ceil, gcd};
 use serde::{Deserialize, Serialize};
 
 use crate::amount::{Amount, Decimal};
 use crate::error::{Error, Result};
 use crate::time::Span;
-use crate::wide::{div, div_ceil, gcd, times};
 
 /// The largest denominator that a bucket computes with. It is above the longest span, so every
 /// rate with up to six decimals is exact.
@@ -48,12 +47,12 @@ impl Rate {
 
     /// How long `amount` takes, rounded up to the microsecond.
     pub fn time_for(self, amount: Amount) -> i128 {
-        div_ceil(times(amount.0, self.micros), self.millionths)
+        div_ceil(amount.0.saturating_mul(self.micros), self.millionths)
     }
 
     /// How much passes in `span`, rounded down.
     pub fn amount_in(self, span: Span) -> Amount {
-        Amount(div(times(self.millionths, span.into()), self.micros))
+        Amount(self.millionths.saturating_mul(span.into()) / self.micros)
     }
 
     /// The rate as an exact amount, and the smallest multiple of `span` that gives one.
@@ -65,7 +64,7 @@ impl Rate {
 
 fn lowest_terms(numerator: i128, denominator: i128) -> (i128, i128) {
     let divisor = gcd(numerator, denominator);
-    (div(numerator, divisor), div(denominator, divisor))
+    (numerator / divisor, denominator / divisor)
 }
 
 /// A fraction in lowest terms from 1 to [`MAX_SCALE`], rounded down as far as those allow.

@@ -57,7 +57,6 @@ impl OverrideFinder {
     }
 
     /// Whether there is no override at all, which is all that most calls ask.
-    #[inline(always)]
     pub fn is_empty(&self) -> Result<bool> {
         if self.changes.get() != Some(hooks::override_changes()) {
             self.refresh()?;
@@ -65,8 +64,6 @@ impl OverrideFinder {
         Ok(self.is_empty.get())
     }
 
-    #[cold]
-    #[inline(never)]
     fn refresh(&self) -> Result<()> {
         let (schema, changes) = (Schema::current()?, hooks::override_changes());
         let mut summary = Summary::default();
@@ -89,7 +86,6 @@ impl OverrideFinder {
     }
 
     /// The paths at which overrides look.
-    #[inline(always)]
     pub fn paths(&self) -> Result<Vec<MemberPath>> {
         match self.is_empty()? {
             true => Ok(Vec::new()),
@@ -97,7 +93,6 @@ impl OverrideFinder {
         }
     }
 
-    #[inline(never)]
     fn copy_paths(&self) -> Result<Vec<MemberPath>> {
         Ok(self.summary()?.paths.iter().map(|it| it.scope.path.clone()).collect())
     }

@@ -67,7 +67,6 @@ pub struct CounterMut<'a, C: Cells> {
 
 impl<'a, C: Cells> CounterMut<'a, C> {
     /// Changes go into `hold`, as steps of `owner`, and are final after [`Self::commit`].
-    #[inline(always)]
     pub fn new(
         counter: &'a mut Counter,
         cells: &'a mut C,
@@ -81,14 +80,12 @@ impl<'a, C: Cells> CounterMut<'a, C> {
     }
 
     /// Works out what the hold's settlements will have forfeited by `now`.
-    #[inline(always)]
     fn update_forfeited(&mut self, now: Instant) {
         if let Some(returns) = self.hold.returns() {
             self.forfeit(&returns, now);
         }
     }
 
-    #[inline(never)]
     fn forfeit(&mut self, returns: &Returns, now: Instant) {
         let mut counter = *self.counter;
         counter.pass_time(counter.time(now), true);
@@ -104,7 +101,6 @@ impl<'a, C: Cells> CounterMut<'a, C> {
 
     /// Brings the counter up to `now`, and a bucket up to the policy's rate, if it has one. Every
     /// change comes after this.
-    #[inline(always)]
     pub fn advance(&mut self, policy: &Policy, now: Instant) {
         let now = self.time(now);
         let held = self.counter.holders > 0;
@@ -170,7 +166,6 @@ impl<'a, C: Cells> CounterMut<'a, C> {
     }
 
     /// Until when a window counts a charge, given the reading at `now`.
-    #[inline(always)]
     pub(crate) fn expiry(&self, policy: &Policy, now: Instant, reading: &Reading) -> Instant {
         match policy.shape {
             Shape::FirstCallWindow { .. } if reading.used > Amount::ZERO => reading.reset_at,
@@ -276,7 +271,6 @@ impl<'a, C: Cells> CounterMut<'a, C> {
         (reading.used > Amount::ZERO).then_some(reading.reset_at)
     }
 
-    #[inline(always)]
     pub(super) fn record(&mut self, cell: Option<C::Ref>, change: Change) {
         self.counter.holders += u32::from(self.hold.is_empty());
         if let (Some(refunds), Some(at)) = (&mut self.hold.by_cell, cell) {
@@ -287,7 +281,6 @@ impl<'a, C: Cells> CounterMut<'a, C> {
     }
 
     /// Makes the hold final, and empties it. Neither allocates nor fails.
-    #[inline(always)]
     pub fn commit(&mut self) {
         if self.hold.is_empty() {
             return;
@@ -364,8 +357,6 @@ pub(super) fn too_much_debt() -> Error {
 }
 
 /// The hold's index of its refunds, brought up to date.
-#[cold]
-#[inline(never)]
 pub(super) fn own_refunds<'a, C: Cells>(
     hold: &'a mut Hold<C::Ref>,
     window: &Window,

@@ -4,17 +4,14 @@
 //! used, if that is above zero. Marks are in millionths of a unit times `scale`, which is chosen
 //! so that a whole number drains each microsecond. A shaper's marks are in microseconds times
 //! `scale`: it drains at the pace of the clock, so a new rate moves no slot.
-//!
-//! What one call runs several times is kept out of line. Between two calls the code falls out of
-//! the CPU cache, and each copy of it would have to be fetched.
 
-use num_integer::Integer;
+use num_integer::{Integer, div_ceil};
 
 use super::change::{Change, rescale};
 use crate::amount::Amount;
 use crate::rate::{MAX_SCALE, Rate};
+use crate::share::Share;
 use crate::time::{Instant, NEVER, Span, instant};
-use crate::wide::{Share, div_ceil, times};
 
 /// Packed, as are a window and the estimates, so that a counter in shared memory has no padding.
 #[derive(Debug, Clone, Copy)]
@@ -68,9 +65,8 @@ impl Bucket {
     }
 
     /// Lets time pass. Marks are moved back to zero when no hold remembers one.
-    #[inline(never)]
     pub fn drain(&mut self, elapsed: Span, held: bool) {
-        self.drained += times(self.pace(), elapsed.into()).min(self.live_level());
+        self.drained += self.pace().saturating_mul(elapsed.into()).min(self.live_level());
         if !held {
             (self.kept, self.live, self.drained) = (self.kept_level(), self.live_level(), 0);
             self.propped = false;
@@ -106,7 +102,6 @@ impl Bucket {
     /// Takes on a call's rate, unless that would slow the draining of what was charged at a faster
     /// one. A shaper's rate is only the length of its next slot, so it always changes. Returns
     /// whether what is final now drains differently.
-    #[inline(always)]
     pub fn speed_up(&mut self, rate: Rate) -> bool {
         let is_slower = || {
             let own = Share::new(self.rate, self.scale());
@@ -119,7 +114,6 @@ impl Bucket {
 
     /// Takes on the rate of a charge, if the level is within that charge's capacity. It is judged
     /// without open refunds, so that no rollback leaves a high level at a low rate.
-    #[inline(always)]
     pub fn slow_down(&mut self, rate: Rate, capacity: Amount) -> bool {
         !self.has_rate(rate) && self.live_level() <= self.size(capacity) && self.set_rate(rate)
     }
@@ -133,8 +127,6 @@ impl Bucket {
         (self.rate, self.scale()) == self.terms(rate)
     }
 
-    #[cold]
-    #[inline(never)]
     fn set_rate(&mut self, rate: Rate) -> bool {
         let (numerator, needed) = self.terms(rate);
         let before = (self.rate, self.scale());
@@ -155,7 +147,7 @@ impl Bucket {
 
     /// How far `amount` raises the level.
     pub fn size(&self, amount: Amount) -> i128 {
-        times(amount.0, self.unit())
+        amount.0.saturating_mul(self.unit())
     }
 
     /// The amount that a level stands for, rounded up.
@@ -164,7 +156,6 @@ impl Bucket {
     }
 
     /// Whether the marks can rise by `cost` at `now` and stay within range.
-    #[inline(always)]
     pub fn has_room(&self, cost: Amount, now: Instant) -> bool {
         let size = self.size(cost);
         self.live.saturating_add(size) <= Amount::MAX_USAGE * self.scale()
@@ -172,25 +163,22 @@ impl Bucket {
     }
 
     /// When `level` will have drained to `target`, if it is above that.
-    #[inline(never)]
     pub fn time_to(&self, now: Instant, level: i128, target: i128) -> Option<Instant> {
         (level > target).then(|| instant(i128::from(now) + div_ceil(level - target, self.pace())))
     }
 
     /// The level as the transaction that holds `own` sees it: never below what any outcome of
     /// the other open transactions would leave.
-    #[inline(never)]
     pub fn level(&self, own: &Change) -> i128 {
         let others = self.held - own.gross;
         if self.shaper && others > 0 {
             return self.live_level();
         }
         let own = own.apply(self.kept, self.scale()).max(self.drained);
-        own.saturating_add(times(others, self.scale())).min(self.live) - self.drained
+        own.saturating_add(others.saturating_mul(self.scale())).min(self.live) - self.drained
     }
 
     /// Lowers `live` to the bound that `own` proves, unless that relies on an open refund.
-    #[inline(always)]
     fn tighten(&mut self, own: &Change) {
         if !own.refunds {
             self.live = self.drained + self.level(own);
@@ -198,7 +186,6 @@ impl Bucket {
     }
 
     /// Charges `cost`. A shaper's slot starts no sooner than `delay` from now.
-    #[inline(always)]
     pub fn charge(&mut self, own: &Change, cost: Amount, delay: Span) -> Change {
         self.tighten(own);
         let size = self.size(cost);
@@ -223,7 +210,6 @@ impl Bucket {
         self.tighten(remaining);
     }
 
-    #[inline(always)]
     pub fn commit(&mut self, own: &Change) {
         self.kept = own.apply(self.kept, self.scale()).min(self.live);
         self.held -= own.gross;

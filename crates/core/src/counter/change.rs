@@ -1,7 +1,5 @@
 //! What charges and refunds do to a counter, in a form that composes.
 
-use crate::wide::{slowly, times};
-
 /// Charges and refunds, folded into the function `m ↦ max(m + add, mark)` on a counter's mark.
 ///
 /// A plain sum will not do: a bucket that has drained since a charge must not get that charge
@@ -26,7 +24,6 @@ impl Change {
     }
 
     /// This with up to `amount` less refunded.
-    #[inline(always)]
     pub fn forfeit(self, amount: i128) -> Self {
         match self.refunds {
             true => Self { add: self.add.saturating_add(amount).min(self.gross), ..self },
@@ -40,10 +37,9 @@ impl Change {
     }
 
     /// Applies this to a mark of the given scale.
-    #[inline(always)]
     pub fn apply(&self, mark: i128, scale: i128) -> i128 {
         let floor = rescale(self.mark, self.scale, scale, true);
-        mark.saturating_add(times(self.add, scale)).max(floor)
+        mark.saturating_add(self.add.saturating_mul(scale)).max(floor)
     }
 
     pub fn then(self, next: Self) -> Self {
@@ -62,8 +58,6 @@ pub(super) fn rescale(value: i128, from: i128, to: i128, round_up: bool) -> i128
     if from == to || value == 0 {
         return value;
     }
-    slowly(|| {
-        let part = (value % from * to + if round_up { from - 1 } else { 0 }) / from;
-        (value / from).saturating_mul(to).saturating_add(part)
-    })
+    let part = (value % from * to + if round_up { from - 1 } else { 0 }) / from;
+    (value / from).saturating_mul(to).saturating_add(part)
 }

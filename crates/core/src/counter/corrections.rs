@@ -100,7 +100,6 @@ impl<C: Cells> CounterMut<'_, C> {
     }
 
     /// Makes an estimate of the charge that has just been made, and that counts until `until`.
-    #[inline(never)]
     pub(crate) fn reserve(
         &mut self,
         cost: Amount,
@@ -237,7 +236,6 @@ impl<C: Cells> CounterMut<'_, C> {
     }
 
     /// The estimates as committing the hold will leave them.
-    #[inline(never)]
     pub(super) fn committed_estimates(&self) -> Estimates {
         let mut estimates = self.counter.estimates;
         estimates.add_loss(self.wiped());

@@ -15,7 +15,6 @@ use super::tally::{Heading, Label};
 use crate::amount::Amount;
 use crate::policy::Shape;
 use crate::time::{Instant, NEVER};
-use crate::wide::times;
 
 /// One commit's change to one counter. Its size depends on what the transaction did, not on what
 /// the counter holds. Stored by position: see [`crate::encoding`].
@@ -116,7 +115,7 @@ impl BucketLevel {
     /// The level after draining for `elapsed`, in another scale and rounded up.
     fn after(self, shape: Shape, elapsed: i64, scale: i64) -> i128 {
         let pace = if shape == Shape::Shaper { self.scale.into() } else { self.rate };
-        let left = (self.level - times(pace, elapsed.into())).max(0);
+        let left = (self.level - pace.saturating_mul(elapsed.into())).max(0);
         rescale(left, self.scale.into(), scale.into(), true)
     }
 }

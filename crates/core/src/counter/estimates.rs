@@ -61,7 +61,6 @@ pub(super) struct Estimates {
 }
 
 impl Estimates {
-    #[inline(always)]
     pub fn is_empty(&self) -> bool {
         self.sooner.amount == 0
     }

@@ -84,7 +84,6 @@ impl<R: Copy + Ord> Hold<R> {
 
     /// Adds a step, folding what can no longer be rolled back apart and forgetting cells that
     /// have expired, so that a hold stays small however many calls make it.
-    #[inline(always)]
     pub(super) fn push(&mut self, step: Step<R>, exists: impl Fn(R) -> bool) {
         self.refunds |= step.change.refunds;
         match self.steps.is_empty() {
@@ -93,7 +92,6 @@ impl<R: Copy + Ord> Hold<R> {
         }
     }
 
-    #[inline(never)]
     fn push_another(&mut self, mut step: Step<R>, exists: impl Fn(R) -> bool) {
         if step.cell.is_none() {
             let earlier = self.steps.last().filter(|last| last.cell.is_none());
@@ -118,7 +116,6 @@ impl<R: Copy + Ord> Hold<R> {
         self.notes.push(note);
     }
 
-    #[inline(always)]
     pub(super) fn returns(&self) -> Option<Returns> {
         self.notes.last()?.returns
     }

@@ -1,7 +1,5 @@
 //! The part of a counter that all transactions share, apart from its cells.
 
-use std::hint::cold_path;
-
 use super::bucket::Bucket;
 use super::cells::Cells;
 use super::estimates::Estimates;
@@ -42,7 +40,6 @@ impl Counter {
     }
 
     /// Lets time pass, up to an instant that is not before the counter's own. Cells are not pruned.
-    #[inline(always)]
     pub(super) fn pass_time(&mut self, now: Instant, held: bool) {
         let has_estimates = !self.estimates.is_empty();
         if has_estimates {
@@ -52,7 +49,6 @@ impl Counter {
             let before = (has_estimates && now > self.at).then(|| bucket.live_amount());
             bucket.drain(now - self.at, held);
             if let Some(before) = before.filter(|_| !self.estimates.is_empty()) {
-                cold_path();
                 bucket.check_propped(self.estimates.total());
                 self.estimates.add_loss(self.estimates.share_of_fall(before, bucket.live_amount()));
             }

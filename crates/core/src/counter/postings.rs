@@ -27,7 +27,6 @@ impl<C: Cells> CounterMut<'_, C> {
     }
 
     /// Does all that can fail of [`Self::post`] for each of these amounts.
-    #[inline(never)]
     pub(crate) fn make_room(&mut self, postings: &[(Heading, i128)]) -> Result<()> {
         let mut needed = 0;
         for (heading, amount) in postings.iter().filter(|(_, amount)| *amount > 0) {
@@ -57,7 +56,6 @@ impl<C: Cells> CounterMut<'_, C> {
 
     /// Adds to a line, or takes from it. Others see an addition at once, as something that may
     /// come, and a subtraction once it has committed.
-    #[inline(never)]
     pub(crate) fn post(&mut self, heading: Heading, add: i128) {
         let free = || rows(self.cells).find(|row| row.amount.total() == 0).filter(|_| add > 0);
         let row = find(self.cells, heading.label).or_else(free).filter(|_| add != 0);
@@ -109,7 +107,6 @@ impl<C: Cells> CounterMut<'_, C> {
     }
 
     /// What committing the hold adds to each line.
-    #[inline(never)]
     pub(super) fn postings(&self) -> Vec<(Heading, i128)> {
         let steps = self.hold.cell_steps();
         steps.filter_map(|(at, change)| Some((row(self.cells, at)?.heading, change.add))).collect()

@@ -48,7 +48,6 @@ impl<R: Copy + Ord> Refunds<R> {
         refunds
     }
 
-    #[inline(never)]
     pub fn add(&mut self, at: R, cell: &Cell, change: &Change) {
         let before = self.refundable(at, cell);
         let refunded = before + change.gross - change.apply(before, 1);
@@ -66,7 +65,6 @@ impl<R: Copy + Ord> Refunds<R> {
         }
     }
 
-    #[inline(never)]
     pub fn refunded(&self, at: R) -> i128 {
         self.cells.get(&at).map_or(0, |own| own.refunded)
     }

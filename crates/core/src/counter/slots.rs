@@ -20,7 +20,6 @@ fn reserved(nonce: u64, slots: i128, until: Instant) -> Heading {
 
 impl<C: Cells> CounterMut<'_, C> {
     /// [`Self::judge`] for a tally. A slot may come free at any time, so no wait is above a second.
-    #[inline(never)]
     pub(super) fn judge_slots(
         &self,
         policy: &Policy,

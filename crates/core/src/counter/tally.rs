@@ -123,7 +123,6 @@ pub(super) fn set_heading<C: Cells>(cells: &mut C, at: C::Ref, heading: Heading)
 }
 
 /// Drops the lines at the front that have expired or are empty.
-#[inline(never)]
 pub(super) fn prune<C: Cells>(cells: &mut C, now: Instant) {
     while let Some(first) = cells.front().and_then(|front| row(cells, cells.after(front)?))
         && (first.heading.expires_at <= now || first.amount.total() == 0)
@@ -134,7 +133,6 @@ pub(super) fn prune<C: Cells>(cells: &mut C, now: Instant) {
 }
 
 /// Ends a step, which is final if `commits`. Neither allocates nor fails.
-#[inline(never)]
 pub(super) fn finish<C: Cells>(cells: &mut C, at: C::Ref, change: &Change, commits: bool) {
     if let Some(Row { heading, mut amount, .. }) = row(cells, at) {
         amount.held -= change.gross;

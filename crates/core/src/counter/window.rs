@@ -187,14 +187,12 @@ impl Fade {
         Some(Self { amount: cell.total(), end, window, slices })
     }
 
-    #[inline(never)]
     fn left(&self, now: Instant) -> i128 {
         let overlap = (self.end - i128::from(now) * self.slices).clamp(0, self.window);
         Integer::div_ceil(&(self.amount * overlap), &self.window)
     }
 
     /// When no more than `left` remains, which is less than the whole amount.
-    #[inline(never)]
     fn time_to(&self, left: i128) -> Instant {
         instant(Integer::div_ceil(&(self.end - left * self.window / self.amount), &self.slices))
     }

@@ -4,7 +4,6 @@ use serde::{Deserialize, Serialize};
 
 use crate::amount::Amount;
 use crate::policy::{Policy, Shape};
-use crate::wide::{div, times};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Effect {
@@ -51,7 +50,7 @@ impl Effect {
 
 /// Rounded down, and no more than the largest amount.
 fn product(a: Amount, b: Amount) -> Amount {
-    Amount(div(times(a.0, b.0), Amount::ONE.0)).min(Amount::MAX)
+    Amount(a.0.saturating_mul(b.0) / Amount::ONE.0).min(Amount::MAX)
 }
 
 #[cfg(test)]

@@ -96,7 +96,6 @@ impl Overrides {
     }
 
     /// For a rule that is not exempt: the scaling that wins, and what it makes of the policy.
-    #[inline(never)]
     pub fn scaling<H: Host>(&self, rule: &Rule<H>, policy: Policy) -> Option<(&Override, Policy)> {
         let scaled = self.deciding(rule).filter_map(|it| Some((it, it.effect.scale(policy)?)));
         let rank = |(it, policy): &(&Override, Policy)| {

@@ -110,13 +110,11 @@ impl<H: Host> Rule<H> {
             .any(|spec| spec.constant().is_none_or(|it| it.shape != Shape::Unlimited))
     }
 
-    #[inline(always)]
     pub(super) fn applies(&self, context: &impl Context<H>) -> Result<bool> {
         Ok(self.mode != Mode::Off && self.unmet_condition(context)?.is_none())
     }
 
     /// The first `when` that is false.
-    #[inline(always)]
     pub fn unmet_condition(&self, context: &impl Context<H>) -> Result<Option<&Condition<H>>> {
         for when in &self.when {
             if !self.named(|| when.holds(context))? {
@@ -170,7 +168,6 @@ impl<H: Host> Rule<H> {
         read.for_each(|path| known.add(&path.names()));
     }
 
-    #[inline(always)]
     pub(super) fn policy(&self, context: &impl Context<H>) -> Result<(usize, spec::Built<H>)> {
         let chosen = self.policy.choose(context);
         chosen
@@ -239,7 +236,6 @@ impl<H: Host> Rule<H> {
             && self.block_for.as_ref().is_none_or(|span| soon(span.fixed().map(Into::into)))
     }
 
-    #[inline(always)]
     pub(super) fn named<T>(&self, body: impl FnOnce() -> Result<T>) -> Result<T> {
         body().map_err(|error| error.in_rule(&self.name))
     }

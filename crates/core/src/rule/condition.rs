@@ -42,7 +42,6 @@ impl<H: Host> Condition<H> {
         self.predicate.wanted_texts()
     }
 
-    #[inline(always)]
     pub fn holds(&self, context: &impl Context<H>) -> Result<bool> {
         let answer = self.predicate.holds(context);
         answer
@@ -50,7 +49,6 @@ impl<H: Host> Condition<H> {
             .map_err(|error| error.within(&self.path.text).within("when"))
     }
 
-    #[inline(never)]
     fn ask_host(&self, context: &impl Context<H>) -> Result<bool> {
         self.path.check_spelling(context)?;
         let answer = context.matches(&self.path.compiled).map_err(Error::invalid)?;

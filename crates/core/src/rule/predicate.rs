@@ -123,7 +123,6 @@ impl Test {
             .then(|| if prefix.is_some() { Self::StartsWith(text) } else { Self::Contains(text) })
     }
 
-    #[inline(always)]
     fn holds(&self, found: &Found<'_>) -> Option<bool> {
         match (self, found) {
             (Self::Equals(literal), _) => equals(found, literal),
@@ -141,7 +140,6 @@ impl Test {
     }
 }
 
-#[inline(always)]
 fn equals(found: &Found<'_>, literal: &Found<'_>) -> Option<bool> {
     match (found, literal) {
         (Found::Text(a), Found::Text(b)) => Some(a == b),

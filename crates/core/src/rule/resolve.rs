@@ -74,7 +74,6 @@ pub fn resolve<'a, H: Host, M: AsRef<Rule<H>>>(
 }
 
 /// The same for one rule, whatever its `when` and its exemptions.
-#[inline(always)]
 pub fn resolve_one<'a, H: Host, M: AsRef<Rule<H>>>(
     member: &'a M,
     context: &impl Context<H>,

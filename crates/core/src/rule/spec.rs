@@ -232,12 +232,10 @@ impl<H: Host> Spec<H> {
         })
     }
 
-    #[inline(always)]
     pub fn build(&self, context: Option<&impl Context<H>>) -> Result<Built<H>> {
         self.fixed.map_or_else(|| self.build_anew(context), Ok)
     }
 
-    #[inline(never)]
     fn build_anew(&self, context: Option<&impl Context<H>>) -> Result<Built<H>> {
         let shape = self.shape(context)?;
         let limit = get(&self.limit, context)?.flatten();

@@ -67,7 +67,6 @@ pub fn keep<H: Host>(found: Found<'_>) -> Result<Interval> {
 }
 
 /// A cost, rounded as [`Decimal::to_cost`] does.
-#[inline(always)]
 pub fn cost(found: Found<'_>) -> Result<Amount> {
     amount(found, Decimal::to_cost)
 }
