@@ -4,8 +4,8 @@ use rate_limit_core::{Error, Result};
 
 use super::{arguments, report};
 use crate::catalog::Right;
-use crate::engine::budgets::{self, Estimate};
-use crate::engine::settlement::{self, Settlement};
+use crate::engine::accounts::reserving::{self, Estimate};
+use crate::engine::accounts::settlement::{self, Settlement};
 use crate::pg::JsonbBuf;
 use crate::pg::function::{Args, Output};
 use crate::pg::json_encoder::{Encoder, Field};
@@ -19,7 +19,7 @@ fn rl_reserve(args: &mut Args<'_>) -> Result<Output> {
     let ttl = args.interval("ttl")?.span().map_err(|error| error.within("ttl"))?;
     arguments::require_writable("rl_reserve")?;
     let estimate = Estimate { context, cost, id: id.as_deref(), ttl };
-    budgets::reserve(&rule_set, &estimate, report::reserved).map(Output::from)
+    reserving::reserve(&rule_set, &estimate, report::reserved).map(Output::from)
 }
 
 fn rl_settle(args: &mut Args<'_>) -> Result<Output> {

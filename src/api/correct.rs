@@ -5,7 +5,8 @@ use rate_limit_core::{Error, Result};
 
 use super::arguments;
 use crate::catalog::Right;
-use crate::engine::{Clock, Member, corrections};
+use crate::engine::accounts::corrections;
+use crate::engine::{Clock, Member};
 use crate::pg::function::{Args, Output};
 
 crate::sql_functions!(rl_reset, rl_refund, rl_block);

@@ -6,8 +6,10 @@ use serde_json::json;
 
 use super::{arguments, overrides};
 use crate::catalog::{Right, require_administrator, require_observer};
-use crate::engine::customer::{self, KeyUsage};
-use crate::engine::{Clock, Limiter, Member, clearing, corrections, erasure};
+use crate::engine::accounts::corrections;
+use crate::engine::editing::clearing;
+use crate::engine::reports::customer::{self, KeyUsage};
+use crate::engine::{Clock, Limiter, Member, erasure};
 use crate::pg::JsonbBuf;
 use crate::pg::Value::{self, Int8, Numeric, Text, Time};
 use crate::pg::function::{Args, Output, Rows};

@@ -4,7 +4,7 @@ use rate_limit_core::{ErrorKind, Result};
 
 use super::arguments::require_writable;
 use crate::catalog::{self, edit, require_administrator};
-use crate::engine::edits;
+use crate::engine::editing::edits;
 use crate::pg::function::{Args, Output};
 use crate::pg::{JsonbBuf, Oid, acl};
 

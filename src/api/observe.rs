@@ -4,8 +4,9 @@ use rate_limit_core::time::NEVER;
 use rate_limit_core::{Amount, Reason, Result, Shape};
 
 use crate::catalog::require_observer;
-use crate::engine::usage::{self, Usage};
-use crate::engine::{Clock, Limiter, reports};
+use crate::engine::reports::usage::{self, Usage};
+use crate::engine::reports::views;
+use crate::engine::{Clock, Limiter};
 use crate::pg::Value::{self, Bool, Int4, Int8, Interval, Numeric, Text, Texts, Time};
 use crate::pg::function::{Args, Output};
 
@@ -57,7 +58,7 @@ fn push_usage(args: &mut Args<'_>, only: Option<&Limiter>) -> Result<Output> {
 fn rl_stats_rows(args: &mut Args<'_>) -> Result<Output> {
     require_observer()?;
     let mut rows = args.rows();
-    reports::stats(|rule_set, rule, stats| {
+    views::stats(|rule_set, rule, stats| {
         let calls = stats.calls.map(|calls| Int8(calls as i64));
         rows.push(&[&[Text(rule_set), Text(rule)], &calls[..], &[Texts(&stats.unseen)]].concat());
     })?;
@@ -67,7 +68,7 @@ fn rl_stats_rows(args: &mut Args<'_>) -> Result<Output> {
 fn rl_call_rows(args: &mut Args<'_>) -> Result<Output> {
     require_observer()?;
     let mut rows = args.rows();
-    reports::calls(|rule_set, calls| {
+    views::calls(|rule_set, calls| {
         let [allowed, denied, errors] = calls.map(|calls| Int8(calls as i64));
         rows.push(&[Text(rule_set), allowed, denied, errors]);
     })?;
@@ -77,7 +78,7 @@ fn rl_call_rows(args: &mut Args<'_>) -> Result<Output> {
 fn rl_event_rows(args: &mut Args<'_>) -> Result<Output> {
     require_observer()?;
     let mut rows = args.rows();
-    for slot in reports::events()? {
+    for slot in views::events()? {
         let (event, [rule_set, rule, key]) = (slot.event, slot.names());
         rows.push(&[
             Int8(slot.id as i64),
@@ -98,13 +99,13 @@ fn rl_event_rows(args: &mut Args<'_>) -> Result<Output> {
 
 fn rl_memory_rows(args: &mut Args<'_>) -> Result<Output> {
     require_observer()?;
-    args.rows().push(&reports::memory()?.map(|figure| Int8(figure as i64)));
+    args.rows().push(&views::memory()?.map(|figure| Int8(figure as i64)));
     Ok(Output::Void)
 }
 
 fn rl_health_rows(args: &mut Args<'_>) -> Result<Output> {
     require_observer()?;
-    let health = reports::health()?;
+    let health = views::health()?;
     args.rows().push(&[
         Int8(health.unsaved as i64),
         Value::maybe(health.oldest_unsaved, Interval),

@@ -7,7 +7,9 @@ use rate_limit_core::{Amount, Error, Result, Shape};
 
 use super::arguments;
 use crate::catalog::{Right, require_observer};
-use crate::engine::{Clock, Member, TopUp, usage};
+use crate::engine::accounts::credit::TopUp;
+use crate::engine::reports::usage;
+use crate::engine::{Clock, Member};
 use crate::pg::Value::{self, Numeric, Text, Time};
 use crate::pg::function::{Args, Output};
 

@@ -2,7 +2,7 @@
 
 use rate_limit_core::Result;
 
-use crate::engine::edits;
+use crate::engine::editing::edits;
 use crate::pg::function::{Args, Output};
 
 crate::sql_functions!(rl_follow_edit);

@@ -11,7 +11,7 @@ use rate_limit_core::time::Instant;
 use rate_limit_core::{Amount, Error, ErrorKind, Result};
 
 use super::clock::Clock;
-use super::evaluation::{Evaluation, unless_full};
+use super::deciding::evaluation::{Evaluation, unless_full};
 use super::member::Member;
 use super::statistics::Statistics;
 use crate::catalog::overrides::OverrideFinder;

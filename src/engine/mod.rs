@@ -1,29 +1,21 @@
-//! One call from context to decision, and all else that works on rules and counters together:
-//! blocks, corrections, budgets and reports.
+//! What works on rules and counters together.
+//!
+//! The files here are what all of it needs: a rule set and its rules in use, their counters, and
+//! the clock. Each folder has one use of those.
 
-mod accounts;
-mod arrivals;
-pub mod budgets;
-pub mod clearing;
+pub mod accounts;
 mod clock;
-pub mod corrections;
 mod counters;
-pub mod customer;
-pub mod edits;
+mod deciding;
+pub mod editing;
 pub mod erasure;
-mod evaluation;
-mod events;
 mod limiter;
 mod member;
-mod overrides;
 pub mod reports;
 mod scan;
-pub mod settlement;
 mod statistics;
-pub mod usage;
 
-pub use accounts::TopUp;
 pub use clock::Clock;
-pub use evaluation::{ApplyingRule, Evaluation};
+pub use deciding::evaluation::{ApplyingRule, Evaluation};
 pub use limiter::{Limiter, LimiterRef};
 pub use member::Member;

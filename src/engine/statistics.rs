@@ -14,7 +14,7 @@ use crate::pg::Postgres;
 use crate::shmem::Pin;
 use crate::store::generations::StoredNames;
 
-pub(super) struct Statistics {
+pub struct Statistics {
     calls: Pin<Stats>,
     /// For the rules that can be skipped, if there are any.
     group: Option<Pin<Stats>>,

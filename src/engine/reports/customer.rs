@@ -8,11 +8,11 @@ use rate_limit_core::rule::{Counts, Storage};
 use rate_limit_core::time::Instant;
 use rate_limit_core::{Amount, Identity, Policy, Result, Shape, encoding};
 
-use super::clock::Clock;
-use super::counters::not_on_standby;
-use super::limiter::Limiter;
-use super::member::Member;
-use super::scan;
+use crate::engine::clock::Clock;
+use crate::engine::counters::not_on_standby;
+use crate::engine::limiter::Limiter;
+use crate::engine::member::Member;
+use crate::engine::scan;
 use crate::flush;
 use crate::ledger::{Denials, Entries, TRANSACTION, Target};
 use crate::pg::{Postgres, session};
@@ -49,11 +49,7 @@ struct Counted {
 }
 
 /// The shapes of a key's counters. Where the context cannot tell, they have to be searched for.
-pub(super) fn shapes(
-    member: &Member,
-    key: &str,
-    context: &impl Context<Postgres>,
-) -> Result<Vec<Shape>> {
+pub fn shapes(member: &Member, key: &str, context: &impl Context<Postgres>) -> Result<Vec<Shape>> {
     if let Some(shapes) = member.rule.known_shapes(context) {
         return Ok(shapes);
     }

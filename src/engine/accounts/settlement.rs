@@ -7,10 +7,10 @@ use rate_limit_core::rule::Counts;
 use rate_limit_core::time::{Instant, Span};
 use rate_limit_core::{Amount, Claim, Counters, ErrorKind, Handle, HeldBy, Policy, Result};
 
-use super::clock::Clock;
-use super::counters::{Intent, LockedCounters, PinnedCounters};
-use super::limiter::Limiter;
 use crate::catalog::Right;
+use crate::engine::clock::Clock;
+use crate::engine::counters::{Intent, LockedCounters, PinnedCounters};
+use crate::engine::limiter::Limiter;
 use crate::ledger::{Placement, Target};
 use crate::pg::acl;
 use crate::store::Schema;

@@ -3,8 +3,8 @@
 use rate_limit_core::{ErrorKind, Result};
 
 use super::arrivals;
-use super::limiter::LIMITERS;
 use crate::catalog::{edit, is_grant_to_nobody, overrides};
+use crate::engine::limiter::LIMITERS;
 use crate::flush;
 use crate::ledger::TRANSACTION;
 use crate::pg::function::Output;

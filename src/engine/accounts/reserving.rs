@@ -10,10 +10,10 @@ use rate_limit_core::{
 };
 use serde_json::Value as Json;
 
-use super::clock::Clock;
-use super::counters::{Intent, PinnedCounters};
-use super::evaluation::{ApplyingRule, Evaluation};
-use super::limiter::Limiter;
+use crate::engine::clock::Clock;
+use crate::engine::counters::{Intent, PinnedCounters};
+use crate::engine::deciding::evaluation::{ApplyingRule, Evaluation};
+use crate::engine::limiter::Limiter;
 use crate::pg::{Jsonb, JsonbBuf, session};
 use crate::store::Schema;
 use crate::store::reservations::{self, ReservationRow};

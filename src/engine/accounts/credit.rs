@@ -12,9 +12,9 @@ use rate_limit_core::{
     Amount, Counters, Error, Handle, Id, Identity, Policy, Result, Shape, encoding,
 };
 
-use super::clock::Clock;
-use super::counters::{Intent, PinnedCounters};
-use super::member::{ANY_KEY, Member};
+use crate::engine::clock::Clock;
+use crate::engine::counters::{Intent, PinnedCounters};
+use crate::engine::member::{ANY_KEY, Member};
 use crate::flush;
 use crate::ledger::{Database, Entries, TRANSACTION, Target};
 use crate::pg::session;
@@ -33,7 +33,7 @@ pub struct TopUp<'a> {
 impl Member {
     /// Whether any of the rule's keys may have credit. The first top-up leaves a mark under
     /// [`ANY_KEY`], and until then no call looks for credit.
-    pub(super) fn may_have_credit(&self, database: &Database) -> Result<bool> {
+    pub fn may_have_credit(&self, database: &Database) -> Result<bool> {
         let version = database.block_version.load(SeqCst);
         if let Some((_, known)) = self.has_credit.get().filter(|(seen, _)| *seen == version) {
             return Ok(known);
@@ -60,7 +60,7 @@ impl Member {
 
     /// Fills in the accounts that a call on a quota has. `find` pins or copies a counter, or says
     /// that it can be left out.
-    pub(super) fn find_accounts(
+    pub fn find_accounts(
         &self,
         database: &Database,
         key: &str,

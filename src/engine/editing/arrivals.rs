@@ -5,8 +5,8 @@ use std::collections::BTreeSet;
 
 use rate_limit_core::Result;
 
-use super::limiter::LIMITERS;
 use crate::catalog::edit;
+use crate::engine::limiter::LIMITERS;
 use crate::flush;
 use crate::pg::relation::{Access, Range, Sees};
 use crate::pg::trigger::Trigger;
@@ -17,11 +17,7 @@ use crate::store::{Schema, TableName};
 static COPIED: Backend<Option<BTreeSet<String>>> = Backend::new(None);
 
 /// Only the first copy and TRUNCATE fire statement triggers.
-pub(super) fn follow_statement(
-    schema: &Schema,
-    table: TableName,
-    trigger: &Trigger<'_>,
-) -> Result<()> {
+pub fn follow_statement(schema: &Schema, table: TableName, trigger: &Trigger<'_>) -> Result<()> {
     match table {
         _ if trigger.operation() != "INSERT" => {}
         TableName::Rules => {
@@ -41,7 +37,7 @@ pub(super) fn follow_statement(
 }
 
 /// Makes room for a row, and has what is cached follow it.
-pub(super) fn follow_row(table: TableName, trigger: &Trigger<'_>, row: Row<'_>) -> Result<()> {
+pub fn follow_row(table: TableName, trigger: &Trigger<'_>, row: Row<'_>) -> Result<()> {
     use TableName::{Generations, Grants, Journal, LoggedCounters, Rules};
     let operation = trigger.operation();
     match table {

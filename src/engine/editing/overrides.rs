@@ -6,9 +6,9 @@ use rate_limit_core::rule::{Rule, resolve_one};
 use rate_limit_core::time::Instant;
 use rate_limit_core::{Amount, Error, Filters, Result, Shape};
 
-use super::limiter::Limiter;
-use super::member::Member;
 use crate::catalog::overrides::edit::{self, Draft};
+use crate::engine::limiter::Limiter;
+use crate::engine::member::Member;
 use crate::flush;
 use crate::pg::Postgres;
 
@@ -33,7 +33,7 @@ impl Limiter {
     }
 
     /// The limit that every key's counter of this shape is under, if nothing can change it.
-    pub(super) fn fixed_limit(&self, member: &Member, shape: Shape) -> Result<Option<Amount>> {
+    pub fn fixed_limit(&self, member: &Member, shape: Shape) -> Result<Option<Amount>> {
         let has_none = self.finder.paths()?.is_empty();
         Ok(member.rule.fixed_limit(shape).filter(|_| has_none))
     }

@@ -6,7 +6,7 @@ use rate_limit_core::Result;
 use rate_limit_core::rule::Storage;
 use rate_limit_core::time::Span;
 
-use super::limiter::Limiter;
+use crate::engine::limiter::Limiter;
 pub use crate::ledger::events::Slot as LoggedEvent;
 use crate::ledger::stats::{Offers, Outcome, Subject};
 use crate::ledger::{Backlog, Entries, events, stats};

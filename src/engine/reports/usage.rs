@@ -13,8 +13,8 @@ use rate_limit_core::time::Instant;
 use rate_limit_core::{Amount, Id, Identity, Policy, Result, Shape, encoding};
 use serde::{Deserialize, Serialize};
 
-use super::limiter::{Limiter, LimiterRef};
-use super::member::{ANY_KEY, Member};
+use crate::engine::limiter::{Limiter, LimiterRef};
+use crate::engine::member::{ANY_KEY, Member};
 use crate::ledger::{Database, Entries};
 use crate::pg::{error, session, sort};
 use crate::shmem::{Entry, Locking, PARTITIONS};

@@ -3,7 +3,7 @@
 use rate_limit_core::Result;
 
 use super::edits;
-use super::member::Member;
+use crate::engine::member::Member;
 use crate::pg::hooks;
 use crate::store::{Schema, generations};
 

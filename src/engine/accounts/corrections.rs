@@ -3,11 +3,11 @@
 use rate_limit_core::host::Context;
 use rate_limit_core::{Amount, Counters, Policy, Result, Shape};
 
-use super::clock::Clock;
-use super::counters::{Intent, PinnedCounters};
-use super::customer;
-use super::evaluation::ApplyingRule;
-use super::member::Member;
+use crate::engine::clock::Clock;
+use crate::engine::counters::{Intent, PinnedCounters};
+use crate::engine::deciding::evaluation::ApplyingRule;
+use crate::engine::member::Member;
+use crate::engine::reports::customer;
 use crate::pg::Postgres;
 
 /// Clears the usage and the block of the context's key in each rule. Returns how many counters

@@ -7,11 +7,11 @@ use rate_limit_core::{
     Act, Applying, Call, Counters, Decision, ErrorKind, Handle, Reason, Result, Shape, decide,
 };
 
-use super::clock::Clock;
-use super::counters::{Intent, PinnedCounters, not_on_standby};
 use super::events;
-use super::member::Member;
-use super::statistics::Statistics;
+use crate::engine::clock::Clock;
+use crate::engine::counters::{Intent, PinnedCounters, not_on_standby};
+use crate::engine::member::Member;
+use crate::engine::statistics::Statistics;
 use crate::flush;
 use crate::ledger::events::Event;
 use crate::ledger::stats::Outcome;
@@ -24,7 +24,7 @@ pub type ApplyingRule<'a> = Applying<Resolved<'a, Postgres, Member>>;
 /// A call's applying rules, in order. Each has its verdict once the call has been decided.
 pub struct Evaluation<'a> {
     rule_set: &'a str,
-    pub(super) statistics: Option<&'a Statistics>,
+    pub statistics: Option<&'a Statistics>,
     pub rules: Vec<ApplyingRule<'a>>,
     /// A denial raises an error which ends a whole HTTP request.
     pub for_request: bool,
@@ -37,7 +37,7 @@ pub struct Evaluation<'a> {
 type WrongPeriod = (usize, Instant);
 
 impl<'a> Evaluation<'a> {
-    pub(super) fn new(rule_set: &'a str, rules: Vec<ApplyingRule<'a>>) -> Self {
+    pub fn new(rule_set: &'a str, rules: Vec<ApplyingRule<'a>>) -> Self {
         Self { rule_set, statistics: None, rules, for_request: false, banned_until: None }
     }
 
@@ -206,7 +206,7 @@ impl<'a> Evaluation<'a> {
 }
 
 /// For what is not worth failing a call whose counters are in memory.
-pub(super) fn unless_full(result: Result<()>) -> Result<()> {
+pub fn unless_full(result: Result<()>) -> Result<()> {
     result.or_else(|error| match error.kind {
         ErrorKind::Full | ErrorKind::OverShare => Ok(()),
         _ => Err(error),
