@@ -18,7 +18,7 @@ test: ## Run all the tests; ARGS go to pytest
 	scripts/setup test
 	scripts/test $(ARGS)
 
-bench: stage console ## Run the benchmark; ARGS go to it
+bench: stage ## Run the benchmark; ARGS go to it
 	scripts/setup bench
 	scripts/python -m bench.run $(ARGS)
 

@@ -1,24 +1,23 @@
-"""Figures that have a bound: how time grows with the work, delays, memory and WAL."""
+"""Figures that have a bound: how time grows with the work, delays, memory and WAL.
+
+To add one, add a line to GROWTH, or a function to BOUNDS.
+"""
 
 import re
 import statistics
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from harness import Conn, Server, eventually
 
-from . import pgbench
-from .cases import full_log
-from .postgres import new_database
-
-Row = tuple[str, str, str, str]
+from .loads import PLENTY, overrides
 
 ROUNDS = 5
 MOST_TIMES_A_TENTH = 12
-PLENTY = 10**9
 BUCKET = {"algorithm": "token_bucket", "capacity": PLENTY, "refill_rate": 1, "per": "1 hour"}
 LOG = {"algorithm": "sliding_window", "limit": PLENTY, "window": "1 hour"}
 QUOTA = {"algorithm": "quota", "limit": PLENTY}
@@ -33,9 +32,12 @@ def calls(count: int, *, first: int = 1, keys: int = PLENTY, function: str = "rl
     return CALLS.format(function=function, first=first, last=first + count - 1, keys=keys)
 
 
-def row(title: str, figure: float, bound: float, unit: str = "") -> Row:
-    shown = f"{figure:,.0f}" if figure >= 100 else f"{figure:.3g}"
-    return title, f"{shown}{unit}", f"{bound:,}{unit}", "yes" if figure <= bound else "**no**"
+@dataclass(frozen=True)
+class Bound:
+    #: With {} for the figure.
+    sentence: str
+    figure: float
+    most: float
 
 
 def connect(server: Server, policy: dict[str, Any], key: str = "{id}", **fields: Any) -> Conn:
@@ -54,45 +56,91 @@ def processor_seconds(conn: Conn, sql: str) -> float:
     return (int(path.read_text().split()[0]) - start) / 1e9
 
 
-def growth() -> Iterator[Row]:
-    """Each is the time for all of the work, over the time for a tenth of it."""
+@dataclass(frozen=True)
+class Growth:
+    """Work that may take little more than ten times as long as a tenth of it."""
 
-    def each(call: str) -> Callable[[int], str]:
-        return lambda n: f"SELECT count({call}) FROM generate_series(1, {n});"
+    what: str
+    size: int
+    #: Of the rule `n` in the set `r`.
+    policy: dict[str, Any]
+    #: The SQL that is timed, and the SQL that comes before it, for a given size.
+    work: Callable[[int], str]
+    before: Callable[[int], str] = lambda _: "SELECT rl_peek('r', '{\"id\": 0}')"
+    key: str = "all"
 
-    def savepoints(n: int) -> str:
-        return "BEGIN;" + "SAVEPOINT s; SELECT rl_allow('r');" * n
 
-    def nothing(_: int) -> str:
-        return "SELECT rl_peek('r', '{\"id\": 0}')"
+def each(call: str) -> Callable[[int], str]:
+    return lambda size: f"SELECT count({call}) FROM generate_series(1, {size}) AS n"
 
-    def reserve(n: int) -> str:
-        reserved = "rl_reserve('r', '{}', 2) ->> 'reservation' AS token"
-        return f"CREATE TABLE calls AS SELECT {reserved} FROM generate_series(1, {n})"
 
-    charge, settle = each("rl_allow('r')"), "SELECT count(rl_settle(token, cost => 1)) FROM calls"
-    reset = each("rl_allow('r')::text || rl_reset('r', '{}', 'n')::text")
-    works: list[
-        tuple[str, int, dict[str, Any], str, Callable[[int], str], Callable[[int], str]]
-    ] = [
-        ("rows on one key", 10**6, BUCKET, "all", nothing, calls),
-        ("rows on distinct logged keys", 200_000, BUCKET, "{id}", nothing, calls),
-        ("settlements on one log", 10_000, LOG, "all", reserve, lambda _: settle),
-        ("refunds on one log", 10_000, LOG, "all", charge, each("rl_refund('r', '{}')")),
-        ("resets on one log", 10_000, LOG, "all", charge, reset),
-        ("nested savepoints on a bucket", 10_000, BUCKET, "all", nothing, savepoints),
-        ("savepoints rolled back", 10_000, BUCKET, "all", savepoints, lambda _: "ROLLBACK"),
-    ]
+def savepoints(size: int) -> str:
+    return "BEGIN;" + "SAVEPOINT s; SELECT rl_allow('r');" * size
+
+
+def reservations(size: int) -> str:
+    reserved = "rl_reserve('r', '{}', 2) ->> 'reservation' AS token"
+    return f"CREATE TABLE calls AS SELECT {reserved} FROM generate_series(1, {size})"
+
+
+CHARGES = each("rl_allow('r')")
+RESETS = each("rl_allow('r')::text || rl_reset('r', '{}', 'n')::text")
+SETTLE = "SELECT count(rl_settle(token, cost => 1)) FROM calls"
+
+GROWTH = [
+    Growth("rows on one key", 10**6, BUCKET, calls),
+    Growth("rows on distinct logged keys", 200_000, BUCKET, calls, key="{id}"),
+    Growth("settlements on one log", 10_000, LOG, lambda _: SETTLE, before=reservations),
+    Growth("refunds on one log", 10_000, LOG, each("rl_refund('r', '{}')"), before=CHARGES),
+    Growth("resets on one log", 10_000, LOG, RESETS, before=CHARGES),
+    Growth("nested savepoints", 10_000, BUCKET, savepoints),
+    Growth("savepoints rolled back", 10_000, BUCKET, lambda _: "ROLLBACK", before=savepoints),
+]
+
+
+def growth() -> Iterator[Bound]:
     with Server({"rate_limit.max_memory": "1GB"}) as server:
-        for title, size, policy, key, before, work in works:
-            times: dict[int, list[float]] = {size // 10: [], size: []}
-            for n in list(times) * ROUNDS:
-                with connect(server, policy, key) as conn:
-                    conn.execute(before(n))
-                    times[n].append(processor_seconds(conn, work(n)))
+        for case in GROWTH:
+            times: dict[int, list[float]] = {case.size // 10: [], case.size: []}
+            for size in list(times) * ROUNDS:
+                with connect(server, case.policy, case.key) as conn:
+                    conn.execute(case.before(size))
+                    times[size].append(processor_seconds(conn, case.work(size)))
             # Whatever disturbs a run makes it longer.
             tenth, whole = map(min, times.values())
-            yield row(f"Time of {size:,} {title}, over a tenth", whole / tenth, MOST_TIMES_A_TENTH)
+            sentence = f"{case.size:,} {case.what} take {{}} times as long as {case.size // 10:,}"
+            yield Bound(sentence, whole / tenth, MOST_TIMES_A_TENTH)
+
+
+#: Calls about one customer, whose key is `n`.
+CUSTOMER_CALLS = [
+    "rl_usage('r', jsonb_build_object('id', n))",
+    "rl_key_usage('r', n::text)",
+    "rl_reset_key('r', n::text)",
+    "rl_clear('r')",
+]
+
+
+def _customer_seconds(keys: int) -> Iterator[float]:
+    with Server({"rate_limit.max_memory": "1GB"}) as server:
+        conn = connect(server, QUOTA, storage="unlogged")
+        for first in range(0, keys, 1000):
+            conn.execute(calls(1000, first=first))
+        for call in CUSTOMER_CALLS:
+            times = []
+            for _ in range(ROUNDS):
+                with conn.transaction(force_rollback=True):
+                    sql = f"SELECT {call} FROM generate_series(1, 200) AS n"
+                    times.append(processor_seconds(conn, sql))
+            yield statistics.median(times)
+
+
+def one_customer() -> Iterator[Bound]:
+    times = list(_customer_seconds(1000)), list(_customer_seconds(10**6))
+    for call, few, many in zip(CUSTOMER_CALLS, *times, strict=True):
+        name = call.partition("(")[0]
+        sentence = f"`{name}` takes {{}} times as long among 1,000,000 keys as among 1,000"
+        yield Bound(sentence, many / few, 2)
 
 
 def private_kb(conn: Conn) -> int:
@@ -100,16 +148,15 @@ def private_kb(conn: Conn) -> int:
     return int(re.findall(r"RssAnon:\s+(\d+)", status)[0])
 
 
-def memory() -> Iterator[Row]:
+def memory() -> Iterator[Bound]:
     with Server({"rate_limit.max_memory": "1GB"}) as server:
         conn = connect(server, BUCKET, when="$.id >= 0", cost="$.id + 1")
         sizes = []
         for _ in range(3):
             conn.execute(calls(10**6, keys=1000, function="rl_consume"))
             sizes.append(private_kb(conn))
-        yield row(
-            "A backend's growth, from 1 to 3 million calls", max(sizes) - sizes[0], 1024, " kB"
-        )
+        sentence = "A backend grows by {} kB from 1 to 3 million calls"
+        yield Bound(sentence, max(sizes) - sizes[0], 1024)
 
         conn = connect(server, WINDOW)
         conn.execute(calls(10**6))
@@ -120,7 +167,7 @@ def memory() -> Iterator[Row]:
                 sizes.append(private_kb(reader))
                 time.sleep(0.01)
         grown = (max(sizes) - sizes[0]) / 1024
-        yield row(f"Memory for `usage` of {reading.result():,} keys", grown, 16, " MB")
+        yield Bound(f"Reading `usage` of {reading.result():,} keys takes {{}} MB", grown, 16)
 
 
 def _seconds_until(condition: Callable[[], object]) -> float:
@@ -137,14 +184,14 @@ def _time_to_save(connections: list[Conn], id: int) -> float:
     return _seconds_until(lambda: all(conn.one(saved) for conn in connections))
 
 
-def delays() -> Iterator[Row]:
+def delays() -> Iterator[Bound]:
     tries = [{"name": "n", "key": "{id}", "policy": QUOTA, "counts": "attempts"}]
     with Server({"max_worker_processes": 8}) as server:
         connections = [connect(server, QUOTA) for _ in range(20)]
         for conn in connections:
             conn.define("tries", tries)
         slowest = max(_time_to_save(connections, id) for id in range(5))
-        yield row("Until an `attempts` charge is saved in each of 20 databases", slowest, 1, " s")
+        yield Bound("An `attempts` charge is saved in each of 20 databases after {} s", slowest, 1)
 
     with Server() as server, ThreadPoolExecutor() as pool:
         conn = connect(server, WINDOW)
@@ -161,7 +208,8 @@ def delays() -> Iterator[Row]:
         while not flooding.done():
             waits.append(_time_to_save([conn], len(waits)))
         flooding.result()
-        yield row("The same in one, under 50,000 new unlogged keys a second", max(waits), 1, " s")
+        sentence = "Under 50,000 new unlogged keys a second, such a charge is saved after {} s"
+        yield Bound(sentence, max(waits), 1)
 
     with Server() as server, ThreadPoolExecutor() as pool:
         conn = connect(server, QUOTA)
@@ -171,7 +219,8 @@ def delays() -> Iterator[Row]:
             committing, waits = pool.submit(big.commit), [0.0]
             while not committing.done():
                 waits.append(_seconds_until(lambda: conn.allow("other")))
-        yield row("The slowest commit beside one of 500,000 logged keys", max(waits), 0.1, " s")
+        sentence = "The slowest commit beside one of 500,000 logged keys takes {} s"
+        yield Bound(sentence, max(waits), 0.1)
 
     no_worker = {"max_worker_processes": 0}
     with Server(no_worker) as empty, Server(no_worker) as full:
@@ -189,28 +238,75 @@ def delays() -> Iterator[Row]:
                     short.allow("r", {"id": id})
                 waits.append(time.monotonic() - start)
         without, with_keys = map(statistics.mean, waits_by_dsn.values())
-        title = "Short connections with no worker: time with 700,000 cached keys, over none"
-        yield row(title, with_keys / without, 1.25)
+        sentence = (
+            "With no worker, 700,000 cached keys make short connections take {} times as long"
+        )
+        yield Bound(sentence, with_keys / without, 1.25)
 
 
-def wal() -> Iterator[Row]:
-    case = full_log(10_000, storage="logged")
-    position = "SELECT pg_current_wal_insert_lsn() - '0/0'"
-    allowed = "SELECT sum(allowed) FROM rate_limit.stats"
-    with new_database(case.set_up, case.check) as (db, conn):
-        case.before_run(conn, 1)
-        eventually(lambda: conn.one("SELECT journal_rows = 0 FROM rate_limit.health"))
-        start, before = conn.one(position), conn.one(allowed)
-        with pgbench.start(db, case.script, 1, clients=1, seconds=20, rate=200) as run:
-            run.sample()
-        eventually(lambda: conn.one("SELECT journal_rows = 0 FROM rate_limit.health"))
-        each = float((conn.one(position) - start) / (conn.one(allowed) - before))
-    yield row("WAL a call, on a logged log of 10,000 at 200 calls a second", each, 1000, " B")
+def many_overrides() -> Iterator[Bound]:
+    context = """jsonb_build_object(
+        'id', n, 'ip', host('0.0.0.0'::inet + n * 2654435761 % 4294967296))"""
+
+    def over(function: str, first: int, last: int) -> str:
+        numbers = f"(SELECT generate_series({first}::bigint, {last}) AS n) AS numbers"
+        return f"SELECT count({function}('bench', {context})) FROM {numbers}"
+
+    def measure(server: Server, count: int) -> tuple[float, int]:
+        """The time of a new connection's first call, and a backend's size after many."""
+        db = server.create_database()
+        conn = db.connect()
+        conn.define("bench", [{"name": "n", "key": "{id}", "policy": WINDOW}])
+        conn.execute(overrides(count))
+        conn.execute("VACUUM rate_limit.overrides")
+        times = []
+        for n in range(25):
+            with db.connect() as new:
+                times.append(processor_seconds(new, over("rl_allow", n, n)))
+        caller = db.connect()
+        caller.execute(over("rl_peek", 1, 100_000))
+        return statistics.median(times), private_kb(caller)
+
+    with Server() as server:
+        (bare, _), (_, small), (first, large) = (measure(server, n) for n in (0, 100, 100_000))
+    sentence = "100,000 overrides and 100,000 bans make a first call take {} times as long"
+    yield Bound(sentence, first / bare, 2)
+    yield Bound("A backend grows by {} kB from 100 of them to 100,000", max(large - small, 0), 1024)
 
 
-BOUNDS: dict[str, Callable[[], Iterator[Row]]] = {
-    "wal": wal,
+def wal() -> Iterator[Bound]:
+    """The clock ticks once a call, so that one call leaves the log as another enters."""
+    size, per_second, seconds = 10_000, 200, 20
+    policy = {"algorithm": "sliding_window", "limit": size, "window": f"{size * 10} ms"}
+    with Server() as server:
+        conn = connect(server, policy, "all", storage="logged")
+
+        def position_once_folded() -> float:
+            eventually(lambda: conn.one("SELECT journal_rows = 0 FROM rate_limit.health"))
+            return float(conn.one("SELECT pg_current_wal_insert_lsn() - '0/0'"))
+
+        def call(tick: int) -> None:
+            conn.at(tick / 100)
+            assert conn.allow("r")
+
+        with conn.transaction():
+            for tick in range(size):
+                call(tick)
+        start = position_once_folded()
+        for tick in range(size, size + per_second * seconds):
+            call(tick)
+            time.sleep(1 / per_second)
+        written = (position_once_folded() - start) / (per_second * seconds)
+    yield Bound(
+        "At 200 calls a second, a logged log of 10,000 writes {} bytes of WAL a call", written, 1000
+    )
+
+
+BOUNDS: dict[str, Callable[[], Iterator[Bound]]] = {
     "growth": growth,
+    "one-customer": one_customer,
+    "memory": memory,
+    "many-overrides": many_overrides,
     "delays": delays,
-    "backend-memory": memory,
+    "wal": wal,
 }

@@ -1,55 +1,53 @@
-"""The results as an SVG bar chart: a group of bars for each load, scaled to its fastest."""
+"""The ratios as an SVG bar chart, on a scale where twice as fast is as long as half as fast."""
 
+import math
 from collections.abc import Sequence
 from html import escape
 
-from .loads import Load
-from .results import Results
-from .sample import TARGET_CLIENTS
+from .results import Result
 
-WIDTH, MARGIN, BARS_LEFT, BARS_WIDTH, LINE = 760, 20, 240, 420, 20
+WIDTH, MARGIN, ROW, TOP = 800, 16, 34, 64
+PLOT_LEFT, PLOT_RIGHT = 330, 760
 STYLE = """
-text { font: 12px system-ui, sans-serif; fill: #1f2328 } .title { font-weight: 600 }
-.paper { fill: #fff } .ours { fill: #2563eb } .reference { fill: #b6bec9 }
+text { font: 13px system-ui, sans-serif; fill: #1f2328 } .title { font-weight: 600 }
+.note { font-size: 11px; fill: #59636e } .paper { fill: #fff } .grid { stroke: #d1d9e0 }
+.faster { fill: #2563eb } .slower { fill: #d97706 }
 @media (prefers-color-scheme: dark) {
-  text { fill: #e6edf3 } .paper { fill: #0d1117 } .ours { fill: #58a6ff }
-  .reference { fill: #4b5563 }
+  text { fill: #e6edf3 } .note { fill: #9198a1 } .paper { fill: #0d1117 } .grid { stroke: #3d444d }
+  .faster { fill: #58a6ff }
 }
 """
 
 
-def svg(loads: Sequence[Load], results: Results) -> str:
-    caption = (
-        f"Calls or rows a second, at {TARGET_CLIENTS} clients where the load sets no number."
-        " Longer is better; each load has its own scale."
-    )
-    y = MARGIN + 8
-    shapes = [_text(MARGIN, y, caption)]
-    for load in loads:
-        y += LINE + 12
-        shapes.append(_text(MARGIN, y, load.title, 'class="title"'))
-        speeds = [results.headline(case).per_second for case in load.cases]
-        for case, speed in zip(load.cases, speeds, strict=True):
-            y += LINE
-            length = round(BARS_WIDTH * speed / max(speeds))
-            kind = "ours" if case is load.ours else "reference"
-            shapes += [
-                _text(BARS_LEFT - 8, y, case.label, 'text-anchor="end"'),
-                f'<rect class="{kind}" x="{BARS_LEFT}" y="{y - 11}" width="{length}" height="14"/>',
-                _text(BARS_LEFT + length + 6, y, f"{speed:,.0f}"),
-            ]
-    height = y + MARGIN
-    return "\n".join(
-        [
-            f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{height}"'
-            f' viewBox="0 0 {WIDTH} {height}">',
-            f"<style>{STYLE}</style>",
-            '<rect class="paper" width="100%" height="100%"/>',
-            *shapes,
-            "</svg>\n",
+def svg(results: Sequence[Result]) -> str:
+    doublings = [math.log2(result.ratio) for result in results]
+    least, most = math.floor(min(*doublings, -1)), math.ceil(max(*doublings, 1))
+    height = TOP + ROW * len(results) + MARGIN
+
+    def x(doubling: float) -> int:
+        return round(PLOT_LEFT + (PLOT_RIGHT - PLOT_LEFT) * (doubling - least) / (most - least))
+
+    shapes = [_text(MARGIN, 26, "Our calls a second, as a multiple of the peer's", "title")]
+    for tick in range(least, most + 1):
+        shapes.append(_text(x(tick), TOP - 10, f"{2**tick:g}", "note", "middle"))
+        shapes.append(f'<path class="grid" d="M{x(tick)} {TOP - 4}V{height - MARGIN}"/>')
+    for number, (result, doubling) in enumerate(zip(results, doublings, strict=True)):
+        y, load = TOP + ROW * number, result.load
+        left, right = sorted([x(0), x(doubling)])
+        kind = "faster" if doubling >= 0 else "slower"
+        clients = "1 client" if load.clients == 1 else f"{load.clients} clients"
+        shapes += [
+            _text(MARGIN, y + 13, load.title),
+            _text(MARGIN, y + 27, f"{clients}. Peer: {load.peer.label}", "note"),
+            f'<rect class="{kind}" x="{left}" y="{y + 7}" width="{right - left}" height="18"/>',
+            _text(right + 6, y + 21, f"{result.ratio:.2f}"),
         ]
+    size = f'width="{WIDTH}" height="{height}" viewBox="0 0 {WIDTH} {height}"'
+    head = [f'<svg xmlns="http://www.w3.org/2000/svg" {size}>', f"<style>{STYLE}</style>"]
+    return "\n".join(
+        [*head, '<rect class="paper" width="100%" height="100%"/>', *shapes, "</svg>\n"]
     )
 
 
-def _text(x: int, y: int, content: str, attributes: str = "") -> str:
-    return f'<text x="{x}" y="{y}" {attributes}>{escape(content)}</text>'
+def _text(x: int, y: int, content: str, kind: str = "", anchor: str = "start") -> str:
+    return f'<text x="{x}" y="{y}" class="{kind}" text-anchor="{anchor}">{escape(content)}</text>'

@@ -1,200 +1,200 @@
-"""The loads, each with the references it is compared to and its targets."""
+"""The loads: what users do, each beside the usual way to do it without the extension."""
 
-from dataclasses import dataclass
+import json
+from dataclasses import replace
 
-from . import cases, clients, console, inserts, overrides, rule_sets
-from .sample import Case
+from .sides import BASELINES, Command, Load, Native, Node, Python, Side
 
-
-@dataclass(frozen=True)
-class Comparison:
-    reference: Case
-    #: The least ratio of our throughput to the reference's; None for a comparison without one.
-    target: float | None = None
-    #: Whether the ratio is of times taken instead, and so the target is the most.
-    by_time: bool = False
-
-    def ratio(self, ours: float, theirs: float) -> float:
-        """Takes two throughputs."""
-        return theirs / ours if self.by_time else ours / theirs
-
-    def meets_target(self, ratio: float) -> bool:
-        return self.target is None or (
-            ratio <= self.target if self.by_time else ratio >= self.target
-        )
+PLENTY = 10**9
+MANY_KEYS = 100_000
+DEPTH = 32
+BULK_ROWS = 10_000
+NONE_DENIED = "SELECT sum(allowed) > 0 AND sum(denied) = 0 FROM rate_limit.stats"
 
 
-@dataclass(frozen=True)
-class Load:
-    title: str
-    ours: Case
-    comparisons: list[Comparison]
-
-    @property
-    def cases(self) -> list[Case]:
-        return [self.ours, *(comparison.reference for comparison in self.comparisons)]
+def rule(name: str, key: str, algorithm: str, **policy: object) -> dict[str, object]:
+    return {"name": name, "key": key, "policy": {"algorithm": algorithm, **policy}}
 
 
-#: The cases of each group are measured together: see turns.py.
-IN_TURNS = [
-    [cases.select, cases.context_only, cases.memory, cases.denied],
-    [cases.logged, cases.upsert_logged],
-    [rule_sets.rows_plain, rule_sets.rows_in_full],
-    [overrides.many, overrides.none],
-    [overrides.elsewhere, overrides.none_anywhere],
-    [inserts.unlimited, inserts.one_tenant],
-    [inserts.unlimited_busy, inserts.many_tenants],
-    [inserts.unlimited_long, inserts.many_tenants_long],
-]
-
-_CEILINGS = [Comparison(cases.select, 0.8), Comparison(cases.context_only)]
+def define(*rules: dict[str, object], counts: str = "commits") -> str:
+    document = json.dumps([{**each, "counts": counts} for each in rules])
+    return f"SELECT rl_define('bench', '{document}');"
 
 
-def _against(title: str, ours: Case, reference: Case, target: float, ceiling: Case) -> Load:
-    return Load(title, ours, [Comparison(reference, target), Comparison(ceiling)])
+def ours(driver: Native | Node | Python, set_up: str) -> Side:
+    return Side("rate_limit", driver, set_up, check=NONE_DENIED)
 
 
-#: The loads that docs/performance.md records.
-RECORDED = {
-    "api": _against(
-        "Four rules with conditions",
-        rule_sets.api,
-        rule_sets.four_rules_lua,
-        1.6,
-        rule_sets.api_ceiling,
+def on_redis(label: str, driver: Native | Node | Python, set_up: str = "") -> Side:
+    return Side(label, driver, set_up, uses_redis=True)
+
+
+# Four rules on a request, as in four_rules.lua. We also choose the plan's limit and the route's
+# cost from the context, which the script leaves to its caller.
+PLAN = {"algorithm": "sliding_window", "window": "1 minute"}
+FOUR_RULES = define(
+    rule("global", "global", "fixed_window", limit=PLENTY, window=1),
+    rule("ip", "ip:{ip|ip}", "fixed_window", limit=PLENTY, window=5),
+    {
+        "name": "plan",
+        "key": "acc:{user.id}",
+        "policy": [{"when": '$.user.plan == "pro"', **PLAN, "limit": PLENTY}, {**PLAN, "limit": 1}],
+    },
+    rule("costly", "acc:{user.id}", "token_bucket", capacity=PLENTY, per=300)
+    | {"cost": [{"when": '$.path like_regex "export"', "cost": 10}, {"cost": 1}]},
+    counts="attempts",
+)
+FOUR_RULES_LUA = Command.script("four_rules.lua", f"{PLENTY} 10 {PLENTY}", reply_lines=6)
+
+WINDOW = define(rule("window", "{id}", "fixed_window", limit=PLENTY, window=300), counts="attempts")
+INCREX = Command(f"INCREX {{}} BYINT 1 UBOUND {PLENTY} EX 300 ENX", reply_lines=3)
+
+TABLES = """
+    CREATE TABLE accounts (id int PRIMARY KEY, name text);
+    INSERT INTO accounts SELECT id, 'account ' || id FROM generate_series(0, $keys - 1) AS id;
+    CREATE TABLE orders (id bigserial PRIMARY KEY, account int, body text);"""
+READ = "SELECT name FROM accounts WHERE id = $2"
+LIMITED_READ = (
+    "SELECT decision, name FROM rl_enforce('bench', $1) decision LEFT JOIN accounts ON id = $2"
+)
+INSERT = "INSERT INTO orders (account, body) VALUES ($2, 'text') RETURNING id"
+ALLOW = "SELECT rl_allow('bench', $1)"
+BATCH = "SELECT rl_batch_text($1, brief => true)"
+GUARD = """CREATE TRIGGER limited AFTER INSERT ON orders
+           FOR EACH ROW EXECUTE FUNCTION rl_guard('bench');"""
+MONTHLY = define(rule("monthly", "{account}", "quota", limit=PLENTY, period="1 month"))
+
+
+def request(key: int) -> object:
+    ip = f"10.0.{key // 100}.{key % 100}"
+    return {"ip": ip, "path": "/v1/export", "user": {"id": key, "plan": "pro"}}
+
+
+def four_rules(title: str, sql: str, label: str, then: str = "", depth: int = 1) -> Load:
+    return Load(
+        title,
+        ours(Native(sql, context=request, depth=depth), TABLES + FOUR_RULES),
+        on_redis(label, Native(then, FOUR_RULES_LUA, lambda _: None, depth), TABLES),
+        calls=depth,
+    )
+
+
+# A bucket is large enough never to deny, and refills within ten minutes, so that its default
+# storage is unlogged. It starts well drawn down, so that every key has state to store.
+REFILL_SECONDS = 500
+
+
+def bucket(capacity: int, key: str = "{id}") -> str:
+    return f"""{define(rule("bucket", key, "token_bucket", capacity=capacity, per=REFILL_SECONDS))}
+        SELECT count(rl_allow('bench', jsonb_build_object('id', n, 'account', n), {capacity // 5}))
+        FROM generate_series(0, $keys - 1) AS n;"""
+
+
+def against_upsert(title: str, keys: int, capacity: int) -> Load:
+    call = f"upsert_bucket({{}}::text, {capacity}, {capacity / REFILL_SECONDS})"
+    set_up = f"""{(BASELINES / "upsert_bucket.sql").read_text()}
+        SELECT count({call.format("n")}) FROM generate_series(0, $keys - 1) AS n"""
+    driver = Native(f"SELECT {call.format('$2')}", context=lambda _: None)
+    check = "SELECT min(tokens) >= 1 FROM upsert_buckets"
+    peer = Side("An upsert in SQL", driver, set_up, check=check)
+    return Load(title, ours(Native(ALLOW), bucket(capacity)), peer, keys=keys)
+
+
+def guarded(title: str, sql: str, rules: str) -> Load:
+    peer = Side("No limiter", Native(sql), TABLES)
+    return Load(title, ours(Native(sql), TABLES + rules + GUARD), peer)
+
+
+QUOTA = replace(guarded("An INSERT under a monthly quota", INSERT, MONTHLY), clients=32)
+
+SQL_LOADS = {
+    "read": four_rules("Four rules and a read", LIMITED_READ, "Redis, then the read", READ),
+    "write": four_rules(
+        "Four rules and an INSERT",
+        f"{INSERT}, rl_enforce('bench', $1)",
+        "Redis, then the INSERT",
+        INSERT,
     ),
-    "api-batch": _against(
-        "The same, 32 calls to a batch",
-        rule_sets.api_batch,
-        rule_sets.four_rules_lua_piped,
-        3,
-        rule_sets.api_batch_ceiling,
+    "four": four_rules("Four rules alone", "SELECT rl_consume('bench', $1)", "Redis, in Lua"),
+    "one": Load(
+        "One rule alone",
+        ours(Native(ALLOW), WINDOW),
+        on_redis("Redis's INCREX", Native(redis=INCREX)),
     ),
-    "consume": _against(
-        "`rl_consume`, one bucket, 100,000 keys",
-        rule_sets.consume,
-        rule_sets.increx,
-        0.9,
-        rule_sets.consume_ceiling,
-    ),
-    "allow": _against(
-        "`rl_allow`, the same", rule_sets.allow, rule_sets.increx, 0.95, rule_sets.allow_ceiling
-    ),
-    "batch": _against(
-        "The same, 32 calls to a batch",
-        rule_sets.batch,
-        rule_sets.bucket_lua_piped,
-        3,
-        rule_sets.batch_ceiling,
-    ),
-    "rows": _against(
-        "`rl_allow` on 32 rows a statement",
-        rule_sets.rows,
-        rule_sets.increx_piped,
-        1.2,
-        rule_sets.rows_ceiling,
-    ),
-    "routes": _against(
-        "100 rules by path, of which one applies",
-        rule_sets.routes,
-        rule_sets.one_route,
-        0.85,
-        rule_sets.routes_ceiling,
-    ),
-    "check": _against(
-        "The console's `/check`, 64 connections",
-        console.check,
-        console.icon,
-        0.55,
-        console.check_ceiling,
-    ),
-    "node": Load(
-        "The Node package, 64 calls in flight",
-        clients.node_ours,
-        [Comparison(clients.node_redis, 1.8)],
-    ),
-    "python": Load(
-        "The Python package, the same", clients.python_ours, [Comparison(clients.python_redis, 3)]
-    ),
-    "overrides": Load(
-        "100,000 overrides and 100,000 networks, and ten more a second",
-        overrides.many,
-        [Comparison(overrides.none, 0.85)],
-    ),
-    "other-overrides": Load(
-        "The same overrides, in a set that is not called",
-        overrides.elsewhere,
-        [Comparison(overrides.none_anywhere)],
-    ),
-    "quota": Load(
-        "An INSERT under a monthly quota, one tenant",
-        inserts.one_tenant,
-        [Comparison(inserts.unlimited, 0.75)],
-    ),
-    "quota-many": Load(
-        "The same, 10,000 tenants", inserts.many_tenants, [Comparison(inserts.unlimited_busy, 0.75)]
-    ),
-    "quota-long": Load(
-        "The same, for three times as long",
-        inserts.many_tenants_long,
-        [Comparison(inserts.unlimited_long, 0.75)],
-    ),
-    "standby": Load(
-        "One tenant, a synchronous standby 20 ms away",
-        inserts.one_tenant_standby,
-        [Comparison(inserts.unlimited_standby, 0.9)],
-    ),
-    "standby-four": Load(
-        "Four logged rules on 100,000 keys, the same standby",
-        inserts.four_rules_standby,
-        [Comparison(inserts.unlimited_standby, 0.9)],
-    ),
-    "guard-many": Load(
-        "A guarded INSERT of 1,000,000 rows on 100,000 keys",
-        cases.guard_many_keys,
-        [Comparison(cases.empty_trigger, 2.0, by_time=True)],
-    ),
-    "page": Load(
-        "The console's page, with 1,000,000 keys in another set",
-        console.page_beside_a_million,
-        [Comparison(console.page, 0.9)],
-    ),
+    "batch": four_rules("Four rules, 32 calls at a time", BATCH, "Redis, pipelined", depth=DEPTH),
+    "hot": against_upsert("A token bucket, one key", 1, 10_000_000),
+    "many": against_upsert("A token bucket, 100,000 keys", MANY_KEYS, 1000),
+    "quota": QUOTA,
+    "standby": replace(QUOTA, title="The INSERT with a standby 20 ms away", standby=True),
 }
 
-LOADS = RECORDED | {
-    "many": Load(
-        "One token bucket, 100,000 keys",
-        cases.many,
-        [
-            Comparison(cases.redis_many, 1.0),
-            Comparison(cases.upsert_many, 1.6),
-            Comparison(cases.select),
-        ],
+
+def package(title: str, driver: Node | Python, peer: Side, clients: int) -> Load:
+    return Load(title, ours(driver, WINDOW), peer, clients)
+
+
+FLEXIBLE_REDIS = on_redis("rate-limiter-flexible, Redis", Node("redis"))
+FLEXIBLE_POSTGRES = Side("rate-limiter-flexible, Postgres", Node("postgres"))
+ASYNC_HIT = on_redis("limits, Redis", Python("async-hit"))
+HIT = on_redis("limits, Redis", Python("hit"))
+HIT_AND_STATS = on_redis("limits, Redis, with headers", Python("hit-and-stats"))
+
+CLIENT_LOADS = {
+    "node": package("Node", Node("ours"), FLEXIBLE_REDIS, 64),
+    "node-1": package("Node, one call at a time", Node("ours"), FLEXIBLE_REDIS, 1),
+    "node-postgres": package("Node", Node("ours"), FLEXIBLE_POSTGRES, 64),
+    "node-hot": replace(package("Node, one key", Node("ours"), FLEXIBLE_POSTGRES, 64), keys=1),
+    "async": package("Async Python", Python("async-ours"), ASYNC_HIT, 64),
+    "async-1": package("Async Python, one call at a time", Python("async-ours"), ASYNC_HIT, 1),
+    "sync": package("Sync Python", Python("ours"), HIT, 1),
+    "sync-headers": package("Sync Python", Python("ours"), HIT_AND_STATS, 1),
+}
+
+
+def overrides(count: int) -> str:
+    """An override for each of so many keys, and as many banned networks from /22 to /32."""
+    return f"""
+        SELECT count(rl_override('bench', jsonb_build_object('id', n), factor => 2)),
+               count(rl_ban('bench', jsonb_build_object('ip', network(set_masklen(
+                   '0.0.0.0'::inet + n * 2246822519 % 4294967296, 22 + (n % 11)::int)))))
+        FROM generate_series(0::bigint, {count} - 1) AS n;"""
+
+
+def scattered(key: int) -> object:
+    """Multiplying by a large odd number scatters the keys over all IPv4 addresses."""
+    return {"id": key, "ip": ".".join(map(str, (key * 2654435761 % 2**32).to_bytes(4)))}
+
+
+NO_OVERRIDES = replace(ours(Native(ALLOW, context=scattered), bucket(1000)), label="No overrides")
+BULK_INSERT = f"""INSERT INTO orders (account, body)
+    SELECT ($2 + n * 7) % {MANY_KEYS}, 'text' FROM generate_series(1, {BULK_ROWS}) AS n"""
+TOKEN_BUCKET_LUA = Command.script("token_bucket.lua", f"1000 {1000 / REFILL_SECONDS}", 1)
+
+#: These run only when they are named.
+EXTRA_LOADS = {
+    "overrides": Load(
+        "100,000 overrides and 100,000 banned networks, and one more in each turn",
+        Side(
+            "rate_limit",
+            NO_OVERRIDES.driver,
+            NO_OVERRIDES.set_up + overrides(MANY_KEYS),
+            before_turn="SELECT rl_override('bench', jsonb_build_object('id', now()), factor => 2)",
+            check="SELECT denied BETWEEN 1 AND allowed / 50 FROM rate_limit.calls",
+        ),
+        NO_OVERRIDES,
+        keys=MANY_KEYS,
     ),
-    "hot": Load(
-        "One hot key", cases.hot, [Comparison(cases.upsert_hot, 1.6), Comparison(cases.redis_hot)]
+    "bulk": replace(
+        guarded("A guarded INSERT of 10,000 rows", BULK_INSERT, bucket(1000, "{account}")),
+        clients=1,
+        keys=MANY_KEYS,
+        calls=BULK_ROWS,
     ),
-    "shortcut": Load(
-        "`rl_allow` on 32 rows a statement, of one plain rule",
-        rule_sets.rows_plain,
-        [Comparison(rule_sets.rows_in_full, 1.1)],
-    ),
-    "memory": Load("A memory rule", cases.memory, _CEILINGS),
-    "denied": Load("Denied calls", cases.denied, _CEILINGS),
-    "logged": Load("A logged commits rule", cases.logged, [Comparison(cases.upsert_logged, 0.95)]),
-    "open": Load(
-        "One global key, 8 clients, transactions open for 20 ms",
-        cases.open_limited,
-        [Comparison(cases.open_unlimited, 0.9), Comparison(cases.open_upsert)],
-    ),
-    "snapshot": Load(
-        "A hot key under a 20 s old snapshot", cases.snapshot, [Comparison(cases.hot, 0.7)]
-    ),
-    "log": Load("A full sliding log of 10,000", cases.long_log, [Comparison(cases.short_log, 0.5)]),
-    "million": Load("1,000,000 live keys", cases.million, [Comparison(cases.many, 0.6)]),
-    "guard": Load(
-        "A guarded INSERT of 1,000,000 rows on one key",
-        cases.guard_one_key,
-        [Comparison(cases.empty_trigger, 2.0, by_time=True)],
+    "batch-one": Load(
+        "A token bucket, 100,000 keys, 32 calls at a time",
+        ours(Native(BATCH, depth=DEPTH), bucket(1000)),
+        on_redis("Redis, pipelined", Native(redis=TOKEN_BUCKET_LUA, depth=DEPTH)),
+        keys=MANY_KEYS,
+        calls=DEPTH,
     ),
 }

@@ -1,102 +1,95 @@
-"""The results as Markdown."""
+"""The results as Markdown, which also reads well in a terminal."""
 
 import os
 import re
-import subprocess
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from statistics import median
 
-from harness import Installation
+from harness import ROOT, Installation, run
 
-from .loads import Comparison, Load
-from .redis import PROGRAMS
-from .results import Results
-from .sample import TARGET_CLIENTS, Case
+from . import chart
+from .bounds import Bound
+from .results import Figures, Result
+from .sides import REDIS_PROGRAMS
 
-START, END = "<!-- results: written by the benchmark -->", "<!-- end of results -->"
+PAGE = ROOT / "docs/performance.md"
 
 
-def ratios(loads: Sequence[Load], results: Results) -> str:
-    return table(
-        ["Load", "Compared to", "Ratio (clients)", "Rounds", "Target", "Met"],
-        "llllll",
-        (_ratio_row(load, other, results) for load in loads for other in load.comparisons),
+def number(figure: float) -> str:
+    return f"{figure:,.0f}" if figure >= 100 else f"{figure:.3g}"
+
+
+def ratio(result: Result) -> str:
+    return f"{result.ratio:.2f} ± {result.margin:.2f}"
+
+
+def comparison(result: Result) -> str:
+    """Of two builds. Each ratio is above 1 where ours is the better."""
+    ours, other = result.ours, result.peer
+    return (
+        f"calls/s {ratio(result)}   by p50 {other.p50_ms / ours.p50_ms:.2f}"
+        f"   by Postgres's CPU {other.server_us / ours.server_us:.2f}"
+        f" ({number(ours.server_us)} against {number(other.server_us)} µs a call)"
     )
 
 
-def figures(cases: Sequence[Case], results: Results) -> str:
-    cases_table = table(
-        ["Case", "Clients", "Per second", "Spread", "p50 ms", "p99 ms"],
-        "lrrrrr",
-        (row for case in cases for row in _figure_rows(case, results)),
-    )
-    footprints = [
-        f"With {footprint.keys:,} live keys, a key takes {footprint.memory:.0f} bytes of shared"
-        f" memory and {footprint.disk:.0f} bytes on disk, index included."
-        for case in cases
-        if (footprint := results.headline(case).footprint)
-    ]
-    return "\n\n".join([cases_table, *footprints])
+def _cells(figures: Figures) -> list[str]:
+    calls = float(f"{figures.per_second:.3g}")
+    return [number(calls), number(figures.p50_ms), number(figures.p99_ms)]
 
 
-def conditions(rounds: int, seconds: int) -> str:
+def loads_table(results: Sequence[Result]) -> str:
+    figures = ["Calls/s", "p50 ms", "p99 ms"]
+    header = ["Load", "Clients", *figures, "Peer", *figures, "Ratio"]
+    rows = [header]
+    for result in results:
+        load = result.load
+        ours, peer = _cells(result.ours), _cells(result.peer)
+        rows.append([load.title, str(load.clients), *ours, load.peer.label, *peer, ratio(result)])
+
+    columns = []
+    for name, *cells in zip(*rows, strict=True):
+        width = max(map(len, [name, *cells]))
+        is_text = name in ("Load", "Peer")
+        rule = "-" * width if is_text else "-" * (width - 1) + ":"
+        pad = str.ljust if is_text else str.rjust
+        columns.append([pad(cell, width) for cell in [name, rule, *cells]])
+    return "\n".join(f"| {' | '.join(row)} |" for row in zip(*columns, strict=True))
+
+
+def bounds_list(bounds: Sequence[Bound]) -> str:
+    lines = []
+    for bound in bounds:
+        verdict = "at most" if bound.figure <= bound.most else "**over** its bound of"
+        sentence = bound.sentence.format(number(bound.figure))
+        lines.append(f"- {sentence} ({verdict} {bound.most:,}).")
+    return "\n".join(lines)
+
+
+def _conditions(seconds: int) -> str:
     def version(program: str) -> str:
-        output = subprocess.check_output([program, "--version"], text=True)
-        return str(re.findall(r"\d+(?:\.\d+)+", output)[0])
+        return str(re.findall(r"\d+(?:\.\d+)+", run([program, "--version"]))[0])
 
-    postgres = Installation.staged().bin("postgres")
     models = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
     return (
         f"Measured on {os.cpu_count()} cores ({models[0] if models else os.uname().machine}) with"
-        f" {memory:.0f} GiB, PostgreSQL {version(postgres)} and Redis"
-        f" {version(str(PROGRAMS / 'redis-server'))}, with `--rounds {rounds} --seconds {seconds}`."
+        f" {memory:.0f} GiB, PostgreSQL {version(Installation.staged().bin('postgres'))}, Redis"
+        f" {version(f'{REDIS_PROGRAMS}/redis-server')} and Node {version('node')}."
+        f" Each side ran for {seconds} s."
     )
 
 
-def write(page: Path, text: str) -> None:
-    """Replaces what stands between the page's markers."""
-    before, rest = page.read_text().split(START)
-    _, after = rest.split(END)
-    page.write_text(f"{before}{START}\n\n{text}\n\n{END}{after}")
-
-
-def _ratio_row(load: Load, comparison: Comparison, results: Results) -> list[str]:
-    ours, theirs = results.speeds(load.ours), results.speeds(comparison.reference)
-    rounds = {n: list(map(comparison.ratio, ours[n], theirs[n])) for n in ours}
-    # A target holds at each of a load's own numbers of clients, and otherwise at the usual one.
-    own = getattr(load.ours, "clients", ())
-    judged = [rounds[n] for n in own or [TARGET_CLIENTS] if n in rounds] or list(rounds.values())
-    every = [ratio for ratios in judged for ratio in ratios]
-    unit = " the time" if comparison.by_time else ""
-    shown = ", ".join(f"{median(ratios):.2f}{unit} ({n})" for n, ratios in rounds.items())
-    row = [load.title, comparison.reference.label, shown, f"{min(every):.2f} to {max(every):.2f}"]
-    if comparison.target is None:
-        return [*row, "", ""]
-    target = f"{'≤' if comparison.by_time else '≥'} {comparison.target}"
-    is_met = all(comparison.meets_target(median(ratios)) for ratios in judged)
-    return [*row, target, "yes" if is_met else "**no**"]
-
-
-def _figure_rows(case: Case, results: Results) -> Iterator[list[str]]:
-    for sample in results.medians(case):
-        latencies = ("" if ms is None else f"{ms:.3f}" for ms in (sample.p50_ms, sample.p99_ms))
-        spread = f"{results.spread(case, sample.clients):.0%}"
-        yield [case.label, str(sample.clients), f"{sample.per_second:,.0f}", spread, *latencies]
-
-
-def table(header: list[str], alignment: str, body: Iterable[list[str]]) -> str:
-    """Padded, so that it also reads well in a terminal. `alignment` has an l or r per column."""
-    rows = [header, *body]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    columns = list(zip(widths, alignment, strict=True))
-    rows.insert(1, ["-" * (width - 1) + (":" if side == "r" else "-") for width, side in columns])
-    padded = (
-        [
-            cell.rjust(width) if side == "r" else cell.ljust(width)
-            for cell, (width, side) in zip(row, columns, strict=True)
-        ]
-        for row in rows
-    )
-    return "\n".join(f"| {' | '.join(row)} |" for row in padded)
+def write(results: Sequence[Result], bounds: Sequence[Bound], seconds: int) -> None:
+    """Replaces the chart, and what stands between the page's markers."""
+    sections = {
+        "loads": f"{loads_table(results)}\n\n{_conditions(seconds)}",
+        "bounds": bounds_list(bounds),
+    }
+    page = PAGE.read_text()
+    for name, text in sections.items():
+        start, end = f"<!-- {name}: written by the benchmark -->", f"<!-- end of {name} -->"
+        before, rest = page.split(start)
+        page = f"{before}{start}\n\n{text}\n\n{end}{rest.split(end)[1]}"
+    PAGE.write_text(page)
+    PAGE.with_suffix(".svg").write_text(chart.svg(results))

@@ -1,74 +1,59 @@
-"""Measures the extension beside Redis, and beside the same work with no limiter."""
+"""Measures the extension beside its peers, or beside another build of itself."""
 
 import argparse
 import signal
 import sys
-from collections.abc import Iterator
+import tempfile
+from pathlib import Path
 
-from harness import ROOT
+from . import report
+from .bounds import BOUNDS
+from .builds import Build
+from .loads import CLIENT_LOADS, EXTRA_LOADS, SQL_LOADS
+from .results import Result, against_build, against_peer
 
-from . import bounds, chart, customer, functions, overrides, report, turns
-from .loads import IN_TURNS, LOADS, RECORDED
-from .postgres import Pgbench
-from .results import Results
-from .sample import TARGET_CLIENTS, Case, Sample
-
-FEWEST_ROUNDS = 3
-RECORDED_BOUNDS = {
-    **bounds.BOUNDS,
-    "one-customer": customer.one_customer,
-    "override-backends": overrides.backends,
-}
-BOUNDS = RECORDED_BOUNDS | {"functions": functions.functions}
-
-
-def positive(text: str) -> int:
-    if (number := int(text)) < 1:
-        raise ValueError(text)
-    return number
+LOADS = SQL_LOADS | CLIENT_LOADS | EXTRA_LOADS
+GROUPS = {"sql": list(SQL_LOADS), "clients": list(CLIENT_LOADS), "bounds": list(BOUNDS)}
+SECONDS = 5
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="bench.run", description=__doc__)
     add = parser.add_argument
-    every, recorded = [*LOADS, *BOUNDS], [*RECORDED, *RECORDED_BOUNDS]
-    names = f"any of {', '.join(every)}; by default those that are recorded"
-    add("--loads", nargs="+", choices=every, default=recorded, metavar="LOAD", help=names)
-    add("--clients", nargs="+", type=positive, default=[TARGET_CLIENTS], metavar="N")
-    add("--rounds", type=positive, default=FEWEST_ROUNDS, metavar="N")
-    add("--seconds", type=positive, default=2, metavar="N", help="the length of a measurement")
-    add("--ours-only", action="store_true", help="leave out the references, as for profiling")
+    known = [*GROUPS, *LOADS, *BOUNDS]
+    add("names", nargs="*", metavar="NAME", help=f"any of {', '.join(known)}")
+    add("--seconds", type=int, default=SECONDS, help="how long each side of a load runs")
+    add("--build", help="a released version or a bundle's folder, in place of the staged build")
+    add("--against", metavar="BUILD", help="another build, in place of the peers")
     add("--write", action="store_true", help="rewrite docs/performance.md and its chart")
     options = parser.parse_args()
-    complete = set(options.loads) == set(recorded) and TARGET_CLIENTS in options.clients
-    if options.write and (options.ours_only or not complete or options.rounds < FEWEST_ROUNDS):
-        parser.error(
-            f"--write needs the default loads and references, {TARGET_CLIENTS} among --clients,"
-            f" and {FEWEST_ROUNDS} rounds or more"
-        )
+
+    other_build = options.build or options.against
+    if unknown := [name for name in options.names if name not in known]:
+        parser.error(f"{unknown[0]} is none of {', '.join(known)}")
+    if options.seconds < 1:
+        parser.error("--seconds must be at least 1")
+    if options.write and (options.names or other_build):
+        parser.error("--write records the default run, so it takes no names and no other build")
+    chosen = options.names or (["sql", "clients"] if other_build else GROUPS)
+    options.names = [name for each in chosen for name in GROUPS.get(each, [each])]
+    if other_build and not BOUNDS.keys().isdisjoint(options.names):
+        parser.error("the bounds run on the staged build alone")
     return options
 
 
-def _round(
-    cases: list[Case], client_counts: list[int], seconds: int
-) -> Iterator[tuple[Case, Sample]]:
-    for case in cases:
-        group = next((group for group in IN_TURNS if case in group), [])
-        together = [other for other in cases if isinstance(other, Pgbench) and other in group]
-        if not together:
-            yield from ((case, sample) for sample in case.measure(client_counts, seconds))
-        elif case is together[0]:
-            yield from turns.measure(together, client_counts, seconds)
-
-
-def measure(cases: list[Case], client_counts: list[int], rounds: int, seconds: int) -> Results:
-    """Every round runs every case, alternately forwards and backwards, to even out drift."""
-    results = Results()
-    for number in range(1, rounds + 1):
-        for case, sample in _round(cases if number % 2 else cases[::-1], client_counts, seconds):
-            results.add(case, sample)
-            progress = f"round {number}  {case.label:32} {sample.clients:3} clients"
-            print(f"{progress} {sample.per_second:12,.0f}/s", file=sys.stderr)
+def run_loads(options: argparse.Namespace, scratch: Path) -> list[Result]:
+    build = Build.find(options.build, scratch / "ours")
+    other = Build.find(options.against, scratch / "other") if options.against else None
+    results = []
+    for name in [name for name in options.names if name in LOADS]:
+        if other:
+            result = against_build(LOADS[name], build, other, options.against, options.seconds)
+        else:
+            result = against_peer(LOADS[name], build, options.seconds)
+        summary = report.comparison(result) if other else report.ratio(result)
+        print(f"{name:14} {summary}", file=sys.stderr)
+        results.append(result)
     return results
 
 
@@ -76,22 +61,16 @@ def main() -> None:
     # Treated like Ctrl-C, a termination still stops the servers.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     options = parse_arguments()
-    loads = [load for name, load in LOADS.items() if name in options.loads]
-    wanted = (case for load in loads for case in ([load.ours] if options.ours_only else load.cases))
-    cases = list(dict.fromkeys(wanted))
-    results = measure(cases, sorted(set(options.clients)), options.rounds, options.seconds)
-
-    sections = [report.conditions(options.rounds, options.seconds)]
-    if not options.ours_only:
-        sections.append(report.ratios(loads, results))
-    rows = [row for name, bound in BOUNDS.items() if name in options.loads for row in bound()]
-    sections.append(report.table(["Bound", "Figure", "At most", "Met"], "lrrl", map(list, rows)))
-    text = "\n\n".join(sections)
-    print(text, report.figures(cases, results), sep="\n\n")
+    with tempfile.TemporaryDirectory(prefix="rate_limit-") as scratch:
+        Path(scratch).chmod(0o755)
+        results = run_loads(options, Path(scratch))
+    if results:
+        print(report.loads_table(results), flush=True)
+    bounds = [bound for name in options.names if name in BOUNDS for bound in BOUNDS[name]()]
+    if bounds:
+        print(report.bounds_list(bounds))
     if options.write:
-        image = "![Throughput of each load beside its references](performance.svg)"
-        report.write(ROOT / "docs/performance.md", f"{image}\n\n{text}")
-        (ROOT / "docs/performance.svg").write_text(chart.svg(loads, results))
+        report.write(results, bounds, options.seconds)
 
 
 if __name__ == "__main__":

@@ -1,90 +1,107 @@
-"""Measures several cases over the same stretch of time, by letting them take short turns.
+"""Measures two sides over the same stretch of time, by letting them take short turns.
 
-A shared machine's speed wanders by more, from one second to the next, than some ratios can bear.
-A case's server is paused along with its clients, so its background work is done in its own turns.
-The clock runs on meanwhile, so over a long run the worker makes more passes for each call.
+A shared machine's speed wanders by more, from one second to the next, than a ratio can bear.
+Postgres is paused outside its side's turns, so its background work counts against that side.
+
+A driver reads the length of each turn from a line of its input. It answers with two lines: how long
+the turn took, and the latency of each request. All are in seconds.
 """
 
+import math
+import os
 import signal
-import time
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
+import statistics
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Self
 
-from harness import Database, Server
+from harness import Server
 
-from . import pgbench
-from .postgres import Pgbench, new_database
-from .sample import Sample
-
-TURN = 0.2
-#: Long enough for pgbench to make its connections.
-FIRST_TURN = 0.6
-#: The least that each case is stretched, since a new connection starts slowly.
-STRETCH = 3
+TURN = 0.1
+WARM_UP = 0.5
 
 
-@dataclass
-class _Player:
-    run: pgbench.Run
-    server: Server
-    turns: list[float] = field(default_factory=list)
+class Player:
+    """A running driver, and what it has measured so far."""
 
-    def signal(self, number: signal.Signals) -> None:
-        self.run.process.send_signal(number)
-        self.server.signal_all(number)
+    def __init__(self, command: list[str], server: Server, before_turn: Callable[[], object]):
+        pipe = subprocess.PIPE
+        self._driver = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, bufsize=1)
+        self._server = server
+        self._before_turn = before_turn
+        #: How many requests each turn had, and how long it took.
+        self.turns: list[tuple[int, float]] = []
+        self.latencies: list[float] = []
+        #: The processor time that Postgres has used in those turns.
+        self.server_seconds = 0.0
 
-    def play(self, seconds: float) -> None:
-        start = time.monotonic()
-        self.signal(signal.SIGCONT)
-        time.sleep(seconds)
-        self.signal(signal.SIGSTOP)
-        self.turns.append(time.monotonic() - start)
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._server.signal_all(signal.SIGCONT)
+        self._driver.kill()
+        self._driver.communicate()
+
+    def play(self, seconds: float) -> tuple[float, list[float]]:
+        assert self._driver.stdin and self._driver.stdout
+        self._server.signal_all(signal.SIGCONT)
+        self._before_turn()
+        print(seconds, file=self._driver.stdin)
+        taken = self._driver.stdout.readline()
+        if not taken:
+            raise RuntimeError(f"this driver failed: {self._driver.args!r}")
+        self._server.signal_all(signal.SIGSTOP)
+        return float(taken), [float(word) for word in self._driver.stdout.readline().split()]
+
+    def take_turn(self) -> None:
+        before = self._processor_times()
+        taken, latencies = self.play(TURN)
+        after = self._processor_times()
+        self.server_seconds += sum(after[pid] - before.get(pid, 0) for pid in after)
+        self.turns.append((len(latencies), taken))
+        self.latencies += latencies
+
+    def _processor_times(self) -> dict[int, float]:
+        times = {}
+        for pid in self._server.signal_all(signal.SIGSTOP):
+            with suppress(FileNotFoundError, ProcessLookupError):
+                times[pid] = int(Path(f"/proc/{pid}/schedstat").read_text().split()[0]) / 1e9
+        return times
+
+    @property
+    def per_second(self) -> float:
+        return sum(count for count, _ in self.turns) / sum(taken for _, taken in self.turns)
 
 
-def measure(
-    cases: Sequence[Pgbench], client_counts: Sequence[int], seconds: int
-) -> Iterator[tuple[Pgbench, Sample]]:
-    """One round, with a server for each case."""
-    with ExitStack() as servers:
-        dbs = [servers.enter_context(new_database(case.set_up, case.check))[0] for case in cases]
-        for case, db in zip(cases, dbs, strict=True):
-            if case.lead_in:
-                case.run(db, (case.clients or client_counts)[0], case.lead_in)
-        for clients in sorted({n for case in cases for n in case.clients or client_counts}):
-            playing = [
-                (case, db)
-                for case, db in zip(cases, dbs, strict=True)
-                if clients in (case.clients or client_counts)
-            ]
-            length = seconds * sum(max(case.stretch, STRETCH) for case, _ in playing)
-            samples = _take_turns(playing, clients, length)
-            yield from zip((case for case, _ in playing), samples, strict=True)
+def take_turns(one: Player, other: Player, seconds: float) -> None:
+    """Each plays for so many seconds in all. Who goes first alternates."""
+    os.sync()
+    one.play(WARM_UP)
+    other.play(WARM_UP)
+    for number in range(round(seconds / TURN)):
+        for player in (one, other) if number % 2 else (other, one):
+            player.take_turn()
 
 
-def _take_turns(
-    cases: Sequence[tuple[Pgbench, Database]], clients: int, seconds: int
-) -> list[Sample]:
-    with ExitStack() as runs:
-        # pgbench stops by the wall clock, whether or not it has been paused.
-        first_stops = time.monotonic() + seconds
-        players = []
-        for case, db in cases:
-            runs.enter_context(case.beside(db))
-            run = pgbench.start(db, case.script, case.sampling, clients, seconds)
-            players.append(_Player(runs.enter_context(run), db.server))
-            runs.callback(players[-1].signal, signal.SIGCONT)
-            players[-1].play(FIRST_TURN)
-        last_stops = time.monotonic() + seconds
-        while time.monotonic() + TURN * (len(players) + 1) < first_stops:
-            for player in players:
-                player.play(TURN)
-        time.sleep(max(0, last_stops - time.monotonic()))
-        for player in players:
-            player.signal(signal.SIGCONT)
-        pause = TURN * max(1, len(players) - 1)
-        samples = (player.run.sample(player.turns, pause) for player in players)
-        return [
-            replace(sample, per_second=sample.per_second * case.calls)
-            for sample, (case, _) in zip(samples, cases, strict=True)
-        ]
+def margin(one: Player, other: Player) -> float:
+    """Two standard errors of the ratio of their speeds, from how much pairs of turns differ."""
+    ones, others = ([count / taken for count, taken in player.turns] for player in (one, other))
+    ratio = one.per_second / other.per_second
+    residuals = [a - ratio * b for a, b in zip(ones, others, strict=True)]
+    return 2 * statistics.stdev(residuals) / math.sqrt(len(residuals)) / other.per_second
+
+
+@contextmanager
+def cores_awake() -> Iterator[None]:
+    """Runs a loop on each core, which gives way to any other process."""
+    with ExitStack() as loops:
+        for core in os.sched_getaffinity(0):
+            loop = loops.enter_context(subprocess.Popen([sys.executable, "-c", "while True: pass"]))
+            loops.callback(loop.kill)
+            os.sched_setscheduler(loop.pid, os.SCHED_IDLE, os.sched_param(0))
+            os.sched_setaffinity(loop.pid, [core])
+        yield

@@ -1,53 +1,69 @@
-// Usage: node.js (ours | redis) URL IN_FLIGHT SECONDS KEYS LIMIT WINDOW
-// Keeps so many calls in flight, and prints what it measured as JSON.
+// Usage: node.js LIMITER IN_FLIGHT KEYS POSTGRES_URL REDIS_URL
+// Keeps so many calls in flight, in the turns of turns.py. A denial ends the program.
 
-const [kind, url, ...numbers] = process.argv.slice(2);
-const [inFlight, seconds, keys, limit, window] = numbers.map(Number);
-const WARM_UP_SECONDS = 1;
+import { createInterface } from "node:readline";
+import { Redis } from "ioredis";
+import pg from "pg";
+import { RateLimiter } from "pg-rate-limit";
+import { RateLimiterPostgres, RateLimiterRedis } from "rate-limiter-flexible";
 
-/** Each gives a function that says whether a key's call is allowed. */
+const name = process.argv[2];
+const [inFlight, keys] = process.argv.slice(3, 5).map(Number);
+const [postgresUrl, redisUrl] = process.argv.slice(5);
+/** The same as the rule that loads.py defines. */
+const WINDOW = { points: 1e9, duration: 300 };
+
+/** rate-limiter-flexible leaves the headers to the application. */
+function withHeaders(limiter) {
+  return async (id) => {
+    const { remainingPoints, msBeforeNext } = await limiter.consume(id);
+    return {
+      "X-RateLimit-Limit": String(WINDOW.points),
+      "X-RateLimit-Remaining": String(remainingPoints),
+      "X-RateLimit-Reset": String(Math.ceil((Date.now() + msBeforeNext) / 1000)),
+    };
+  };
+}
+
+/** Each gives a function from a key to the headers of the response. */
 const limiters = {
-  async ours() {
-    const { RateLimiter } = await import("pg-rate-limit");
-    const limiter = new RateLimiter(url, { timeout: 30_000 });
-    return async (id) => (await limiter.consume("bench", { id })).allowed;
+  ours() {
+    const limiter = new RateLimiter(postgresUrl, { timeout: 30_000 });
+    return async (id) => (await limiter.enforce("bench", { id })).headers;
   },
 
-  async redis() {
-    const { Redis } = await import("ioredis");
-    const { RateLimiterRedis } = await import("rate-limiter-flexible");
-    const limiter = new RateLimiterRedis({ storeClient: new Redis(url), points: limit, duration: window });
-    return (id) => limiter.consume(id).then(() => true, () => false);
+  redis() {
+    const storeClient = new Redis(redisUrl, { enableAutoPipelining: inFlight > 1 });
+    return withHeaders(new RateLimiterRedis({ storeClient, ...WINDOW }));
+  },
+
+  async postgres() {
+    const storeClient = new pg.Pool({ connectionString: postgresUrl });
+    const limiter = await new Promise((resolve, reject) => {
+      const options = { storeClient, tableName: "limits", ...WINDOW };
+      const made = new RateLimiterPostgres(options, (error) => (error ? reject(error) : resolve(made)));
+    });
+    // Our rule's counters are unlogged too.
+    await storeClient.query("ALTER TABLE limits SET UNLOGGED");
+    return withHeaders(limiter);
   },
 };
 
-const allows = await limiters[kind]();
+const call = await limiters[name]();
 
-async function measure(seconds) {
+for await (const seconds of createInterface({ input: process.stdin })) {
   const latencies = [];
-  let refused = 0;
   const start = performance.now();
-  async function caller() {
-    for (let before = start; before < start + 1000 * seconds; ) {
-      if (!(await allows(Math.floor(Math.random() * keys)))) refused += 1;
+  const end = start + 1000 * Number(seconds);
+  const caller = async () => {
+    for (let before = performance.now(); before < end; ) {
+      await call(Math.floor(Math.random() * keys));
       const after = performance.now();
-      latencies.push(after - before);
+      latencies.push((after - before) / 1000);
       before = after;
     }
-  }
+  };
   await Promise.all(Array.from({ length: inFlight }, caller));
-  const per_second = (1000 * latencies.length) / (performance.now() - start);
-  const sorted = Float64Array.from(latencies).sort();
-  const quantile = (share) => sorted[Math.floor(share * sorted.length)];
-  return { refused, per_second, p50_ms: quantile(0.5), p99_ms: quantile(0.99) };
+  console.log((performance.now() - start) / 1000);
+  console.log(latencies.join(" "));
 }
-
-let filled = 0;
-async function fill() {
-  while (filled < keys) await allows(filled++);
-}
-
-await Promise.all(Array.from({ length: inFlight }, fill));
-await measure(WARM_UP_SECONDS);
-console.log(JSON.stringify(await measure(seconds)));
-process.exit();

@@ -1,66 +1,79 @@
-"""Usage: python.py (ours | redis) URL IN_FLIGHT SECONDS KEYS LIMIT WINDOW
+"""Usage: python.py LIMITER IN_FLIGHT KEYS POSTGRES_URL REDIS_URL
 
-Keeps so many calls in flight, and prints what it measured as JSON.
+Keeps so many calls in flight, in the turns of turns.py. Each limiter is a function of a key, which
+gives something true if the call is allowed.
 """
 
 import asyncio
-import json
-import random
 import sys
 from collections.abc import Awaitable, Callable
+from random import randrange
 from time import perf_counter
 
-from limits import RateLimitItemPerSecond
-from limits.aio.storage import RedisStorage
-from limits.aio.strategies import FixedWindowRateLimiter
+import limits
+import limits.aio
 
-from pg_rate_limit import AsyncRateLimiter
+from pg_rate_limit import AsyncRateLimiter, RateLimiter
 
-WARM_UP_SECONDS = 1
-
-#: Gives something true if the key's call is allowed.
-Allows = Callable[[int], Awaitable[object]]
-
-
-async def measure(allows: Allows, in_flight: int, seconds: int, keys: int) -> dict[str, float]:
-    latencies: list[float] = []
-    refused = 0
-    start = perf_counter()
-
-    async def caller() -> None:
-        nonlocal refused
-        before = start
-        while before < start + seconds:
-            if not await allows(random.randrange(keys)):
-                refused += 1
-            after = perf_counter()
-            latencies.append(after - before)
-            before = after
-
-    await asyncio.gather(*(caller() for _ in range(in_flight)))
-    per_second = len(latencies) / (perf_counter() - start)
-    latencies.sort()
-    p50, p99 = (1000 * latencies[int(share * len(latencies))] for share in (0.5, 0.99))
-    return {"refused": refused, "per_second": per_second, "p50_ms": p50, "p99_ms": p99}
+NAME, POSTGRES_URL, REDIS_URL = sys.argv[1], *sys.argv[4:]
+IN_FLIGHT, KEYS = map(int, sys.argv[2:4])
+#: The same as the rule that loads.py defines.
+WINDOW = limits.RateLimitItemPerSecond(10**9, 300)
 
 
-async def main() -> None:
-    kind, url = sys.argv[1:3]
-    in_flight, seconds, keys, limit, window = map(int, sys.argv[3:])
-    if kind == "ours":
-        limiter = AsyncRateLimiter(url, timeout=30)
-
-        def allows(key: int) -> Awaitable[object]:
-            return limiter.consume("bench", {"id": key})
-    else:
-        strategy = FixedWindowRateLimiter(RedisStorage(f"async+{url}", implementation="redispy"))
-        item = RateLimitItemPerSecond(limit, window)
-
-        def allows(key: int) -> Awaitable[object]:
-            return strategy.hit(item, str(key))
-
-    await measure(allows, in_flight, WARM_UP_SECONDS, keys)
-    print(json.dumps(await measure(allows, in_flight, seconds, keys)))
+def sync_limiter() -> Callable[[int], object]:
+    if NAME == "ours":
+        ours = RateLimiter(POSTGRES_URL, timeout=30)
+        return lambda id: ours.enforce("bench", {"id": id}).headers
+    peer = limits.strategies.FixedWindowRateLimiter(limits.storage.RedisStorage(REDIS_URL))
+    if NAME == "hit":
+        return lambda id: peer.hit(WINDOW, str(id))
+    return lambda id: peer.hit(WINDOW, str(id)) and peer.get_window_stats(WINDOW, str(id))
 
 
-asyncio.run(main())
+def async_limiter() -> Callable[[int], Awaitable[object]]:
+    if NAME == "async-ours":
+        ours = AsyncRateLimiter(POSTGRES_URL, timeout=30)
+
+        async def headers(id: int) -> object:
+            return (await ours.enforce("bench", {"id": id})).headers
+
+        return headers
+    storage = limits.aio.storage.RedisStorage(f"async+{REDIS_URL}", implementation="redispy")
+    peer = limits.aio.strategies.FixedWindowRateLimiter(storage)
+    return lambda id: peer.hit(WINDOW, str(id))
+
+
+def report(start: float, latencies: list[float]) -> None:
+    print(perf_counter() - start, flush=True)
+    print(" ".join(map(str, latencies)), flush=True)
+
+
+def play_sync() -> None:
+    call = sync_limiter()
+    for seconds in map(float, sys.stdin):
+        start, latencies = perf_counter(), []
+        while (before := perf_counter()) < start + seconds:
+            assert call(randrange(KEYS))
+            latencies.append(perf_counter() - before)
+        report(start, latencies)
+
+
+async def play_async() -> None:
+    call = async_limiter()
+
+    async def caller(end: float, latencies: list[float]) -> None:
+        while (before := perf_counter()) < end:
+            assert await call(randrange(KEYS))
+            latencies.append(perf_counter() - before)
+
+    for seconds in map(float, sys.stdin):
+        start, latencies = perf_counter(), list[float]()
+        await asyncio.gather(*(caller(start + seconds, latencies) for _ in range(IN_FLIGHT)))
+        report(start, latencies)
+
+
+if NAME.startswith("async"):
+    asyncio.run(play_async())
+else:
+    play_sync()
