@@ -1,7 +1,7 @@
 """examples/comments."""
 
 from harness import Database, raises
-from support.examples import load
+from harness.examples import load
 
 WRITE = """
     INSERT INTO comments (post_id, author_id, body)

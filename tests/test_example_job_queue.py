@@ -10,8 +10,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from harness import Database, in_parallel
+from harness.examples import EXAMPLES, environment, load
 from harness.installation import run
-from support.examples import EXAMPLES, environment, load
 
 PARTNER_CALLS_A_SECOND = 50
 

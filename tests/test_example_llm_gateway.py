@@ -10,12 +10,12 @@ from typing import Any
 import pytest
 
 from harness import Conn, Database, in_parallel
-from support.console import Reply
-from support.examples import environment, fetch, load, serving
+from harness.examples import environment, load, serving
+from harness.http import Reply, fetch
 
 
 @pytest.fixture
-def admin(empty_db: Database) -> Conn:
+def accounts(empty_db: Database) -> Conn:
     """One account, with 5 dollars a month from the 31st in Tokyo."""
     load(empty_db, "llm_gateway/schema.sql")
     empty_db.freeze()
@@ -32,7 +32,7 @@ def gateway(db: Database, provider: str) -> AbstractContextManager[str]:
 
 
 @pytest.fixture
-def url(empty_db: Database, admin: Conn) -> Iterator[str]:
+def url(empty_db: Database, accounts: Conn) -> Iterator[str]:
     command = [sys.executable, "llm_gateway/fake_provider.py", "--port=0"]
     with serving(command, environment(empty_db)) as provider, gateway(empty_db, provider) as url:
         yield url
@@ -49,23 +49,23 @@ def spent(admin: Conn) -> dict[str, Decimal]:
     return dict(admin.rows("SELECT rule, used FROM rate_limit.usage WHERE used > 0"))
 
 
-def test_account_pays_for_what_it_used_by_model(admin: Conn, url: str) -> None:
+def test_account_pays_for_what_it_used_by_model(accounts: Conn, url: str) -> None:
     answer = chat(url, max_tokens=4000)
     assert (answer.status, answer.json["choices"][0]["message"]["content"]) == (200, "a a a a a")
     assert chat(url, model="large").status == 200
-    assert spent(admin) == {"requests": 2, "tokens": 20, "dollars": Decimal("0.00023")}
+    assert spent(accounts) == {"requests": 2, "tokens": 20, "dollars": Decimal("0.00023")}
 
 
-def test_cache_writes_and_reads_have_their_own_prices(admin: Conn, url: str) -> None:
+def test_cache_writes_and_reads_have_their_own_prices(accounts: Conn, url: str) -> None:
     messages = [{"role": "system", "content": "a " * 1000}, {"role": "user", "content": "b"}]
     question_and_answer = Decimal("0.00004")
     assert chat(url, model="large", messages=messages).status == 200
-    written = spent(admin)["dollars"]
+    written = spent(accounts)["dollars"]
     assert written == Decimal("0.0125") + question_and_answer
 
     assert chat(url, model="large", messages=messages).status == 200
-    assert spent(admin)["dollars"] - written == Decimal("0.001") + question_and_answer
-    assert spent(admin)["tokens"] == 2004
+    assert spent(accounts)["dollars"] - written == Decimal("0.001") + question_and_answer
+    assert spent(accounts)["tokens"] == 2004
 
 
 def test_requests_a_minute(url: str) -> None:
@@ -82,11 +82,11 @@ def test_tokens_a_minute(url: str) -> None:
     assert answers[1].json["failed_rule"] == "tokens"
 
 
-def test_parallel_calls_stay_within_the_monthly_budget(admin: Conn, url: str) -> None:
-    admin.execute("UPDATE accounts SET monthly_dollars = 0.02")
+def test_parallel_calls_stay_within_the_monthly_budget(accounts: Conn, url: str) -> None:
+    accounts.execute("UPDATE accounts SET monthly_dollars = 0.02")
     answers = in_parallel(12, lambda _: chat(url, 100, model="large"))
     served = sum(answer.status == 200 for answer in answers)
-    assert 0 < spent(admin)["dollars"] == served * Decimal("0.004") <= Decimal("0.02")
+    assert 0 < spent(accounts)["dollars"] == served * Decimal("0.004") <= Decimal("0.02")
 
     refused = next(answer for answer in answers if answer.status != 200)
     assert (refused.status, refused.json["failed_rule"]) == (429, "dollars")
@@ -94,41 +94,43 @@ def test_parallel_calls_stay_within_the_monthly_budget(admin: Conn, url: str) ->
     assert refused.headers["Retry-After"] == str(until_the_31st_in_tokyo)
 
 
-def test_a_top_up_pays_once_the_budget_is_gone(admin: Conn, url: str) -> None:
-    admin.execute("UPDATE accounts SET monthly_dollars = 0")
+def test_a_top_up_pays_once_the_budget_is_gone(accounts: Conn, url: str) -> None:
+    accounts.execute("UPDATE accounts SET monthly_dollars = 0")
     assert chat(url).status == 429
-    assert [admin.one("SELECT top_up(1, 2, 'payment')") for _ in range(2)] == [True, False]
+    assert [accounts.one("SELECT top_up(1, 2, 'payment')") for _ in range(2)] == [True, False]
     assert chat(url).status == 200
-    assert admin.one("SELECT credit_used FROM rate_limit.history") == Decimal("0.00003")
+    assert accounts.one("SELECT credit_used FROM rate_limit.history") == Decimal("0.00003")
 
 
-def test_calls_at_once(admin: Conn, url: str) -> None:
-    tokens = admin.rows("""
+def test_calls_at_once(accounts: Conn, url: str) -> None:
+    tokens = accounts.rows("""
         SELECT rl_reserve('llm', jsonb_build_object('account', accounts) || spend('small', 1, 1))
                ->> 'reservation'
         FROM accounts, generate_series(1, 10)""")
     refused = chat(url)
     assert (refused.json["failed_rule"], refused.headers["Retry-After"]) == ("running", "1")
-    admin.one("SELECT rl_cancel(%s)", *tokens[0])
+    accounts.one("SELECT rl_cancel(%s)", *tokens[0])
     assert chat(url).status == 200
 
 
-def test_refusal_by_the_provider_costs_one_request(admin: Conn, url: str) -> None:
+def test_refusal_by_the_provider_costs_one_request(accounts: Conn, url: str) -> None:
     assert chat(url, messages=[]).status == 502
-    assert spent(admin) == {"requests": 1}
+    assert spent(accounts) == {"requests": 1}
 
 
-def test_estimate_stands_when_the_provider_does_not_answer(empty_db: Database, admin: Conn) -> None:
+def test_estimate_stands_when_the_provider_does_not_answer(
+    empty_db: Database, accounts: Conn
+) -> None:
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         with gateway(empty_db, f"http://127.0.0.1:{deaf.getsockname()[1]}") as url:
             assert chat(url, messages=[], max_tokens=98).status == 502
-    assert "running" not in spent(admin)
-    assert spent(admin)["tokens"] == 100
-    assert spent(admin)["dollars"] == Decimal("0.000493")
+    assert "running" not in spent(accounts)
+    assert spent(accounts)["tokens"] == 100
+    assert spent(accounts)["dollars"] == Decimal("0.000493")
 
 
-def test_bad_requests_cost_nothing(admin: Conn, url: str) -> None:
+def test_bad_requests_cost_nothing(accounts: Conn, url: str) -> None:
     answers = [chat(url, key="wrong"), chat(url, model="unpriced"), chat(url, max_tokens=-1)]
     assert [answer.status for answer in answers] == [401, 400, 400]
-    assert spent(admin) == {}
+    assert spent(accounts) == {}

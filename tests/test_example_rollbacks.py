@@ -5,8 +5,8 @@ from typing import Any
 import pytest
 
 from harness import ROOT, Conn, Database
+from harness.examples import load
 from harness.manual import statements
-from support.examples import load
 
 ACCOUNT = {"id": 7, "monthly_dollars": 5, "time_zone": "UTC", "subscribed_at": "2039-01-01"}
 #: Meets the `when` of every rule below, and has all that any of them reads.

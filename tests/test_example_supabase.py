@@ -5,14 +5,14 @@ from typing import Any
 import pytest
 
 from harness import Database
-from support.examples import load
-from support.postgrest import SUPABASE, PostgREST, user
+from harness.examples import load
+from harness.postgrest import SUPABASE, PostgREST, user
 
 PRO = {"plan": "pro"}
 
 
 @pytest.fixture
-def api(empty_db: Database) -> PostgREST:
+def supabase(empty_db: Database) -> PostgREST:
     conn = empty_db.connect()
     conn.execute(SUPABASE)
     load(empty_db, "supabase/setup.sql")
@@ -26,36 +26,36 @@ def allowance(api: PostgREST, jwt: dict[str, Any] | None) -> tuple[int, int]:
     return body["limit"], body["remaining"]
 
 
-def test_anonymous_callers_are_limited_by_address(api: PostgREST) -> None:
-    assert [api.get().status for _ in range(21)] == [200] * 20 + [429]
-    assert api.get(headers={"x-forwarded-for": "198.51.100.1"}).status == 200
-    assert api.get(jwt=user("u1")).status == 200
+def test_anonymous_callers_are_limited_by_address(supabase: PostgREST) -> None:
+    assert [supabase.get().status for _ in range(21)] == [200] * 20 + [429]
+    assert supabase.get(headers={"x-forwarded-for": "198.51.100.1"}).status == 200
+    assert supabase.get(jwt=user("u1")).status == 200
 
 
-def test_upgrade_raises_the_limit_and_keeps_what_was_used(api: PostgREST) -> None:
-    assert [api.get(jwt=user("u1")).status for _ in range(61)] == [200] * 60 + [429]
-    assert api.get(jwt=user("u1", user_metadata=PRO)).status == 429
-    assert allowance(api, user("u1", app_metadata=PRO)) == (600, 539)
+def test_upgrade_raises_the_limit_and_keeps_what_was_used(supabase: PostgREST) -> None:
+    assert [supabase.get(jwt=user("u1")).status for _ in range(61)] == [200] * 60 + [429]
+    assert supabase.get(jwt=user("u1", user_metadata=PRO)).status == 429
+    assert allowance(supabase, user("u1", app_metadata=PRO)) == (600, 539)
 
 
-def test_callers_see_their_own_allowance(api: PostgREST) -> None:
-    api.post("notes", [{"body": "hello"}], jwt=user("u1"))
-    seen = [allowance(api, jwt) for jwt in (user("u1"), user("u2"), None)]
+def test_callers_see_their_own_allowance(supabase: PostgREST) -> None:
+    supabase.post("notes", [{"body": "hello"}], jwt=user("u1"))
+    seen = [allowance(supabase, jwt) for jwt in (user("u1"), user("u2"), None)]
     assert seen == [(60, 58), (60, 59), (20, 19)]
 
 
-def test_service_role_is_not_limited(api: PostgREST) -> None:
-    response = api.get(jwt={"role": "service_role"})
+def test_service_role_is_not_limited(supabase: PostgREST) -> None:
+    response = supabase.get(jwt={"role": "service_role"})
     assert (response.status, response.headers) == (200, {})
 
 
-def test_running_the_set_up_again_keeps_usage(empty_db: Database, api: PostgREST) -> None:
-    api.get()
+def test_running_the_set_up_again_keeps_usage(empty_db: Database, supabase: PostgREST) -> None:
+    supabase.get()
     load(empty_db, "supabase/setup.sql")
-    assert allowance(api, None) == (20, 18)
+    assert allowance(supabase, None) == (20, 18)
 
 
-def test_a_request_that_fails_is_charged(api: PostgREST) -> None:
+def test_a_request_that_fails_is_charged(supabase: PostgREST) -> None:
     for jwt, expected in [(None, (20, 18)), (user("u1"), (60, 58))]:
-        assert api.get("missing", jwt=jwt).status >= 400
-        assert allowance(api, jwt) == expected
+        assert supabase.get("missing", jwt=jwt).status >= 400
+        assert allowance(supabase, jwt) == expected

@@ -26,14 +26,13 @@ def test_readme_examples_run_on_an_empty_database(empty_db: Database) -> None:
     assert conn.one("SELECT count(*) FROM rate_limit.rules") > 0
 
 
-@pytest.mark.parametrize("page", [page for page in DOCS if statements(page)], ids=lambda p: p.name)
-def test_examples_run(conn: Conn, page: Path) -> None:
-    run_examples(conn, page)
-    assert conn.info.transaction_status == TransactionStatus.IDLE
+@pytest.mark.parametrize("doc", [doc for doc in DOCS if statements(doc)], ids=lambda p: p.name)
+def test_examples_run(live: Conn, doc: Path) -> None:
+    run_examples(live, doc)
+    assert live.info.transaction_status == TransactionStatus.IDLE
 
 
 def test_the_tutorials_rollback_refunds_only_the_quota(conn: Conn) -> None:
-    conn.at(0)
     run_examples(conn, ROOT / "docs/tutorial.md")
     usage = conn.rows("SELECT rule, key, used FROM rate_limit.usage WHERE key <> 'all'")
     assert sorted(usage) == [
@@ -44,10 +43,10 @@ def test_the_tutorials_rollback_refunds_only_the_quota(conn: Conn) -> None:
     ]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda p: str(p.relative_to(ROOT)))
-def test_relative_links_lead_to_files_and_headings(page: Path) -> None:
-    for path, fragment in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", page.read_text()):
-        target = page.parent / path if path else page
+@pytest.mark.parametrize("doc", PAGES, ids=lambda p: str(p.relative_to(ROOT)))
+def test_relative_links_lead_to_files_and_headings(doc: Path) -> None:
+    for path, fragment in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", doc.read_text()):
+        target = doc.parent / path if path else doc
         assert target.exists()
         assert not fragment or fragment in anchors(target), f"{path}#{fragment}"
 

@@ -1,10 +1,9 @@
 """A database that 0.1.0 itself has written is upgraded, and dumped, with every answer the same."""
 
-import os
 from pathlib import Path
 from typing import Any
 
-from harness import Conn, Installation, Server, raises, run
+from harness import Conn, Installation, Server, raises
 from harness.releases import RELEASES, Release
 from harness.specimen import USER, peek, populate
 
@@ -12,13 +11,6 @@ RELEASE = Release(RELEASES / "0.1.0")
 USAGE = """SELECT jsonb_agg(jsonb_build_array(rule_set, rule, key, used, reset_at, blocked_until)
                             ORDER BY rule_set, rule, key)
            FROM rate_limit.usage WHERE rule_set <> 'brief'"""
-
-
-def install_release(scratch: Path) -> Installation:
-    installation = Installation.bare(scratch / "postgresql")
-    environment = {"PATH": os.defpath, "PG_CONFIG": installation.bin("pg_config")}
-    run([str(RELEASE.bundle / "install.sh")], env=environment)
-    return installation
 
 
 def ask(conn: Conn, questions: list[tuple[int, str]]) -> list[Any]:
@@ -31,7 +23,7 @@ def ask(conn: Conn, questions: list[tuple[int, str]]) -> list[Any]:
 
 
 def test_in_place_and_from_its_dump(scratch: Path) -> None:
-    installation = install_release(scratch)
+    installation = RELEASE.install(scratch)
     with Server(installation=installation) as server:
         db = server.create_database()
         conn = db.connect()
@@ -64,7 +56,7 @@ def test_in_place_and_from_its_dump(scratch: Path) -> None:
 
 
 def test_two_builds_never_share_memory(scratch: Path) -> None:
-    installation = install_release(scratch)
+    installation = RELEASE.install(scratch)
     with Server(installation=installation) as server:
         with server.create_database().connect() as old:
             old.one("TABLE rate_limit.memory")

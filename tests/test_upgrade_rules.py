@@ -7,12 +7,8 @@ from typing import Any
 import pytest
 
 from harness import Conn, Database, Installation, Server
-from test_upgrade_in_place import install_release
-
-
-def quota(limit: int) -> dict[str, Any]:
-    return {"algorithm": "quota", "limit": limit}
-
+from harness.releases import RELEASES, Release
+from harness.rules import quota
 
 REFUSED: dict[str, dict[str, Any]] = {
     "cases": {"policy": [quota(100), quota(2)], "storage": "logged"},
@@ -42,7 +38,7 @@ def check_acts_as_before(conn: Conn) -> None:
 
 
 def test_the_update_repairs_and_warns(scratch: Path) -> None:
-    installation = install_release(scratch)
+    installation = Release(RELEASES / "0.1.0").install(scratch)
     with Server(installation=installation) as server:
         db = server.create_database()
         for name, fields in (REFUSED | CHANGED | UNCHANGED).items():

@@ -112,80 +112,80 @@ def assert_turns_at(conn: Conn, context: dict[str, Any], instants: list[datetime
 
 
 @pytest.mark.parametrize("case", TURNS)
-def test_period_turns_whatever_the_connections_settings(conn: Conn, case: str) -> None:
+def test_period_turns_whatever_the_connections_settings(solo: Conn, case: str) -> None:
     parameters, turns = TURNS[case]
     instants = [datetime.fromisoformat(text).replace(tzinfo=UTC) for text in turns.split()]
-    define_quota(conn, **parameters)
-    assert_turns_at(conn, {"user": "from the rule"}, instants)
+    define_quota(solo, **parameters)
+    assert_turns_at(solo, {"user": "from the rule"}, instants)
 
-    conn.execute("SET TimeZone = 'Pacific/Chatham'; SET DateStyle = 'SQL, DMY'")
-    conn.execute("SET IntervalStyle = sql_standard")
-    define_quota(conn, **{name: f"$.{name}" for name in parameters})
-    assert_turns_at(conn, {"user": "from the context", **parameters}, instants)
+    solo.execute("SET TimeZone = 'Pacific/Chatham'; SET DateStyle = 'SQL, DMY'")
+    solo.execute("SET IntervalStyle = sql_standard")
+    define_quota(solo, **{name: f"$.{name}" for name in parameters})
+    assert_turns_at(solo, {"user": "from the context", **parameters}, instants)
 
 
-def test_random_anchors_agree_with_postgres_interval_arithmetic(conn: Conn) -> None:
-    define_quota(conn, period="$.period", time_zone="$.zone", anchor="$.anchor")
+def test_random_anchors_agree_with_postgres_interval_arithmetic(solo: Conn) -> None:
+    define_quota(solo, period="$.period", time_zone="$.zone", anchor="$.anchor")
     zones = ["UTC", NEW_YORK, "Europe/London", "Australia/Lord_Howe", "Pacific/Kiritimati"]
     chance = random.Random(5)
     for number in range(150):
         anchor = T0 + timedelta(minutes=chance.randrange(4 * 366 * 24 * 60))
         period = chance.choice(["1 day", "3 days", "1 week", "1 month", "5 months", "1 year"])
         zone, first = chance.choice(zones), chance.randrange(40)
-        turns = conn.rows(
+        turns = solo.rows(
             """SELECT (%s AT TIME ZONE zone + n * %s::interval) AT TIME ZONE zone
                FROM generate_series(%s::int, %s::int) AS n, CAST(%s AS text) AS zone""",
             *(anchor, period, first, first + 2, zone),
         )
         context = {"user": number, "period": period, "zone": zone, "anchor": anchor.isoformat()}
-        assert_turns_at(conn, context, [turn for (turn,) in turns])
+        assert_turns_at(solo, context, [turn for (turn,) in turns])
 
 
 @pytest.mark.parametrize("zone", ["UTC", "Asia/Tokyo", "America/Los_Angeles"])
-def test_spent_month_in_tokyo_renews_at_local_midnight(conn: Conn, zone: str) -> None:
-    define_quota(conn, period="1 month", time_zone="Asia/Tokyo", limit=5)
-    conn.at("2040-07-10 00:00Z")
-    conn.consume("quota", {"user": 1}, 5)
-    conn.execute(f"SET TimeZone = '{zone}'")
-    conn.at("2040-07-31 14:59:59Z")
-    denial = conn.consume("quota", {"user": 1})
+def test_spent_month_in_tokyo_renews_at_local_midnight(solo: Conn, zone: str) -> None:
+    define_quota(solo, period="1 month", time_zone="Asia/Tokyo", limit=5)
+    solo.at("2040-07-10 00:00Z")
+    solo.consume("quota", {"user": 1}, 5)
+    solo.execute(f"SET TimeZone = '{zone}'")
+    solo.at("2040-07-31 14:59:59Z")
+    denial = solo.consume("quota", {"user": 1})
     assert (denial["retry_after"], denial["reset_at"]) == (1, "2040-07-31T15:00:00+00:00")
-    conn.at("2040-07-31 15:00:00Z")
-    assert conn.consume("quota", {"user": 1})["remaining"] == 4
-    assert conn.one("SHOW TimeZone") == zone
+    solo.at("2040-07-31 15:00:00Z")
+    assert solo.consume("quota", {"user": 1})["remaining"] == 4
+    assert solo.one("SHOW TimeZone") == zone
 
 
-def test_quota_without_a_period_never_renews(conn: Conn) -> None:
-    define_quota(conn)
-    conn.at(0)
-    assert conn.consume("quota", {"user": 1})["reset_at"] is None
-    conn.at("2400-01-01 00:00Z")
-    denial = conn.consume("quota", {"user": 1})
+def test_quota_without_a_period_never_renews(solo: Conn) -> None:
+    define_quota(solo)
+    solo.at(0)
+    assert solo.consume("quota", {"user": 1})["reset_at"] is None
+    solo.at("2400-01-01 00:00Z")
+    denial = solo.consume("quota", {"user": 1})
     assert (denial["reason"], denial["available_at"]) == ("limit", None)
 
 
-def test_upgrade_in_the_middle_of_a_month_keeps_what_was_used(conn: Conn) -> None:
-    define_quota(conn, period="1 month", limit="$.limit")
-    conn.at(0)
-    conn.consume("quota", {"user": 1, "limit": 10}, 8)
-    conn.at("2040-01-20 00:00Z")
-    assert conn.peek("quota", {"user": 1, "limit": 100})["remaining"] == 92
+def test_upgrade_in_the_middle_of_a_month_keeps_what_was_used(solo: Conn) -> None:
+    define_quota(solo, period="1 month", limit="$.limit")
+    solo.at(0)
+    solo.consume("quota", {"user": 1, "limit": 10}, 8)
+    solo.at("2040-01-20 00:00Z")
+    assert solo.peek("quota", {"user": 1, "limit": 100})["remaining"] == 92
 
 
-def test_moving_the_zone_or_anchor_does_not_renew_a_spent_quota(conn: Conn) -> None:
-    define_quota(conn, period="1 month", time_zone="$.zone", anchor="$.anchor")
-    conn.at("2040-01-20 00:00Z")
+def test_moving_the_zone_or_anchor_does_not_renew_a_spent_quota(solo: Conn) -> None:
+    define_quota(solo, period="1 month", time_zone="$.zone", anchor="$.anchor")
+    solo.at("2040-01-20 00:00Z")
     context = {"user": 1, "zone": "UTC", "anchor": "2040-01-01"}
-    assert conn.allow("quota", context)
+    assert solo.allow("quota", context)
     for change in [{"zone": "Asia/Tokyo"}, {"zone": NEW_YORK}, {"anchor": "2040-01-02"}]:
-        assert not conn.allow("quota", context | change), change
+        assert not solo.allow("quota", context | change), change
 
 
-def test_clock_stepping_back_into_the_last_period_grants_nothing(conn: Conn) -> None:
-    define_quota(conn, period="1 day")
+def test_clock_stepping_back_into_the_last_period_grants_nothing(solo: Conn) -> None:
+    define_quota(solo, period="1 day")
     for instant, allowed in [(-1, True), (0, True), (-1, False), (1, False)]:
-        conn.at(instant)
-        assert conn.allow("quota", {"user": 1}) == allowed, instant
+        solo.at(instant)
+        assert solo.allow("quota", {"user": 1}) == allowed, instant
 
 
 @pytest.mark.parametrize(
@@ -206,9 +206,9 @@ def test_clock_stepping_back_into_the_last_period_grants_nothing(conn: Conn) -> 
         ("anchor", "01/02/2040"),
     ],
 )
-def test_bad_calendar_names_the_rule_and_field(conn: Conn, field: str, value: Any) -> None:
+def test_bad_calendar_names_the_rule_and_field(solo: Conn, field: str, value: Any) -> None:
     with raises("22023", "plan", field):
-        define_quota(conn, **{"period": "1 month", field: value})
-    define_quota(conn, **{"period": "1 month", field: "$.value"})
+        define_quota(solo, **{"period": "1 month", field: value})
+    define_quota(solo, **{"period": "1 month", field: "$.value"})
     with raises("22023", "plan", field):
-        conn.consume("quota", {"user": 1, "value": value})
+        solo.consume("quota", {"user": 1, "value": value})

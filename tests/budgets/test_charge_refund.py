@@ -6,17 +6,17 @@ from typing import Any
 
 import pytest
 
-from budgets.support import (
+from harness import T0, Conn, Database, raises
+from harness.budgets import (
     BUCKETS,
     HOUR,
     SHAPER,
+    budget_rule,
     define_budget,
     every_algorithm,
     refundable_algorithms,
     remaining,
-    rule,
 )
-from harness import T0, Conn, Database, raises
 
 
 def charge(conn: Conn, cost: float) -> Any:
@@ -28,14 +28,14 @@ def refund(conn: Conn, cost: float, rule_name: str | None = None) -> None:
 
 
 @every_algorithm
-def test_charge_passes_the_limit_and_debt_denies_even_cost_zero(conn: Conn, algorithm: str) -> None:
-    define_budget(conn, algorithm)
-    decision = charge(conn, 150)
+def test_charge_passes_the_limit_and_debt_denies_even_cost_zero(solo: Conn, algorithm: str) -> None:
+    define_budget(solo, algorithm)
+    decision = charge(solo, 150)
     assert (decision["allowed"], decision["remaining"]) == (True, 0)
-    assert charge(conn, 50)["allowed"]
-    assert conn.one("SELECT used FROM rate_limit.usage") == 200
+    assert charge(solo, 50)["allowed"]
+    assert solo.one("SELECT used FROM rate_limit.usage") == 200
     for cost in (0, 1):
-        assert conn.consume("budget", cost=cost)["reason"] == "limit"
+        assert solo.consume("budget", cost=cost)["reason"] == "limit"
 
 
 @pytest.mark.parametrize(
@@ -49,100 +49,99 @@ def test_charge_passes_the_limit_and_debt_denies_even_cost_zero(conn: Conn, algo
     ],
 )
 def test_debt_is_worked_off_or_ends_with_the_window(
-    conn: Conn, algorithm: str, seconds: float
+    solo: Conn, algorithm: str, seconds: float
 ) -> None:
-    define_budget(conn, algorithm)
-    charge(conn, 200)
-    denial = conn.consume("budget", cost=50)
+    define_budget(solo, algorithm)
+    charge(solo, 200)
+    denial = solo.consume("budget", cost=50)
     assert denial["available_at"] == (T0 + timedelta(seconds=seconds)).isoformat()
-    conn.at(seconds - 0.000001)
-    assert not conn.consume("budget", cost=50)["allowed"]
-    conn.at(seconds)
-    assert conn.consume("budget", cost=50)["allowed"]
+    solo.at(seconds - 0.000001)
+    assert not solo.consume("budget", cost=50)["allowed"]
+    solo.at(seconds)
+    assert solo.consume("budget", cost=50)["allowed"]
 
 
 @pytest.mark.parametrize(("counts", "left"), [("commits", 100), ("attempts", 0)])
-def test_charge_follows_counts(conn: Conn, counts: str, left: int) -> None:
-    define_budget(conn, counts=counts)
-    with conn.transaction(force_rollback=True):
-        charge(conn, 150)
-    assert remaining(conn) == left
+def test_charge_follows_counts(solo: Conn, counts: str, left: int) -> None:
+    define_budget(solo, counts=counts)
+    with solo.transaction(force_rollback=True):
+        charge(solo, 150)
+    assert remaining(solo) == left
 
 
-def test_charge_reaches_every_rule_even_under_a_block(conn: Conn) -> None:
-    conn.define("budget", [rule(name="blocked"), rule("gcra", name="open")])
-    conn.at(0)
-    conn.one("SELECT rl_block('budget', '{}', '1 min', 'blocked')")
-    charge(conn, 30)
-    conn.at(72)
-    assert [each["remaining"] for each in conn.peek("budget")["rules"]] == [70, 72]
+def test_charge_reaches_every_rule_even_under_a_block(solo: Conn) -> None:
+    solo.define("budget", [budget_rule(name="blocked"), budget_rule("gcra", name="open")])
+    solo.one("SELECT rl_block('budget', '{}', '1 min', 'blocked')")
+    charge(solo, 30)
+    solo.at(72)
+    assert [each["remaining"] for each in solo.peek("budget")["rules"]] == [70, 72]
 
 
 @pytest.mark.parametrize("algorithm", ["fixed_window", "token_bucket"])
-def test_enormous_debt_never_wraps_into_an_allowance(conn: Conn, algorithm: str) -> None:
-    define_budget(conn, algorithm)
-    charge(conn, 10**15 - 1)
+def test_enormous_debt_never_wraps_into_an_allowance(solo: Conn, algorithm: str) -> None:
+    define_budget(solo, algorithm)
+    charge(solo, 10**15 - 1)
     with raises("54000", "debt"):
-        conn.one("SELECT count(rl_charge('budget', '{}', 1e15 - 1)) FROM generate_series(1, 20000)")
-    assert conn.consume("budget")["reason"] == "limit"
+        solo.one("SELECT count(rl_charge('budget', '{}', 1e15 - 1)) FROM generate_series(1, 20000)")
+    assert solo.consume("budget")["reason"] == "limit"
 
 
-def test_a_million_millionths_spend_exactly_one(conn: Conn) -> None:
-    define_budget(conn, policy={"algorithm": "quota", "limit": 1, "period": "1 month"})
-    allowed = conn.one("""
+def test_a_million_millionths_spend_exactly_one(solo: Conn) -> None:
+    define_budget(solo, policy={"algorithm": "quota", "limit": 1, "period": "1 month"})
+    allowed = solo.one("""
         SELECT count(*) FILTER (WHERE rl_allow('budget', '{}', 0.000001))
         FROM generate_series(1, 1000001)""")
     assert allowed == 1_000_000
-    assert conn.rows("SELECT used, remaining FROM rate_limit.usage") == [(1, 0)]
+    assert solo.rows("SELECT used, remaining FROM rate_limit.usage") == [(1, 0)]
 
 
-def test_cost_finer_than_a_millionth_rounds_up(conn: Conn) -> None:
-    define_budget(conn)
-    conn.one("SELECT rl_charge('budget', '{}', 0.1), rl_charge('budget', '{}', 0.2000000001)")
-    assert conn.one("SELECT used FROM rate_limit.usage") == Decimal("0.300001")
-
-
-@refundable_algorithms
-def test_refund_gives_back_but_never_beyond_the_limit(conn: Conn, algorithm: str) -> None:
-    define_budget(conn, algorithm)
-    conn.consume("budget", cost=60)
-    refund(conn, 25)
-    assert remaining(conn) == 65
-    refund(conn, 500)
-    assert [conn.allow("budget", cost=100), conn.allow("budget")] == [True, False]
+def test_cost_finer_than_a_millionth_rounds_up(solo: Conn) -> None:
+    define_budget(solo)
+    solo.one("SELECT rl_charge('budget', '{}', 0.1), rl_charge('budget', '{}', 0.2000000001)")
+    assert solo.one("SELECT used FROM rate_limit.usage") == Decimal("0.300001")
 
 
 @refundable_algorithms
-def test_refund_on_a_new_key_banks_nothing(conn: Conn, algorithm: str) -> None:
-    define_budget(conn, algorithm)
-    refund(conn, 50)
-    assert [conn.allow("budget", cost=50) for _ in range(3)] == [True, True, False]
+def test_refund_gives_back_but_never_beyond_the_limit(solo: Conn, algorithm: str) -> None:
+    define_budget(solo, algorithm)
+    solo.consume("budget", cost=60)
+    refund(solo, 25)
+    assert remaining(solo) == 65
+    refund(solo, 500)
+    assert [solo.allow("budget", cost=100), solo.allow("budget")] == [True, False]
 
 
 @refundable_algorithms
-def test_refund_pays_off_debt_first(conn: Conn, algorithm: str) -> None:
-    define_budget(conn, algorithm)
-    charge(conn, 150)
-    refund(conn, 60)
-    assert remaining(conn) == 10
+def test_refund_on_a_new_key_banks_nothing(solo: Conn, algorithm: str) -> None:
+    define_budget(solo, algorithm)
+    refund(solo, 50)
+    assert [solo.allow("budget", cost=50) for _ in range(3)] == [True, True, False]
 
 
-def test_shaper_slots_are_not_refunded(conn: Conn) -> None:
-    define_budget(conn, SHAPER)
-    conn.consume("budget", cost=60)
-    refund(conn, 60)
-    assert remaining(conn) == 40
+@refundable_algorithms
+def test_refund_pays_off_debt_first(solo: Conn, algorithm: str) -> None:
+    define_budget(solo, algorithm)
+    charge(solo, 150)
+    refund(solo, 60)
+    assert remaining(solo) == 10
 
 
-def test_refund_takes_the_newest_charges(conn: Conn) -> None:
-    define_budget(conn, "sliding_window")
-    conn.consume("budget", cost=40)
-    conn.at(HOUR / 2)
-    conn.consume("budget", cost=30)
-    refund(conn, 35)
-    assert remaining(conn) == 65
-    conn.at(HOUR)
-    assert remaining(conn) == 100
+def test_shaper_slots_are_not_refunded(solo: Conn) -> None:
+    define_budget(solo, SHAPER)
+    solo.consume("budget", cost=60)
+    refund(solo, 60)
+    assert remaining(solo) == 40
+
+
+def test_refund_takes_the_newest_charges(solo: Conn) -> None:
+    define_budget(solo, "sliding_window")
+    solo.consume("budget", cost=40)
+    solo.at(HOUR / 2)
+    solo.consume("budget", cost=30)
+    refund(solo, 35)
+    assert remaining(solo) == 65
+    solo.at(HOUR)
+    assert remaining(solo) == 100
 
 
 @refundable_algorithms
@@ -155,38 +154,36 @@ def test_refund_takes_the_newest_charges(conn: Conn) -> None:
     ],
 )
 def test_refund_follows_counts(
-    db: Database, conn: Conn, algorithm: str, counts: str, end: str, during: int, after: int
+    solo_db: Database, solo: Conn, algorithm: str, counts: str, end: str, during: int, after: int
 ) -> None:
-    define_budget(conn, algorithm, counts=counts)
-    other = db.connect()
-    other.at(0)
-    conn.consume("budget", cost=60)
-    conn.execute("BEGIN")
-    refund(conn, 25)
-    assert (remaining(conn), remaining(other)) == (65, during)
-    conn.execute(end)
+    define_budget(solo, algorithm, counts=counts)
+    other = solo_db.connect()
+    solo.consume("budget", cost=60)
+    solo.execute("BEGIN")
+    refund(solo, 25)
+    assert (remaining(solo), remaining(other)) == (65, during)
+    solo.execute(end)
     assert remaining(other) == after
 
 
-def test_refund_of_one_rule_at_that_rules_cost(conn: Conn) -> None:
-    conn.define("budget", [rule(name="calls", cost=10), rule(name="tokens")])
-    conn.at(0)
+def test_refund_of_one_rule_at_that_rules_cost(solo: Conn) -> None:
+    solo.define("budget", [budget_rule(name="calls", cost=10), budget_rule(name="tokens")])
     for _ in range(2):
-        conn.consume("budget", cost=30)
-    refund(conn, 5, "tokens")
-    refund(conn, 1)
-    assert [each["remaining"] for each in conn.peek("budget")["rules"]] == [90, 46]
+        solo.consume("budget", cost=30)
+    refund(solo, 5, "tokens")
+    refund(solo, 1)
+    assert [each["remaining"] for each in solo.peek("budget")["rules"]] == [90, 46]
 
 
-def test_plain_grant_may_charge_but_only_manage_may_refund(fresh: Conn) -> None:
-    define_budget(fresh)
-    fresh.execute("CREATE ROLE app; SELECT rl_grant('budget', 'app'); SET ROLE app")
-    charge(fresh, 30)
+def test_plain_grant_may_charge_but_only_manage_may_refund(conn: Conn) -> None:
+    define_budget(conn)
+    conn.execute("CREATE ROLE app; SELECT rl_grant('budget', 'app'); SET ROLE app")
+    charge(conn, 30)
     with raises("42501"):
-        refund(fresh, 10)
-    fresh.execute("RESET ROLE; SELECT rl_grant('budget', 'app', manage => true); SET ROLE app")
-    refund(fresh, 10)
-    assert remaining(fresh) == 80
+        refund(conn, 10)
+    conn.execute("RESET ROLE; SELECT rl_grant('budget', 'app', manage => true); SET ROLE app")
+    refund(conn, 10)
+    assert remaining(conn) == 80
 
 
 @pytest.mark.parametrize(
@@ -201,7 +198,7 @@ def test_plain_grant_may_charge_but_only_manage_may_refund(fresh: Conn) -> None:
         ("rl_refund('budget', '{}', 1, 'typo')", "42704"),
     ],
 )
-def test_bad_arguments(conn: Conn, call: str, sqlstate: str) -> None:
-    define_budget(conn)
+def test_bad_arguments(solo: Conn, call: str, sqlstate: str) -> None:
+    define_budget(solo)
     with raises(sqlstate):
-        conn.one(f"SELECT {call}")
+        solo.one(f"SELECT {call}")

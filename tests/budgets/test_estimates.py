@@ -5,19 +5,19 @@ from typing import Any
 
 import pytest
 
-from budgets.support import (
+from harness import Conn, Database, NewServer
+from harness.budgets import (
     BUCKETS,
     HOUR,
     WINDOWS,
+    budget_rule,
     cancel,
     define_budget,
     refundable_algorithms,
     remaining,
     reserve,
-    rule,
     settle,
 )
-from harness import Conn, Database, NewServer
 
 Close = Callable[[Conn, Any], Any]
 buckets = pytest.mark.parametrize("algorithm", BUCKETS)
@@ -30,15 +30,15 @@ RESET = "SELECT rl_reset('budget', '{}', 'spend')"
 @buckets
 @closings
 def test_an_estimate_that_drained_early_does_not_come_back(
-    conn: Conn, algorithm: str, close: Close
+    solo: Conn, algorithm: str, close: Close
 ) -> None:
-    define_budget(conn, algorithm)
-    first, second = reserve(conn, 50), reserve(conn, 50)
-    close(conn, first)
-    conn.at(HOUR / 2)
-    assert conn.allow("budget", cost=100)
-    close(conn, second)
-    assert remaining(conn) == 0
+    define_budget(solo, algorithm)
+    first, second = reserve(solo, 50), reserve(solo, 50)
+    close(solo, first)
+    solo.at(HOUR / 2)
+    assert solo.allow("budget", cost=100)
+    close(solo, second)
+    assert remaining(solo) == 0
 
 
 @refundable_algorithms
@@ -48,73 +48,72 @@ def test_an_estimate_that_drained_early_does_not_come_back(
 )
 @pytest.mark.parametrize("in_transaction", [False, True])
 def test_a_wiped_estimate_does_not_come_back(
-    conn: Conn, algorithm: str, close: Close, wipe: str, left: int, in_transaction: bool
+    solo: Conn, algorithm: str, close: Close, wipe: str, left: int, in_transaction: bool
 ) -> None:
-    define_budget(conn, algorithm)
-    decision = reserve(conn, 80)
-    conn.execute("BEGIN" if in_transaction else "")
-    conn.execute(wipe)
-    assert conn.allow("budget", cost=100 - left)
-    close(conn, decision)
-    conn.execute("COMMIT" if in_transaction else "")
-    assert remaining(conn) == left
+    define_budget(solo, algorithm)
+    decision = reserve(solo, 80)
+    solo.execute("BEGIN" if in_transaction else "")
+    solo.execute(wipe)
+    assert solo.allow("budget", cost=100 - left)
+    close(solo, decision)
+    solo.execute("COMMIT" if in_transaction else "")
+    assert remaining(solo) == left
 
 
 @refundable_algorithms
 def test_a_reset_wipes_only_earlier_estimates_and_only_if_it_commits(
-    conn: Conn, algorithm: str
+    solo: Conn, algorithm: str
 ) -> None:
-    define_budget(conn, algorithm)
-    wiped = reserve(conn, 30)
-    conn.execute(RESET)
-    later = reserve(conn, 60)
-    with conn.transaction(force_rollback=True):
-        conn.execute(RESET)
-    cancel(conn, wiped)
-    assert remaining(conn) == 40
-    cancel(conn, later)
-    assert remaining(conn) == 100
+    define_budget(solo, algorithm)
+    wiped = reserve(solo, 30)
+    solo.execute(RESET)
+    later = reserve(solo, 60)
+    with solo.transaction(force_rollback=True):
+        solo.execute(RESET)
+    cancel(solo, wiped)
+    assert remaining(solo) == 40
+    cancel(solo, later)
+    assert remaining(solo) == 100
 
 
 @refundable_algorithms
-def test_a_refund_of_another_charge_leaves_an_estimate_whole(conn: Conn, algorithm: str) -> None:
-    define_budget(conn, algorithm)
-    decision = reserve(conn, 50)
-    conn.consume("budget", cost=30)
-    conn.execute("SELECT rl_refund('budget', '{}', 30)")
-    cancel(conn, decision)
-    assert remaining(conn) == 100
+def test_a_refund_of_another_charge_leaves_an_estimate_whole(solo: Conn, algorithm: str) -> None:
+    define_budget(solo, algorithm)
+    decision = reserve(solo, 50)
+    solo.consume("budget", cost=30)
+    solo.execute("SELECT rl_refund('budget', '{}', 30)")
+    cancel(solo, decision)
+    assert remaining(solo) == 100
 
 
 @refundable_algorithms
 def test_a_reset_that_overtakes_an_open_cancellation_wins(
-    db: Database, conn: Conn, algorithm: str
+    solo_db: Database, solo: Conn, algorithm: str
 ) -> None:
-    define_budget(conn, algorithm)
-    decision, other = reserve(conn, 80), db.connect()
-    other.at(0)
-    with conn.transaction():
-        cancel(conn, decision)
+    define_budget(solo, algorithm)
+    decision, other = reserve(solo, 80), solo_db.connect()
+    with solo.transaction():
+        cancel(solo, decision)
         other.execute(RESET)
         assert other.allow("budget", cost=100)
-    assert remaining(conn) == 0
+    assert remaining(solo) == 0
 
 
 @buckets
 def test_a_bucket_that_stays_fuller_than_its_estimates_gives_all_back(
-    conn: Conn, algorithm: str
+    solo: Conn, algorithm: str
 ) -> None:
-    define_budget(conn, algorithm)
-    reserve(conn, 20, ttl="1s")
-    first, second = reserve(conn, 30), reserve(conn, 30)
-    conn.at(HOUR / 10)
-    conn.consume("budget", cost=30)
-    conn.at(HOUR / 2)
-    assert remaining(conn) == 40
-    cancel(conn, first)
-    assert remaining(conn) == 70
-    cancel(conn, second)
-    assert remaining(conn) == 100
+    define_budget(solo, algorithm)
+    reserve(solo, 20, ttl="1s")
+    first, second = reserve(solo, 30), reserve(solo, 30)
+    solo.at(HOUR / 10)
+    solo.consume("budget", cost=30)
+    solo.at(HOUR / 2)
+    assert remaining(solo) == 40
+    cancel(solo, first)
+    assert remaining(solo) == 70
+    cancel(solo, second)
+    assert remaining(solo) == 100
 
 
 def test_a_crash_wipes_an_estimate_exactly_when_it_wipes_its_counter(new_server: NewServer) -> None:
@@ -129,7 +128,7 @@ def test_a_crash_wipes_an_estimate_exactly_when_it_wipes_its_counter(new_server:
     conn, decisions = database.connect(), {}
     conn.at(0)
     for case in cases:
-        conn.define("-".join(case), [rule(case[0], storage=case[1], counts=case[2])])
+        conn.define("-".join(case), [budget_rule(case[0], storage=case[1], counts=case[2])])
         decisions[case] = conn.one("SELECT rl_reserve(%s, '{}', 80)", "-".join(case))
     server.restart("immediate")
     conn = database.connect()

@@ -342,9 +342,9 @@ BAD_RESPONSES: list[tuple[Any, str]] = [
 ]
 
 
-def test_usage_of_each_provider(conn: Conn) -> None:
+def test_usage_of_each_provider(solo: Conn) -> None:
     for response, given, generated, cached in RESPONSES:
-        assert conn.one("SELECT rl_llm_usage(response => %s)", response) == {
+        assert solo.one("SELECT rl_llm_usage(response => %s)", response) == {
             "input_tokens": given,
             "output_tokens": generated,
             "total_tokens": given + generated,
@@ -354,9 +354,9 @@ def test_usage_of_each_provider(conn: Conn) -> None:
 
 
 @pytest.mark.parametrize("name", SAMPLES)
-def test_usage_of_whole_responses_and_streams(conn: Conn, name: str) -> None:
+def test_usage_of_whole_responses_and_streams(solo: Conn, name: str) -> None:
     response, (given, generated, read, written) = SAMPLES[name]
-    assert conn.one("SELECT rl_llm_usage(%s)", response) == {
+    assert solo.one("SELECT rl_llm_usage(%s)", response) == {
         "input_tokens": given,
         "output_tokens": generated,
         "total_tokens": given + generated,
@@ -365,16 +365,16 @@ def test_usage_of_whole_responses_and_streams(conn: Conn, name: str) -> None:
     }
 
 
-def test_a_large_stored_response_and_a_long_stream(conn: Conn) -> None:
-    conn.execute("CREATE TEMP TABLE responses (body jsonb)")
+def test_a_large_stored_response_and_a_long_stream(solo: Conn) -> None:
+    solo.execute("CREATE TEMP TABLE responses (body jsonb)")
     chunks = [CHUNK | {"usage": CHAT | {"completion_tokens": n}} for n in range(5001)]
     for body in ({"data": [0.5] * 200_000, "usage": CHAT}, chunks):
-        conn.one("INSERT INTO responses VALUES (%s)", body)
-    totals = conn.rows("SELECT rl_llm_usage(body) -> 'total_tokens' FROM responses ORDER BY 1")
+        solo.one("INSERT INTO responses VALUES (%s)", body)
+    totals = solo.rows("SELECT rl_llm_usage(body) -> 'total_tokens' FROM responses ORDER BY 1")
     assert totals == [(120,), (5100,)]
 
 
-def test_a_damaged_response_is_refused_or_gives_parts_that_fit_the_whole(conn: Conn) -> None:
+def test_a_damaged_response_is_refused_or_gives_parts_that_fit_the_whole(solo: Conn) -> None:
     chance = random.Random(0)
     values = [None, True, "7", -1, 0, 3, 0.5, 10**15, 10**40, [], [[]], {}, {"total": 1}]
     for response, _ in list(SAMPLES.values()) * 40:
@@ -387,47 +387,47 @@ def test_a_damaged_response_is_refused_or_gives_parts_that_fit_the_whole(conn: C
             parent = child
         parent[key] = chance.choice(values)
         try:
-            usage = conn.one("SELECT rl_llm_usage(%s)", damaged)
+            usage = solo.one("SELECT rl_llm_usage(%s)", damaged)
         except psycopg.errors.InvalidParameterValue:
             continue
         cache = usage["cached_input_tokens"] + usage["cache_write_tokens"]
         assert min(usage.values()) >= 0 and cache <= usage["input_tokens"], damaged
 
 
-def test_unknown_or_broken_usage_is_an_error_not_zero(conn: Conn) -> None:
+def test_unknown_or_broken_usage_is_an_error_not_zero(solo: Conn) -> None:
     for response, cause in BAD_RESPONSES:
         with raises("22023", cause):
-            conn.one("SELECT rl_llm_usage(%s)", response)
+            solo.one("SELECT rl_llm_usage(%s)", response)
     with raises("22004", "response"):
-        conn.one("SELECT rl_llm_usage(NULL)")
+        solo.one("SELECT rl_llm_usage(NULL)")
 
 
-def test_cost_is_tokens_times_the_weight(conn: Conn) -> None:
+def test_cost_is_tokens_times_the_weight(solo: Conn) -> None:
     query = "SELECT rl_llm_cost(model => %s, tokens => 3, weights => %s, default_weight => 10)"
     weights = {"small": 0.00000015, "free": 0}
-    costs = [conn.one(query, model, weights) for model in ("small", "free", "new")]
+    costs = [solo.one(query, model, weights) for model in ("small", "free", "new")]
     assert costs == [Decimal("0.00000045"), 0, 30]
 
 
-def test_cost_keeps_every_digit(conn: Conn) -> None:
-    cost = conn.one("""SELECT rl_llm_cost('m', 0.5, '{"m": 3e-30}')""")
+def test_cost_keeps_every_digit(solo: Conn) -> None:
+    cost = solo.one("""SELECT rl_llm_cost('m', 0.5, '{"m": 3e-30}')""")
     assert cost == Decimal("1.5e-30")
 
 
-def test_a_dated_model_has_its_own_weight_or_that_of_its_name(conn: Conn) -> None:
+def test_a_dated_model_has_its_own_weight_or_that_of_its_name(solo: Conn) -> None:
     query = """SELECT rl_llm_cost(%s, 1, '{"é-4o": 1, "é-4o-mini": 2, "é-4o-2024-05-13": 3}', 9)"""
     dates = ["-2024-08-06", "-20241022", "@20241022", "-08-2024", "-05-20", "-0613", "-2411"]
     others = ["-2024-13-06", "-20240832", "-4096", "-2024", "-001", "-pro", "-pro-0613", "0613"]
     expected = dict.fromkeys(dates, 1) | dict.fromkeys([*others, "-éééé"], 9)
     expected |= {"-mini-2024-07-18": 2, "-2024-05-13": 3}
-    assert {end: conn.one(query, f"é-4o{end}") for end in expected} == expected
-    assert conn.one(query, "") == 9
+    assert {end: solo.one(query, f"é-4o{end}") for end in expected} == expected
+    assert solo.one(query, "") == 9
 
 
-def test_the_manual_prices_each_token_once(fresh: Conn) -> None:
+def test_the_manual_prices_each_token_once(conn: Conn) -> None:
     define, call = (s for s in statements(ROOT / "docs/budgets.md") if "dollars(" in s)
-    fresh.execute(define)
-    assert fresh.one(call) == Decimal("0.02775")
+    conn.execute(define)
+    assert conn.one(call) == Decimal("0.02775")
 
 
 @pytest.mark.parametrize(
@@ -450,6 +450,6 @@ def test_the_manual_prices_each_token_once(fresh: Conn) -> None:
         ("'m', 1, NULL, 1", "22004", "weights"),
     ],
 )
-def test_bad_cost_names_its_cause(conn: Conn, arguments: str, sqlstate: str, cause: str) -> None:
+def test_bad_cost_names_its_cause(solo: Conn, arguments: str, sqlstate: str, cause: str) -> None:
     with raises(sqlstate, cause):
-        conn.one(f"SELECT rl_llm_cost({arguments})")
+        solo.one(f"SELECT rl_llm_cost({arguments})")

@@ -16,49 +16,48 @@ LARGE, SMALL = {"limit": 10_000, "interval": 0.006}, {"limit": 10, "interval": 6
 
 
 @pytest.fixture(params=POLICIES, autouse=True)
-def plans(conn: Conn, request: pytest.FixtureRequest) -> None:
+def plans(solo: Conn, request: pytest.FixtureRequest) -> None:
     policy = {"algorithm": request.param, **POLICIES[request.param]}
-    conn.define("plans", [{"name": "plan", "key": "all", "policy": policy}])
-    conn.at(0)
+    solo.define("plans", [{"name": "plan", "key": "all", "policy": policy}])
 
 
-def left(conn: Conn, plan: Any) -> Any:
+def left_on(conn: Conn, plan: Any) -> Any:
     return conn.peek("plans", plan, 0)["remaining"]
 
 
 @pytest.mark.parametrize("function", ["rl_consume", "rl_peek", "rl_reserve", "rl_wait"])
-def test_a_downgrade_waits_only_as_long_as_the_old_rate_takes(conn: Conn, function: str) -> None:
-    conn.consume("plans", LARGE, 5000)
-    wait = conn.one(f"SELECT ({function}('plans', %s) -> 'retry_after')::numeric", SMALL)
+def test_a_downgrade_waits_only_as_long_as_the_old_rate_takes(solo: Conn, function: str) -> None:
+    solo.consume("plans", LARGE, 5000)
+    wait = solo.one(f"SELECT ({function}('plans', %s) -> 'retry_after')::numeric", SMALL)
     assert wait == Decimal("29.946")
-    conn.at(29.946)
-    assert conn.allow("plans", SMALL)
-    assert conn.consume("plans", SMALL)["retry_after"] == 6
+    solo.at(29.946)
+    assert solo.allow("plans", SMALL)
+    assert solo.consume("plans", SMALL)["retry_after"] == 6
 
 
 @pytest.mark.parametrize(
     "function", ["rl_consume", "rl_allow", "rl_peek", "rl_reserve", "rl_charge", "rl_refund"]
 )
 def test_a_call_that_finds_the_level_above_its_capacity_slows_nothing(
-    conn: Conn, function: str
+    solo: Conn, function: str
 ) -> None:
-    conn.consume("plans", LARGE, 9990)
-    conn.execute(f"SELECT {function}('plans', %s::jsonb)", ['{"limit": 10, "interval": 6}'])
-    conn.at(120)
-    assert left(conn, LARGE) == 10_000
+    solo.consume("plans", LARGE, 9990)
+    solo.execute(f"SELECT {function}('plans', %s::jsonb)", ['{"limit": 10, "interval": 6}'])
+    solo.at(120)
+    assert left_on(solo, LARGE) == 10_000
 
 
-def test_a_denied_call_speeds_a_bucket_up(conn: Conn) -> None:
-    conn.one("SELECT rl_charge('plans', %s, 20000)", SMALL)
-    assert not conn.allow("plans", LARGE)
-    conn.at(120)
-    assert left(conn, SMALL) == 10
+def test_a_denied_call_speeds_a_bucket_up(solo: Conn) -> None:
+    solo.one("SELECT rl_charge('plans', %s, 20000)", SMALL)
+    assert not solo.allow("plans", LARGE)
+    solo.at(120)
+    assert left_on(solo, SMALL) == 10
 
 
-def test_a_rolled_back_reset_leaves_no_high_level_at_a_low_rate(conn: Conn) -> None:
-    conn.consume("plans", LARGE, 9990)
-    with conn.transaction(force_rollback=True):
-        conn.one("SELECT rl_reset('plans', %s, 'plan')", SMALL)
-        assert conn.allow("plans", SMALL)
-    conn.at(120)
-    assert left(conn, LARGE) == 10_000
+def test_a_rolled_back_reset_leaves_no_high_level_at_a_low_rate(solo: Conn) -> None:
+    solo.consume("plans", LARGE, 9990)
+    with solo.transaction(force_rollback=True):
+        solo.one("SELECT rl_reset('plans', %s, 'plan')", SMALL)
+        assert solo.allow("plans", SMALL)
+    solo.at(120)
+    assert left_on(solo, LARGE) == 10_000

@@ -4,17 +4,17 @@ from typing import Any
 
 import pytest
 
-from budgets.support import (
+from harness import T0, Conn
+from harness.budgets import (
     BUCKETS,
     HOUR,
     PARAMETERS,
+    budget_rule,
     define_budget,
     every_algorithm,
     refundable_algorithms,
     reserve,
-    rule,
 )
-from harness import T0, Conn
 
 ENTRY_POINTS = {
     "rl_headers": "SELECT rl_headers(rl_consume('budget', '{}', %s::numeric))",
@@ -25,9 +25,9 @@ ENTRY_POINTS = {
 
 
 @pytest.fixture(params=ENTRY_POINTS)
-def headers(conn: Conn, request: pytest.FixtureRequest) -> str:
+def headers(solo: Conn, request: pytest.FixtureRequest) -> str:
     """A query that makes a call of some cost, and gives its headers."""
-    conn.execute("""
+    solo.execute("""
         CREATE FUNCTION pg_temp.request_headers(cost numeric) RETURNS jsonb LANGUAGE plpgsql AS $$
         DECLARE detail text;
         BEGIN
@@ -44,71 +44,76 @@ def headers(conn: Conn, request: pytest.FixtureRequest) -> str:
 
 
 @refundable_algorithms
-def test_the_rule_with_the_fewest_calls_left_speaks(conn: Conn, algorithm: str) -> None:
-    burst = rule(name="burst", policy={"algorithm": "fixed_window", "limit": 3, "window": 10})
-    conn.define("budget", [burst, rule(algorithm)])
-    conn.at(0)
-    conn.execute("SELECT rl_charge('budget', '{}', 90), rl_reset('budget', '{}', 'burst')")
-    decisions = [conn.consume("budget") for _ in range(3)]
+def test_the_rule_with_the_fewest_calls_left_speaks(solo: Conn, algorithm: str) -> None:
+    burst = budget_rule(
+        name="burst", policy={"algorithm": "fixed_window", "limit": 3, "window": 10}
+    )
+    solo.define("budget", [burst, budget_rule(algorithm)])
+    solo.at(0)
+    solo.execute("SELECT rl_charge('budget', '{}', 90), rl_reset('budget', '{}', 'burst')")
+    decisions = [solo.consume("budget") for _ in range(3)]
     assert [(it["limit"], it["remaining"]) for it in decisions] == [(3, 2), (3, 1), (3, 0)]
 
 
-def test_calls_left_are_counted_at_each_rules_own_cost(conn: Conn) -> None:
+def test_calls_left_are_counted_at_each_rules_own_cost(solo: Conn) -> None:
     few = {"algorithm": "quota", "limit": 5}
-    conn.define("budget", [rule(name="calls", policy=few, cost=1), rule(cost=30)])
-    assert conn.consume("budget")["remaining"] == 70
+    solo.define("budget", [budget_rule(name="calls", policy=few, cost=1), budget_rule(cost=30)])
+    assert solo.consume("budget")["remaining"] == 70
 
 
 @every_algorithm
-def test_used_is_above_the_limit_in_debt(conn: Conn, algorithm: str) -> None:
-    define_budget(conn, algorithm)
-    token = reserve(conn, 40)["reservation"]
-    assert conn.peek("budget")["rules"][0]["used"] == 40
-    [settled] = conn.one("SELECT rl_settle(%s, cost => 130)", token)["rules"]
+def test_used_is_above_the_limit_in_debt(solo: Conn, algorithm: str) -> None:
+    define_budget(solo, algorithm)
+    token = reserve(solo, 40)["reservation"]
+    assert solo.peek("budget")["rules"][0]["used"] == 40
+    [settled] = solo.one("SELECT rl_settle(%s, cost => 130)", token)["rules"]
     assert (settled["used"], settled["remaining"]) == (130, 0)
 
 
 @pytest.mark.parametrize("algorithm", BUCKETS)
-def test_t_is_the_time_until_a_bucket_has_more(conn: Conn, algorithm: str, headers: str) -> None:
-    define_budget(conn, algorithm)
-    assert conn.one(headers, 100)["RateLimit"] == '"spend";r=0;t=36'
+def test_t_is_the_time_until_a_bucket_has_more(solo: Conn, algorithm: str, headers: str) -> None:
+    define_budget(solo, algorithm)
+    assert solo.one(headers, 100)["RateLimit"] == '"spend";r=0;t=36'
     for cost, retry_after in [(1, "36"), (5, "180")]:
-        sent = conn.one(headers, cost)
+        sent = solo.one(headers, cost)
         assert (sent["RateLimit"], sent["Retry-After"]) == ('"spend";r=0;t=36', retry_after)
 
 
-def test_t_is_the_time_until_a_logs_oldest_call_expires(conn: Conn, headers: str) -> None:
-    define_budget(conn, "sliding_window")
-    conn.one(headers, 1)
-    conn.at(600)
-    assert conn.one(headers, 1)["RateLimit"] == '"spend";r=98;t=3000'
+def test_t_is_the_time_until_a_logs_oldest_call_expires(solo: Conn, headers: str) -> None:
+    define_budget(solo, "sliding_window")
+    solo.one(headers, 1)
+    solo.at(600)
+    assert solo.one(headers, 1)["RateLimit"] == '"spend";r=98;t=3000'
 
 
 @refundable_algorithms
-def test_reset_is_never_before_the_retry(conn: Conn, algorithm: str, headers: str) -> None:
-    second = rule(name="second", policy={"algorithm": "fixed_window", "limit": 100, "window": 1})
-    conn.define("budget", [second, rule(algorithm)])
-    conn.at(0.5)
-    conn.one(headers, 100)
-    sent = conn.one(headers, 100)
+def test_reset_is_never_before_the_retry(solo: Conn, algorithm: str, headers: str) -> None:
+    second = budget_rule(
+        name="second", policy={"algorithm": "fixed_window", "limit": 100, "window": 1}
+    )
+    solo.define("budget", [second, budget_rule(algorithm)])
+    solo.at(0.5)
+    solo.one(headers, 100)
+    sent = solo.one(headers, 100)
     assert int(sent["Retry-After"]) >= HOUR - 1
     assert int(sent["X-RateLimit-Reset"]) >= T0.timestamp() + int(sent["Retry-After"])
 
 
 @every_algorithm
-def test_a_limit_below_one_is_left_out(conn: Conn, algorithm: str, headers: str) -> None:
+def test_a_limit_below_one_is_left_out(solo: Conn, algorithm: str, headers: str) -> None:
     size = ({"limit", "capacity", "burst"} & PARAMETERS[algorithm].keys()).pop()
     policy: Any = {"algorithm": algorithm, **PARAMETERS[algorithm], size: 0.9}
-    define_budget(conn, policy=policy)
-    assert conn.one(headers, 0.1) == {}
-    assert conn.one(headers, 0.9).keys() == {"Retry-After"}
+    define_budget(solo, policy=policy)
+    assert solo.one(headers, 0.1) == {}
+    assert solo.one(headers, 0.9).keys() == {"Retry-After"}
 
 
 @every_algorithm
-def test_reset_counts_what_it_clears(conn: Conn, algorithm: str) -> None:
-    conn.define("budget", [rule(algorithm, key="{id}"), rule(name="other", key="{id}")])
-    conn.at(0)
-    conn.consume("budget", {"id": 1})
-    conn.one("SELECT rl_block('budget', %s, '1 hour', 'spend')", {"id": 1})
-    cleared = [conn.one("SELECT rl_reset('budget', %s)", {"id": id}) for id in (2, 1, 1)]
+def test_reset_counts_what_it_clears(solo: Conn, algorithm: str) -> None:
+    solo.define(
+        "budget", [budget_rule(algorithm, key="{id}"), budget_rule(name="other", key="{id}")]
+    )
+    solo.consume("budget", {"id": 1})
+    solo.one("SELECT rl_block('budget', %s, '1 hour', 'spend')", {"id": 1})
+    cleared = [solo.one("SELECT rl_reset('budget', %s)", {"id": id}) for id in (2, 1, 1)]
     assert cleared == [0, 3, 0]

@@ -8,11 +8,11 @@ from contextlib import AbstractContextManager
 import pytest
 
 from harness import ROOT, Database, NewServer
+from harness.examples import serving
+from harness.http import Reply, fetch
 from harness.installation import clean_environment
-from support.console import Reply
-from support.examples import fetch, serving
-from support.packages import load_client_rules, node_project, python_site
-from support.pgbouncer import pgbouncer
+from harness.packages import load_client_rules, node_project, python_site
+from harness.pgbouncer import pgbouncer
 
 NODE = ["express", "fastify", "hono", "nestjs"]
 PYTHON = ["fastapi", "django-wsgi", "django-asgi"]
@@ -29,7 +29,7 @@ def application(framework: str, dsn: str, rule_set: str) -> AbstractContextManag
 
 @pytest.mark.parametrize("framework", NODE + PYTHON)
 def test_limits_before_and_after_an_outage(new_server: NewServer, framework: str) -> None:
-    db = load_client_rules(new_server().create_database())
+    db = load_client_rules(new_server().create_database().freeze())
     with application(framework, db.dsn, "web") as url:
 
         def get(user: str, path: str = "/") -> Reply:
@@ -67,9 +67,11 @@ def test_limits_before_and_after_an_outage(new_server: NewServer, framework: str
 
 
 @pytest.mark.parametrize("framework", ["express", "fastapi"])
-def test_two_processes_behind_pgbouncer_share_one_limit(limits: Database, framework: str) -> None:
+def test_two_processes_behind_pgbouncer_share_one_limit(
+    client_db: Database, framework: str
+) -> None:
     with (
-        pgbouncer(limits) as dsn,
+        pgbouncer(client_db) as dsn,
         application(framework, dsn, "thousand") as first,
         application(framework, dsn, "thousand") as second,
         ThreadPoolExecutor(100) as clients,

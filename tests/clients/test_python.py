@@ -18,6 +18,8 @@ import pytest
 from psycopg.rows import dict_row
 
 from harness import Conn, Database, eventually, in_parallel
+from harness.calls import left
+from harness.pgbouncer import pgbouncer
 from pg_rate_limit import (
     AsyncRateLimiter,
     RateLimiter,
@@ -25,25 +27,20 @@ from pg_rate_limit import (
     RateLimitExceeded,
     RateLimitUnavailable,
 )
-from support.pgbouncer import pgbouncer
 
 ANN = {"user": "ann"}
 PATIENT: dict[str, Any] = {"timeout": 20}
 
 
 @pytest.fixture
-def admin(limits: Database) -> Conn:
-    return limits.connect()
+def client_conn(client_db: Database) -> Conn:
+    return client_db.connect()
 
 
 @pytest.fixture
-def limiter(limits: Database) -> Iterator[RateLimiter]:
-    with RateLimiter(limits.dsn, brief=False, **PATIENT) as limiter:
+def limiter(client_db: Database) -> Iterator[RateLimiter]:
+    with RateLimiter(client_db.dsn, brief=False, **PATIENT) as limiter:
         yield limiter
-
-
-def left(admin: Conn, rule_set: str) -> Any:
-    return admin.peek(rule_set, ANN)["remaining"]
 
 
 def batches(admin: Conn) -> list[int]:
@@ -66,19 +63,21 @@ def test_takes_floats_uuids_and_plain_objects(limiter: RateLimiter) -> None:
         limiter.consume("three", {"user": value})
 
 
-def test_a_lone_call_goes_alone_and_concurrent_ones_together(limits: Database, admin: Conn) -> None:
+def test_a_lone_call_goes_alone_and_concurrent_ones_together(
+    client_db: Database, client_conn: Conn
+) -> None:
     async def main() -> None:
-        async with AsyncRateLimiter(limits.dsn, schema="spy", **PATIENT) as limiter:
+        async with AsyncRateLimiter(client_db.dsn, schema="spy", **PATIENT) as limiter:
             await limiter.consume("thousand", ANN)
             many = await asyncio.gather(*(limiter.consume("thousand", ANN) for _ in range(100)))
         assert [decision.remaining for decision in many] == list(range(998, 898, -1))
 
     asyncio.run(main())
-    assert batches(admin) == [1, 100]
+    assert batches(client_conn) == [1, 100]
 
 
-def test_threads_share_a_limiter_through_pgbouncer(limits: Database, admin: Conn) -> None:
-    with pgbouncer(limits) as dsn, RateLimiter(dsn, **PATIENT) as limiter:
+def test_threads_share_a_limiter_through_pgbouncer(client_db: Database, client_conn: Conn) -> None:
+    with pgbouncer(client_db) as dsn, RateLimiter(dsn, **PATIENT) as limiter:
 
         def work(_: int) -> None:
             for _ in range(10):
@@ -87,10 +86,10 @@ def test_threads_share_a_limiter_through_pgbouncer(limits: Database, admin: Conn
                     reservation.settle(cost=2)
 
         in_parallel(8, work)
-    assert left(admin, "thousand") == 1000 - 8 * 10 * 3
+    assert left(client_conn, ANN, "thousand") == 1000 - 8 * 10 * 3
 
 
-def test_a_bad_call_fails_alone_and_is_never_allowed(limits: Database) -> None:
+def test_a_bad_call_fails_alone_and_is_never_allowed(client_db: Database) -> None:
     async def outcome(limiter: AsyncRateLimiter, user: str | None) -> object:
         try:
             return (await limiter.consume("three", {"user": user})).remaining
@@ -98,7 +97,9 @@ def test_a_bad_call_fails_alone_and_is_never_allowed(limits: Database) -> None:
             return error.sqlstate
 
     async def main() -> list[object]:
-        async with AsyncRateLimiter(limits.dsn, allow_when_unavailable=True, **PATIENT) as limiter:
+        async with AsyncRateLimiter(
+            client_db.dsn, allow_when_unavailable=True, **PATIENT
+        ) as limiter:
             users = ["ann", "\0", "ann", None, "\ud800", "ann"]
             return await asyncio.gather(*(outcome(limiter, user) for user in users))
 
@@ -106,15 +107,15 @@ def test_a_bad_call_fails_alone_and_is_never_allowed(limits: Database) -> None:
 
 
 def test_a_denial_is_remembered_for_a_second_or_until_it_ends(
-    limits: Database, admin: Conn, monkeypatch: pytest.MonkeyPatch
+    client_db: Database, client_conn: Conn, monkeypatch: pytest.MonkeyPatch
 ) -> None:
-    with RateLimiter(limits.dsn, schema="spy", **PATIENT) as limiter:
+    with RateLimiter(client_db.dsn, schema="spy", **PATIENT) as limiter:
 
         def sent(rule_set: str, at: float, cost: int = 1) -> int:
             monkeypatch.setattr("pg_rate_limit._async.time", SimpleNamespace(monotonic=lambda: at))
-            before = len(batches(admin))
+            before = len(batches(client_conn))
             limiter.consume(rule_set, ANN, cost=cost)
-            return len(batches(admin)) - before
+            return len(batches(client_conn)) - before
 
         assert [sent("once", at) for at in (0, 0, 0.999, 1)] == [1, 1, 0, 1]
         assert sent("once", 1, cost=0) == 1
@@ -128,9 +129,9 @@ def test_a_future_slot_is_booked_only_when_asked_for(limiter: RateLimiter) -> No
 
 
 def test_only_the_callers_transaction_gives_a_charge_back(
-    limits: Database, limiter: RateLimiter
+    client_db: Database, limiter: RateLimiter
 ) -> None:
-    with psycopg.connect(limits.dsn, row_factory=dict_row) as conn:
+    with psycopg.connect(client_db.dsn, row_factory=dict_row) as conn:
         limiter.enforce("three", ANN)
         limiter.enforce("three", ANN, cost=2, transaction=conn)
         with pytest.raises(RateLimitExceeded):
@@ -139,8 +140,8 @@ def test_only_the_callers_transaction_gives_a_charge_back(
     assert limiter.enforce("three", ANN).remaining == 1
 
     async def main() -> None:
-        connecting = psycopg.AsyncConnection.connect(limits.dsn)
-        async with await connecting as conn, AsyncRateLimiter(limits.dsn, **PATIENT) as limiter:
+        connecting = psycopg.AsyncConnection.connect(client_db.dsn)
+        async with await connecting as conn, AsyncRateLimiter(client_db.dsn, **PATIENT) as limiter:
             assert (await limiter.enforce("three", ANN, transaction=conn)).remaining == 0
             await conn.rollback()
             assert await limiter.consume("three", ANN)
@@ -148,23 +149,23 @@ def test_only_the_callers_transaction_gives_a_charge_back(
     asyncio.run(main())
 
 
-def test_reserve_then_settle(limiter: RateLimiter, admin: Conn) -> None:
+def test_reserve_then_settle(limiter: RateLimiter, client_conn: Conn) -> None:
     with limiter.reserve("thousand", ANN, cost=100) as reservation:
-        assert left(admin, "thousand") == 900
+        assert left(client_conn, ANN, "thousand") == 900
         assert reservation.settle(cost=10.5) == "settled"
-    assert left(admin, "thousand") == 989.5
+    assert left(client_conn, ANN, "thousand") == 989.5
 
     with pytest.raises(KeyError), limiter.reserve("thousand", ANN, cost=100):
         raise KeyError
-    assert left(admin, "thousand") == 989.5
+    assert left(client_conn, ANN, "thousand") == 989.5
 
     with limiter.reserve("thousand", ANN, cost=100):
         pass
-    assert left(admin, "thousand") == 889.5
+    assert left(client_conn, ANN, "thousand") == 889.5
 
     with pytest.raises(RateLimitError), limiter.reserve("thousand", ANN, cost=100) as reservation:
         reservation.settle(cost=-1)
-    assert left(admin, "thousand") == 789.5
+    assert left(client_conn, ANN, "thousand") == 789.5
 
     with pytest.raises(RateLimitExceeded), limiter.reserve("thousand", ANN, cost=800):
         pytest.fail("the block ran")
@@ -172,12 +173,12 @@ def test_reserve_then_settle(limiter: RateLimiter, admin: Conn) -> None:
     priced = {"user": {"id": 7}, "price": 1}
     with limiter.reserve("priced", priced) as reservation:
         reservation.settle({"price": 0.25})
-    assert admin.peek("priced", priced)["remaining"] == 2.5
+    assert client_conn.peek("priced", priced)["remaining"] == 2.5
 
 
-def test_a_cancelled_task_cancels_its_reservation(limits: Database, admin: Conn) -> None:
+def test_a_cancelled_task_cancels_its_reservation(client_db: Database, client_conn: Conn) -> None:
     async def main() -> None:
-        async with AsyncRateLimiter(limits.dsn, **PATIENT) as limiter:
+        async with AsyncRateLimiter(client_db.dsn, **PATIENT) as limiter:
             async with limiter.reserve("thousand", ANN, cost=100) as reservation:
                 await reservation.settle(cost=1)
             with pytest.raises(TimeoutError):
@@ -187,20 +188,22 @@ def test_a_cancelled_task_cancels_its_reservation(limits: Database, admin: Conn)
                         await asyncio.Event().wait()
 
     asyncio.run(main())
-    assert left(admin, "thousand") == 999
+    assert left(client_conn, ANN, "thousand") == 999
 
 
 def test_a_slow_database_is_left_with_no_waiting_backend_or_late_charge(
-    limits: Database, admin: Conn, caplog: pytest.LogCaptureFixture
+    client_db: Database, client_conn: Conn, caplog: pytest.LogCaptureFixture
 ) -> None:
-    admin.execute("SELECT pg_advisory_lock(1)")
-    with RateLimiter(limits.dsn, schema="spy", timeout=0.3, allow_when_unavailable=True) as limiter:
+    client_conn.execute("SELECT pg_advisory_lock(1)")
+    with RateLimiter(
+        client_db.dsn, schema="spy", timeout=0.3, allow_when_unavailable=True
+    ) as limiter:
         decision = limiter.consume("three", ANN)
         assert decision.allowed and decision.unavailable
         assert "no answer within 0.3 s" in caplog.text
-        eventually(lambda: admin.one("TABLE spy.waiting") == 0)
-        admin.execute("SELECT pg_advisory_unlock(1)")
-        assert left(admin, "three") == 3
+        eventually(lambda: client_conn.one("TABLE spy.waiting") == 0)
+        client_conn.execute("SELECT pg_advisory_unlock(1)")
+        assert left(client_conn, ANN, "three") == 3
         eventually(lambda: not limiter.consume("thousand", ANN).unavailable)
 
 
@@ -219,9 +222,11 @@ def test_a_server_that_never_answers_times_out() -> None:
             assert (reservation.decision.unavailable, reservation.settle(cost=1)) == (True, None)
 
 
-def test_a_call_that_is_late_before_it_leaves_is_not_charged(limits: Database, admin: Conn) -> None:
+def test_a_call_that_is_late_before_it_leaves_is_not_charged(
+    client_db: Database, client_conn: Conn
+) -> None:
     async def main() -> None:
-        async with AsyncRateLimiter(limits.dsn, timeout=0.3) as limiter:
+        async with AsyncRateLimiter(client_db.dsn, timeout=0.3) as limiter:
             call = asyncio.create_task(limiter.consume("three", ANN))
             await asyncio.sleep(0)
             time.sleep(0.3)  # The application holds up the event loop.
@@ -229,30 +234,32 @@ def test_a_call_that_is_late_before_it_leaves_is_not_charged(limits: Database, a
                 await call
 
     asyncio.run(main())
-    assert left(admin, "three") == 3
+    assert left(client_conn, ANN, "three") == 3
 
 
-def test_a_call_ends_when_the_limiters_tasks_are_cancelled(limits: Database, admin: Conn) -> None:
+def test_a_call_ends_when_the_limiters_tasks_are_cancelled(
+    client_db: Database, client_conn: Conn
+) -> None:
     async def main() -> None:
-        async with AsyncRateLimiter(limits.dsn, schema="spy", **PATIENT) as limiter:
+        async with AsyncRateLimiter(client_db.dsn, schema="spy", **PATIENT) as limiter:
             call = asyncio.create_task(limiter.consume("three", ANN))
-            while not admin.one("TABLE spy.waiting"):
+            while not client_conn.one("TABLE spy.waiting"):
                 await asyncio.sleep(0.01)
             for task in asyncio.all_tasks() - {call, asyncio.current_task()}:
                 task.cancel()
             with pytest.raises(RateLimitUnavailable, match="cancelled"):
                 await call
 
-    admin.execute("SELECT pg_advisory_lock(1)")
+    client_conn.execute("SELECT pg_advisory_lock(1)")
     asyncio.run(main())
 
 
-def test_a_frozen_backend_is_given_up(limits: Database, admin: Conn) -> None:
-    dsn = f"{limits.dsn}?application_name=frozen"
+def test_a_frozen_backend_is_given_up(client_db: Database, client_conn: Conn) -> None:
+    dsn = f"{client_db.dsn}?application_name=frozen"
     with RateLimiter(dsn, timeout=0.3, allow_when_unavailable=True) as limiter:
         eventually(lambda: not limiter.consume("thousand", ANN).unavailable)
         newest = "SELECT pid FROM pg_stat_activity WHERE application_name = 'frozen'"
-        pid = admin.one(newest + " ORDER BY backend_start DESC")
+        pid = client_conn.one(newest + " ORDER BY backend_start DESC")
         os.kill(pid, signal.SIGSTOP)
         try:
             assert limiter.consume("thousand", ANN).unavailable
@@ -263,10 +270,10 @@ def test_a_frozen_backend_is_given_up(limits: Database, admin: Conn) -> None:
 
 
 def test_a_connection_that_was_closed_while_idle_fails_no_call(
-    limiter: RateLimiter, admin: Conn
+    limiter: RateLimiter, client_conn: Conn
 ) -> None:
     limiter.enforce("three", ANN)
-    admin.execute("""
+    client_conn.execute("""
         SELECT pg_terminate_backend(pid, 10000) FROM pg_stat_activity
         WHERE datname = current_database() AND query LIKE 'SELECT rl_batch%'""")
     assert limiter.enforce("three", ANN).remaining == 1

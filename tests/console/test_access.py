@@ -3,8 +3,8 @@
 import pytest
 
 from harness import Conn, Database
-from support.console import CHECK_TOKEN, TOKEN, Console, console_on, refusal_to_start
-from support.observing import per_minute, shared
+from harness.console import CHECK_TOKEN, TOKEN, Console, console_on, refusal_to_start
+from harness.rules import per_minute, per_user, shared
 
 PATHS = [
     "/check/api",
@@ -21,7 +21,7 @@ CALL = {"rule_set": "api", "context": '{"id": 1}', "cost": "1"}
 
 @pytest.fixture(autouse=True)
 def rules(conn: Conn) -> None:
-    conn.define("api", [shared(1000), per_minute(9, when="exists($.id)")])
+    conn.define("api", [shared(1000), per_user(9, when="exists($.id)")])
 
 
 def statuses(console: Console, headers: dict[str, str]) -> set[int]:
@@ -67,7 +67,7 @@ def test_a_token_guards_all_data(db: Database, conn: Conn):
 
 def test_a_proxy_with_the_token_may_pass_on_its_clients_headers(db: Database, conn: Conn):
     leak = '$.headers."x-console-token" != null'
-    conn.define("api", [per_minute(5, key="{headers.authorization}"), shared(0, when=leak)])
+    conn.define("api", [per_minute(5, "{headers.authorization}", "user"), shared(0, when=leak)])
     headers = {
         "X-Console-Token": TOKEN,
         "Authorization": "Bearer customer",
@@ -120,7 +120,7 @@ def test_actions_are_off_by_default(db: Database):
 
 def test_the_check_token_opens_nothing_else(db: Database, conn: Conn):
     conn.define(
-        "api", [shared(9), per_minute(0, key="x", when='exists($.headers."x-console-token")')]
+        "api", [shared(9), per_minute(0, "x", "user", when='exists($.headers."x-console-token")')]
     )
     own = {"X-Console-Token": CHECK_TOKEN}
     tokens = {"RATE_LIMIT_CONSOLE_TOKEN": TOKEN, "RATE_LIMIT_CONSOLE_CHECK_TOKEN": CHECK_TOKEN}

@@ -11,8 +11,8 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from harness import Conn, Database, NewServer, raises
-from support.console import console_on, operator_url
-from support.observing import per_minute, shared
+from harness.console import console_on, operator_url
+from harness.rules import per_minute, per_user, shared
 
 FORWARDED = {
     "X-Forwarded-For": "junk, 198.51.100.1, 203.0.113.9",
@@ -20,11 +20,6 @@ FORWARDED = {
     "X-Forwarded-Uri": "/orders/7?force=1",
     "X-Real-IP": "192.0.2.5",
 }
-
-
-@pytest.fixture(autouse=True)
-def frozen(db: Database) -> None:
-    db.freeze()
 
 
 def test_check_answers_200_then_429_with_the_headers_of_rl_headers(db: Database, conn: Conn):
@@ -61,7 +56,7 @@ def test_forwarded_headers_are_believed_only_when_configured(
     db: Database, conn: Conn, options: list[str], expected: list[str]
 ):
     parts = ["ip", "method", "path", "headers.x-api-key"]
-    conn.define("api", [per_minute(5, str(n), f"{{{part}}}") for n, part in enumerate(parts)])
+    conn.define("api", [per_minute(5, f"{{{part}}}", str(n)) for n, part in enumerate(parts)])
     with console_on(db.dsn, *options) as console:
         headers = {**FORWARDED, "X-Api-Key": "k1"}
         assert console.request("/check/api?cost=0", headers, method="POST").status == 200
@@ -70,7 +65,7 @@ def test_forwarded_headers_are_believed_only_when_configured(
 
 
 def test_with_too_few_forwarded_entries_there_is_no_address(db: Database, conn: Conn):
-    conn.define("api", [per_minute(5, key="{ip}")])
+    conn.define("api", [per_minute(5, "{ip}", "user")])
     with console_on(db.dsn, "--trusted-proxies=2") as console:
         for headers in ({}, {"X-Forwarded-For": "203.0.113.9"}):
             reply = console.request("/check/api", headers)
@@ -79,7 +74,7 @@ def test_with_too_few_forwarded_entries_there_is_no_address(db: Database, conn: 
 
 
 def test_the_path_that_envoy_appends_is_the_path(db: Database, conn: Conn):
-    conn.define("a/b", [per_minute(9, key="{method} {path}")])
+    conn.define("a/b", [per_minute(9, "{method} {path}", "user")])
     paths = ["/orders/1?x=1", "/x/..//%6frders/1", "/", "/%00%ff"]
     with console_on(db.dsn, "--trusted-proxies=1") as console:
         for path in paths:
@@ -135,7 +130,7 @@ def test_a_shaper_lets_nothing_through_ahead_of_its_slot(db: Database, conn: Con
 
 
 def test_failures_are_neither_200_nor_429(db: Database, conn: Conn):
-    conn.define("by user", [per_minute(5)])
+    conn.define("by user", [per_user(5)])
     conn.define("private", [shared(5)])
     with console_on(db.dsn) as admin, console_on(operator_url(db)) as operator:
         replies = [
@@ -156,8 +151,8 @@ def test_failures_are_neither_200_nor_429(db: Database, conn: Conn):
 
 def test_metrics_parse_and_match_the_views(db: Database, conn: Conn):
     awkward = 'a "set"\\'
-    needs = per_minute(1, "needs", "{absent}", when="$.id == 2")
-    conn.define(awkward, [needs, shared(3), per_minute(1, mode="shadow")])
+    needs = per_minute(1, "{absent}", "needs", when="$.id == 2")
+    conn.define(awkward, [needs, shared(3), per_user(1, mode="shadow")])
     with raises("22023"):
         conn.consume(awkward, {"id": 2})
     for _ in range(4):

@@ -7,8 +7,9 @@ from datetime import timedelta
 from playwright.sync_api import Page, Route, expect
 
 from harness import Conn, Database
-from support.console import console_on, operator_url
-from support.page import choose_set, press, quota
+from harness.console import console_on, operator_url
+from harness.page import choose_set, press
+from harness.rules import quota_rule
 
 
 def deny(conn: Conn, rule_set: str, *ids: object) -> None:
@@ -16,36 +17,40 @@ def deny(conn: Conn, rule_set: str, *ids: object) -> None:
         assert not conn.allow(rule_set, {"id": id_}, cost=1000)
 
 
-def test_the_chart_counts_each_call_once_and_only_when_made(db: Database, conn: Conn, page: Page):
-    others = [quota(100, name, name) for name in "abc"]
-    conn.define("api", [*others, quota(8)])
+def test_the_chart_counts_each_call_once_and_only_when_made(
+    live_db: Database, live: Conn, page: Page
+):
+    others = [quota_rule(100, name, name) for name in "abc"]
+    live.define("api", [*others, quota_rule(8)])
     totals = page.locator("#total-allowed, #total-denied")
-    with console_on(db.dsn) as console:
+    with console_on(live_db.dsn) as console:
         page.goto(console.url)
         expect(page.locator("#rules .name")).to_have_count(4)
-        conn.rows("""SELECT rl_allow('api', '{"id": 1}') FROM generate_series(1, 10)""")
+        live.rows("""SELECT rl_allow('api', '{"id": 1}') FROM generate_series(1, 10)""")
         expect(totals).to_have_text(["8", "2"])
         expect(page.locator("#share-denied")).to_have_text("20%")
 
-        for rules in (others, [*others, quota(8)]):
-            conn.define("api", rules)
+        for rules in (others, [*others, quota_rule(8)]):
+            live.define("api", rules)
             expect(page.locator("#rules .name")).to_have_count(len(rules))
         page.locator("#rule-filter").select_option("user")
         expect(page.locator("#chart-caption")).to_contain_text("This rule")
         expect(totals).to_have_text(["8", "2"])
 
 
-def test_a_block_shows_its_end_and_whether_it_is_enforced(db: Database, conn: Conn, page: Page):
+def test_a_block_shows_its_end_and_whether_it_is_enforced(
+    live_db: Database, live: Conn, page: Page
+):
     names = ["enforced", "shadow", "off", "included"]
-    conn.define("base", [quota(5, "included")])
-    conn.define("api", [*(quota(5, name) for name in names[:3]), {"include": "base"}])
+    live.define("base", [quota_rule(5, "included")])
+    live.define("api", [*(quota_rule(5, name) for name in names[:3]), {"include": "base"}])
     for name in names:
-        conn.one("""SELECT rl_block('api', '{"id": 1}', '49 hours', %s)""", name)
-    conn.execute("UPDATE rate_limit.rules SET mode = name WHERE name IN ('shadow', 'off')")
-    conn.execute("UPDATE rate_limit.rules SET mode = 'shadow' WHERE include = 'base'")
-    end = conn.one("SELECT blocked_until FROM rate_limit.usage WHERE rule = 'enforced'")
-    assert end - conn.one("SELECT now()") > timedelta(hours=48)
-    with console_on(db.dsn) as console:
+        live.one("""SELECT rl_block('api', '{"id": 1}', '49 hours', %s)""", name)
+    live.execute("UPDATE rate_limit.rules SET mode = name WHERE name IN ('shadow', 'off')")
+    live.execute("UPDATE rate_limit.rules SET mode = 'shadow' WHERE include = 'base'")
+    end = live.one("SELECT blocked_until FROM rate_limit.usage WHERE rule = 'enforced'")
+    assert end - live.one("SELECT now()") > timedelta(hours=48)
+    with console_on(live_db.dsn) as console:
         page.goto(console.url)
         expect(page.locator("#keys .rule")).to_have_text(["enforced", "included", "shadow"])
         blocked = re.compile(rf"Blocked until {end.day} {end:%b}t? {end:%Y}.* {end:%H:%M}")
@@ -53,25 +58,25 @@ def test_a_block_shows_its_end_and_whether_it_is_enforced(db: Database, conn: Co
         expect(page.locator("#keys .quota")).to_have_text([blocked, would, would])
 
 
-def test_the_log_has_denials_through_other_sets(db: Database, conn: Conn, page: Page):
-    conn.define("public", [quota(5)])
-    conn.define("web", [{"include": "public"}])
-    conn.define("noisy", [quota(5)])
-    deny(conn, "web", 7)
-    conn.rows(
+def test_the_log_has_denials_through_other_sets(live_db: Database, live: Conn, page: Page):
+    live.define("public", [quota_rule(5)])
+    live.define("web", [{"include": "public"}])
+    live.define("noisy", [quota_rule(5)])
+    deny(live, "web", 7)
+    live.rows(
         "SELECT rl_allow('noisy', jsonb_build_object('id', n), 9) FROM generate_series(1, 1100) n"
     )
-    with console_on(db.dsn) as console:
+    with console_on(live_db.dsn) as console:
         page.goto(f"{console.url}/#set=public")
         expect(page.locator("#log :is(.key, .rule)")).to_have_text(["user:7", "user via web"])
 
 
-def test_no_set_shows_the_rows_of_another(db: Database, conn: Conn, page: Page):
+def test_no_set_shows_the_rows_of_another(live_db: Database, live: Conn, page: Page):
     for name in "ab":
-        conn.define(name, [quota(5, name)])
-        deny(conn, name, name)
+        live.define(name, [quota_rule(5, name)])
+        deny(live, name, name)
     rows = page.locator("#log .key:visible")
-    with console_on(db.dsn) as console:
+    with console_on(live_db.dsn) as console:
         page.goto(console.url)
         expect(rows).to_have_text(["user:a"])
         press(page, "Freeze")
@@ -86,40 +91,40 @@ def test_no_set_shows_the_rows_of_another(db: Database, conn: Conn, page: Page):
         expect(rows).to_have_text(["user:a"])
 
 
-def test_a_missing_set_is_not_replaced_by_another(db: Database, conn: Conn, page: Page):
+def test_a_missing_set_is_not_replaced_by_another(live_db: Database, live: Conn, page: Page):
     for name in ("api", "web"):
-        conn.define(name, [quota(5)])
-    with console_on(db.dsn) as console:
+        live.define(name, [quota_rule(5)])
+    with console_on(live_db.dsn) as console:
         page.goto(console.url)
         expect(page.locator("#tester")).to_be_visible()
-        conn.one("SELECT rl_drop('api')")
+        live.one("SELECT rl_drop('api')")
         expect(page.get_by_text("There is no rule set “api”")).to_be_visible()
         page.goto(f"{console.url}/#set=apii")
         expect(page.get_by_text("There is no rule set “apii”")).to_be_visible()
         expect(page.locator("#tester")).to_be_hidden()
 
 
-def test_the_keys_recover_from_a_stall_with_the_rest(db: Database, conn: Conn, page: Page):
-    conn.define("api", [quota(5)])
+def test_the_keys_recover_from_a_stall_with_the_rest(live_db: Database, live: Conn, page: Page):
+    live.define("api", [quota_rule(5)])
     held: list[Route] = []
     page.clock.install()
-    with console_on(db.dsn) as console:
+    with console_on(live_db.dsn) as console:
         page.goto(console.url)
         expect(page.locator("#keys")).to_contain_text("No key")
         with page.expect_request("**/api/keys?*"):
             page.route("**/api/keys?*", lambda route: held.append(route), times=1)
         page.clock.fast_forward(16_000)
         held[0].fulfill(status=503, json={"error": "the database is unreachable"})
-        conn.consume("api", {"id": 1})
+        live.consume("api", {"id": 1})
         expect(page.locator("#keys .key")).to_have_text(["user:1"])
 
 
-def test_long_keys_are_told_apart_on_one_line(db: Database, conn: Conn, page: Page):
-    conn.define("api", [quota(5, key="{id}")])
+def test_long_keys_are_told_apart_on_one_line(live_db: Database, live: Conn, page: Page):
+    live.define("api", [quota_rule(5, key="{id}")])
     org = "org:6f1c2a9e-3b7d-4c58-9a10-52e8d4b7c3f1:user:"
     for key in [*(f"{org}{n}" for n in range(4241, 4245)), "x\n" * 2000]:
-        conn.consume("api", {"id": key})
-    with console_on(db.dsn) as console:
+        live.consume("api", {"id": key})
+    with console_on(live_db.dsn) as console:
         page.goto(console.url)
         ends = page.locator("#keys .key .clipped > :last-child")
         expect(ends).to_have_text([*(f"ser:{n}" for n in range(4241, 4245)), "x↵" * 4])
@@ -129,11 +134,11 @@ def test_long_keys_are_told_apart_on_one_line(db: Database, conn: Conn, page: Pa
             assert inner["x"] + inner["width"] <= outer["x"] + outer["width"]
 
 
-def test_many_sets_and_rules_are_searchable_on_a_phone(db: Database, conn: Conn, page: Page):
+def test_many_sets_and_rules_are_searchable_on_a_phone(live_db: Database, live: Conn, page: Page):
     for n in range(60):
-        conn.define(f"set{n}", [quota(5, f"rule{r}") for r in range(100 if n == 42 else 1)])
+        live.define(f"set{n}", [quota_rule(5, f"rule{r}") for r in range(100 if n == 42 else 1)])
     page.set_viewport_size({"width": 360, "height": 640})
-    with console_on(db.dsn) as console:
+    with console_on(live_db.dsn) as console:
         page.goto(console.url)
         expect(page.locator("#chart")).to_be_in_viewport(ratio=1)
         page.locator("#set-button").click()
@@ -144,26 +149,26 @@ def test_many_sets_and_rules_are_searchable_on_a_phone(db: Database, conn: Conn,
         assert page.evaluate("document.documentElement.scrollWidth") == 360
 
 
-def test_the_example_makes_rules_apply_and_follows_edits(db: Database, conn: Conn, page: Page):
+def test_the_example_makes_rules_apply_and_follows_edits(live_db: Database, live: Conn, page: Page):
     conditions = [
         '$.method == "POST" && $.user.id != null',
         r'$.path like_regex "^/v[0-9]+/(export|report)\\.csv$"',
         'exists($.headers."x-api-key") && !($.role == "admin")',
         '$.size > 1000 || $.agent starts with "curl"',
     ]
-    rules = [quota(5, f"r{n}", "{user.id}", when=when) for n, when in enumerate(conditions)]
+    rules = [quota_rule(5, f"r{n}", "{user.id}", when=when) for n, when in enumerate(conditions)]
     policy = {"algorithm": "sliding_window", "limit": "$.jwt.limit", "window": "$.jwt.window"}
     key = '{jwt."https://example.org/org"}:{hops[0].ip|ip}'
-    conn.define(
+    live.define(
         "api", [*rules, {"name": "jwt", "key": key, "policy": policy, "cost": "$.tokens * 2"}]
     )
     context, verdicts = page.locator("#context"), page.locator(".explanation .badge")
-    with console_on(operator_url(db, "api")) as console:
+    with console_on(operator_url(live_db, "api")) as console:
         page.goto(console.url)
         press(page, "Explain")
         expect(verdicts).to_have_text(["Allows"] * 5)
 
-        conn.define("api", [quota(0, when='$.plan == "pro"')])
+        live.define("api", [quota_rule(0, when='$.plan == "pro"')])
         expect(context).to_have_value(re.compile('"plan": "pro"'))
         press(page, "Explain")
         expect(verdicts).to_have_text(["Denies"])
@@ -172,13 +177,15 @@ def test_the_example_makes_rules_apply_and_follows_edits(db: Database, conn: Con
         expect(verdicts).to_have_text(["Skips"])
         press(page, "Example")
         expect(context).to_have_value(re.compile('"plan": "pro"'))
-    assert conn.rows("SELECT * FROM rate_limit.usage") == []
+    assert live.rows("SELECT * FROM rate_limit.usage") == []
 
 
-def test_burst_survives_a_double_click_and_keeps_the_focus(db: Database, conn: Conn, page: Page):
-    conn.define("api", [quota(30)])
+def test_burst_survives_a_double_click_and_keeps_the_focus(
+    live_db: Database, live: Conn, page: Page
+):
+    live.define("api", [quota_rule(30)])
     burst, outcome = page.get_by_role("button", name="Burst"), page.locator("#outcome")
-    with console_on(db.dsn) as console:
+    with console_on(live_db.dsn) as console:
         page.goto(console.url)
         burst.dblclick()
         expect(outcome).to_contain_text("20 of 20 sent: 20 allowed")
@@ -187,23 +194,25 @@ def test_burst_survives_a_double_click_and_keeps_the_focus(db: Database, conn: C
         expect(burst).to_be_focused()
 
 
-def test_a_role_that_may_not_observe_is_told_what_to_grant(db: Database, conn: Conn, page: Page):
-    conn.define("api", [quota(5)])
-    conn.execute('CREATE ROLE "Help desk" LOGIN')
-    with console_on(db.url("Help%20desk")) as console:
+def test_a_role_that_may_not_observe_is_told_what_to_grant(
+    live_db: Database, live: Conn, page: Page
+):
+    live.define("api", [quota_rule(5)])
+    live.execute('CREATE ROLE "Help desk" LOGIN')
+    with console_on(live_db.url("Help%20desk")) as console:
         page.goto(console.url)
         expect(page.locator("#status")).to_have_text("No access")
-        conn.execute(page.locator("#observe-grant").inner_text())
+        live.execute(page.locator("#observe-grant").inner_text())
         expect(page.locator("#rules .name")).to_have_text(["user"])
 
 
 def test_rules_show_descriptions_skips_errors_and_unseen_paths(
-    db: Database, conn: Conn, page: Page
+    live_db: Database, live: Conn, page: Page
 ):
-    typo = quota(5, "pro", when='$.plna == "pro"', description="For paying users")
-    conn.define("api", [typo, quota(5, key="{absent}", mode="shadow")])
-    conn.consume("api", {"id": 1, "plan": "pro"})
-    with console_on(db.dsn) as console:
+    typo = quota_rule(5, "pro", when='$.plna == "pro"', description="For paying users")
+    live.define("api", [typo, quota_rule(5, key="{absent}", mode="shadow")])
+    live.consume("api", {"id": 1, "plan": "pro"})
+    with console_on(live_db.dsn) as console:
         page.goto(console.url)
         remarks = page.locator("#rules p")
         expect(remarks).to_have_text(["For paying users", re.compile("No call has had .*plna")])
@@ -212,12 +221,14 @@ def test_rules_show_descriptions_skips_errors_and_unseen_paths(
         expect(page.locator("#health")).to_be_hidden()
 
 
-def test_the_page_and_the_metrics_say_when_saving_is_behind(db: Database, conn: Conn, page: Page):
-    conn.execute("CREATE UNIQUE INDEX ON rate_limit.logged_counters (rule)")
-    conn.define("api", [quota(5, counts="attempts")])
+def test_the_page_and_the_metrics_say_when_saving_is_behind(
+    live_db: Database, live: Conn, page: Page
+):
+    live.execute("CREATE UNIQUE INDEX ON rate_limit.logged_counters (rule)")
+    live.define("api", [quota_rule(5, counts="attempts")])
     for id_ in (1, 2):
-        conn.consume("api", {"id": id_})
-    with console_on(db.dsn) as console:
+        live.consume("api", {"id": id_})
+    with console_on(live_db.dsn) as console:
         page.goto(console.url)
         expect(page.locator("#health")).to_contain_text(re.compile("is behind.*Last error: "))
         assert "rate_limit_worker_error 1" in console.request("/metrics").text

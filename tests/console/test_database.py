@@ -5,8 +5,8 @@ import subprocess
 from pathlib import Path
 
 from harness import UNPRIVILEGED, Conn, Database, NewServer, eventually, free_port, run
-from support.console import console_on, refusal_to_start
-from support.observing import shared
+from harness.console import console_on, refusal_to_start
+from harness.rules import shared
 
 
 def test_it_reads_the_pg_variables(db: Database, conn: Conn):

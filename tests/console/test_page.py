@@ -10,22 +10,22 @@ import pytest
 from playwright.sync_api import Page, expect
 
 from harness import Conn, Database, NewServer
-from support.console import TOKEN, console_on, operator_url
-from support.observing import per_minute, shared
-from support.page import choose_set, press, quota
+from harness.console import TOKEN, console_on, operator_url
+from harness.page import choose_set, press
+from harness.rules import per_user, quota_rule, shared
 
-QUOTA = quota(5)
+QUOTA = quota_rule(5)
 
 
 @pytest.mark.parametrize("log_events", ["denied", "all", "none"])
 def test_a_burst_shows_allowed_rows_then_denied_ones(
-    db: Database, conn: Conn, page: Page, log_events: str
+    live_db: Database, live: Conn, page: Page, log_events: str
 ):
-    conn.define("api", [QUOTA])
-    conn.execute(f"ALTER DATABASE {db.name} SET rate_limit.log_events = '{log_events}'")
+    live.define("api", [QUOTA])
+    live.execute(f"ALTER DATABASE {live_db.name} SET rate_limit.log_events = '{log_events}'")
     requested: list[str] = []
     page.on("request", lambda request: requested.append(request.url))
-    with console_on(operator_url(db, "api")) as console:
+    with console_on(operator_url(live_db, "api")) as console:
         page.goto(console.url)
         press(page, "Single")
         expect(page.locator("#keys .quota")).to_have_text(["4 of 5"])
@@ -43,10 +43,10 @@ def test_a_burst_shows_allowed_rows_then_denied_ones(
     assert all(url.startswith(f"{console.url}/") for url in requested)
 
 
-def test_the_tester_paces_stops_and_reports_errors(db: Database, conn: Conn, page: Page):
-    conn.define("api", [QUOTA])
+def test_the_tester_paces_stops_and_reports_errors(live_db: Database, live: Conn, page: Page):
+    live.define("api", [QUOTA])
     outcome = page.locator("#outcome")
-    with console_on(db.dsn) as console:
+    with console_on(live_db.dsn) as console:
         page.goto(console.url)
         page.locator("#context").fill('{"id": 12345678901234567890}')
         page.get_by_label("Calls", exact=True).fill("2")
@@ -64,19 +64,19 @@ def test_the_tester_paces_stops_and_reports_errors(db: Database, conn: Conn, pag
             press(page, "Single")
             expect(outcome).to_contain_text(error)
             expect(outcome.locator(".badge")).to_have_text("Error")
-    usage = conn.rows("SELECT key, used FROM rate_limit.usage")
+    usage = live.rows("SELECT key, used FROM rate_limit.usage")
     assert usage == [("user:12345678901234567890", 3)]
 
 
-def test_rule_sets_appear_with_what_they_include(db: Database, conn: Conn, page: Page):
-    with console_on(db.dsn) as console:
+def test_rule_sets_appear_with_what_they_include(live_db: Database, live: Conn, page: Page):
+    with console_on(live_db.dsn) as console:
         page.goto(console.url)
         expect(page.get_by_text("No rule sets yet")).to_be_visible()
 
-        conn.define("public", [{**QUOTA, "name": "global", "key": "global"}])
+        live.define("public", [{**QUOTA, "name": "global", "key": "global"}])
         loose = {"Algorithm": "tokenBucket", "CAPACITY": 5, "refill-rate": 0.001}
-        conn.define("web", [{"include": "public"}, {**QUOTA, "policy": loose, "Mode": "SHADOW"}])
-        conn.consume("web", {"id": 1})
+        live.define("web", [{"include": "public"}, {**QUOTA, "policy": loose, "Mode": "SHADOW"}])
+        live.consume("web", {"id": 1})
         choose_set(page, "web")
         expect(page.locator("#rules .name")).to_have_text(["globalfrom public", "usershadow"])
         expect(page.locator("#rules .algorithm")).to_have_text(["quota", "token bucket"])
@@ -89,10 +89,10 @@ def test_rule_sets_appear_with_what_they_include(db: Database, conn: Conn, page:
         expect(page.locator("#keys .key")).to_have_text(["user:1"])
 
 
-def test_names_and_keys_are_shown_as_text(db: Database, conn: Conn, page: Page):
+def test_names_and_keys_are_shown_as_text(live_db: Database, live: Conn, page: Page):
     markup = "<img src=x><b>&amp;"
-    conn.define(markup, [{**QUOTA, "name": markup, "key": "{id}"}])
-    with console_on(db.dsn) as console:
+    live.define(markup, [{**QUOTA, "name": markup, "key": "{id}"}])
+    with console_on(live_db.dsn) as console:
         page.goto(console.url)
         page.locator("#context").fill(json.dumps({"id": markup}))
         press(page, "Burst")
@@ -102,9 +102,9 @@ def test_names_and_keys_are_shown_as_text(db: Database, conn: Conn, page: Page):
         expect(page.locator("#set-button img, nav img, main img, b")).to_have_count(0)
 
 
-def test_the_page_asks_for_the_token(db: Database, conn: Conn, page: Page):
-    conn.define("api", [per_minute(5)])
-    with console_on(db.dsn, "--token", TOKEN) as console:
+def test_the_page_asks_for_the_token(live_db: Database, live: Conn, page: Page):
+    live.define("api", [per_user(5)])
+    with console_on(live_db.dsn, "--token", TOKEN) as console:
         page.goto(console.url)
         page.get_by_label("Token").fill("wrong")
         press(page, "Open")
@@ -129,12 +129,12 @@ def test_the_page_says_when_the_database_is_unreachable(new_server: NewServer, p
 
 
 def test_another_site_can_neither_read_nor_press(
-    db: Database, conn: Conn, page: Page, tmp_path: Path
+    live_db: Database, live: Conn, page: Page, tmp_path: Path
 ):
-    conn.define("api", [shared(5)])
+    live.define("api", [shared(5)])
     files = functools.partial(SimpleHTTPRequestHandler, directory=tmp_path)
     with (
-        console_on(db.dsn, "--allow-actions") as console,
+        console_on(live_db.dsn, "--allow-actions") as console,
         ThreadingHTTPServer(("127.0.0.1", 0), files) as site,
     ):
         (tmp_path / "index.html").write_text(
@@ -163,4 +163,4 @@ def test_another_site_can_neither_read_nor_press(
         assert outcomes == ["rejected"] * 6
         assert page.frames[1].locator("#tester").count() == 0
         assert console.request("/api/overview?rule_set=api").json["pauses"] == []
-    assert conn.one("SELECT coalesce(sum(allowed), 0) FROM rate_limit.stats") == 0
+    assert live.one("SELECT coalesce(sum(allowed), 0) FROM rate_limit.stats") == 0

@@ -14,8 +14,8 @@ from pathlib import Path
 import pytest
 
 from harness import ROOT, UNPRIVILEGED, Conn, Database, eventually, free_port
-from support.console import CHECK_TOKEN, Console, console_on, operator_url
-from support.observing import per_minute
+from harness.console import CHECK_TOKEN, Console, console_on, operator_url
+from harness.rules import per_minute
 
 #: Gives the manual's code blocks in one language.
 Blocks = Callable[[str], list[str]]
@@ -96,8 +96,7 @@ def test_a_proxy_limits_as_the_manual_says(
     application: int,
     configure: Callable[[Blocks, Path], list[str]],
 ):
-    db.freeze()
-    conn.define("web", [per_minute(2, key="{ip} {method} {path} {headers.authorization}")])
+    conn.define("web", [per_minute(2, "{ip} {method} {path} {headers.authorization}", "user")])
     proxy = Console(free_port())
     options = ["--trusted-proxies=1", "--check-token", CHECK_TOKEN]
 

@@ -5,8 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from engine.support import FROZEN, bucket, define, flood, left, log, quota
-from harness import Conn, NewServer, raises
+from harness import FROZEN, Conn, NewServer, raises
+from harness.calls import define, flood, left
+from harness.rules import bucket, log, quota
 
 
 def peak_kb(conn: Conn) -> int:
@@ -27,12 +28,12 @@ def test_usage_stays_within_work_mem(new_server: NewServer) -> None:
 
 
 @pytest.mark.parametrize("zone", ["Etc/GMTabc5", "Etc/GMT+13", "Etc/GMT+05", "Etc/GMT-1x2"])
-def test_a_made_up_zone_is_refused(conn: Conn, zone: str) -> None:
-    define(conn, {**quota(5), "period": "day", "time_zone": "$.zone"})
+def test_a_made_up_zone_is_refused(live: Conn, zone: str) -> None:
+    define(live, {**quota(5), "period": "day", "time_zone": "$.zone"})
     with raises("22023", zone):
-        conn.consume("r", {"zone": zone})
+        live.consume("r", {"zone": zone})
     for real in ("Etc/GMT", "etc/gmt-14", "Etc/GMT+12", "Etc/GMT0", "Etc/GMT-0", "Etc/GMT+0"):
-        assert conn.allow("r", {"zone": real}, 0)
+        assert live.allow("r", {"zone": real}, 0)
 
 
 def test_thousands_of_settlements_find_their_own_cells(conn: Conn) -> None:
@@ -50,7 +51,6 @@ def test_thousands_of_settlements_find_their_own_cells(conn: Conn) -> None:
 
 @pytest.mark.parametrize("policy", [bucket(10**5, per="1 day"), log(10**5)], ids=["bucket", "log"])
 def test_thousands_of_nested_savepoints(conn: Conn, policy: object) -> None:
-    conn.at(0)
     define(conn, policy)
     nested = (f"SAVEPOINT s{n}; SELECT rl_allow('r');" for n in range(2000))
     conn.execute(f"BEGIN; {''.join(nested)} RELEASE s1500; ROLLBACK TO s1000")

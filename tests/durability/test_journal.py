@@ -5,7 +5,9 @@ import time
 
 import pytest
 
-from durability.support import (
+from harness import FROZEN, Conn, Database, NewServer, eventually, raises
+from harness.calls import define, flood, left
+from harness.durability import (
     LIMIT,
     NO_WORKERS,
     STANDBY_DOWN,
@@ -16,22 +18,8 @@ from durability.support import (
     stick_a_commit,
     wait_for_orders,
 )
-from engine.support import (
-    ALGORITHMS,
-    FROZEN,
-    bucket,
-    define,
-    flood,
-    journaled,
-    left,
-    log,
-    policies,
-    quota,
-    rule,
-    stored,
-    wait_until_saved,
-)
-from harness import Conn, Database, NewServer, eventually, raises
+from harness.rules import ALGORITHMS, bucket, log, policies, quota, rule
+from harness.storage import journaled, stored, wait_until_saved
 
 KEEP_RECORDS = "BEGIN; LOCK rate_limit.logged_counters IN SHARE MODE"
 
@@ -209,27 +197,27 @@ def test_a_corrupt_record_fails_only_its_own_key(new_server: NewServer) -> None:
     assert left(conn, {"id": 8}) == 4
 
 
-def test_truncating_the_logged_table_forgets_the_journal_too(db: Database, conn: Conn) -> None:
-    define(conn, quota(5))
-    conn.consume("r", cost=3)
-    conn.execute("TRUNCATE rate_limit.logged_counters")
-    assert (journaled(conn), left(conn)) == (0, 5)
+def test_truncating_the_logged_table_forgets_the_journal_too(live_db: Database, live: Conn) -> None:
+    define(live, quota(5))
+    live.consume("r", cost=3)
+    live.execute("TRUNCATE rate_limit.logged_counters")
+    assert (journaled(live), left(live)) == (0, 5)
 
 
-def test_health_shows_what_is_behind(db: Database, conn: Conn) -> None:
-    assert conn.rows("TABLE rate_limit.health") == [(0, None, 0, None, None)]
-    conn.define("r", [rule(quota(5)), rule(quota(5), name="tries", counts="attempts")])
-    locker = db.connect()
+def test_health_shows_what_is_behind(live_db: Database, live: Conn) -> None:
+    assert live.rows("TABLE rate_limit.health") == [(0, None, 0, None, None)]
+    live.define("r", [rule(quota(5)), rule(quota(5), name="tries", counts="attempts")])
+    locker = live_db.connect()
     locker.execute(KEEP_RECORDS)
-    conn.consume("r")
+    live.consume("r")
     behind = """SELECT unsaved = 1 AND journal_rows = 1 AND oldest_unsaved > '0.5 s'
                 FROM rate_limit.health JOIN pg_stat_activity ON pid = worker_pid"""
-    eventually(lambda: conn.one(behind))
+    eventually(lambda: live.one(behind))
     locker.execute("ROLLBACK")
-    wait_until_saved(conn)
-    conn.execute("CREATE ROLE app LOGIN")
+    wait_until_saved(live)
+    live.execute("CREATE ROLE app LOGIN")
     with raises("42501"):
-        db.connect("app").one("TABLE rate_limit.health")
+        live_db.connect("app").one("TABLE rate_limit.health")
 
 
 def test_records_are_replayed_in_order_whatever_the_session(new_server: NewServer) -> None:

@@ -4,29 +4,17 @@ from itertools import permutations
 
 import pytest
 
-from durability.support import crash_once
-from engine.support import (
-    ALGORITHMS,
-    FROZEN,
-    STORAGES,
-    bucket,
-    define,
-    durable,
-    left,
-    policies,
-    quota,
-    rule,
-    stored,
-    wait_until_saved,
-)
-from harness import Conn, NewServer, eventually
+from harness import FROZEN, Conn, NewServer, eventually
+from harness.calls import define, left
+from harness.durability import crash_once
+from harness.rules import ALGORITHMS, bucket, policies, quota, rule
+from harness.storage import STORAGES, durable, stored, wait_until_saved
 
 MOVES = list(permutations([*STORAGES, None], 2))
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_editing_the_storage_keeps_usage_and_blocks(conn: Conn, algorithm: str) -> None:
-    conn.at(0)
     policy = policies(100, 100)[algorithm]
     for number, (before, after) in enumerate(MOVES):
         name = str(number)
@@ -70,18 +58,18 @@ def test_a_counter_on_disk_moves_when_it_is_next_used(new_server: NewServer) -> 
 
 
 @pytest.mark.parametrize(("before", "after"), list(permutations(STORAGES, 2)))
-def test_a_move_that_is_rolled_back_loses_nothing(conn: Conn, before: str, after: str) -> None:
-    define(conn, quota(9), storage=before, counts="attempts")
-    conn.consume("r", cost=3)
-    with conn.transaction(force_rollback=True):
-        define(conn, quota(9), storage=after, counts="attempts")
-        assert conn.consume("r")["remaining"] == 5
-    assert conn.consume("r")["remaining"] == 4
+def test_a_move_that_is_rolled_back_loses_nothing(live: Conn, before: str, after: str) -> None:
+    define(live, quota(9), storage=before, counts="attempts")
+    live.consume("r", cost=3)
+    with live.transaction(force_rollback=True):
+        define(live, quota(9), storage=after, counts="attempts")
+        assert live.consume("r")["remaining"] == 5
+    assert live.consume("r")["remaining"] == 4
     # A counter that the worker is saving moves back at a later call.
     eventually(
         lambda: (
-            conn.consume("r", cost=0)["remaining"] == 4
-            and [stored(conn, it) for it in ("logged", "unlogged")]
+            live.consume("r", cost=0)["remaining"] == 4
+            and [stored(live, it) for it in ("logged", "unlogged")]
             == [before == "logged", before == "unlogged"]
         )
     )
@@ -107,7 +95,6 @@ def test_a_lasting_debt_survives_a_crash(new_server: NewServer, by: str, counts:
 
 
 def test_a_bucket_is_unlogged_again_once_its_debt_is_short(conn: Conn) -> None:
-    conn.at(0)
     define(conn, bucket(100, per=60))
     conn.one("SELECT rl_charge('r', '{}', 2000)")
     assert len(durable(conn)) == 1

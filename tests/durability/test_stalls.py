@@ -5,10 +5,12 @@ from pathlib import Path
 import psycopg
 import pytest
 
-from durability.support import NO_WORKERS, STANDBY_DOWN, crash_once, stick_a_commit
-from engine.support import FROZEN, define, fixed, flood, left, quota, rule, stored, wait_until_saved
-from harness import Conn, Database, NewServer, eventually, in_parallel, raises
+from harness import FROZEN, Conn, Database, NewServer, eventually, in_parallel, raises
+from harness.calls import define, flood, left
+from harness.durability import NO_WORKERS, STANDBY_DOWN, crash_once, stick_a_commit
+from harness.rules import fixed, quota, rule
 from harness.small_disk import ServerWithSmallDisk
+from harness.storage import stored, wait_until_saved
 
 
 def test_commits_on_a_key_pass_one_that_is_stuck(new_server: NewServer) -> None:
@@ -109,15 +111,15 @@ def test_a_locked_row_holds_up_no_other_and_no_shutdown(new_server: NewServer, t
     assert left(db.connect(), {"id": 0}) == 6
 
 
-def test_a_row_that_cannot_be_written_holds_up_few_others(conn: Conn) -> None:
-    conn.execute("CREATE UNIQUE INDEX ON rate_limit.logged_counters (key)")
-    conn.define("taken", [rule(quota(9), key="7")])
-    conn.consume("taken")
-    wait_until_saved(conn)
-    define(conn, quota(9), key="{id}", counts="attempts")
-    flood(conn, "r", 0, 1000)
-    eventually(lambda: stored(conn, "logged") > 950)
-    assert "duplicate key" in conn.one("SELECT last_error FROM rate_limit.health")
+def test_a_row_that_cannot_be_written_holds_up_few_others(live: Conn) -> None:
+    live.execute("CREATE UNIQUE INDEX ON rate_limit.logged_counters (key)")
+    live.define("taken", [rule(quota(9), key="7")])
+    live.consume("taken")
+    wait_until_saved(live)
+    define(live, quota(9), key="{id}", counts="attempts")
+    flood(live, "r", 0, 1000)
+    eventually(lambda: stored(live, "logged") > 950)
+    assert "duplicate key" in live.one("SELECT last_error FROM rate_limit.health")
 
 
 def test_a_failed_commit_that_has_folded_leaves_no_record_behind(new_server: NewServer) -> None:
@@ -170,18 +172,18 @@ def test_a_commit_that_cannot_do_the_workers_job_still_commits(new_server: NewSe
 
 
 @pytest.mark.parametrize("guarded", [False, True])
-def test_drop_extension_under_load(db: Database, conn: Conn, guarded: bool) -> None:
-    conn.define("r", [rule(quota(10**9), key="{id}"), rule(fixed(10**9), name="m", key="{id}")])
-    conn.execute("CREATE TABLE t (id int)")
+def test_drop_extension_under_load(live_db: Database, live: Conn, guarded: bool) -> None:
+    live.define("r", [rule(quota(10**9), key="{id}"), rule(fixed(10**9), name="m", key="{id}")])
+    live.execute("CREATE TABLE t (id int)")
     if guarded:
-        conn.execute("""CREATE TRIGGER guard AFTER INSERT ON t
+        live.execute("""CREATE TRIGGER guard AFTER INSERT ON t
                         FOR EACH ROW EXECUTE FUNCTION rl_guard('r')""")
-    clients = [db.connect() for _ in range(4)]
+    clients = [live_db.connect() for _ in range(4)]
 
     def work(number: int) -> str | None:
         if number == len(clients):
-            eventually(lambda: conn.one("SELECT count(*) FROM t") > 100)
-            return conn.execute("DROP EXTENSION rate_limit CASCADE").statusmessage
+            eventually(lambda: live.one("SELECT count(*) FROM t") > 100)
+            return live.execute("DROP EXTENSION rate_limit CASCADE").statusmessage
         try:
             for id in range(number, 10**7, len(clients)):
                 with clients[number].transaction():

@@ -2,8 +2,10 @@
 
 import pytest
 
-from engine.support import FROZEN, define, fixed, flood, left, quota, rule, stored, workers
-from harness import MAJOR, NewServer, eventually, raises
+from harness import FROZEN, MAJOR, NewServer, eventually, raises
+from harness.calls import define, flood, left
+from harness.rules import fixed, quota, rule
+from harness.storage import stored, workers
 
 RUNNING = "SELECT count(*) FROM pg_stat_activity WHERE backend_type = 'rate_limit worker'"
 

@@ -5,25 +5,21 @@ from typing import Any
 
 import pytest
 
-from engine.support import (
+from harness import Conn, raises
+from harness.calls import define, left, pick, seconds, verdicts
+from harness.rules import (
     ALGORITHMS,
     COUNTING_ALGORITHMS,
     Json,
     bucket,
     counter,
-    define,
     fixed,
-    left,
     log,
-    pick,
     policies,
     quota,
     rule,
-    seconds,
     shaper,
-    verdicts,
 )
-from harness import Conn, raises
 
 #: A policy, and calls as (time, cost, allowed, remaining, retry_after).
 STORIES: dict[str, tuple[Json, list[tuple[float, Any, bool, float, float | None]]]] = {

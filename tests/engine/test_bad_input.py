@@ -4,8 +4,9 @@ from typing import Any
 
 import pytest
 
-from engine.support import Json, bucket, counter, define, fixed, left, quota, rule, shaper
 from harness import Conn, raises
+from harness.calls import define, left
+from harness.rules import Json, bucket, counter, fixed, quota, rule, shaper
 
 CENTURY = 36_525 * 86_400
 

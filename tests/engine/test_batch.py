@@ -5,8 +5,9 @@ from typing import Any
 
 import pytest
 
-from engine.support import ALGORITHMS, define, left, policies, quota, rule, shaper
 from harness import Conn, Database, Server, raises
+from harness.calls import define, left
+from harness.rules import ALGORITHMS, policies, quota, rule, shaper
 
 Batch = Callable[..., list[Any]]
 

@@ -2,20 +2,9 @@
 
 import pytest
 
-from engine.support import (
-    ALGORITHMS,
-    Json,
-    define,
-    fixed,
-    left,
-    log,
-    pick,
-    policies,
-    quota,
-    rule,
-    verdicts,
-)
 from harness import Conn, Database, raises
+from harness.calls import define, left, pick, verdicts
+from harness.rules import ALGORITHMS, Json, fixed, log, policies, quota, rule
 
 
 def test_a_block_starts_at_the_first_denial_and_is_not_extended(solo: Conn) -> None:

@@ -2,20 +2,10 @@
 
 import pytest
 
-from engine.support import (
-    TABLES,
-    bucket,
-    define,
-    fixed,
-    flood,
-    log,
-    policies,
-    quota,
-    rule,
-    stored,
-    workers,
-)
 from harness import Conn, NewServer, eventually
+from harness.calls import define, flood
+from harness.rules import bucket, fixed, log, policies, quota, rule
+from harness.storage import TABLES, stored, workers
 
 
 def wait_for_cleanup(conn: Conn, table: str, rows: int) -> None:

@@ -2,8 +2,10 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-from engine.support import bucket, define, durable, fixed, left, log, quota, rule, stored, workers
 from harness import MAJOR, Conn, Database, NewServer, Server, eventually, raises
+from harness.calls import define, left
+from harness.rules import bucket, fixed, log, quota, rule
+from harness.storage import durable, stored, workers
 
 
 def test_keys_of_every_size_class_of_shared_memory(conn: Conn) -> None:

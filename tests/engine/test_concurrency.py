@@ -8,22 +8,10 @@ from itertools import chain
 import psycopg
 import pytest
 
-from engine.support import (
-    COUNTING_ALGORITHMS,
-    FROZEN,
-    STORAGES,
-    TABLES,
-    define,
-    fixed,
-    left,
-    log,
-    policies,
-    quota,
-    rule,
-    shaper,
-    verdicts,
-)
-from harness import Conn, Database, NewServer, eventually, in_parallel
+from harness import FROZEN, Conn, Database, NewServer, eventually, in_parallel
+from harness.calls import define, left, verdicts
+from harness.rules import COUNTING_ALGORITHMS, fixed, log, policies, quota, rule, shaper
+from harness.storage import STORAGES, TABLES
 
 
 @pytest.mark.parametrize("storage", TABLES)

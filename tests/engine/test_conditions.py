@@ -9,8 +9,8 @@ import psycopg
 import pytest
 
 from harness import Conn, Server, raises
-
-from .support import bucket, define, fixed, left, names, quota, rule
+from harness.calls import define, left, names
+from harness.rules import bucket, fixed, quota, rule
 
 #: Never true, and not compiled, so that Postgres evaluates the whole condition.
 BY_POSTGRES = "$.zz.size() == 9 || ({})"

@@ -8,14 +8,16 @@ from typing import Any
 import psycopg
 import pytest
 
-from engine.support import FROZEN, STORAGES, fixed, left, quota, rule, stored, wait_until_saved
-from harness import T0, Conn, Database, NewServer, eventually, in_parallel, raises
+from harness import FROZEN, T0, Conn, Database, NewServer, eventually, in_parallel, raises
+from harness.calls import left
+from harness.rules import fixed, quota, rule
+from harness.storage import STORAGES, stored, wait_until_saved
 
 DAY = 86_400
 USER = {"id": 7}
 
 
-def define(conn: Conn, limit: Any = 10, keep: str = "30 days", **fields: Any) -> None:
+def define_daily(conn: Conn, limit: Any = 10, keep: str = "30 days", **fields: Any) -> None:
     conn.define("r", [rule(quota(limit) | {"period": "day", "keep": keep}, key="{id}", **fields)])
 
 
@@ -38,7 +40,7 @@ def reserve(conn: Conn, cost: int) -> Any:
 
 @pytest.mark.parametrize("storage", STORAGES)
 def test_credit_is_spent_after_the_allowance_and_outlives_it(conn: Conn, storage: str) -> None:
-    define(conn, storage=storage)
+    define_daily(conn, storage=storage)
     assert credit(conn, 50) is True
     assert (left(conn, USER), left(conn, {"id": 8})) == (60, 10)
     assert conn.consume("r", USER, 55)["remaining"] == 5
@@ -60,7 +62,7 @@ def test_the_shortcut_finds_new_credit(db: Database, conn: Conn) -> None:
 
 
 def test_the_soonest_to_expire_goes_first(conn: Conn) -> None:
-    define(conn, 0)
+    define_daily(conn, 0)
     for amount, days in [(100, None), (10, 2), (20, 1)]:
         credit(conn, amount, days=days)
     conn.consume("r", USER, 25)
@@ -70,7 +72,7 @@ def test_the_soonest_to_expire_goes_first(conn: Conn) -> None:
 
 
 def test_credit_follows_the_transaction(db: Database, conn: Conn) -> None:
-    define(conn)
+    define_daily(conn)
     other = db.connect()
     with conn.transaction(force_rollback=True):
         credit(conn, 50, "payment")
@@ -84,7 +86,7 @@ def test_credit_follows_the_transaction(db: Database, conn: Conn) -> None:
 
 
 def test_what_comes_back_returns_to_credit_first(conn: Conn) -> None:
-    define(conn)
+    define_daily(conn)
     credit(conn, 50)
     first, second = reserve(conn, 10), reserve(conn, 5)
     conn.one("SELECT rl_settle(%s, cost => 2)", first)
@@ -97,7 +99,7 @@ def test_what_comes_back_returns_to_credit_first(conn: Conn) -> None:
 
 
 def test_overlapping_settlements_return_credit_once(db: Database, conn: Conn) -> None:
-    define(conn)
+    define_daily(conn)
     credit(conn, 5)
     first, second, other = reserve(conn, 8), reserve(conn, 7), db.connect()
     with conn.transaction():
@@ -119,7 +121,7 @@ def test_expired_credit_does_not_come_back_as_a_lifetime_allowance(conn: Conn) -
 
 
 def test_a_late_settlement_corrects_its_own_period(conn: Conn) -> None:
-    define(conn)
+    define_daily(conn)
     credit(conn, 50)
     low, high = reserve(conn, 30), reserve(conn, 1)
     conn.at(DAY)
@@ -130,7 +132,7 @@ def test_a_late_settlement_corrects_its_own_period(conn: Conn) -> None:
 
 
 def test_history_has_a_refund_of_what_a_savepoint_charged(conn: Conn) -> None:
-    define(conn, "$.limit")
+    define_daily(conn, "$.limit")
     credit(conn, 5)
     with conn.transaction():
         conn.consume("r", USER | {"limit": 0}, 1)
@@ -141,7 +143,7 @@ def test_history_has_a_refund_of_what_a_savepoint_charged(conn: Conn) -> None:
 
 
 def test_old_periods_go_and_their_spending_stays(conn: Conn) -> None:
-    define(conn, 1, keep="2 days")
+    define_daily(conn, 1, keep="2 days")
     credit(conn, 100)
     for day in range(40):
         conn.at(day * DAY)
@@ -152,7 +154,7 @@ def test_old_periods_go_and_their_spending_stays(conn: Conn) -> None:
 
 
 def test_expired_history_leaves_the_table_by_itself(live: Conn) -> None:
-    define(live, keep="1 month")
+    define_daily(live, keep="1 month")
     live.at("2001-01-31 12:00Z")
     live.consume("r", USER)
     live.at("2001-02-28 23:59Z")
@@ -164,7 +166,7 @@ def test_expired_history_leaves_the_table_by_itself(live: Conn) -> None:
 
 
 def test_clearing_keeps_the_accounts_and_forgetting_erases_them(conn: Conn) -> None:
-    define(conn)
+    define_daily(conn)
     credit(conn, 50, "payment")
     token = reserve(conn, 15)
     usage = "SELECT used, remaining, credit FROM rl_usage('r', %s)"
@@ -180,7 +182,7 @@ def test_clearing_keeps_the_accounts_and_forgetting_erases_them(conn: Conn) -> N
 
 
 def test_a_rolled_back_call_in_the_future_expires_nothing(conn: Conn) -> None:
-    define(conn)
+    define_daily(conn)
     credit(conn, 50, days=5)
     conn.consume("r", USER, 15)
     with conn.transaction(force_rollback=True):
@@ -190,7 +192,7 @@ def test_a_rolled_back_call_in_the_future_expires_nothing(conn: Conn) -> None:
 
 
 def test_bad_top_ups_are_refused(db: Database, conn: Conn) -> None:
-    define(conn)
+    define_daily(conn)
     for amount in (0, -1):
         with raises("22023", "amount"):
             credit(conn, amount)
@@ -209,7 +211,7 @@ def test_bad_top_ups_are_refused(db: Database, conn: Conn) -> None:
 
 
 def test_a_crowd_is_credited_once_and_spends_no_more(db: Database, conn: Conn) -> None:
-    define(conn, 100)
+    define_daily(conn, 100)
     clients = [db.connect() for _ in range(50)]
     assert sum(in_parallel(50, lambda i: credit(clients[i], 200, "payment"))) == 1
 
@@ -226,7 +228,7 @@ def test_a_crowd_is_credited_once_and_spends_no_more(db: Database, conn: Conn) -
 
 
 def test_accounts_follow_a_rename_and_a_dump(db: Database, conn: Conn) -> None:
-    define(conn)
+    define_daily(conn)
     credit(conn, 50, "payment")
     conn.consume("r", USER, 15)
     conn.execute("SELECT rl_rename('r', 'old'); UPDATE rate_limit.rules SET name = 'm'")
@@ -244,7 +246,7 @@ def test_history_equals_committed_rows_under_kills(new_server: NewServer) -> Non
     server = new_server(FROZEN)
     db = server.create_database()
     conn = db.connect()
-    define(conn, 20)
+    define_daily(conn, 20)
     credit(conn, 10**6)
     conn.execute("CREATE TABLE orders (day int)")
     # A counter's clock never steps back, so the decision says which period has paid.
@@ -275,7 +277,7 @@ def test_history_equals_committed_rows_under_kills(new_server: NewServer) -> Non
 
 
 def test_an_override_raises_the_allowance_before_credit_is_spent(conn: Conn) -> None:
-    define(conn)
+    define_daily(conn)
     credit(conn, 50)
     conn.one("SELECT rl_override('r', %s, factor => 3)", USER)
     conn.one("SELECT rl_settle(%s, cost => 32)", reserve(conn, 20))

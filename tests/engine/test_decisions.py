@@ -4,21 +4,10 @@ import json
 
 import pytest
 
-from engine.support import (
-    Json,
-    bucket,
-    define,
-    fixed,
-    left,
-    log,
-    pick,
-    quota,
-    rule,
-    seconds,
-    stored,
-    verdicts,
-)
 from harness import Conn, Database, raises
+from harness.calls import define, left, pick, seconds, verdicts
+from harness.rules import Json, bucket, fixed, log, quota, rule
+from harness.storage import stored
 
 DECIDING = ["rl_consume", "rl_allow", "rl_enforce", "rl_peek", "rl_wait"]
 

@@ -4,15 +4,18 @@ from collections.abc import Iterator
 
 import pytest
 
-from engine.support import FROZEN, TABLES, define, fixed, flood, left, quota, rule, stored, workers
 from harness import (
+    FROZEN,
     Conn,
     Database,
     NewServer,
     eventually,
     in_parallel,
 )
-from support.pgbouncer import pgbouncer
+from harness.calls import define, flood, left
+from harness.pgbouncer import pgbouncer
+from harness.rules import fixed, quota, rule
+from harness.storage import TABLES, stored, workers
 
 NO_WORKERS = {"max_worker_processes": 0}
 

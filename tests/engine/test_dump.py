@@ -5,8 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from engine.support import bucket, define, fixed, left, log, names, quota, rule, stored
 from harness import Conn, Database, eventually, raises
+from harness.calls import define, left, names
+from harness.rules import bucket, fixed, log, quota, rule
+from harness.storage import stored
 
 CONTEXT = {"id": 'it\'s a "key"\t\\ é'}
 

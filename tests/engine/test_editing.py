@@ -3,8 +3,10 @@
 import psycopg
 import pytest
 
-from engine.support import STORAGES, define, fixed, left, names, pick, quota, rule, verdicts
 from harness import Conn, Database, in_parallel, raises
+from harness.calls import define, left, names, pick, verdicts
+from harness.rules import fixed, quota, rule
+from harness.storage import STORAGES
 
 INSERT = "INSERT INTO rate_limit.rules (rule_set, name, key, policy) VALUES ('r', %s, 'k', %s)"
 SET_POLICY = "UPDATE rate_limit.rules SET policy = %s"

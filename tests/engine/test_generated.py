@@ -10,9 +10,9 @@ from typing import Any
 import psycopg
 import pytest
 
-from engine.generator import EXTREME_CLOCKS, Generator
-from engine.support import Json, fixed, rule
 from harness import Conn, Database
+from harness.generator import EXTREME_CLOCKS, Generator
+from harness.rules import Json, fixed, rule
 
 DOCUMENTED = {"PT429", "PGRST", "22023", "22004", "42704", "54000"}
 ARGUMENTS = "'r', %(context)s::jsonb, %(cost)s::numeric"

@@ -6,8 +6,10 @@ from typing import Any
 
 import pytest
 
-from engine.support import define, durable, flood, left, quota, rule, verdicts
 from harness import Conn, Server, raises
+from harness.calls import define, flood, left, verdicts
+from harness.rules import quota, rule
+from harness.storage import durable
 
 #: A template, and groups of JSON values. Each group is one key, and no two groups share one.
 GROUPS = {

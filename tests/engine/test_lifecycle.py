@@ -2,18 +2,10 @@
 
 import pytest
 
-from engine.support import (
-    STORAGES,
-    TABLES,
-    define,
-    left,
-    quota,
-    rule,
-    stored,
-    wait_until_saved,
-    workers,
-)
 from harness import Conn, Database, eventually, raises
+from harness.calls import define, left
+from harness.rules import quota, rule
+from harness.storage import STORAGES, TABLES, stored, wait_until_saved, workers
 
 
 def spend(conn: Conn, cost: int) -> list[int]:

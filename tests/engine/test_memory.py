@@ -9,20 +9,11 @@ from threading import Event
 import psycopg
 import pytest
 
-from engine.support import (
-    FROZEN,
-    STORAGES,
-    TABLES,
-    define,
-    fixed,
-    flood,
-    log,
-    quota,
-    rule,
-    verdicts,
-)
-from harness import Conn, Database, NewServer, eventually, in_parallel, raises
+from harness import FROZEN, Conn, Database, NewServer, eventually, in_parallel, raises
+from harness.calls import define, flood, verdicts
+from harness.rules import fixed, log, quota, rule
 from harness.small_disk import ServerWithSmallDisk
+from harness.storage import STORAGES, TABLES
 
 SMALL = {"rate_limit.max_memory": "1MB"}
 BATCH = 400

@@ -4,8 +4,9 @@ import json
 
 import pytest
 
-from engine.support import Json, define, fixed, left, pick, quota, rule, seconds, shaper
 from harness import Conn, raises
+from harness.calls import define, left, pick, seconds
+from harness.rules import Json, fixed, quota, rule, shaper
 
 FIRST_CALL = fixed(2) | {"start": "first_call"}
 

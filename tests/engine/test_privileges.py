@@ -2,8 +2,9 @@
 
 import pytest
 
-from engine.support import define, left, quota, rule, verdicts
 from harness import Conn, Database, raises
+from harness.calls import define, left, verdicts
+from harness.rules import quota, rule
 
 USING = [
     "rl_consume('r')",

@@ -4,9 +4,10 @@ from collections.abc import Callable
 
 import pytest
 
-from harness import Conn, Database, NewServer, eventually, raises
-
-from .support import FROZEN, STORAGES, define, left, quota, rule, stored, wait_until_saved
+from harness import FROZEN, Conn, Database, NewServer, eventually, raises
+from harness.calls import define, left
+from harness.rules import quota, rule
+from harness.storage import STORAGES, stored, wait_until_saved
 
 USAGE = "SELECT rule_set, rule, key, used FROM rate_limit.usage WHERE used > 0 ORDER BY 1, 2"
 ANN, BOB = {"u": "ann"}, {"u": "bob"}

@@ -4,21 +4,9 @@ from typing import Any
 
 import pytest
 
-from engine.support import (
-    COUNTING_ALGORITHMS,
-    bucket,
-    define,
-    fixed,
-    left,
-    log,
-    names,
-    pick,
-    policies,
-    quota,
-    rule,
-    verdicts,
-)
 from harness import Conn, raises
+from harness.calls import define, left, names, pick, verdicts
+from harness.rules import COUNTING_ALGORITHMS, bucket, fixed, log, policies, quota, rule
 
 
 def test_a_layered_api(solo: Conn) -> None:

@@ -4,17 +4,10 @@ import random
 
 import pytest
 
-from engine.support import (
-    COUNTING_ALGORITHMS,
-    STORAGES,
-    bucket,
-    define,
-    left,
-    policies,
-    rule,
-    wait_until_saved,
-)
 from harness import Conn, Database, raises
+from harness.calls import define, left
+from harness.rules import COUNTING_ALGORITHMS, bucket, policies, rule
+from harness.storage import STORAGES, wait_until_saved
 
 OBSERVED = [
     "SELECT allowed, denied FROM rate_limit.stats WHERE rule_set = %s",

@@ -8,8 +8,10 @@ from typing import Any
 import psycopg
 import pytest
 
-from engine.support import FROZEN, STORAGES, Json, bucket, define, left, pick, quota, rule
-from harness import Conn, Database, NewServer, eventually, in_parallel, raises
+from harness import FROZEN, Conn, Database, NewServer, eventually, in_parallel, raises
+from harness.calls import define, left, pick
+from harness.rules import Json, bucket, quota, rule
+from harness.storage import STORAGES
 
 
 def slots(limit: int, **more: Any) -> Json:

@@ -9,24 +9,10 @@ from typing import Any
 import psycopg
 import pytest
 
-from engine.support import (
-    FROZEN,
-    STORAGES,
-    TABLES,
-    Json,
-    bucket,
-    define,
-    fixed,
-    left,
-    log,
-    pick,
-    policies,
-    quota,
-    rule,
-    stored,
-    verdicts,
-)
-from harness import Conn, Database, NewServer, eventually, in_parallel, raises
+from harness import FROZEN, Conn, Database, NewServer, eventually, in_parallel, raises
+from harness.calls import define, left, pick, verdicts
+from harness.rules import Json, bucket, fixed, log, policies, quota, rule
+from harness.storage import STORAGES, TABLES, stored
 
 
 def define_each_storage(conn: Conn, **fields: Any) -> None:

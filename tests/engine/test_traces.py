@@ -5,8 +5,10 @@ from datetime import datetime, timedelta
 
 import pytest
 
-from engine.support import STORAGES, Json, define, pick
 from harness import ROOT, T0, Conn
+from harness.calls import define, pick
+from harness.rules import Json
+from harness.storage import STORAGES
 
 LINES = (ROOT / "tests/data/traces.jsonl").read_text().splitlines()
 TRACES = [json.loads(line) for line in LINES]

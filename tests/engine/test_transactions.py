@@ -2,21 +2,10 @@
 
 import pytest
 
-from engine.support import (
-    ALGORITHMS,
-    STORAGES,
-    bucket,
-    define,
-    durable,
-    fixed,
-    journaled,
-    left,
-    policies,
-    quota,
-    rule,
-    verdicts,
-)
 from harness import Conn, Database, eventually, raises
+from harness.calls import define, left, verdicts
+from harness.rules import ALGORITHMS, bucket, fixed, policies, quota, rule
+from harness.storage import STORAGES, durable, journaled
 
 
 def rolled_back(conn: Conn, calls: int) -> list[bool]:

@@ -1,7 +1,7 @@
 """Throwaway PostgreSQL servers with the staged extension, for the tests and the benchmark."""
 
 from .checks import eventually, in_parallel, raises
-from .client import T0, Conn, Database
+from .client import FROZEN, T0, Conn, Database
 from .installation import (
     MAJOR,
     OLDEST_MAJOR,
@@ -15,6 +15,7 @@ from .installation import (
 from .server import NewServer, Server
 
 __all__ = [
+    "FROZEN",
     "MAJOR",
     "OLDEST_MAJOR",
     "ROOT",

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 #: Where frozen clocks start. It is in the future because cleanup follows the real clock.
 T0 = datetime(2040, 1, 1, tzinfo=UTC)
+#: A server setting that freezes every connection's clock.
+FROZEN = {"rate_limit.now": T0.isoformat()}
 
 Cost = int | float | Decimal | str
 
@@ -77,6 +79,11 @@ class Database:
     def run(self, program: str, *args: str, stdin: str | None = None) -> str:
         """Runs a client such as psql, pg_dump or pgbench on this database; returns its output."""
         return self.server.run(program, *args, stdin=stdin, database=self.name)
+
+    def create_extension(self) -> Database:
+        with self.connect() as conn:
+            conn.execute("CREATE EXTENSION rate_limit")
+        return self
 
     def freeze(self) -> Database:
         """Starts the clock of every later connection at T0."""

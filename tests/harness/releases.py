@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from .client import Conn, Database
-from .installation import MAJOR, ROOT
+from .installation import MAJOR, ROOT, Installation, run
 
 RELEASES = ROOT / "tests" / "data" / "releases"
 
@@ -27,6 +27,13 @@ class Release:
     @classmethod
     def all(cls) -> list["Release"]:
         return [cls(path) for path in sorted(RELEASES.iterdir())]
+
+    def install(self, folder: Path) -> Installation:
+        """A new copy of PostgreSQL in that folder, with this release's build."""
+        installation = Installation.bare(folder / "postgresql")
+        environment = {"PATH": os.defpath, "PG_CONFIG": installation.bin("pg_config")}
+        run([str(self.bundle / "install.sh")], env=environment)
+        return installation
 
     def restore(self, database: Database) -> None:
         database.connect().execute("CREATE ROLE app")

@@ -213,10 +213,7 @@ class Server:
         database = self.database(name or f"test_{next(_database_numbers)}")
         with self.database("postgres").connect() as admin:
             admin.execute(f'CREATE DATABASE "{database.name}" {options}')
-        if extension:
-            with database.connect() as conn:
-                conn.execute("CREATE EXTENSION rate_limit")
-        return database
+        return database.create_extension() if extension else database
 
     def destroy(self) -> None:
         while self._standbys:

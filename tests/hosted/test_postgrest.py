@@ -5,10 +5,11 @@ from typing import Any
 import pytest
 
 from harness import Conn, Database
-from hosted.support import Limiter
-from support.postgrest import PostgREST
+from harness.calls import used
+from harness.hosted import Limiter
+from harness.postgrest import PostgREST
+from harness.rules import per_minute
 from web import test_postgrest
-from web.support import per_minute, used
 
 #: One is about what a rollback gives back, and the other about the extension's own statements.
 NOT_HOSTED = ("test_failed_request_counts", "test_functions_run_no_sql")
@@ -42,17 +43,17 @@ class Administrator:
 
 
 @pytest.fixture
-def api(empty_db: Database, limiter: Limiter, owner: Conn) -> PostgREST:
+def api(empty_db: Database, hosted_limiter: Limiter, owner: Conn) -> PostgREST:
     owner.execute("""
         CREATE FUNCTION limit_request() RETURNS void
         LANGUAGE plpgsql SECURITY DEFINER SET search_path = ''
         AS $$ BEGIN PERFORM public.rl_enforce_request('api'); END $$""")
-    return HostedPostgREST(empty_db, limiter)
+    return HostedPostgREST(empty_db, hosted_limiter)
 
 
 @pytest.fixture
-def admin(limiter: Limiter, owner: Conn) -> Any:
-    admin = Administrator(owner, limiter.db.connect())
+def admin(hosted_limiter: Limiter, owner: Conn) -> Any:
+    admin = Administrator(owner, hosted_limiter.db.connect())
     admin.define("api", [per_minute(2, "{ip|ip}")])
     return admin
 
@@ -70,12 +71,12 @@ def test_rules_see_the_requests_role(api: PostgREST, admin: Conn) -> None:
 
 
 def test_a_denial_leaves_no_token_in_the_limiters_log(
-    api: PostgREST, admin: Conn, limiter: Limiter
+    api: PostgREST, admin: Conn, hosted_limiter: Limiter
 ) -> None:
     admin.define("api", [per_minute(1, "all")])
     headers = {"authorization": "Bearer a-secret-token"}
     assert [api.get(headers=headers).status for _ in range(2)] == [200, 429]
-    assert "a-secret-token" not in limiter.db.server.log
+    assert "a-secret-token" not in hosted_limiter.db.server.log
 
 
 def test_rules_see_the_decoded_path_and_no_port(api: PostgREST, admin: Conn) -> None:

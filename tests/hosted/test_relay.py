@@ -9,8 +9,9 @@ from contextlib import contextmanager
 import pytest
 
 from harness import Conn, Database, raises
-from hosted.support import FILE, PASSWORD, Limiter
-from web.support import per_minute, used
+from harness.calls import used
+from harness.hosted import FILE, PASSWORD, Limiter
+from harness.rules import per_minute
 
 ANN = {"user": "ann"}
 RELAYS = "SELECT pid FROM pg_stat_activity WHERE usename = 'relay' AND datname = current_database()"
@@ -19,8 +20,8 @@ either_schema = pytest.mark.parametrize("dblink_schema", ["dblink", "extensions"
 
 
 @pytest.fixture
-def remote(limiter: Limiter) -> Conn:
-    conn = limiter.db.connect()
+def remote(hosted_limiter: Limiter) -> Conn:
+    conn = hosted_limiter.db.connect()
     conn.define("api", [per_minute(3, "{user}")])
     return conn
 
@@ -97,11 +98,11 @@ def test_guard(owner: Conn, remote: Conn) -> None:
 
 @either_schema
 def test_an_outage_is_an_error_and_it_reconnects(
-    empty_db: Database, owner: Conn, limiter: Limiter, remote: Conn
+    empty_db: Database, owner: Conn, hosted_limiter: Limiter, remote: Conn
 ) -> None:
     owner.execute("GRANT EXECUTE ON FUNCTION rl_allow TO anon")
     anon = empty_db.connect(options="-c role=anon")
-    server = limiter.db.server
+    server = hosted_limiter.db.server
     assert owner.allow("api", ANN)
     server.restart()
     assert owner.allow("api", ANN)

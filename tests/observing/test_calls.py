@@ -1,20 +1,17 @@
 """`rate_limit.calls`, and `skipped`, `errors` and `unseen` in `rate_limit.stats`."""
 
-from typing import Any
-
 from harness import Conn, Database, raises
+from harness.rules import quota_rule
 
 STATS = "SELECT rule, allowed, skipped, errors, unseen FROM rate_limit.stats ORDER BY rule"
 
 
-def rule(name: str, limit: int = 99, **fields: Any) -> dict[str, Any]:
-    return {"name": name, "key": "all", "policy": {"algorithm": "quota", "limit": limit}, **fields}
-
-
 def test_each_call_counts_once_for_the_set_that_was_called(conn: Conn) -> None:
-    conn.define("one", [rule("a", 4, key="{id}")])
-    conn.define("many", [{"include": "one"}, rule("b"), rule("c")])
-    conn.define("idle", [rule("d")])
+    conn.define("one", [quota_rule(4, "a", "{id}")])
+    conn.define(
+        "many", [{"include": "one"}, quota_rule(99, "b", "all"), quota_rule(99, "c", "all")]
+    )
+    conn.define("idle", [quota_rule(99, "d", "all")])
     for rule_set, key in [("one", 1), ("many", 2)]:
         for _ in range(5):
             conn.allow(rule_set, {"id": key})
@@ -27,8 +24,8 @@ def test_each_call_counts_once_for_the_set_that_was_called(conn: Conn) -> None:
 
 
 def test_skipped_and_unseen(db: Database, conn: Conn) -> None:
-    typo = rule("typo", when='$.pth == "/x" || $.h."x-y" == 1')
-    conn.define("r", [rule("right", when='$.path == "/x"'), typo])
+    typo = quota_rule(99, "typo", "all", when='$.pth == "/x" || $.h."x-y" == 1')
+    conn.define("r", [quota_rule(99, "right", "all", when='$.path == "/x"'), typo])
     conn.define("outer", [{"include": "r", "when": "exists($.on)"}])
     assert conn.rows(STATS)[0] == ("right", 0, 0, 0, ["$.path"])
     with db.connect() as other:
@@ -38,6 +35,6 @@ def test_skipped_and_unseen(db: Database, conn: Conn) -> None:
 
     # Edits lose no count, and give a rule none from before its time.
     for number in range(3):
-        conn.define("r", [typo, rule(f"new{number}", when="$.n == 1")])
+        conn.define("r", [typo, quota_rule(99, f"new{number}", "all", when="$.n == 1")])
         conn.allow("r", {"h": {"x-y": 2}})
     assert conn.rows(STATS) == [("new2", 0, 1, 0, ["$.n"]), ("typo", 0, 7, 0, ["$.pth"])]

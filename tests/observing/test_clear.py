@@ -3,20 +3,15 @@
 import pytest
 
 from harness import Conn, Database, NewServer, eventually, raises
-from support.observing import per_minute, shared
+from harness.rules import per_user, shared
 
 QUOTA = {"algorithm": "quota", "limit": 10}
 USAGE = "SELECT rule_set, rule, used FROM rate_limit.usage ORDER BY 1, 2"
 
 
-@pytest.fixture(autouse=True)
-def frozen(conn: Conn) -> None:
-    conn.at(0)
-
-
 def test_it_forgets_usage_and_blocks_and_nothing_else(db: Database, conn: Conn):
     conn.define("base", [shared(9)])
-    conn.define("api", [per_minute(1, block_for=600), {"include": "base"}])
+    conn.define("api", [per_user(1, block_for=600), {"include": "base"}])
     conn.execute("CREATE ROLE app LOGIN; SELECT rl_grant('api', 'app')")
     assert [conn.allow("api", {"id": 1}) for _ in range(2)] == [True, False]
     with raises("42501"):
@@ -31,7 +26,7 @@ def test_it_forgets_usage_and_blocks_and_nothing_else(db: Database, conn: Conn):
 
 
 def test_it_follows_the_transaction_and_a_rename(conn: Conn):
-    conn.define("api", [per_minute(9, counts="attempts")])
+    conn.define("api", [per_user(9, counts="attempts")])
     conn.one("SELECT rl_clear('api')")
     conn.consume("api", {"id": 1}, 2)
     with conn.transaction(force_rollback=True):
@@ -55,7 +50,7 @@ def test_an_earlier_reservation_settles_without_touching_new_usage(conn: Conn, c
 def test_the_old_counters_are_cleaned_up(new_server: NewServer):
     db = new_server().create_database()
     conn = db.connect()
-    rules = [per_minute(0, it, policy=QUOTA, storage=it) for it in ("logged", "unlogged", "memory")]
+    rules = [per_user(0, it, policy=QUOTA, storage=it) for it in ("logged", "unlogged", "memory")]
     conn.define("api", rules)
     fill = "SELECT count(rl_allow('api', jsonb_build_object('id', generate_series))) FROM "
     conn.one(fill + "generate_series(1, 50)")
@@ -74,7 +69,7 @@ def test_the_old_counters_are_cleaned_up(new_server: NewServer):
 
 def test_the_usage_of_one_rule_set_is_that_of_the_view(conn: Conn):
     for name in ("ap", "api"):
-        conn.define(name, [per_minute(9, storage="logged"), shared(9)])
+        conn.define(name, [per_user(9, storage="logged"), shared(9)])
         conn.consume(name, {"id": 1}, len(name))
     conn.one("SELECT rl_rename('ap', 'web')")
     for name in ("web", "api"):
@@ -88,7 +83,7 @@ def test_the_usage_of_one_rule_set_is_that_of_the_view(conn: Conn):
 def test_credit_and_history_outlast_it_and_its_cleanup(new_server: NewServer):
     db = new_server().create_database().freeze()
     conn = db.connect()
-    conn.define("api", [per_minute(0, policy={**QUOTA, "period": "1 day", "keep": "1 year"})])
+    conn.define("api", [per_user(0, policy={**QUOTA, "period": "1 day", "keep": "1 year"})])
     conn.one("SELECT rl_credit('api', %s, 5, 'user')", {"id": 1})
     conn.consume("api", {"id": 1}, 3)
     db.server.restart()

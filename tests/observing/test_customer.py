@@ -5,21 +5,16 @@ from datetime import timedelta
 import pytest
 
 from harness import T0, Conn, Database, NewServer, raises
-from support.observing import per_minute, shared
+from harness.rules import per_minute, per_user, shared
 
 USAGE = """SELECT rule, key, "limit", used, remaining FROM rl_usage('api', %s)"""
 KEY_USAGE = """SELECT rule, "limit", used FROM rl_key_usage('api', %s)"""
 
 
-@pytest.fixture(autouse=True)
-def frozen(conn: Conn) -> None:
-    conn.at(0)
-
-
 def test_a_partial_context_picks_rules_whatever_their_when(conn: Conn):
-    conn.define("base", [per_minute(9, "writes", when='$.method == "POST"')])
-    pair = per_minute(7, "pair", "{id}:{ip}")
-    conn.define("api", [per_minute(5), pair, shared(50), {"include": "base"}])
+    conn.define("base", [per_user(9, "writes", when='$.method == "POST"')])
+    pair = per_minute(7, "{id}:{ip}", "pair")
+    conn.define("api", [per_user(5), pair, shared(50), {"include": "base"}])
     conn.consume("api", {"id": 1, "ip": "a"}, 2)
     assert conn.rows(USAGE, {"id": 1}) == [
         ("user", "user:1", 5, 2, 3),
@@ -32,7 +27,7 @@ def test_a_partial_context_picks_rules_whatever_their_when(conn: Conn):
 def test_the_limit_is_that_of_the_latest_call_or_else_the_contexts(conn: Conn):
     pro = {"when": '$.plan == "pro"', "algorithm": "quota", "limit": "$.max"}
     free = {"algorithm": "fixed_window", "limit": 2, "window": 60}
-    conn.define("api", [per_minute(0, policy=[pro, free])])
+    conn.define("api", [per_user(0, policy=[pro, free])])
     conn.consume("api", {"id": 1})
     conn.at(1)
     conn.consume("api", {"id": 1, "plan": "pro", "max": 70}, 4)
@@ -43,7 +38,7 @@ def test_the_limit_is_that_of_the_latest_call_or_else_the_contexts(conn: Conn):
 
 @pytest.mark.parametrize("block_for", [None, 300])
 def test_denials_and_blocks_are_shown(conn: Conn, block_for: int | None):
-    conn.define("api", [per_minute(1, block_for=block_for)])
+    conn.define("api", [per_user(1, block_for=block_for)])
     for second in range(4):
         conn.at(second)
         conn.allow("api", {"id": 1})
@@ -56,7 +51,7 @@ def test_denials_and_blocks_are_shown(conn: Conn, block_for: int | None):
 
 
 def test_a_key_from_the_views_can_be_read_and_reset(conn: Conn):
-    rules = [per_minute(1, "mail", "{mail|hash}", block_for=60), per_minute(5, "net", "{ip|ip}")]
+    rules = [per_minute(1, "{mail|hash}", "mail", block_for=60), per_minute(5, "{ip|ip}", "net")]
     conn.define("api", rules)
     call = {"mail": "a@example.org", "ip": "2001:db8::1"}
     assert [conn.allow("api", call) for _ in range(2)] == [True, False]
@@ -75,14 +70,14 @@ def test_a_key_from_the_views_can_be_read_and_reset(conn: Conn):
 
 def test_a_window_that_calls_supply_is_found(conn: Conn):
     policy = {"algorithm": "fixed_window", "limit": 3, "window": "$.window"}
-    conn.define("api", [per_minute(0, policy=policy)])
+    conn.define("api", [per_user(0, policy=policy)])
     conn.consume("api", {"id": 1, "window": 17})
     assert conn.rows(USAGE, {"id": 1}) == [("user", "user:1", 3, 1, 2)]
     assert conn.one("SELECT rl_reset_key('api', 'user:1')") == 1
 
 
 def test_a_transaction_sees_its_own_reset(conn: Conn):
-    conn.define("api", [per_minute(5)])
+    conn.define("api", [per_user(5)])
     conn.consume("api", {"id": 1})
     with conn.transaction(force_rollback=True):
         conn.one("SELECT rl_reset_key('api', 'user:1')")
@@ -92,7 +87,7 @@ def test_a_transaction_sees_its_own_reset(conn: Conn):
 
 def test_usage_is_read_from_disk_and_takes_no_shared_memory(new_server: NewServer):
     db = new_server().create_database().freeze()
-    db.connect().define("api", [per_minute(5, storage="logged")])
+    db.connect().define("api", [per_user(5, storage="logged")])
     db.connect().consume("api", {"id": 1}, 2)
     db.server.restart()
     conn = db.connect()
@@ -110,7 +105,7 @@ def test_usage_is_read_from_disk_and_takes_no_shared_memory(new_server: NewServe
     ],
 )
 def test_rights(db: Database, conn: Conn, call: str, allowed: set[str]):
-    conn.define("api", [per_minute(5)])
+    conn.define("api", [per_user(5)])
     conn.execute("""
         CREATE ROLE monitor LOGIN IN ROLE pg_monitor; CREATE ROLE stranger LOGIN;
         CREATE ROLE caller LOGIN; CREATE ROLE manager LOGIN;
@@ -124,7 +119,7 @@ def test_rights(db: Database, conn: Conn, call: str, allowed: set[str]):
 
 
 def test_credit_and_overrides_are_shown(conn: Conn):
-    conn.define("api", [per_minute(0, policy={"algorithm": "quota", "limit": 10})])
+    conn.define("api", [per_user(0, policy={"algorithm": "quota", "limit": 10})])
     conn.consume("api", {"id": 1}, 4)
     columns = """"limit", remaining, credit, override ->> 'note'"""
     for user, remaining in [(1, 21), (2, 25)]:

@@ -5,14 +5,14 @@ from datetime import timedelta
 import pytest
 
 from harness import T0, Conn, Database, NewServer, in_parallel
-from support.observing import per_minute
+from harness.rules import per_user
 
 FLOOD = "SELECT count(rl_allow(%s, jsonb_build_object('id', n))) FROM generate_series(1, 3000) n"
 
 
 @pytest.mark.parametrize("function", ["allow", "consume"])
 def test_repeated_denials_share_a_row(conn: Conn, function: str):
-    conn.define("api", [per_minute(2)])
+    conn.define("api", [per_user(2)])
     for second, (user, cost) in enumerate([(1, 2), (1, 1), (2, 3), (1, 1), (1, 2)]):
         conn.at(second)
         getattr(conn, function)("api", {"id": user}, cost)
@@ -23,7 +23,7 @@ def test_repeated_denials_share_a_row(conn: Conn, function: str):
 
 
 def test_concurrent_denials_are_all_counted(db: Database, conn: Conn):
-    conn.define("api", [per_minute(0)])
+    conn.define("api", [per_user(0)])
     sql = (
         "SELECT count(rl_allow('api', jsonb_build_object('id', mod(n, 20))))"
         " FROM generate_series(1, 1000) n"
@@ -34,7 +34,7 @@ def test_concurrent_denials_are_all_counted(db: Database, conn: Conn):
 
 def test_a_rule_set_cannot_push_out_anothers(conn: Conn):
     for name in ("quiet", "loud"):
-        conn.define(name, [per_minute(0)])
+        conn.define(name, [per_user(0)])
     conn.allow("quiet", {"id": 1})
     conn.one(FLOOD, "loud")
     sql = "SELECT rule_set, count(*) FROM rate_limit.events GROUP BY 1 ORDER BY 1"
@@ -42,7 +42,7 @@ def test_a_rule_set_cannot_push_out_anothers(conn: Conn):
 
 
 def test_a_key_that_is_still_denied_keeps_its_count_in_a_flood(conn: Conn):
-    conn.define("api", [per_minute(0)])
+    conn.define("api", [per_user(0)])
     conn.one(
         "SELECT count(rl_allow('api', jsonb_build_object('id', n * sign(mod(n, 10))::int)))"
         " FROM generate_series(1, 5000) n"
@@ -51,7 +51,7 @@ def test_a_key_that_is_still_denied_keeps_its_count_in_a_flood(conn: Conn):
 
 
 def test_banned_calls_are_denials(conn: Conn):
-    conn.define("api", [per_minute(5)])
+    conn.define("api", [per_user(5)])
     conn.one("SELECT rl_ban('api', %s)", {"id": 1})
     assert [conn.allow("api", {"id": 1}) for _ in range(2)] == [False, False]
     sql = "SELECT allowed, reason, count FROM rate_limit.events"

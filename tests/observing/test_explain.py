@@ -2,20 +2,13 @@
 
 from typing import Any
 
-import pytest
-
 from harness import Conn, Database, raises
-from support.observing import per_minute, shared
+from harness.rules import per_user, shared
 
 PLANS = [
     {"when": '$.plan == "pro"', "algorithm": "sliding_window", "limit": "$.max", "window": "2 min"},
     {"algorithm": "token_bucket", "capacity": 10, "refill_rate": 2},
 ]
-
-
-@pytest.fixture(autouse=True)
-def frozen(conn: Conn) -> None:
-    conn.at(0)
 
 
 def explain(conn: Conn, context: dict[str, Any], cost: int = 1) -> Any:
@@ -24,7 +17,7 @@ def explain(conn: Conn, context: dict[str, Any], cost: int = 1) -> Any:
 
 def test_it_says_which_rules_apply_and_why_not(conn: Conn):
     conn.define("public", [shared(5)])
-    optional, off = per_minute(5, when="$.id != null"), per_minute(5, "old", mode="off")
+    optional, off = per_user(5, when="$.id != null"), per_user(5, "old", mode="off")
     conn.define("api", [{"include": "public"}, optional, off])
     included, optional, off = rules = explain(conn, {})
     assert [(rule["rule_set"], rule["name"], rule["applies"]) for rule in rules] == [
@@ -38,7 +31,7 @@ def test_it_says_which_rules_apply_and_why_not(conn: Conn):
 
 
 def test_it_shows_the_key_case_parameters_and_cost(conn: Conn):
-    conn.define("api", [per_minute(0, policy=PLANS), shared(100, cost="$.max * 2")])
+    conn.define("api", [per_user(0, policy=PLANS), shared(100, cost="$.max * 2")])
     plan, priced = explain(conn, {"id": 7, "plan": "pro", "max": 30}, cost=4)
     assert (plan["key"], plan["case"], plan["cost"], priced["cost"]) == ("user:7", 1, 4, 60)
     assert plan["parameters"] == {"algorithm": "sliding_window", "limit": 30, "window": 120}
@@ -65,7 +58,7 @@ def test_it_shows_the_state_and_changes_nothing(conn: Conn):
 
 
 def test_it_fails_as_a_call_would(conn: Conn):
-    conn.define("api", [per_minute(5)])
+    conn.define("api", [per_user(5)])
     with raises("22023", "user", "id"):
         explain(conn, {})
     with raises("42704", "missing"):

@@ -5,7 +5,7 @@ from hashlib import sha256
 import pytest
 
 from harness import Conn, Database, NewServer, raises
-from support.observing import per_minute, shared
+from harness.rules import per_minute, per_user, shared
 
 ANN, OTHER = "Ann@example.org", "jo.ann@example.org"
 FORMS = [ANN, ANN.lower(), *(sha256(form.encode()).hexdigest() for form in (ANN, ANN.lower()))]
@@ -33,13 +33,13 @@ def found_in(text: str) -> list[str]:
 
 def use(conn: Conn) -> None:
     rules = [
-        per_minute(9, "plain", "{mail}", storage="unlogged"),
-        per_minute(0, "hashed", "m:{mail|lower|hash}", policy=QUOTA, block_for="1 day"),
-        per_minute(0, "pair", "{mail|lower}:{ip}", policy=QUOTA),
-        per_minute(9, "fast", "{ip}/{mail|hash}", storage="memory"),
+        per_minute(9, "{mail}", "plain", storage="unlogged"),
+        per_minute(0, "m:{mail|lower|hash}", "hashed", policy=QUOTA, block_for="1 day"),
+        per_minute(0, "{mail|lower}:{ip}", "pair", policy=QUOTA),
+        per_minute(9, "{ip}/{mail|hash}", "fast", storage="memory"),
         shared(99),
     ]
-    conn.define("api", [*rules, per_minute(0, "removed", "old:{mail}", policy=QUOTA)])
+    conn.define("api", [*rules, per_minute(0, "old:{mail}", "removed", policy=QUOTA)])
     for mail in (ANN, OTHER):
         conn.one("SELECT rl_reserve('api', %s, id => 'x')", {"mail": mail, "ip": "a"})
         assert [conn.allow("api", {"mail": mail, "ip": "b"}) for _ in range(2)] == [True, False]
@@ -67,7 +67,6 @@ def test_no_trace_is_left(new_server: NewServer, restart: bool):
 
 
 def test_a_rollback_keeps_the_usage(conn: Conn):
-    conn.at(0)
     use(conn)
     before = conn.rows("SELECT * FROM rate_limit.usage ORDER BY 2, 3")
     with conn.transaction(force_rollback=True):
@@ -76,9 +75,8 @@ def test_a_rollback_keeps_the_usage(conn: Conn):
 
 
 def test_only_the_same_path_of_the_same_rule_set_is_erased(conn: Conn):
-    conn.at(0)
     for name in ("api", "other"):
-        conn.define(name, [per_minute(1, key="{org}:{id}")])
+        conn.define(name, [per_minute(1, "{org}:{id}", "user")])
         for org, user in [(7, 1), (1, 7), (1, 7), (1, 77)]:
             conn.allow(name, {"org": org, "id": user})
     assert conn.one(FORGET, {"id": 7}) == 2
@@ -88,7 +86,7 @@ def test_only_the_same_path_of_the_same_rule_set_is_erased(conn: Conn):
 
 
 def test_it_is_for_administrators_and_refuses_a_context_that_no_key_reads(db: Database, conn: Conn):
-    conn.define("api", [per_minute(1)])
+    conn.define("api", [per_user(1)])
     conn.execute("CREATE ROLE manager LOGIN; SELECT rl_grant('api', 'manager', true)")
     with raises("42501"):
         db.connect("manager").one(FORGET, {"id": 1})
@@ -98,7 +96,7 @@ def test_it_is_for_administrators_and_refuses_a_context_that_no_key_reads(db: Da
 
 def test_credit_history_and_overrides_go_too(db: Database, conn: Conn):
     monthly = {**QUOTA, "period": "1 month", "keep": "1 year"}
-    conn.define("api", [per_minute(0, key="{mail|lower|hash}", policy=monthly)])
+    conn.define("api", [per_minute(0, "{mail|lower|hash}", "user", policy=monthly)])
     conn.consume("api", {"mail": ANN})
     conn.one("SELECT rl_credit('api', %s, 5, 'user', id => 'order 1')", {"mail": ANN})
     conn.one("SELECT rl_ban('api', %s)", {"mail": ANN})

@@ -7,9 +7,9 @@ from typing import Any
 import pytest
 
 from harness import Conn, Database, NewServer, raises
-from support.observing import per_minute
+from harness.rules import per_user
 
-LOGIN = [per_minute(2, block_for="1 hour")]
+LOGIN = [per_user(2, block_for="1 hour")]
 DEFINITIONS = [
     f"SELECT rl_define('api', '{json.dumps(LOGIN)}')",
     "INSERT INTO rate_limit.rules (rule_set, name, key, policy, block_for)"
@@ -39,15 +39,15 @@ def run_test(conn: Conn) -> list[Any]:
 @pytest.mark.parametrize("nested", [False, True])
 @pytest.mark.parametrize("setup", [*DEFINITIONS, "SELECT rl_clear('api')"])
 def test_a_plain_role_gets_the_same_answers_twice(
-    db: Database, conn: Conn, setup: str, nested: bool
+    live_db: Database, live: Conn, setup: str, nested: bool
 ):
-    conn.execute("CREATE ROLE tester LOGIN; GRANT SET ON PARAMETER rate_limit.now TO tester")
+    live.execute("CREATE ROLE tester LOGIN; GRANT SET ON PARAMETER rate_limit.now TO tester")
     if "rl_clear" in setup:
-        conn.define("api", LOGIN)
-        conn.execute("SELECT rl_grant('api', 'tester', true)")
+        live.define("api", LOGIN)
+        live.execute("SELECT rl_grant('api', 'tester', true)")
     else:
-        conn.execute("GRANT ALL ON rate_limit.rules TO tester")
-    tester, runs = db.connect("tester"), []
+        live.execute("GRANT ALL ON rate_limit.rules TO tester")
+    tester, runs = live_db.connect("tester"), []
     with ExitStack() as outer:
         if nested:
             outer.enter_context(tester.transaction())
@@ -69,13 +69,13 @@ def test_a_rolled_back_rule_set_leaves_no_row(new_server: NewServer):
 
 
 @pytest.mark.parametrize("edit", [DEFINITIONS[0], "DELETE FROM rate_limit.rules;" + DEFINITIONS[1]])
-def test_a_rolled_back_edit_keeps_the_attempts_of_an_old_rule(conn: Conn, edit: str):
-    conn.at(0)
-    conn.define("api", LOGIN)
-    with conn.transaction(force_rollback=True):
-        conn.execute(edit)
-        conn.consume("api", {"id": 1})
-    assert conn.one("SELECT used FROM rate_limit.usage") == 1
+def test_a_rolled_back_edit_keeps_the_attempts_of_an_old_rule(live: Conn, edit: str):
+    live.at(0)
+    live.define("api", LOGIN)
+    with live.transaction(force_rollback=True):
+        live.execute(edit)
+        live.consume("api", {"id": 1})
+    assert live.one("SELECT used FROM rate_limit.usage") == 1
 
 
 @pytest.mark.parametrize("policy", POLICIES, ids=lambda policy: policy["algorithm"])
@@ -100,13 +100,13 @@ def test_a_rolled_back_call_leaves_no_trace_of_its_time(conn: Conn, policy: Any,
     assert len(set(conn.rows("SELECT used, reset_at FROM rate_limit.usage"))) == 1
 
 
-def test_a_rolled_back_edit_keeps_the_credit_that_others_gave(db: Database, conn: Conn):
-    rules = [per_minute(0, policy={"algorithm": "quota", "limit": 5})]
-    conn.define("api", rules)
-    other, credit = db.connect(), "SELECT rl_credit('api', %s, 5, 'user')"
+def test_a_rolled_back_edit_keeps_the_credit_that_others_gave(live_db: Database, live: Conn):
+    rules = [per_user(0, policy={"algorithm": "quota", "limit": 5})]
+    live.define("api", rules)
+    other, credit = live_db.connect(), "SELECT rl_credit('api', %s, 5, 'user')"
     other.one(credit, {"id": 2})
-    with conn.transaction(force_rollback=True):
-        conn.define("api", rules)
-        conn.consume("api", {"id": 1})
+    with live.transaction(force_rollback=True):
+        live.define("api", rules)
+        live.consume("api", {"id": 1})
         other.one(credit, {"id": 1})
-    assert conn.one("SELECT credit FROM rl_usage('api', %s)", {"id": 1}) == 5
+    assert live.one("SELECT credit FROM rl_usage('api', %s)", {"id": 1}) == 5

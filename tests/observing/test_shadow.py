@@ -6,7 +6,7 @@ from typing import Any
 import pytest
 
 from harness import Conn
-from support.observing import per_minute, shared
+from harness.rules import per_user, shared
 
 POLICIES = [
     {"algorithm": "fixed_window", "limit": 5, "window": 10},
@@ -20,18 +20,13 @@ POLICIES = [
 ]
 
 
-@pytest.fixture(autouse=True)
-def frozen(conn: Conn) -> None:
-    conn.at(0)
-
-
 @pytest.mark.parametrize("extra", [{}, {"block_for": 7}], ids=["plain", "block_for"])
 @pytest.mark.parametrize("policy", POLICIES, ids=lambda policy: policy["algorithm"])
 def test_a_shadow_rule_predicts_exactly_what_enforcing_it_denies(
     conn: Conn, policy: dict[str, Any], extra: dict[str, Any]
 ):
     for mode in ("shadow", "enforce"):
-        conn.define(mode, [per_minute(0, policy=policy, mode=mode, **extra)])
+        conn.define(mode, [per_user(0, policy=policy, mode=mode, **extra)])
     chance, now, denials = random.Random(6), 0.0, 0
     for _ in range(150):
         now += chance.choice([0, 0, 0.25, 1, 3])
@@ -51,7 +46,7 @@ def test_a_shadow_rule_predicts_exactly_what_enforcing_it_denies(
 
 
 def test_a_shadow_rule_never_speaks_for_the_decision(conn: Conn):
-    conn.define("api", [per_minute(0, mode="shadow"), shared(10)])
+    conn.define("api", [per_user(0, mode="shadow"), shared(10)])
     decision = conn.one("SELECT rl_enforce('api', %s)", {"id": 1})
     assert (decision["failed_rule"], decision["limit"], decision["remaining"]) == (None, 10, 9)
     headers = conn.one("SELECT rl_headers(%s)", decision)
@@ -60,7 +55,7 @@ def test_a_shadow_rule_never_speaks_for_the_decision(conn: Conn):
 
 
 def test_a_call_that_another_rule_denies_does_not_charge_the_shadow_rule(conn: Conn):
-    conn.define("api", [per_minute(10, mode="shadow"), shared(2)])
+    conn.define("api", [per_user(10, mode="shadow"), shared(2)])
     assert [conn.allow("api", {"id": 1}) for _ in range(4)] == [True, True, False, False]
     assert conn.one("SELECT used FROM rate_limit.usage WHERE rule = 'user'") == 2
 

@@ -9,7 +9,7 @@ from typing import Any
 import pytest
 
 from harness import ROOT, T0, Conn, Database, raises
-from support.observing import per_minute, shared
+from harness.rules import per_user, shared
 
 START = f"timestamptz '{T0}'"
 
@@ -50,17 +50,16 @@ def test_it_agrees_with_the_traces(conn: Conn):
 
 
 def test_it_charges_all_rules_or_none(conn: Conn):
-    found = failed_rules(conn, [shared(3), per_minute(2)], calls(7, user="n / 4"))
+    found = failed_rules(conn, [shared(3), per_user(2)], calls(7, user="n / 4"))
     assert found == [None, None, "user", "user", None, "global", "global"]
 
 
 def test_it_blocks_and_enforces_shadow_rules(conn: Conn):
-    found = failed_rules(conn, [per_minute(1, mode="shadow", block_for=70)], calls(5, "30 s"))
+    found = failed_rules(conn, [per_user(1, mode="shadow", block_for=70)], calls(5, "30 s"))
     assert found == [None, "user", "user", "user", None]
 
 
 def test_it_neither_reads_nor_touches_real_counters(conn: Conn):
-    conn.at(0)
     conn.define("public", [shared(2)])
     conn.consume("public")
     views = [f"TABLE rate_limit.{view}" for view in ("usage", "stats", "events")]
@@ -88,13 +87,13 @@ def test_it_neither_reads_nor_touches_real_counters(conn: Conn):
 )
 def test_a_bad_query_is_an_error(conn: Conn, query: str, sqlstate: str):
     with raises(sqlstate):
-        failed_rules(conn, [per_minute(5)], query)
-    assert failed_rules(conn, [per_minute(5)], calls(1)) == [None]
+        failed_rules(conn, [per_user(5)], query)
+    assert failed_rules(conn, [per_user(5)], calls(1)) == [None]
 
 
 def test_bad_rules_are_an_error_even_without_rows(conn: Conn):
     with raises("22023", "user", "colour"):
-        failed_rules(conn, [per_minute(5, colour="red")], calls(0))
+        failed_rules(conn, [per_user(5, colour="red")], calls(0))
     with raises("22004"):
         failed_rules(conn, None, calls(0))
 
@@ -120,7 +119,7 @@ def test_a_million_rows_take_no_more_memory_than_a_tenth(conn: Conn):
         # Each user calls twice and never again, so old counters have to be forgotten as well.
         query = calls(rows, "10 ms", user="n / 2")
         denied = "SELECT count(*) FROM rl_simulate(%s, %s) WHERE NOT allowed"
-        assert conn.one(denied, [per_minute(1)], query) == rows // 2
+        assert conn.one(denied, [per_user(1)], query) == rows // 2
         return int(re.findall(r"VmHWM:\s*(\d+) kB", status.read_text())[0])
 
     tenth = peak_kb_after(100_000)

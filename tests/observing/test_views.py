@@ -5,7 +5,7 @@ from datetime import timedelta
 import pytest
 
 from harness import T0, Conn, Database, NewServer, eventually, in_parallel, raises
-from support.observing import per_minute, shared
+from harness.rules import per_minute, per_user, shared
 
 USAGE = "SELECT * FROM rate_limit.usage ORDER BY rule_set, rule, key"
 STATS = "SELECT rule_set, rule, allowed, denied, shadow_denied FROM rate_limit.stats ORDER BY 1, 2"
@@ -13,14 +13,9 @@ EVENTS = "SELECT rule, key, allowed, remaining FROM rate_limit.events ORDER BY i
 MINUTE = T0 + timedelta(minutes=1)
 
 
-@pytest.fixture(autouse=True)
-def frozen(conn: Conn) -> None:
-    conn.at(0)
-
-
 @pytest.mark.parametrize("storage", ["unlogged", "logged", "memory"])
 def test_usage_shows_each_live_counter(conn: Conn, storage: str):
-    conn.define("api", [per_minute(10, storage=storage)])
+    conn.define("api", [per_user(10, storage=storage)])
     conn.consume("api", {"id": 1}, 2.5)
     conn.consume("api", {"id": 2}, 10)
     conn.peek("api", {"id": 3})
@@ -46,17 +41,17 @@ def test_usage_follows_a_refilling_bucket_and_shows_debt(conn: Conn):
 def test_usage_shows_the_limit_of_each_keys_case_and_follows_an_edit(conn: Conn):
     window = {"algorithm": "fixed_window", "window": 60}
     cases = [{"when": "$.id == 1", "limit": 100, **window}, {"limit": "$.max", **window}]
-    conn.define("api", [per_minute(0, policy=cases), shared(50)])
+    conn.define("api", [per_user(0, policy=cases), shared(50)])
     conn.consume("api", {"id": 1})
     conn.consume("api", {"id": 2, "max": 7})
-    conn.define("api", [per_minute(0, policy=cases), shared(60)])
+    conn.define("api", [per_user(0, policy=cases), shared(60)])
     conn.consume("api", {"id": 1})
     limits = conn.rows('SELECT key, "limit", remaining FROM rate_limit.usage ORDER BY key')
     assert limits == [("global", 60, 57), ("user:1", 100, 98), ("user:2", 7, 6)]
 
 
 def test_usage_shows_a_block_once_and_for_as_long_as_it_lasts(conn: Conn):
-    conn.define("api", [per_minute(1, block_for="5 minutes")])
+    conn.define("api", [per_user(1, block_for="5 minutes")])
     assert [conn.allow("api", {"id": 1}) for _ in range(2)] == [True, False]
     blocks = "SELECT key, remaining, blocked_until FROM rate_limit.usage"
     for seconds in (0, 299):
@@ -69,7 +64,6 @@ def test_usage_shows_a_block_once_and_for_as_long_as_it_lasts(conn: Conn):
 def test_usage_counts_a_hold_until_it_is_rolled_back(db: Database, conn: Conn):
     conn.define("api", [shared(10)])
     other = db.connect()
-    other.at(0)
     with other.transaction(force_rollback=True):
         other.consume("api", cost=4)
         assert conn.one("SELECT used FROM rate_limit.usage") == 4
@@ -77,7 +71,7 @@ def test_usage_counts_a_hold_until_it_is_rolled_back(db: Database, conn: Conn):
 
 
 def test_usage_shows_only_a_digest_of_a_hashed_value(conn: Conn):
-    conn.define("api", [per_minute(1, key="{token|hash}")])
+    conn.define("api", [per_minute(1, "{token|hash}", "user")])
     assert [conn.allow("api", {"token": "secret"}) for _ in range(2)] == [True, False]
     digest = conn.one("SELECT encode(sha256('secret'), 'hex')")
     assert conn.one("SELECT key FROM rate_limit.usage") == digest
@@ -88,7 +82,7 @@ def test_usage_reads_counters_that_are_only_on_disk(new_server: NewServer):
     db = new_server().create_database()
     conn = db.connect()
     conn.at(0)
-    conn.define("api", [per_minute(10), shared(10, storage="logged")])
+    conn.define("api", [per_user(10), shared(10, storage="logged")])
     conn.consume("api", {"id": 1}, 3)
     before = conn.rows(USAGE)
     db.server.restart()
@@ -112,7 +106,7 @@ def test_a_dropped_rule_set_leaves_usage_and_stats(conn: Conn):
 
 def test_stats_count_under_the_rule_set_that_defines_the_rule(conn: Conn):
     conn.define("public", [shared(100)])
-    conn.define("api", [{"include": "public"}, per_minute(2)])
+    conn.define("api", [{"include": "public"}, per_user(2)])
     assert [conn.allow("api", {"id": 1}) for _ in range(3)] == [True, True, False]
     conn.consume("public")
     conn.peek("api", {"id": 1})
@@ -149,7 +143,7 @@ def test_a_rollback_erases_neither_stats_nor_events(conn: Conn):
     ],
 )
 def test_log_events_chooses_the_events(conn: Conn, setting: str, expected: list[tuple[bool, int]]):
-    conn.define("api", [per_minute(2)])
+    conn.define("api", [per_user(2)])
     conn.execute(f"SET rate_limit.log_events = {setting}")
     for _ in range(3):
         conn.consume("api", {"id": 1})
@@ -158,7 +152,7 @@ def test_log_events_chooses_the_events(conn: Conn, setting: str, expected: list[
 
 
 def test_events_keep_only_the_latest(conn: Conn):
-    conn.define("api", [per_minute(0)])
+    conn.define("api", [per_user(0)])
     conn.one(
         "SELECT count(rl_allow('api', jsonb_build_object('id', n)))"
         " FROM generate_series(1, 50000) AS n"
@@ -169,7 +163,7 @@ def test_events_keep_only_the_latest(conn: Conn):
 
 
 def test_a_long_key_is_logged_as_valid_text(conn: Conn):
-    conn.define("api", [per_minute(0)])
+    conn.define("api", [per_user(0)])
     conn.consume("api", {"id": "€" * 20_000})
     assert conn.one("SELECT key FROM rate_limit.events").startswith("user:" + "€" * 10)
 
@@ -189,7 +183,7 @@ def test_each_database_sees_only_its_own(db: Database, conn: Conn):
 def test_memory_grows_with_the_counters(new_server: NewServer):
     conn = new_server().create_database().connect()
     conn.at(0)
-    conn.define("api", [per_minute(5, storage="memory")])
+    conn.define("api", [per_user(5, storage="memory")])
     memory = "SELECT counters, used_bytes, reserved_bytes FROM rate_limit.memory"
     ((counters_before, used_before, _),) = conn.rows(memory)
     conn.one(
@@ -203,7 +197,7 @@ def test_memory_grows_with_the_counters(new_server: NewServer):
 
 @pytest.mark.parametrize("view", ["usage", "stats", "events", "memory"])
 def test_views_are_for_administrators_and_pg_monitor(db: Database, conn: Conn, view: str):
-    conn.define("api", [per_minute(1, key="global", policy={"algorithm": "quota", "limit": 1})])
+    conn.define("api", [per_minute(1, "global", "user", policy={"algorithm": "quota", "limit": 1})])
     assert [conn.allow("api") for _ in range(2)] == [True, False]
     conn.execute("""
         CREATE ROLE monitor LOGIN IN ROLE pg_monitor; CREATE ROLE admin LOGIN;

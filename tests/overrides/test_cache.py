@@ -5,9 +5,8 @@ from ipaddress import IPv4Address, IPv4Network
 
 import pytest
 
-from engine.support import FROZEN
-from harness import Conn, Database, NewServer, in_parallel
-from overrides.support import ANN, OFFICE, USUAL, define_api, limits, put
+from harness import FROZEN, Conn, Database, NewServer, in_parallel
+from harness.overrides import ANN, OFFICE, USUAL, define_api, limits, put
 
 MANY = """
     SELECT count(rl_override('api', jsonb_build_object('user', jsonb_build_object('id', n)),

@@ -6,20 +6,10 @@ from typing import Any
 
 import pytest
 
-from engine.support import (
-    ALGORITHMS,
-    bucket,
-    define,
-    fixed,
-    pick,
-    policies,
-    quota,
-    rule,
-    seconds,
-    shaper,
-)
 from harness import Conn, Database, eventually, raises
-from overrides.support import ANN, CALL, OFFICE, USER, USUAL, after, define_api, limits, put, rows
+from harness.calls import define, pick, seconds
+from harness.overrides import ANN, CALL, OFFICE, USER, USUAL, after, define_api, limits, put, rows
+from harness.rules import ALGORITHMS, bucket, fixed, policies, quota, rule, shaper
 
 ONE = {"id": 1}
 

@@ -4,9 +4,8 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from engine.support import fixed, rule
 from harness import Conn, Database, NewServer, eventually, in_parallel, raises
-from overrides.support import (
+from harness.overrides import (
     ANN,
     CALL,
     GLOBAL,
@@ -19,6 +18,7 @@ from overrides.support import (
     put,
     rows,
 )
+from harness.rules import fixed, rule
 
 
 def modes(conn: Conn, rule_set: str = "api") -> list[str]:

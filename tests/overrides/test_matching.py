@@ -6,9 +6,9 @@ import random
 
 import pytest
 
-from engine.support import define, fixed, rule
 from harness import Conn, raises
-from overrides.support import (
+from harness.calls import define
+from harness.overrides import (
     ANN,
     CALL,
     GLOBAL,
@@ -22,6 +22,7 @@ from overrides.support import (
     put,
     rows,
 )
+from harness.rules import fixed, rule
 
 
 def test_values_compare_as_keys_do(conn: Conn) -> None:

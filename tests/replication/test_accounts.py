@@ -1,7 +1,8 @@
 """Credit, history and concurrency slots go along to a subscriber."""
 
-from engine.support import left, quota, rule
-from replication.support import Link
+from harness.calls import left
+from harness.replication import Link
+from harness.rules import quota, rule
 
 
 def test_credit_history_and_slots_survive_a_cutover(link: Link) -> None:

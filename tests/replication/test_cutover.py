@@ -3,9 +3,12 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-from engine.support import bucket, left, log, quota, rule, wait_until_saved
 from harness import Conn, Database, eventually
-from replication.support import TABLES, Link, grants
+from harness.calls import left
+from harness.durability import wait_for_orders
+from harness.replication import DUMPED_TABLES, Link, grants
+from harness.rules import bucket, log, quota, rule
+from harness.storage import wait_until_saved
 
 LIMIT = 1_000_000
 TENANTS = 5
@@ -24,13 +27,7 @@ def place_orders(database: Database, stop: threading.Event) -> None:
                 return
 
 
-def wait_for_orders(conn: Conn, more: int) -> None:
-    count = "SELECT count(*) FROM orders"
-    before = conn.one(count)
-    eventually(lambda: conn.one(count) >= before + more)
-
-
-def assert_usage_equals_orders(conn: Conn) -> None:
+def assert_every_rule_has_every_order(conn: Conn) -> None:
     for tenant in range(TENANTS):
         orders = conn.one("SELECT count(*) FROM orders WHERE tenant = %s", tenant)
         rules = conn.peek("orders", {"tenant": tenant})["rules"]
@@ -77,12 +74,12 @@ def test_a_cutover_under_load_loses_nothing(link: Link) -> None:
             client.result()
     eventually(lambda: old.one("SELECT unsaved = 0 FROM rate_limit.health"))
     link.catch_up()
-    assert_usage_equals_orders(new)
+    assert_every_rule_has_every_order(new)
     assert new.rows(USAGE) == old.rows(USAGE)
     wait_until_saved(old)
     link.cut_over()
 
-    for (table,) in old.rows(TABLES):
+    for (table,) in old.rows(DUMPED_TABLES):
         rows = f"SELECT it::text FROM {table} it ORDER BY 1"
         assert new.rows(rows) == old.rows(rows), table
     assert grants(new) == [("r", "app", True)]
@@ -95,4 +92,4 @@ def test_a_cutover_under_load_loses_nothing(link: Link) -> None:
     assert left(app, {"id": 1}) == 80
     new.execute("INSERT INTO orders (tenant) SELECT 0 WHERE rl_allow('orders', '{\"tenant\": 0}')")
     wait_until_saved(new)
-    assert_usage_equals_orders(new)
+    assert_every_rule_has_every_order(new)

@@ -1,8 +1,9 @@
 """What the extension does as an apply worker exits loses none of the application's rows."""
 
-from engine.support import define, left, quota
 from harness import eventually
-from replication.support import Link
+from harness.calls import define, left
+from harness.replication import Link
+from harness.rules import quota
 
 #: Ends the apply worker in the middle of its next commit of an order, once.
 DIE_ONCE = """

@@ -2,9 +2,10 @@
 
 import pytest
 
-from engine.support import define, fixed, left, names, quota, rule
 from harness import Conn, Database, raises
-from replication.support import Link, grants
+from harness.calls import define, left, names
+from harness.replication import Link, grants
+from harness.rules import fixed, quota, rule
 
 EXPORT = "SELECT rl_export('r')"
 

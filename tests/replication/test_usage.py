@@ -1,17 +1,10 @@
 """A subscriber has the publisher's usage, whatever it does itself."""
 
-from engine.support import (
-    bucket,
-    define,
-    journaled,
-    left,
-    quota,
-    rule,
-    stored,
-    wait_until_saved,
-)
 from harness import eventually
-from replication.support import Link
+from harness.calls import define, left
+from harness.replication import Link
+from harness.rules import bucket, quota, rule
+from harness.storage import journaled, stored, wait_until_saved
 
 POLICIES = {"quota": quota(100), "bucket": bucket(100, per="1 day")}
 

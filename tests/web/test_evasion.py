@@ -5,9 +5,10 @@ from pathlib import Path
 import pytest
 
 from harness import Conn, Database, Server
+from harness.calls import used
 from harness.manual import statements
-from support.postgrest import SUPABASE, PostgREST, limited_api, user
-from web.support import per_minute, used
+from harness.postgrest import SUPABASE, PostgREST, limited_api, user
+from harness.rules import per_minute
 
 MANUAL = Path(__file__).parents[2] / "docs/postgrest.md"
 
@@ -63,7 +64,6 @@ def test_the_manuals_export_is_charged_when_a_cast_returns_it_in_an_error(
 def test_response_headers_list_a_rule_once_however_often_it_decides(conn: Conn) -> None:
     conn.define("one", [per_minute(100, "all", 'a, "b'), per_minute(200, "all", "shared")])
     conn.define("two", [{"include": "one"}, per_minute(300, "all", "own")])
-    conn.at(0)
     sizes = []
     with conn.transaction():
         for _ in range(3):

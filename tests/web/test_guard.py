@@ -6,9 +6,10 @@ from collections.abc import Callable
 import psycopg
 import pytest
 
-from engine.support import durable
 from harness import Conn, Database, in_parallel, raises
-from web.support import per_minute, used
+from harness.calls import used
+from harness.rules import per_minute
+from harness.storage import durable
 
 ATTACH = "CREATE TRIGGER guard {} EXECUTE FUNCTION rl_guard('posts')"
 
@@ -18,7 +19,6 @@ def posts(conn: Conn) -> None:
     """A table, and a rule set that allows each author three a minute."""
     conn.execute("CREATE TABLE posts (id int PRIMARY KEY, author text, body text)")
     conn.define("posts", [per_minute(3, "{author}")])
-    conn.at(0)
 
 
 def guard(conn: Conn, events: str = "INSERT", each: str = "ROW") -> None:
@@ -36,7 +36,7 @@ def copy(conn: Conn, ids: range, author: str = "a") -> None:
             stream.write_row((number, author))
 
 
-def stored(conn: Conn) -> int:
+def count_posts(conn: Conn) -> int:
     return int(conn.one("SELECT count(*) FROM posts"))
 
 
@@ -58,7 +58,7 @@ def test_insert_raises_as_rl_enforce_does(conn: Conn) -> None:
     insert(conn, range(3, 4), "b")
     conn.at(60)
     insert(conn, range(4, 5))
-    assert stored(conn) == 5
+    assert count_posts(conn) == 5
 
 
 @pytest.mark.parametrize("write", [insert, copy])
@@ -68,9 +68,9 @@ def test_refused_statement_stores_no_row_and_keeps_no_charge(
     guard(conn)
     with raises("PT429"):
         write(conn, range(4))
-    assert (stored(conn), used(conn)) == (0, {})
+    assert (count_posts(conn), used(conn)) == (0, {})
     write(conn, range(3))
-    assert (stored(conn), used(conn)) == (3, {"a": 3})
+    assert (count_posts(conn), used(conn)) == (3, {"a": 3})
 
 
 def test_refused_statement_keeps_its_attempts(conn: Conn) -> None:
@@ -78,7 +78,7 @@ def test_refused_statement_keeps_its_attempts(conn: Conn) -> None:
     guard(conn)
     with raises("PT429"):
         insert(conn, range(4))
-    assert (stored(conn), used(conn)) == (0, {"a": 3})
+    assert (count_posts(conn), used(conn)) == (0, {"a": 3})
 
 
 def test_refusal_inside_a_savepoint_leaves_earlier_rows_charged(conn: Conn) -> None:
@@ -87,7 +87,7 @@ def test_refusal_inside_a_savepoint_leaves_earlier_rows_charged(conn: Conn) -> N
         insert(conn, range(1))
         with raises("PT429"), conn.transaction():
             insert(conn, range(1, 4))
-    assert (stored(conn), used(conn)) == (1, {"a": 1})
+    assert (count_posts(conn), used(conn)) == (1, {"a": 1})
 
 
 def test_update_charges_the_new_row(conn: Conn) -> None:
@@ -105,7 +105,7 @@ def test_delete_charges_the_old_row(conn: Conn) -> None:
     conn.execute("DELETE FROM posts WHERE id < 2")
     with raises("PT429"):
         conn.execute("DELETE FROM posts")
-    assert (stored(conn), used(conn)) == (3, {"a": 2})
+    assert (count_posts(conn), used(conn)) == (3, {"a": 2})
 
 
 def test_rows_skipped_by_on_conflict_cost_nothing(conn: Conn) -> None:
@@ -134,7 +134,7 @@ def test_merge_charges_each_action(conn: Conn) -> None:
         WHEN NOT MATCHED THEN INSERT VALUES (n, 'a')"""
     with raises("PT429"):
         conn.execute(merge, [6])
-    assert (stored(conn), used(conn)) == (3, {})
+    assert (count_posts(conn), used(conn)) == (3, {})
     conn.execute(merge, [5])
     assert used(conn) == {"DELETE": 1, "UPDATE": 2, "INSERT": 3}
 
@@ -152,7 +152,7 @@ def test_partitions_share_counters_whatever_their_column_order(conn: Conn) -> No
     insert(conn, range(3))
     with raises("PT429"):
         conn.execute("INSERT INTO late VALUES ('a', 9)")
-    assert (stored(conn), used(conn)) == (3, {"a": 3})
+    assert (count_posts(conn), used(conn)) == (3, {"a": 3})
 
 
 def test_partitions_go_by_the_name_of_the_guarded_table(conn: Conn) -> None:
@@ -173,7 +173,7 @@ def test_statement_trigger_charges_once(conn: Conn) -> None:
     copy(conn, range(10, 20))
     with raises("PT429"):
         insert(conn, range(20, 21))
-    assert (stored(conn), used(conn)) == (20, {"posts": 2})
+    assert (count_posts(conn), used(conn)) == (20, {"posts": 2})
 
 
 def test_statement_trigger_has_no_columns(conn: Conn) -> None:
@@ -193,11 +193,11 @@ def test_deferred_trigger_decides_at_commit(conn: Conn, storage: str) -> None:
     assert used(conn) == {}
     with raises("PT429"):
         conn.execute("COMMIT")
-    assert (stored(conn), used(conn)) == (0, {})
+    assert (count_posts(conn), used(conn)) == (0, {})
 
     with conn.transaction():
         insert(conn, range(3))
-    assert (stored(conn), used(conn)) == (3, {"a": 3})
+    assert (count_posts(conn), used(conn)) == (3, {"a": 3})
     assert len(durable(conn)) == (storage == "logged")
 
 
@@ -221,7 +221,7 @@ def test_concurrent_writers_store_exactly_the_limit(db: Database, conn: Conn) ->
         return None
 
     assert in_parallel(12, write).count("PT429") == 9
-    assert stored(conn) == 3
+    assert count_posts(conn) == 3
 
 
 def test_null_key_column_is_an_error_not_an_allowance(conn: Conn) -> None:

@@ -6,7 +6,8 @@ from typing import Any
 import pytest
 
 from harness import Conn, raises
-from web.support import per_minute, used
+from harness.calls import used
+from harness.rules import per_minute
 
 UUID = "00000000-0000-4000-8000-000000000007"
 

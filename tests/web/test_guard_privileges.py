@@ -3,14 +3,14 @@
 import pytest
 
 from harness import Conn, raises
-from web.support import per_minute, used
+from harness.calls import used
+from harness.rules import per_minute
 
 
 @pytest.fixture(autouse=True)
 def roles(conn: Conn) -> None:
     """`app` owns a guarded table and may use its rule set. `writer` may only write the table."""
     conn.define("posts", [per_minute(2, "{author}")])
-    conn.at(0)
     conn.execute("""
         CREATE ROLE app;
         CREATE ROLE writer;

@@ -5,8 +5,8 @@ from typing import Any
 import pytest
 
 from harness import T0, Conn, raises
-from support.postgrest import parse_policies
-from web.support import per_minute
+from harness.postgrest import parse_policies
+from harness.rules import per_minute
 
 EPOCH = int(T0.timestamp())
 
@@ -41,7 +41,6 @@ def test_lists_have_an_item_for_each_enforced_rule(conn: Conn) -> None:
         per_minute(5, "all", "narrow"),
     ]
     conn.define("api", rules)
-    conn.at(0)
     sent = headers(conn)
     assert sent["RateLimit-Policy"] == '"wide";q=100;w=60, "narrow";q=5;w=60'
     assert sent["RateLimit"] == '"wide";r=99;t=60, "narrow";r=4;t=60'

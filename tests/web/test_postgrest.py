@@ -5,8 +5,9 @@ import json
 import pytest
 
 from harness import T0, Conn, Database
-from support.postgrest import ADDRESS, PostgREST, limited_api, parse_policies, user
-from web.support import per_minute, used
+from harness.calls import used
+from harness.postgrest import ADDRESS, PostgREST, limited_api, parse_policies, user
+from harness.rules import per_minute
 
 NOTE = [{"body": "hello"}]
 ODD_TEXTS = ['a"b\\', "a\r\nSet-Cookie: x=1", 'x";r=9, "y', "naïve 制限 🙂", "%s %n 100%", "'; --"]

@@ -6,7 +6,7 @@ from typing import Any
 import pytest
 
 from harness import Conn, Database, raises
-from support.postgrest import ADDRESS, SUPABASE, PostgREST, user
+from harness.postgrest import ADDRESS, SUPABASE, PostgREST, user
 
 
 def request_with(conn: Conn, headers: dict[str, str]) -> Any:

@@ -3,8 +3,8 @@
 from datetime import datetime, timedelta
 from typing import Any
 
-from engine.support import Json, fixed, rule
-from harness import T0, Conn
+from .client import T0, Conn
+from .rules import Json, fixed, rule
 
 USER = rule(fixed(10), name="user", key="{user.id}")
 IP = rule(fixed(100), name="ip", key="{ip|ip}")

@@ -4,26 +4,15 @@ import json
 import os
 import subprocess
 from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
-from http.client import HTTPConnection, HTTPMessage
 from typing import Any
 
-from harness import Database
+from .client import Database
+from .http import Reply, send
 
 TOKEN = "a-token-for-the-tests"
 CHECK_TOKEN = "a-token-for-the-proxies"
-
-
-@dataclass(frozen=True)
-class Reply:
-    status: int
-    headers: HTTPMessage
-    text: str
-
-    @property
-    def json(self) -> Any:
-        return json.loads(self.text)
 
 
 @dataclass(frozen=True)
@@ -42,10 +31,7 @@ class Console:
         method: str = "GET",
         body: str | None = None,
     ) -> Reply:
-        with closing(HTTPConnection("127.0.0.1", self.port, timeout=60)) as connection:
-            connection.request(method, path, body, dict(headers or {}))
-            response = connection.getresponse()
-            return Reply(response.status, response.headers, response.read().decode())
+        return send(self.url, method, path, body, headers)
 
     def press(self, rule_set: str, headers: Mapping[str, str] | None = None) -> Reply:
         """The request that the tester's buttons send."""

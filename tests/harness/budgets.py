@@ -4,16 +4,17 @@ from typing import Any
 
 import pytest
 
-from harness import Conn
+from .client import Conn
+from .rules import Json
 
 HOUR = 3600
-WINDOWS: dict[str, dict[str, Any]] = {
+WINDOWS: dict[str, Json] = {
     "fixed_window": {"limit": 100, "window": HOUR},
     "sliding_window": {"limit": 100, "window": HOUR},
     "sliding_window_counter": {"limit": 100, "window": HOUR},
     "quota": {"limit": 100, "period": "1 hour"},
 }
-BUCKETS: dict[str, dict[str, Any]] = {
+BUCKETS: dict[str, Json] = {
     "token_bucket": {"capacity": 100, "per": HOUR},
     "leaky_bucket": {"capacity": 100, "leak_rate": 100, "per": HOUR},
     "gcra": {"burst": 100, "interval": HOUR // 100},
@@ -25,15 +26,14 @@ every_algorithm = pytest.mark.parametrize("algorithm", PARAMETERS)
 refundable_algorithms = pytest.mark.parametrize("algorithm", WINDOWS | BUCKETS)
 
 
-def rule(algorithm: str = "fixed_window", **fields: Any) -> dict[str, Any]:
+def budget_rule(algorithm: str = "fixed_window", **fields: Any) -> Json:
     policy = {"algorithm": algorithm, **PARAMETERS[algorithm]}
     return {"name": "spend", "key": "all", "policy": policy, **fields}
 
 
 def define_budget(conn: Conn, algorithm: str = "fixed_window", **fields: Any) -> None:
-    """Defines the rule set `budget`, and freezes the clock at T0."""
-    conn.define("budget", [rule(algorithm, **fields)])
-    conn.at(0)
+    """Defines the rule set `budget`."""
+    conn.define("budget", [budget_rule(algorithm, **fields)])
 
 
 def remaining(conn: Conn, context: Any = None) -> Any:

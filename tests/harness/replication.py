@@ -1,9 +1,25 @@
 """A database that publishes all its tables, and one on another server that subscribes."""
 
-from harness import Conn, Database, eventually
+from collections.abc import Iterator
+
+import pytest
+
+from .checks import eventually
+from .client import Conn, Database
+from .installation import OLDEST_MAJOR, Installation
+from .server import Server
 
 #: Every table that is dumped, and so published.
-TABLES = "SELECT unnest(extconfig)::regclass::text FROM pg_extension WHERE extname = 'rate_limit'"
+DUMPED_TABLES = (
+    "SELECT unnest(extconfig)::regclass::text FROM pg_extension WHERE extname = 'rate_limit'"
+)
+PUBLISHER = {"wal_level": "logical", "max_replication_slots": 32, "max_wal_senders": 32}
+SUBSCRIBER = {
+    "wal_retrieve_retry_interval": "20ms",
+    "max_logical_replication_workers": 16,
+    "max_sync_workers_per_subscription": 12,
+    "max_replication_slots": 32,
+}
 
 
 class Link:
@@ -47,3 +63,11 @@ class Link:
 
 def grants(conn: Conn) -> list[tuple[str, str, bool]]:
     return conn.rows("SELECT rule_set, role::text, manage FROM rate_limit.grants ORDER BY 1, 2")
+
+
+@pytest.fixture
+def link() -> Iterator[Link]:
+    """From the oldest PostgreSQL to the one under test. Not yet subscribed."""
+    oldest = Installation.staged(OLDEST_MAJOR)
+    with Server(PUBLISHER, installation=oldest) as old, Server(SUBSCRIBER) as new:
+        yield Link(old.create_database(), new.create_database())

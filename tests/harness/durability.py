@@ -4,9 +4,11 @@ import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from engine.support import FROZEN, define, quota
-from harness import Conn, Database, eventually
-from harness.installation import clean_environment
+from .calls import define
+from .checks import eventually
+from .client import FROZEN, Conn, Database
+from .installation import clean_environment
+from .rules import quota
 
 LIMIT = 10**9
 #: A synchronous standby that is down. Only a transaction that asks for it waits.

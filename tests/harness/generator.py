@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
-from engine.support import Json
-from harness import T0
+from .client import T0
+from .rules import Json
 
 # A string that starts with # is written as a bare JSON number, of any size and precision.
 AMOUNTS = [1, 2, 3, 10, 1000, 0.5, "7"]

@@ -7,7 +7,9 @@ from contextlib import contextmanager, suppress
 
 import psycopg
 
-from harness import UNPRIVILEGED, Conn, Database, eventually, free_port, scratch_directory
+from .checks import eventually
+from .client import Conn, Database
+from .installation import UNPRIVILEGED, free_port, scratch_directory
 
 
 @contextmanager

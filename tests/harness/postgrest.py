@@ -9,7 +9,7 @@ import psycopg
 from psycopg import sql
 from psycopg.types.json import Jsonb
 
-from harness import Database
+from .client import Database
 
 ADDRESS = "203.0.113.9"
 

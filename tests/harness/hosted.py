@@ -1,10 +1,15 @@
 """A hosted database and its limiter's database, set up as docs/hosted.md says."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import timedelta
 
-from harness import ROOT, T0, Conn, Database, Server
-from support.postgrest import SUPABASE_OBJECTS, SUPABASE_ROLES
+import pytest
+
+from .client import T0, Conn, Database
+from .installation import ROOT
+from .postgrest import SUPABASE_OBJECTS, SUPABASE_ROLES
+from .server import Server
 
 FILE = ROOT / "hosted/rate_limit.sql"
 PASSWORD = "the-password-of-the-relay"
@@ -59,3 +64,33 @@ def install(hosted: Database, limiter: Limiter, dblink_schema: str) -> Conn:
             OPTIONS (user 'relay', password '{PASSWORD}')""")
     owner.execute(FILE.read_text())
     return owner
+
+
+@pytest.fixture(scope="session")
+def limiter_server() -> Iterator[Server]:
+    """The limiter has a server of its own, which asks for a password."""
+    server = Server()
+    ask_for_passwords(server)
+    with server:
+        with server.database("postgres").connect() as conn:
+            conn.execute(f"CREATE ROLE relay LOGIN PASSWORD '{PASSWORD}'")
+        yield server
+
+
+@pytest.fixture
+def hosted_limiter(limiter_server: Server) -> Iterator[Limiter]:
+    db = limiter_server.create_database()
+    yield Limiter(db)
+    db.drop()
+
+
+@pytest.fixture
+def dblink_schema() -> str:
+    """Only the owner can use `dblink`. Every role of the API can use `extensions`."""
+    return "dblink"
+
+
+@pytest.fixture
+def owner(empty_db: Database, hosted_limiter: Limiter, dblink_schema: str) -> Conn:
+    """The hosted database's owner, who has run the file."""
+    return install(empty_db, hosted_limiter, dblink_schema)

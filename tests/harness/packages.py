@@ -9,7 +9,10 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from harness import ROOT, Database, run
+import pytest
+
+from .client import Database
+from .installation import ROOT, run
 
 _CACHE = Path(os.environ["RATE_LIMIT_CACHE"], "clients")
 _NOT_SOURCE = {"node_modules", "dist", "__pycache__"}
@@ -76,4 +79,10 @@ def python_site() -> Path:
 def load_client_rules(db: Database) -> Database:
     with db.connect() as conn:
         conn.execute((ROOT / "tests/clients/rules.sql").read_text())
-    return db.freeze()
+    return db
+
+
+@pytest.fixture
+def client_db(db: Database) -> Database:
+    """A database with the rules.sql of tests/clients."""
+    return load_client_rules(db)

@@ -1,15 +1,11 @@
 """Runs the programs in examples/ as their READMEs do."""
 
-import json
 import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
-from http.client import HTTPConnection
-from typing import Any
 
-from harness import ROOT, Database
-from harness.installation import clean_environment
-from support.console import Reply
+from .client import Database
+from .installation import ROOT, clean_environment
 
 EXAMPLES = ROOT / "examples"
 
@@ -36,15 +32,3 @@ def serving(command: list[str], env: dict[str, str]) -> Iterator[str]:
             yield url
         finally:
             process.terminate()
-
-
-def fetch(
-    url: str, method: str, path: str, body: Any = None, headers: dict[str, str] | None = None
-) -> Reply:
-    connection = HTTPConnection(url.removeprefix("http://"), timeout=60)
-    try:
-        connection.request(method, path, None if body is None else json.dumps(body), headers or {})
-        response = connection.getresponse()
-        return Reply(response.status, response.headers, response.read().decode())
-    finally:
-        connection.close()

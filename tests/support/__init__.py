@@ -1,1 +1,0 @@
-"""What several test files share, beyond servers and connections."""
