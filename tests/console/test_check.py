@@ -114,10 +114,17 @@ def test_waiting_requests_share_a_batch_and_each_gets_its_own_answer(new_server:
         ]
         assert server.log.count("rl_batch_text(") < len(paths) / 2
 
-        # A NUL spoils the text of the whole batch.
+        # No text in the database can hold a NUL.
         replies = ask_together(["/check/s19"] * 4 + ["/check/a%00"] + ["/check/s19"] * 4)
         assert [reply.status for reply in replies] == [200] * 4 + [400] + [200] * 4
     assert conn.one("SELECT used FROM rate_limit.usage WHERE rule_set = 's19'") == 9
+
+
+def test_text_beyond_ascii_arrives_whole(db: Database, conn: Conn):
+    conn.define("api", [per_minute(9, "{path}", "user")])
+    with console_on(db.dsn) as console:
+        assert console.request("/check/api/%C3%A9%F0%9F%98%80%22").status == 200
+    assert conn.one("SELECT key FROM rate_limit.usage") == '/é😀"'
 
 
 def test_a_shaper_lets_nothing_through_ahead_of_its_slot(db: Database, conn: Conn):
@@ -144,7 +151,7 @@ def test_failures_are_neither_200_nor_429(db: Database, conn: Conn):
         (404, "42704"),
         (404, "42704"),
         (400, "22023"),
-        (400, "22P05"),
+        (400, "22023"),
         (403, "42501"),
     ]
 

@@ -1,8 +1,12 @@
 """How the console finds its database, and what it does without one."""
 
+import select
 import shutil
+import socket
 import subprocess
+import threading
 from pathlib import Path
+from socketserver import BaseRequestHandler, ThreadingTCPServer
 
 from harness import UNPRIVILEGED, Conn, Database, NewServer, eventually, free_port, run
 from harness.console import console_on, refusal_to_start
@@ -54,6 +58,43 @@ def test_it_starts_without_its_database_and_outlives_a_restart(new_server: NewSe
             eventually(lambda: console.request("/check/api").status == 200)
             assert console.request("/metrics").status == 200
             server.stop()
+
+
+def test_of_two_hosts_a_silent_first_one_is_passed_over(db: Database, conn: Conn):
+    conn.define("api", [shared(5)])
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        hosts = f"127.0.0.1:{silent.getsockname()[1]},127.0.0.1:{db.server.port}"
+        with console_on(f"postgres://postgres@{hosts}/{db.name}") as console:
+            assert console.request("/check/api").status == 200
+
+
+def test_a_poolers_fatal_error_is_an_outage(db: Database, conn: Conn):
+    conn.define("api", [shared(5)])
+    fields = b"SFATAL\0CXX000\0MDbHandler exited\0\0"
+    fatal = b"E" + (len(fields) + 4).to_bytes(4, "big") + fields
+
+    def pool(client: socket.socket) -> None:
+        """Passes everything on, until it is asked for a decision."""
+        with client, socket.create_connection(("127.0.0.1", db.server.port)) as server:
+            while True:
+                source = select.select([client, server], [], [])[0][0]
+                if not (data := source.recv(65536)) or b"rl_batch_text" in data:
+                    client.sendall(fatal)
+                    return
+                (server if source is client else client).sendall(data)
+
+    class Pooler(BaseRequestHandler):
+        def handle(self) -> None:
+            pool(self.request)
+
+    with ThreadingTCPServer(("127.0.0.1", 0), Pooler) as pooler:
+        threading.Thread(target=pooler.serve_forever, daemon=True).start()
+        url = f"postgres://postgres@127.0.0.1:{pooler.server_address[1]}/{db.name}"
+        with console_on(url) as console:
+            assert console.request("/metrics").status == 200
+            reply = console.request("/check/api")
+        pooler.shutdown()
+    assert (reply.status, reply.json) == (503, {"error": "the database is unreachable"})
 
 
 def test_it_connects_exactly_where_psql_does(new_server: NewServer, scratch: Path):
@@ -128,8 +169,8 @@ def test_what_it_cannot_honour_stops_it(tmp_path: Path):
     for text, variables, named in [
         ("sslcert=me.crt", {}, "sslcert"),
         ("gssencmode=require", {}, "gssencmode"),
-        ("", {"PGREQUIREAUTH": "scram-sha-256"}, "PGREQUIREAUTH"),
-        ("", {"PGSERVICE": "app"}, "PGSERVICE"),
+        ("", {"PGREQUIREAUTH": "scram-sha-256"}, "require_auth"),
+        ("", {"PGSERVICE": "app"}, "service"),
         ("", {"PGSSLMINPROTOCOLVERSION": "TLSv1.3"}, "ssl_min_protocol_version"),
         ("sslmode=verify", {}, "sslmode"),
         ("sslmode=verify-ca", {}, "sslrootcert"),

@@ -2,10 +2,12 @@
 
 use std::time::Duration;
 
-use deadpool_postgres::{Hook, HookError, Manager, Object, Pool, Runtime};
+use axum::http::StatusCode;
+use deadpool::managed::{self, Metrics, Object, Pool, RecycleError, RecycleResult};
+use deadpool_postgres::{ClientWrapper, Runtime};
 use tokio::time::timeout;
+use tokio_postgres::Row;
 use tokio_postgres::types::ToSql;
-use tokio_postgres::{Config, Row};
 
 use crate::connection::Connection;
 use crate::failure::Failure;
@@ -23,32 +25,18 @@ const SET_UP: &str = "
 
 #[derive(Clone)]
 pub struct Database {
-    pool: Pool,
-    patience: Duration,
+    pool: Pool<Sessions>,
 }
 
 impl Database {
-    /// `patience` bounds the wait for a connection, and then the statement.
+    /// `patience` bounds the wait for a free connection, and then the statement.
     pub fn new(connection: &Connection, size: usize, patience: Duration) -> anyhow::Result<Self> {
-        let set_up = Hook::async_fn(move |client, _| {
-            Box::pin(async move {
-                let timeout = patience.as_millis().to_string();
-                let row =
-                    client.query_opt(SET_UP, &[&timeout]).await.map_err(HookError::Backend)?;
-                row.map(drop).ok_or_else(|| {
-                    HookError::message("the rate_limit extension is not installed in this database")
-                })
-            })
-        });
-        let manager = Manager::from_connect(Config::new(), connection.clone(), Default::default());
-        let pool = Pool::builder(manager)
+        let pool = Pool::builder(Sessions { connection: connection.clone(), patience })
             .max_size(size)
             .runtime(Runtime::Tokio1)
             .wait_timeout(Some(patience))
-            .create_timeout(Some(patience))
-            .post_create(set_up)
             .build()?;
-        Ok(Self { pool, patience })
+        Ok(Self { pool })
     }
 
     pub fn max_size(&self) -> usize {
@@ -56,7 +44,7 @@ impl Database {
     }
 
     pub fn patience(&self) -> Duration {
-        self.patience
+        self.pool.manager().patience
     }
 
     /// Runs a statement that returns one row, in a transaction of its own.
@@ -65,14 +53,40 @@ impl Database {
         let client = busy.0.insert(self.pool.get().await?);
         let query =
             async { client.query_one(&client.prepare_cached(sql).await?, parameters).await };
-        let row = timeout(self.patience + GRACE, query).await.map_err(Failure::unreachable)?;
+        let row = timeout(self.patience() + GRACE, query).await.map_err(Failure::unreachable)?;
         drop(busy.0.take());
         Ok(row?)
     }
 }
 
+/// Opens the pool's connections, and sets each up.
+struct Sessions {
+    connection: Connection,
+    patience: Duration,
+}
+
+impl managed::Manager for Sessions {
+    type Type = ClientWrapper;
+    type Error = Failure;
+
+    async fn create(&self) -> Result<ClientWrapper, Failure> {
+        let client = self.connection.open().await.map_err(Failure::unreachable)?;
+        let milliseconds = self.patience.as_millis().to_string();
+        let extension = timeout(self.patience, client.query_opt(SET_UP, &[&milliseconds])).await;
+        if extension.map_err(Failure::unreachable)?.map_err(Failure::unreachable)?.is_none() {
+            let error = "the rate_limit extension is not installed in this database";
+            return Err(Failure::new(StatusCode::SERVICE_UNAVAILABLE, error));
+        }
+        Ok(client)
+    }
+
+    async fn recycle(&self, client: &mut ClientWrapper, _: &Metrics) -> RecycleResult<Failure> {
+        if client.is_closed() { Err(RecycleError::message("closed")) } else { Ok(()) }
+    }
+}
+
 /// A connection that owes an answer. If the wait is given up, it is closed, so that nobody queues behind it.
-struct Busy(Option<Object>);
+struct Busy(Option<Object<Sessions>>);
 
 impl Drop for Busy {
     fn drop(&mut self) {

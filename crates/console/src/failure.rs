@@ -3,9 +3,9 @@
 use axum::Json;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
-use deadpool_postgres::{HookError, PoolError, TimeoutType};
+use deadpool::managed::PoolError;
 use serde::Serialize;
-use tokio_postgres::error::SqlState;
+use tokio_postgres::error::{DbError, Severity, SqlState};
 
 const UNREACHABLE: &str = "the database is unreachable";
 
@@ -44,8 +44,8 @@ impl Failure {
             "42501" => StatusCode::FORBIDDEN,
             // Bad data, and data past a limit.
             _ if code.starts_with("22") || code.starts_with("54") => StatusCode::BAD_REQUEST,
-            // Out of memory or connections, a timeout, or a shutdown.
-            _ if code.starts_with("53") || code.starts_with("57") => {
+            // A lost connection, no memory or connections left, a timeout, or a shutdown.
+            _ if ["08", "53", "57"].iter().any(|class| code.starts_with(class)) => {
                 StatusCode::SERVICE_UNAVAILABLE
             }
             _ => StatusCode::INTERNAL_SERVER_ERROR,
@@ -55,10 +55,7 @@ impl Failure {
 
     /// For an answer that a proxy may show to anyone. Why a connection failed can name hosts and roles.
     pub fn without_connection_details(self) -> Self {
-        match self.error.starts_with(UNREACHABLE) {
-            true => Self::new(self.status, UNREACHABLE),
-            false => self,
-        }
+        if self.error.starts_with(UNREACHABLE) { Self::new(self.status, UNREACHABLE) } else { self }
     }
 
     /// Whether the database answered, with an error.
@@ -74,20 +71,26 @@ impl Failure {
 impl From<tokio_postgres::Error> for Failure {
     fn from(error: tokio_postgres::Error) -> Self {
         match error.as_db_error() {
-            Some(refusal) => Self::refused(refusal.code().code(), refusal.message().to_owned()),
-            None => Self::unreachable(error),
+            // What ends the session is no fault of the call, whatever its code: a pooler may say `FATAL XX000`.
+            Some(refusal) if !ends_session(refusal) => {
+                Self::refused(refusal.code().code(), refusal.message().to_owned())
+            }
+            _ => Self::unreachable(error),
         }
     }
 }
 
-impl From<PoolError> for Failure {
-    fn from(error: PoolError) -> Self {
+/// A pooler may send only the severity that can be translated.
+fn ends_session(error: &DbError) -> bool {
+    matches!(error.parsed_severity(), Some(Severity::Fatal | Severity::Panic))
+        || error.severity() == "FATAL"
+}
+
+impl From<PoolError<Self>> for Failure {
+    fn from(error: PoolError<Self>) -> Self {
         match error {
-            PoolError::PostCreateHook(HookError::Message(message)) => {
-                Self::new(StatusCode::SERVICE_UNAVAILABLE, message)
-            }
-            PoolError::Timeout(TimeoutType::Wait) => Self::busy(),
-            other => Self::unreachable(other),
+            PoolError::Backend(failure) => failure,
+            _ => Self::busy(),
         }
     }
 }

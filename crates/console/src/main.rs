@@ -33,6 +33,8 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 const PATIENCE: Duration = Duration::from_secs(5);
 /// Finding the busiest keys reads every counter of a rule set, which takes seconds once there are a million.
 const SCAN_PATIENCE: Duration = Duration::from_secs(30);
+const OBSERVING_CONNECTIONS: usize = 3;
+const SCANNING_CONNECTIONS: usize = 2;
 
 #[tokio::main]
 async fn main() -> anyhow::Result<()> {
@@ -61,8 +63,8 @@ fn router(options: &Options) -> anyhow::Result<Router> {
         .context("cannot use the connection URL")?;
     // Three pools, so that none of these can starve another.
     let deciding = Database::new(&connection, options.pool_size.get(), PATIENCE)?;
-    let observing = Database::new(&connection, 3, PATIENCE)?;
-    let scanning = Database::new(&connection, 2, SCAN_PATIENCE)?;
+    let observing = Database::new(&connection, OBSERVING_CONNECTIONS, PATIENCE)?;
+    let scanning = Database::new(&connection, SCANNING_CONNECTIONS, SCAN_PATIENCE)?;
     let guard = |access| middleware::from_fn_with_state(access, access::guard);
     Ok(dashboard::routes(observing.clone(), scanning)
         .merge(actions::routes(observing.clone(), options.allow_actions))

@@ -2,10 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use axum::body::Body;
 use axum::http::header::CONTENT_TYPE;
 use axum::http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
-use axum::response::Response;
+use axum::response::{IntoResponse, Response};
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
@@ -17,13 +16,13 @@ use crate::failure::Failure;
 #[serde(default, bound(deserialize = "'de: 'a"))]
 pub struct Answer<'a> {
     allowed: Option<bool>,
-    available_at: Option<&'a RawValue>,
+    reason: Option<&'a RawValue>,
     failed_rule: Option<&'a RawValue>,
     limit: Option<&'a RawValue>,
-    reason: Option<&'a RawValue>,
     remaining: Option<&'a RawValue>,
     reset_at: Option<&'a RawValue>,
     retry_after: Option<&'a RawValue>,
+    available_at: Option<&'a RawValue>,
     #[serde(skip_serializing)]
     headers: BTreeMap<&'a str, String>,
     #[serde(skip_serializing)]
@@ -39,16 +38,13 @@ impl Answer<'_> {
             Some(false) => StatusCode::TOO_MANY_REQUESTS,
             None => return Err(Failure::refused(self.code, self.error)),
         };
-        let mut body = Vec::with_capacity(256);
-        serde_json::to_writer(&mut body, &self).map_err(Failure::internal)?;
-        let mut headers = HeaderMap::with_capacity(12);
+        let body = serde_json::to_vec(&self).map_err(Failure::internal)?;
+        let mut headers = HeaderMap::new();
         headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
         for (name, value) in self.headers {
             let name = HeaderName::try_from(name).map_err(Failure::internal)?;
             headers.insert(name, value.try_into().map_err(Failure::internal)?);
         }
-        let mut response = Response::new(Body::from(body));
-        (*response.status_mut(), *response.headers_mut()) = (status, headers);
-        Ok(response)
+        Ok((status, headers, body).into_response())
     }
 }

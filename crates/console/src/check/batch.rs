@@ -8,13 +8,13 @@ use std::time::Instant;
 
 use axum::response::Response;
 use tokio::sync::{Semaphore, mpsc, oneshot};
-use tokio_postgres::error::SqlState;
 
 use super::answer::Answer;
 use crate::database::Database;
 use crate::failure::Failure;
 
-const DECIDE: &str = "SELECT rl_batch_text($1::text::jsonb, brief => true)";
+/// Each call is a string, which the database reads by itself, so that a bad one fails no other.
+const DECIDE: &str = "SELECT rl_batch_text(to_jsonb($1::text[]), brief => true)";
 /// Beyond this a batch saves nothing more, and its first call only waits longer for its last.
 const LARGEST_BATCH: usize = 256;
 
@@ -37,10 +37,11 @@ impl Batcher {
         Self(sender)
     }
 
-    /// `call` is an element of what `rl_batch` takes.
+    /// `call` is the JSON text of an element of what `rl_batch` takes.
     pub async fn decide(&self, call: String) -> Reply {
         let (reply, answer) = oneshot::channel();
-        self.0.send(Waiting { call, since: Instant::now(), reply }).map_err(Failure::internal)?;
+        let waiting = Waiting { call: to_ascii(call), since: Instant::now(), reply };
+        self.0.send(waiting).map_err(Failure::internal)?;
         answer.await.map_err(Failure::internal)?
     }
 }
@@ -61,6 +62,9 @@ async fn dispatch(database: Database, mut queue: mpsc::UnboundedReceiver<Waiting
                 batch.push(waiting);
             }
         }
+        if batch.is_empty() {
+            continue;
+        }
         let database = database.clone();
         tokio::spawn(async move {
             answer(&database, batch).await;
@@ -70,26 +74,32 @@ async fn dispatch(database: Database, mut queue: mpsc::UnboundedReceiver<Waiting
 }
 
 async fn answer(database: &Database, batch: Vec<Waiting>) {
-    let mut batches = vec![batch];
-    while let Some(mut batch) = batches.pop().filter(|batch| !batch.is_empty()) {
-        match send(database, &batch).await {
-            Ok(replies) => {
-                batch.into_iter().zip(replies).for_each(|(to, it)| _ = to.reply.send(it));
-            }
-            // One call has text that the database cannot hold. Nothing was charged, so halve until it is alone.
-            Err(failure) if batch.len() > 1 && failure.is(&SqlState::UNTRANSLATABLE_CHARACTER) => {
-                batches.extend([batch.split_off(batch.len() / 2), batch]);
-            }
-            Err(failure) => {
-                batch.into_iter().for_each(|to| _ = to.reply.send(Err(failure.clone())))
-            }
-        }
+    let replies = send(database, &batch).await;
+    let replies =
+        replies.unwrap_or_else(|failure| batch.iter().map(|_| Err(failure.clone())).collect());
+    for (waiting, reply) in batch.into_iter().zip(replies) {
+        _ = waiting.reply.send(reply);
     }
 }
 
 async fn send(database: &Database, batch: &[Waiting]) -> Result<Vec<Reply>, Failure> {
     let calls: Vec<_> = batch.iter().map(|waiting| &waiting.call[..]).collect();
-    let row = database.row(DECIDE, &[&format!("[{}]", calls.join(","))]).await?;
+    let row = database.row(DECIDE, &[&calls]).await?;
     let answers: Vec<Answer> = serde_json::from_str(row.try_get(0)?).map_err(Failure::internal)?;
     Ok(answers.into_iter().map(Answer::respond).collect())
+}
+
+/// The same JSON in ASCII. A character that the database's encoding lacks would otherwise fail the whole statement.
+fn to_ascii(json: String) -> String {
+    if json.is_ascii() {
+        return json;
+    }
+    let mut ascii = String::new();
+    for unit in json.encode_utf16() {
+        match u8::try_from(unit) {
+            Ok(byte) if byte.is_ascii() => ascii.push(byte.into()),
+            _ => ascii += &format!("\\u{unit:04x}"),
+        }
+    }
+    ascii
 }

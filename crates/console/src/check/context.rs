@@ -7,7 +7,7 @@ use std::net::IpAddr;
 use axum::http::HeaderName;
 use axum::http::request::Parts;
 use rate_limit_core::http::{client_address, normalize_path};
-use serde::{Serialize, Serializer};
+use serde::Serialize;
 
 #[derive(Clone, clap::Args)]
 pub struct Proxies {
@@ -31,37 +31,30 @@ pub struct Context<'a> {
     ip: Option<String>,
     path: String,
     method: String,
-    #[serde(serialize_with = "by_name")]
-    headers: Headers<'a>,
-}
-
-/// Keyed by the name's length and the name, which is jsonb's order.
-type Headers<'a> = BTreeMap<(usize, &'a str), Cow<'a, str>>;
-
-fn by_name<S: Serializer>(headers: &Headers<'_>, serializer: S) -> Result<S::Ok, S::Error> {
-    serializer.collect_map(headers.iter().map(|((_, name), value)| (name, value)))
+    headers: BTreeMap<&'a str, Cow<'a, str>>,
 }
 
 impl<'a> Context<'a> {
     /// `appended` is what follows the rule set in the request's path. Envoy puts its client's path there and uses
     /// its client's method, so any forwarded method and path were written by that client.
     pub fn new(request: &'a Parts, appended: &str, peer: IpAddr, proxies: &'a Proxies) -> Self {
-        let mut headers = Headers::new();
+        let mut headers = BTreeMap::<_, Cow<str>>::new();
         for (name, value) in &request.headers {
             let value = String::from_utf8_lossy(value.as_bytes());
-            (headers.entry((name.as_str().len(), name.as_str())))
+            headers
+                .entry(name.as_str())
                 .and_modify(|list| list.to_mut().extend([", ", &value]))
                 .or_insert(value);
         }
-        let header = |name: &'a str| headers.get(&(name.len(), name)).map(|value| &**value);
+        let header = |name: &'a str| headers.get(name).map(|value| &**value);
         let ip = match proxies.trusted_proxies {
             0 => Some(peer.to_canonical().to_string()),
             trusted => header(proxies.ip_header.as_str())
                 .and_then(|list| client_address(list, trusted))
                 .map(str::to_owned),
         };
-        let forwarded =
-            |name| header(name).filter(|_| proxies.trusted_proxies > 0 && appended.is_empty());
+        let is_forwarded = proxies.trusted_proxies > 0 && appended.is_empty();
+        let forwarded = |name| if is_forwarded { header(name) } else { None };
         let method = forwarded("x-forwarded-method").unwrap_or(request.method.as_str());
         let own_path = if appended.is_empty() { request.uri.path() } else { appended };
         let uri = forwarded("x-forwarded-uri").unwrap_or(own_path);

@@ -23,30 +23,32 @@ use crate::failure::Failure;
 
 const PREFIX: &str = "/check/";
 
-/// The members here and in the context are in jsonb's order, shortest name first, which spares
-/// Postgres the sorting.
 #[derive(Serialize)]
 struct Call<'a> {
-    /// A proxy acts on a 200 at once, so a shaper must not book a later slot.
-    book: bool,
+    rule_set: Cow<'a, str>,
     context: Context<'a>,
     headers: bool,
-    rule_set: Cow<'a, str>,
+    /// A proxy acts on a 200 at once, so a shaper must not book a later slot.
+    book: bool,
+}
+
+struct Checker {
+    batcher: Batcher,
+    proxies: Proxies,
 }
 
 pub fn routes(database: Database, proxies: Proxies) -> Router {
-    let state = Arc::new((Batcher::start(database), proxies));
+    let state = Arc::new(Checker { batcher: Batcher::start(database), proxies });
     Router::new().route(&format!("{PREFIX}{{*target}}"), any(check)).with_state(state)
 }
 
 async fn check(
-    State(state): State<Arc<(Batcher, Proxies)>>,
+    State(checker): State<Arc<Checker>>,
     ConnectInfo(peer): ConnectInfo<SocketAddr>,
     request: Request,
 ) -> Result<Response, Failure> {
-    let (batcher, proxies) = &*state;
-    let call = call(request, peer, proxies)?;
-    batcher.decide(call).await.map_err(Failure::without_connection_details)
+    let call = call(request, peer, &checker.proxies)?;
+    checker.batcher.decide(call).await.map_err(Failure::without_connection_details)
 }
 
 /// The request goes before the decision is awaited. Its connection can then use its buffer again, and the response

@@ -1,131 +1,80 @@
-//! A connection string and the PG variables, read as libpq reads them.
+//! A connection string and the PG variables, as libpq's keywords and their values.
 //!
 //! tokio-postgres has a reader too, but it refuses `verify-full`, gives each host of a URL a port, and cannot say
 //! what was left out. No error here quotes the string, which may hold a password.
 
 use std::collections::BTreeMap;
 
-use anyhow::{Context as _, bail, ensure};
+use anyhow::{Context as _, ensure};
 use percent_encoding::percent_decode_str;
+use regex_lite::Regex;
 
 pub type Parameters = BTreeMap<String, String>;
 
-/// Those that the console cannot honour are here too, so that they are refused and not ignored.
-const VARIABLES: &[(&str, &str)] = &[
-    ("PGAPPNAME", "application_name"),
-    ("PGCHANNELBINDING", "channel_binding"),
-    ("PGCONNECT_TIMEOUT", "connect_timeout"),
-    ("PGDATABASE", "dbname"),
-    ("PGGSSENCMODE", "gssencmode"),
-    ("PGHOST", "host"),
-    ("PGHOSTADDR", "hostaddr"),
-    ("PGLOADBALANCEHOSTS", "load_balance_hosts"),
-    ("PGOPTIONS", "options"),
-    ("PGPASSFILE", "passfile"),
-    ("PGPASSWORD", "password"),
-    ("PGPORT", "port"),
-    ("PGREQUIREAUTH", "require_auth"),
-    ("PGREQUIREPEER", "requirepeer"),
-    ("PGREQUIRESSL", "requiressl"),
-    ("PGSERVICE", "service"),
-    ("PGSSLCERT", "sslcert"),
-    ("PGSSLCERTMODE", "sslcertmode"),
-    ("PGSSLCRL", "sslcrl"),
-    ("PGSSLCRLDIR", "sslcrldir"),
-    ("PGSSLKEY", "sslkey"),
-    ("PGSSLMAXPROTOCOLVERSION", "ssl_max_protocol_version"),
-    ("PGSSLMINPROTOCOLVERSION", "ssl_min_protocol_version"),
-    ("PGSSLMODE", "sslmode"),
-    ("PGSSLNEGOTIATION", "sslnegotiation"),
-    ("PGSSLROOTCERT", "sslrootcert"),
-    ("PGTARGETSESSIONATTRS", "target_session_attrs"),
-    ("PGUSER", "user"),
-];
+/// The keywords that have a variable. Those that the console cannot honour are here to be refused, and not ignored.
+const WITH_VARIABLE: &str = "application_name channel_binding connect_timeout dbname gssencmode host hostaddr \
+    load_balance_hosts options passfile password port require_auth requirepeer requiressl service sslcert \
+    sslcertmode sslcrl sslcrldir sslkey ssl_max_protocol_version ssl_min_protocol_version sslmode \
+    sslnegotiation sslrootcert target_session_attrs user";
+
+const URL: &str = r"(?sx) ^postgres(?:ql)?://
+    (?: (?<user>[^:@/]*) (?: :(?<password>[^@/]*) )? @ )?
+    (?<servers>[^/?]*) (?: /(?<dbname>[^?]*) )? (?: \?(?<query>.*) )? $";
+const SERVER: &str = r"(?:^|,)(?:\[(?<address>[^\]]*)\]|(?<name>[^:,]*)):?(?<port>[^,]*)";
+const PAIR: &str = r"(?s)\s*(?<name>\w+)\s*=\s*(?:'(?<quoted>(?:\\.|[^'\\])*)'|(?<bare>(?:\\.|[^\s'\\])(?:\\.|[^\s\\])*)|$)\s*";
 
 /// `text` is a URL, `keyword=value` pairs, or the name of a database. Empty values are left out.
 pub fn read(text: &str, variable: impl Fn(&str) -> Option<String>) -> anyhow::Result<Parameters> {
-    let url = text.strip_prefix("postgresql://").or_else(|| text.strip_prefix("postgres://"));
-    let mut parameters = match url {
-        Some(url) => from_url(url)?,
-        None if text.is_empty() || text.contains('=') => from_keywords(text)?,
-        None if text.contains("://") => bail!("a URL must start with postgresql://"),
-        None => Parameters::from([("dbname".to_owned(), text.to_owned())]),
+    let mut parameters = if text.is_empty() || text.contains('=') || text.contains("://") {
+        from_url(text)?.map_or_else(|| from_keywords(text), Ok)?
+    } else {
+        Parameters::from([("dbname".to_owned(), text.to_owned())])
     };
-    for (name, parameter) in VARIABLES {
-        if let Some(value) = variable(name) {
-            parameters.entry((*parameter).to_owned()).or_insert(value);
+    for keyword in WITH_VARIABLE.split_whitespace() {
+        if let Some(value) = variable(&variable_of(keyword)) {
+            parameters.entry(keyword.to_owned()).or_insert(value);
         }
     }
     parameters.retain(|_, value| !value.is_empty());
     Ok(parameters)
 }
 
-pub fn variable_of(parameter: &str) -> Option<&'static str> {
-    VARIABLES.iter().find(|(_, known)| *known == parameter).map(|(name, _)| *name)
+fn variable_of(keyword: &str) -> String {
+    match keyword {
+        "application_name" => "PGAPPNAME".to_owned(),
+        "connect_timeout" => "PGCONNECT_TIMEOUT".to_owned(),
+        "dbname" => "PGDATABASE".to_owned(),
+        _ => format!("PG{}", keyword.replace('_', "").to_uppercase()),
+    }
 }
 
-/// `[user[:password]@][host][:port][,...][/dbname][?name=value[&...]]`
-fn from_url(url: &str) -> anyhow::Result<Parameters> {
-    let (credentials, rest) =
-        url.split_once('@').filter(|(before, _)| !before.contains('/')).unwrap_or(("", url));
-    let (user, password) = credentials.split_once(':').unwrap_or((credentials, ""));
-    let (rest, query) = rest.split_once('?').unwrap_or((rest, ""));
-    let (servers, dbname) = rest.split_once('/').unwrap_or((rest, ""));
-    let (hosts, ports): (Vec<_>, Vec<_>) = servers.split(',').map(host_and_port).unzip();
-    let (host, port) = (hosts.join(","), ports.join(","));
-
-    let parts = [
-        ("user", user),
-        ("password", password),
-        ("host", &host),
-        ("port", &port),
-        ("dbname", dbname),
-    ];
-    let mut pairs: Vec<_> = parts.into_iter().filter(|(_, value)| !value.is_empty()).collect();
-    for pair in query.split_terminator('&') {
+fn from_url(text: &str) -> anyhow::Result<Option<Parameters>> {
+    let Some(url) = Regex::new(URL)?.captures(text) else { return Ok(None) };
+    let part = |name| url.name(name).map_or("", |found| found.as_str());
+    let server = Regex::new(SERVER)?;
+    let list = |column| server.replace_all(part("servers"), column);
+    let (hosts, ports) = (list(",$address$name"), list(",$port"));
+    let mut pairs = vec![("host", &hosts[1..]), ("port", &ports[1..])];
+    pairs.extend(["user", "password", "dbname"].map(|name| (name, part(name))));
+    pairs.retain(|(_, value)| !value.is_empty());
+    for pair in part("query").split_terminator('&') {
         pairs.push(match pair {
             "ssl=true" => ("sslmode", "require"),
             _ => pair.split_once('=').context("a parameter of the URL has no \"=\"")?,
         });
     }
     let decode = |text| anyhow::Ok(percent_decode_str(text).decode_utf8()?.into_owned());
-    pairs.into_iter().map(|(name, value)| Ok((decode(name)?, decode(value)?))).collect()
+    pairs.into_iter().map(|(name, value)| Ok(Some((decode(name)?, decode(value)?)))).collect()
 }
 
-fn host_and_port(server: &str) -> (&str, &str) {
-    match server.strip_prefix('[').and_then(|rest| rest.split_once(']')) {
-        Some((address, port)) => (address, port.strip_prefix(':').unwrap_or(port)),
-        None => server.split_once(':').unwrap_or((server, "")),
-    }
-}
-
-/// `name = value ...`, where a value may be in single quotes and a backslash escapes.
-fn from_keywords(mut text: &str) -> anyhow::Result<Parameters> {
-    let mut parameters = Parameters::new();
-    while !text.trim().is_empty() {
-        let (name, rest) = text
-            .split_once('=')
-            .filter(|(name, _)| name.split_whitespace().count() == 1)
-            .context("a keyword has no \"=\"")?;
-        let rest = rest.trim_start();
-        let quoted = rest.starts_with('\'');
-        let (mut characters, mut value) = (rest[usize::from(quoted)..].chars(), String::new());
-        loop {
-            match characters.next() {
-                Some('\\') => value.extend(characters.next()),
-                Some('\'') if quoted => break,
-                Some(space) if space.is_ascii_whitespace() && !quoted => break,
-                Some(character) => value.push(character),
-                None => {
-                    ensure!(!quoted, "a quoted value has no end");
-                    break;
-                }
-            }
-        }
-        parameters.insert(name.trim().to_owned(), value);
-        text = characters.as_str();
-    }
-    Ok(parameters)
+fn from_keywords(text: &str) -> anyhow::Result<Parameters> {
+    let (pair, escape) = (Regex::new(PAIR)?, Regex::new(r"(?s)\\(.)")?);
+    ensure!(pair.replace_all(text, "").is_empty(), "it is neither a URL nor keyword=value pairs");
+    let pairs = pair.captures_iter(text).map(|pair| {
+        let value = pair.name("quoted").or(pair.name("bare")).map_or("", |found| found.as_str());
+        (pair["name"].to_owned(), escape.replace_all(value, "$1").into_owned())
+    });
+    Ok(pairs.collect())
 }
 
 #[cfg(test)]

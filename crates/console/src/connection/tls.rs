@@ -35,11 +35,14 @@ impl Tls {
 
         let in_home =
             |name| Some(home?.join(".postgresql").join(name)).filter(|path| path.exists());
-        let file = roots.map(PathBuf::from).or_else(|| in_home("root.crt"));
-        let file = file.filter(|_| !system && mode != "disable");
+        let file = if system || mode == "disable" {
+            None
+        } else {
+            roots.map(PathBuf::from).or_else(|| in_home("root.crt"))
+        };
         ensure!(file.is_some() || mode != "verify-ca", "sslmode verify-ca needs sslrootcert");
         let checks_issuer = checks_name || file.is_some();
-        if let Some(list) = in_home("root.crl").filter(|_| checks_issuer) {
+        if checks_issuer && let Some(list) = in_home("root.crl") {
             bail!("the console cannot check the revocation list {}", list.display());
         }
 
