@@ -1,4 +1,4 @@
-"""The README and docs/ are true: their SQL runs and their links lead somewhere."""
+"""The README and docs/ are true: their SQL answers as shown, and their links lead somewhere."""
 
 import re
 from pathlib import Path
@@ -12,6 +12,7 @@ from harness.manual import run_examples, statements
 README = ROOT / "README.md"
 DOCS = sorted((ROOT / "docs").glob("*.md"))
 PAGES = [README, ROOT / "CHANGELOG.md", *DOCS, *sorted(ROOT.glob("examples/*/README.md"))]
+NESTED = """'{"a": 0.1, "b": [1, 2]}'::jsonb"""
 
 
 def anchors(page: Path) -> set[str]:
@@ -41,6 +42,31 @@ def test_the_tutorials_rollback_refunds_only_the_quota(conn: Conn) -> None:
         ("hourly", "9", 1),
         ("monthly", "9", 2),
     ]
+
+
+@pytest.mark.parametrize(
+    ("example", "right", "wrong"),
+    [
+        ("SELECT 2;  -- ANSWER: a remark", "2", "3"),
+        ("SELECT true;  -- ANSWER", "true", "1"),
+        ("SELECT 'a', 0.5 FROM generate_series(1, 2);  -- ANSWER", '"a", 0.5, ...', '"a", 0.5'),
+        (f"SELECT {NESTED};\n-- ANSWER\nSELECT 1;", '{"a": 0.1, ...}', '{"a": 0.1}'),
+        (f"SELECT {NESTED};  -- ANSWER", '{"a": ..., "b": [1, ...]}', '{"b": [2, ...], ...}'),
+        (f"SELECT {NESTED};  -- ANSWER", '{"b": ..., ...}', '{"c": ..., ...}'),
+        ("SELECT 1 AS a, 2 AS b;\n```\n\n```text\n a | b\n---+---\n ANSWER", "1 | 2", "1 | 3"),
+    ],
+)
+def test_a_wrong_answer_is_noticed(
+    solo: Conn, tmp_path: Path, example: str, right: str, wrong: str
+) -> None:
+    def run_with(answer: str) -> None:
+        doc = tmp_path / "page.md"
+        doc.write_text(f"```sql\n{example.replace('ANSWER', answer)}\n```\n")
+        run_examples(solo, doc)
+
+    run_with(right)
+    with pytest.raises(AssertionError, match="the answer is"):
+        run_with(wrong)
 
 
 @pytest.mark.parametrize("doc", PAGES, ids=lambda p: str(p.relative_to(ROOT)))

@@ -1,5 +1,7 @@
 """A few workers serve every database, and none stands in an administrator's way."""
 
+from itertools import pairwise
+
 import pytest
 
 from harness import FROZEN, MAJOR, NewServer, eventually, raises
@@ -7,7 +9,13 @@ from harness.calls import define, flood, left
 from harness.rules import fixed, quota, rule
 from harness.storage import stored, workers
 
-RUNNING = "SELECT count(*) FROM pg_stat_activity WHERE backend_type = 'rate_limit worker'"
+PIDS = "SELECT pid FROM pg_stat_activity WHERE backend_type = 'rate_limit worker'"
+RUNNING = f"SELECT count(*) FROM ({PIDS}) workers"
+
+
+def most_at_once(looks: list[set[int]]) -> int:
+    """A look takes time, but processes that two in a row have found were there together."""
+    return max(len(before & after) for before, after in pairwise(looks))
 
 
 @pytest.mark.parametrize(("cap", "databases"), [(2, 20), (1, 4)])
@@ -17,19 +25,30 @@ def test_databases_take_turns(new_server: NewServer, cap: int, databases: int) -
     connections = [server.create_database().connect() for _ in range(databases)]
     for conn in connections:
         define(conn, quota(1), key="{id}", counts="attempts")
-    seen = set()
+    running: list[set[int]] = []
+    serving: list[set[int]] = []
+
+    def watch() -> None:
+        running.append({pid for (pid,) in connections[0].rows(PIDS)})
+        pids = {conn.one("SELECT worker_pid FROM rate_limit.health") for conn in connections}
+        serving.append(pids - {None})
 
     def all_have(rows: int) -> bool:
-        seen.add(connections[0].one(RUNNING))
+        watch()
         return all(stored(conn, "logged") == rows for conn in connections)
+
+    def all_have_left() -> bool:
+        watch()
+        return not running[-1]
 
     for round in range(1, 4):
         for conn in connections:
             assert conn.allow("r", {"id": round})
         eventually(lambda rows=round: all_have(rows))
-    # A lone worker has to start its successor before it goes.
-    assert 1 <= max(seen) <= 2
-    eventually(lambda: connections[0].one(RUNNING) == 0)
+    eventually(all_have_left)
+    assert most_at_once(serving) == cap
+    # A lone worker stops serving, starts its successor, and only then exits.
+    assert most_at_once(running) <= 2
 
 
 def test_a_higher_cap_lets_more_workers_run(new_server: NewServer) -> None:

@@ -1,5 +1,7 @@
 """Expired and orphaned state goes away by itself, on the real clock, and live state never does."""
 
+from itertools import count
+
 import pytest
 
 from harness import Conn, NewServer, eventually
@@ -117,18 +119,29 @@ def test_a_busy_key_is_not_read_again_each_time_that_it_has_expired(new_server: 
     define(conn, bucket(10, per=0.001), key="{id}")
     scans = "SELECT pg_stat_get_xact_numscans('rate_limit.unlogged_counters_pkey'::regclass)"
 
-    def searches(key: str) -> int:
+    busy, batch = -1, 1000
+    new_keys, old_keys = count(0, batch), count(0, batch)
+
+    def searches(first: int, keys: int) -> int:
+        """Calls these keys, and counts those that were not in memory."""
         with conn.transaction():
             before = conn.one(scans)
-            conn.allow("r", {"id": key})
+            flood(conn, "r", first, keys)
             return int(conn.one(scans) - before)
 
-    assert [searches("busy"), searches("busy")] == [1, 0]
-    # These fill the memory again and again, and each time what has expired is swept.
-    for first in range(0, 30_000, 1000):
-        flood(conn, "r", first, 1000)
-        assert searches("busy") == 0
-    assert conn.one("SELECT counters FROM rate_limit.memory") < 15_000
+    def every_partition_has_been_swept() -> bool:
+        for _ in range(3):
+            flood(conn, "r", next(new_keys), batch)
+            assert searches(busy, 1) == 0
+        # A batch has keys in every partition, and these have been called only once.
+        return searches(next(old_keys), batch) == batch
+
+    assert searches(busy, 1) == 1
+    # Until its second call the key is like any other, and the worker may sweep it.
+    eventually(lambda: searches(busy, 1) == 0)
+    for _ in range(3):
+        eventually(every_partition_has_been_swept)
+    assert searches(busy, 1) == 0
 
 
 def test_backends_that_take_turns_reuse_the_memory_of_expired_keys(new_server: NewServer) -> None:

@@ -7,7 +7,7 @@ import pytest
 from harness import Conn, Database, raises
 from harness.calls import define, left, pick, seconds, verdicts
 from harness.rules import Json, bucket, fixed, log, quota, rule
-from harness.storage import stored
+from harness.storage import wait_until_saved
 
 DECIDING = ["rl_consume", "rl_allow", "rl_enforce", "rl_peek", "rl_wait"]
 
@@ -148,7 +148,8 @@ def test_a_peek_stores_nothing_and_starts_no_block(conn: Conn) -> None:
     conn.consume("r", {"id": 2})
     assert not conn.peek("r", {"id": 2})["allowed"]
     assert conn.rows("SELECT key, blocked_until FROM rate_limit.usage") == [("2", None)]
-    assert stored(conn, "logged") <= 1
+    wait_until_saved(conn)
+    assert conn.rows("SELECT key FROM rate_limit.logged_counters") == [("2",)]
 
 
 def test_a_denial_takes_no_transaction_id(solo: Conn) -> None:

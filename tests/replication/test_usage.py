@@ -1,5 +1,9 @@
 """A subscriber has the publisher's usage, whatever it does itself."""
 
+from typing import Any
+
+import pytest
+
 from harness import eventually
 from harness.calls import define, left
 from harness.replication import Link
@@ -84,7 +88,8 @@ def test_a_record_that_arrives_late_is_not_hidden_by_a_newer_one_made_here(link:
     eventually(lambda: left(link.subscriber, rule_set="bucket") == 55)
 
 
-def test_a_subscriber_that_saves_attempts_neither_loses_nor_doubles_usage(link: Link) -> None:
+def left_after_both_sides_charge(link: Link) -> Any:
+    """Of 1,000, the publisher takes 100 and the subscriber 1, four times in turn."""
     define(link.publisher, quota(1000))
     link.subscribe()
     reader = link.target.connect()
@@ -98,7 +103,20 @@ def test_a_subscriber_that_saves_attempts_neither_loses_nor_doubles_usage(link: 
         assert 100 * turn <= 1000 - left(reader) <= 101 * turn
     wait_until_saved(link.publisher)
     link.cut_over()
-    assert 599 <= left(reader) <= 600
+    return left(reader)
+
+
+def test_a_subscriber_that_saves_attempts_counts_the_publishers_usage_once(link: Link) -> None:
+    assert 596 <= left_after_both_sides_charge(link) <= 600
+
+
+@pytest.mark.xfail(
+    strict=True,
+    raises=AssertionError,
+    reason="the publisher's row replaces the subscriber's, with the charges that it had saved",
+)
+def test_a_subscriber_that_saves_attempts_neither_loses_nor_doubles_usage(link: Link) -> None:
+    assert left_after_both_sides_charge(link) == 596
 
 
 def test_a_row_that_the_subscriber_has_deleted_comes_back(link: Link) -> None:
