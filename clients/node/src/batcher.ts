@@ -4,7 +4,7 @@ import { setTimeout as sleep } from "node:timers/promises";
 
 import type { Database } from "./database.js";
 import type { Decision } from "./decision.js";
-import { RateLimitError, timedOut } from "./errors.js";
+import { timedOut } from "./errors.js";
 
 /** With two batches under way, the server decides one while this process reads the other. */
 const MAX_RUNNING = 2;
@@ -13,8 +13,6 @@ const MIN_SHARE = 16;
 const MAX_BATCH = 1000;
 /** During a stall, the waiting calls are gone through at most once in so many milliseconds. */
 const EXPIRY_STEP = 10;
-/** Text that jsonb cannot hold, such as a NUL. It fails the batch before any call is decided. */
-const UNREADABLE = new Set(["22P02", "22P05", "22021", "54001"]);
 
 export type Answer = Decision | { readonly error: string; readonly code: string };
 
@@ -44,7 +42,7 @@ export class Batcher {
     private readonly statement: string,
   ) {}
 
-  /** `call` is one element of the batch, as JSON. */
+  /** `call` is one call's JSON text. The server reads each by itself, so that a bad one fails alone. */
   submit(call: string, now: number): Promise<Answer> {
     const { timeout } = this.database;
     return new Promise((resolve, reject) => {
@@ -116,20 +114,12 @@ export class Batcher {
   /** Returns whether the server has answered the batch as a whole. */
   private async send(batch: Waiter[]): Promise<boolean> {
     try {
-      const calls = `[${batch.map(({ call }) => call).join()}]`;
+      const calls = JSON.stringify(batch.map(({ call }) => call));
       const answers = await this.database.query<Answer[]>(this.statement, [calls]);
       batch.forEach(({ resolve }, index) => resolve(answers[index]!));
       return true;
     } catch (error) {
-      if (batch.length > 1 && error instanceof RateLimitError && UNREADABLE.has(error.code)) {
-        // Halving finds the call at fault, so that it fails alone.
-        const half = batch.length >> 1;
-        for (const part of [batch.slice(0, half), batch.slice(half)]) {
-          if (part.some(isWaiting)) await this.send(part.filter(isWaiting));
-        }
-      } else {
-        for (const { reject } of batch) reject(error);
-      }
+      for (const { reject } of batch) reject(error);
       return false;
     }
   }

@@ -87,7 +87,7 @@ export class RateLimiter {
     const { transaction } = options;
     const call = toCall(ruleSet, context, options);
     if (transaction) {
-      const [answer] = await fetchJson<[Answer]>(transaction, this.sql.batch, [`[${call}]`]);
+      const [answer] = await fetchJson<[Answer]>(transaction, this.sql.batch, [JSON.stringify([call])]);
       return toDecision(answer);
     }
     const now = performance.now();
@@ -180,16 +180,10 @@ function toDecision(answer: Answer): Decision {
   return answer;
 }
 
-/**
- * An element of what `rl_batch` takes. The defaults are left out, and the rest are in jsonb's order,
- * which spares Postgres the sorting.
- */
-function toCall(ruleSet: string, context: object, { cost, headers, book }: CallOptions): string {
-  let call = book ? "{" : '{"book":false,';
-  if (cost !== undefined) call += `"cost":${toJson(cost)},`;
-  call += `"context":${toJson(context)},`;
-  if (headers) call += '"headers":true,';
-  return `${call}"rule_set":${toJson(ruleSet)}}`;
+/** A call for `rl_batch`, in ASCII, which the encoding of every database can hold. */
+function toCall(ruleSet: string, context: object, { cost, headers, book = false }: CallOptions): string {
+  const escape = (unit: string) => `\\u${unit.charCodeAt(0).toString(16).padStart(4, "0")}`;
+  return toJson({ rule_set: ruleSet, context, cost, headers, book }).replace(/[\u0080-\uffff]/g, escape);
 }
 
 function toJson(value: unknown): string {

@@ -64,7 +64,7 @@ test("a bad call fails alone, and is never allowed", async (t) => {
       (error) => error.code,
     ),
   );
-  assert.deepEqual(await Promise.all(outcomes), [2, "22P05", 1, "22023", "22P02", 0]);
+  assert.deepEqual(await Promise.all(outcomes), [2, "22023", 1, "22023", "22023", 0]);
   await assert.rejects(open(t, { schema: "nope" }).consume("three"), { code: "3F000" });
 });
 
