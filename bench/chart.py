@@ -27,7 +27,9 @@ def svg(results: Sequence[Result]) -> str:
     def x(doubling: float) -> int:
         return round(PLOT_LEFT + (PLOT_RIGHT - PLOT_LEFT) * (doubling - least) / (most - least))
 
-    shapes = [_text(MARGIN, 26, "Our calls a second, as a multiple of the peer's", "title")]
+    shapes = [
+        _text(MARGIN, 26, "Our calls a second, as a multiple of the peer's (log scale)", "title")
+    ]
     for tick in range(least, most + 1):
         shapes.append(_text(x(tick), TOP - 10, f"{2**tick:g}", "note", "middle"))
         shapes.append(f'<path class="grid" d="M{x(tick)} {TOP - 4}V{height - MARGIN}"/>')

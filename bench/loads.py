@@ -3,7 +3,7 @@
 import json
 from dataclasses import replace
 
-from .sides import BASELINES, Command, Load, Native, Node, Python, Side
+from .sides import BASELINES, Command, Load, Native, Package, Side
 
 PLENTY = 10**9
 MANY_KEYS = 100_000
@@ -21,11 +21,11 @@ def define(*rules: dict[str, object], counts: str = "commits") -> str:
     return f"SELECT rl_define('bench', '{document}');"
 
 
-def ours(driver: Native | Node | Python, set_up: str) -> Side:
+def ours(driver: Native | Package, set_up: str) -> Side:
     return Side("rate_limit", driver, set_up, check=NONE_DENIED)
 
 
-def on_redis(label: str, driver: Native | Node | Python, set_up: str = "") -> Side:
+def on_redis(label: str, driver: Native | Package, set_up: str = "") -> Side:
     return Side(label, driver, set_up, uses_redis=True)
 
 
@@ -129,25 +129,27 @@ SQL_LOADS = {
 }
 
 
-def package(title: str, driver: Node | Python, peer: Side, clients: int) -> Load:
+def package(title: str, driver: Package, peer: Side, clients: int) -> Load:
     return Load(title, ours(driver, WINDOW), peer, clients)
 
 
-FLEXIBLE_REDIS = on_redis("rate-limiter-flexible, Redis", Node("redis"))
-FLEXIBLE_POSTGRES = Side("rate-limiter-flexible, Postgres", Node("postgres"))
-ASYNC_HIT = on_redis("limits, Redis", Python("async-hit"))
-HIT = on_redis("limits, Redis", Python("hit"))
-HIT_AND_STATS = on_redis("limits, Redis, with headers", Python("hit-and-stats"))
+NODE = Package("node", "ours")
+ASYNC, SYNC = Package("python", "async-ours"), Package("python", "ours")
+FLEXIBLE_REDIS = on_redis("rate-limiter-flexible, Redis", Package("node", "redis"))
+FLEXIBLE_POSTGRES = Side("rate-limiter-flexible, Postgres", Package("node", "postgres"))
+ASYNC_HIT = on_redis("limits, Redis", Package("python", "async-hit"))
+HIT = on_redis("limits, Redis", Package("python", "hit"))
+HIT_AND_STATS = on_redis("limits, Redis, with headers", Package("python", "hit-and-stats"))
 
 CLIENT_LOADS = {
-    "node": package("Node", Node("ours"), FLEXIBLE_REDIS, 64),
-    "node-1": package("Node, one call at a time", Node("ours"), FLEXIBLE_REDIS, 1),
-    "node-postgres": package("Node", Node("ours"), FLEXIBLE_POSTGRES, 64),
-    "node-hot": replace(package("Node, one key", Node("ours"), FLEXIBLE_POSTGRES, 64), keys=1),
-    "async": package("Async Python", Python("async-ours"), ASYNC_HIT, 64),
-    "async-1": package("Async Python, one call at a time", Python("async-ours"), ASYNC_HIT, 1),
-    "sync": package("Sync Python", Python("ours"), HIT, 1),
-    "sync-headers": package("Sync Python", Python("ours"), HIT_AND_STATS, 1),
+    "node": package("Node", NODE, FLEXIBLE_REDIS, 64),
+    "node-1": package("Node, one call at a time", NODE, FLEXIBLE_REDIS, 1),
+    "node-postgres": package("Node", NODE, FLEXIBLE_POSTGRES, 64),
+    "node-hot": replace(package("Node, one key", NODE, FLEXIBLE_POSTGRES, 64), keys=1),
+    "async": package("Async Python", ASYNC, ASYNC_HIT, 64),
+    "async-1": package("Async Python, one call at a time", ASYNC, ASYNC_HIT, 1),
+    "sync": package("Sync Python", SYNC, HIT, 1),
+    "sync-headers": package("Sync Python", SYNC, HIT_AND_STATS, 1),
 }
 
 

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from typing import Literal
 
 from harness import ROOT, Server, eventually, free_port
 
@@ -72,24 +73,16 @@ class Native:
 
 
 @dataclass(frozen=True)
-class Node:
-    """One of the limiters of drivers/node.js."""
+class Package:
+    """One of the limiters of drivers/node.js or drivers/python.py."""
 
+    language: Literal["node", "python"]
     limiter: str
 
     def command(self, build: Build, clients: int, keys: int, dsn: str, port: int) -> list[str]:
         arguments = [self.limiter, str(clients), str(keys), dsn, f"redis://127.0.0.1:{port}"]
-        return ["node", build.node_driver, *arguments]
-
-
-@dataclass(frozen=True)
-class Python:
-    """One of the limiters of drivers/python.py."""
-
-    limiter: str
-
-    def command(self, build: Build, clients: int, keys: int, dsn: str, port: int) -> list[str]:
-        arguments = [self.limiter, str(clients), str(keys), dsn, f"redis://127.0.0.1:{port}"]
+        if self.language == "node":
+            return ["node", build.node_driver, *arguments]
         python = ["env", f"PYTHONPATH={build.clients}/python/src", sys.executable]
         return [*python, str(ROOT / "bench/drivers/python.py"), *arguments]
 
@@ -97,7 +90,7 @@ class Python:
 @dataclass(frozen=True)
 class Side:
     label: str
-    driver: Native | Node | Python
+    driver: Native | Package
     #: SQL, in which $keys stands for the load's number of keys.
     set_up: str = ""
     #: SQL that runs before each turn.
