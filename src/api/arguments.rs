@@ -21,10 +21,11 @@ pub fn context<'a>(args: &mut Args<'a>) -> Result<Jsonb<'a>> {
 }
 
 pub fn object(context: Jsonb<'_>) -> Result<Jsonb<'_>> {
-    context.is_object().then_some(context).ok_or_else(|| {
-        Error::invalid("context: must be a JSON object")
-            .hint("If it is a string of JSON, it has been encoded twice.")
-    })
+    if !context.is_object() {
+        return Err(Error::invalid("context: must be a JSON object")
+            .hint("If it is a string of JSON, it has been encoded twice."));
+    }
+    Ok(context)
 }
 
 /// Takes `cost numeric`.
@@ -44,9 +45,9 @@ pub fn id<'a>(args: &mut Args<'a>) -> Result<Option<Cow<'a, str>>> {
 
 /// For the functions that write rows within the caller's transaction.
 pub fn require_writable(function: &str) -> Result<()> {
-    match session::is_read_only() {
-        true => Err(ErrorKind::ReadOnly
-            .error(format!("cannot execute {function} in a read-only transaction"))),
-        false => Ok(()),
+    if session::is_read_only() {
+        let message = format!("cannot execute {function} in a read-only transaction");
+        return Err(ErrorKind::ReadOnly.error(message));
     }
+    Ok(())
 }

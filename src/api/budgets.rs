@@ -27,7 +27,7 @@ fn rl_settle(args: &mut Args<'_>) -> Result<Output> {
     let (context, cost) = (arguments::context(args)?, args.nullable(arguments::cost)?);
     arguments::require_writable("rl_settle")?;
     let settlement = settlement::close(&token, |reservation| {
-        let members = context.members();
+        let members = context.members().collect::<Vec<_>>();
         let names: Vec<&str> = members.iter().map(|(name, _)| name.as_ref()).collect();
         reservation.check_arguments(&names, cost)?;
         let reserved = JsonbBuf::parse(&reservation.context).map_err(Error::invalid)?;
@@ -53,7 +53,7 @@ fn output(Settlement { status, rules }: Settlement) -> Output {
     let each = |encoder: Encoder<'_>| {
         encoder.array(rules.len(), |element, index| {
             let (charge, claim, reading) = &rules[index];
-            report::encode_rule(element, (&charge.rule, &charge.key), claim, reading, None)
+            report::encode_rule(element, &charge.rule, &charge.key, claim, reading, None)
         })
     };
     let members = [("rules", Field::Nested(&each)), ("status", Field::Text(Some(status.name())))];

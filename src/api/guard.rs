@@ -9,8 +9,9 @@ use super::{report, request};
 use crate::catalog::Right;
 use crate::engine::{Clock, Limiter};
 use crate::pg::function::{Args, Output};
+use crate::pg::json_encoder::Field;
 use crate::pg::trigger::{Column, Columns, Trigger};
-use crate::pg::{Jsonb, JsonbBuf, JsonbWriter, Postgres, Row};
+use crate::pg::{Jsonb, JsonbBuf, Postgres, Row, session};
 
 crate::sql_functions!(rl_guard);
 
@@ -48,10 +49,10 @@ fn rl_guard(args: &mut Args<'_>) -> Result<Output> {
 
 /// The value of [`RL`].
 fn describe(trigger: &Trigger<'_>) -> Result<JsonbBuf> {
-    request::request(|rl| {
-        rl.key("op").text(trigger.operation());
-        rl.key("table").text(trigger.table_name().as_str());
-    })
+    request::request(&[
+        ("op", Field::Text(Some(trigger.operation()))),
+        ("table", Field::Text(Some(&trigger.table_name()))),
+    ])
 }
 
 /// The columns that the rules read. They are made into jsonb only if a path needs that.
@@ -66,6 +67,7 @@ type Path = <Postgres as Host>::Path;
 
 impl Context<Postgres> for RowContext<'_> {
     fn member(&self, path: &[Step]) -> Found<'_> {
+        session::check_for_interrupts();
         let simple = match path {
             [Step::Name(name)] if name != RL => match self.column(name) {
                 Some(column) => column.simple(),
@@ -73,7 +75,7 @@ impl Context<Postgres> for RowContext<'_> {
             },
             _ => None,
         };
-        simple.unwrap_or_else(|| self.in_whole(path))
+        simple.unwrap_or_else(|| self.whole().at(path))
     }
 
     fn absence(&self, path: &[Step]) -> Absence {
@@ -104,23 +106,20 @@ impl<'a> RowContext<'a> {
         self.columns.iter().find(|(own, _)| own == name).map(|(_, column)| column)
     }
 
-    fn in_whole(&self, path: &[Step]) -> Found<'_> {
-        self.whole().at(path)
-    }
-
     fn whole(&self) -> Jsonb<'_> {
         self.whole.get_or_init(|| self.build()).get()
     }
 
     fn build(&self) -> JsonbBuf {
-        JsonbWriter::object(|context| {
-            for (name, column) in &self.columns {
-                match column.to_jsonb() {
-                    Some(value) => context.key(name).jsonb(value.get()),
-                    None => context.key(name).null(),
-                }
-            }
-            self.rl.iter().for_each(|rl| context.key(RL).jsonb(rl.get()));
-        })
+        let values: Vec<_> = self.columns.iter().map(|(_, column)| column.to_jsonb()).collect();
+        let mut members = Vec::new();
+        for ((name, _), value) in self.columns.iter().zip(&values) {
+            let value = value.as_ref().map_or(Field::Text(None), |value| Field::Jsonb(value.get()));
+            members.push((name.as_ref(), value));
+        }
+        if let Some(rl) = &self.rl {
+            members.push((RL, Field::Jsonb(rl.get())));
+        }
+        JsonbBuf::object(&members)
     }
 }

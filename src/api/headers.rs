@@ -2,24 +2,26 @@
 
 use rate_limit_core::host::{Found, Host};
 use rate_limit_core::http::{Allowance, Summary};
-use rate_limit_core::llm::Json;
+use rate_limit_core::rule::check_count;
 use rate_limit_core::time::{Instant, NEVER};
 use rate_limit_core::{Amount, Decimal, Decision, Error, ErrorKind, Result};
-use smallvec::SmallVec;
 
 use crate::engine::{ApplyingRule, Clock, Evaluation};
 use crate::pg::function::{Args, Output};
-use crate::pg::json_encoder::{Encoded, Encoder, Field, order};
-use crate::pg::{Node, Postgres};
+use crate::pg::json_encoder::{Encoded, Encoder, Field};
+use crate::pg::{Jsonb, Postgres};
 
 crate::sql_functions!(rl_headers);
 
 pub fn summarize<'a>(evaluation: &Evaluation<'a>, decision: &Decision) -> Summary<'a> {
     let allowance = |rule: &ApplyingRule<'a>| {
         let (claim, reading) = (&rule.claim, &rule.verdict.reading);
+        if claim.shadow {
+            return None;
+        }
         Some(Allowance {
             name: rule.resolved.member.rule.name.as_str().into(),
-            limit: claim.policy.limit.filter(|_| !claim.shadow)?,
+            limit: claim.policy.limit?,
             remaining: reading.remaining?,
             window: claim.policy.window(),
             reset_at: Some(reading.reset_at).filter(|&at| at < NEVER),
@@ -37,25 +39,28 @@ pub fn summarize<'a>(evaluation: &Evaluation<'a>, decision: &Decision) -> Summar
 
 /// A decision or one of its rules, as jsonb.
 #[derive(Clone, Copy)]
-struct Reported<'a>(Node<'a>);
+struct Reported<'a>(Jsonb<'a>);
 
 impl Reported<'_> {
     /// Reads a member that may be absent or null. `read` gives `None` for the wrong type.
     fn get<T>(
         self,
-        (name, kind): (&str, &str),
+        name: &str,
+        kind: &str,
         read: impl FnOnce(Found<'_>) -> Option<Result<T>>,
     ) -> Result<Option<T>> {
         let Some(member) = self.0.member(name).filter(|member| !member.is_null()) else {
             return Ok(None);
         };
-        let value = read(member.found());
-        let value = value.unwrap_or_else(|| Err(Error::invalid(format!("must be {kind}"))));
+        let value = match member.found() {
+            Found::Unreadable(error) => Err(error),
+            found => read(found).unwrap_or_else(|| Err(Error::invalid(format!("must be {kind}")))),
+        };
         value.map(Some).map_err(|error| error.within(name))
     }
 
     fn text<T>(self, name: &str, read: impl FnOnce(&str) -> Result<T>) -> Result<Option<T>> {
-        self.get((name, "text"), |found| match found {
+        self.get(name, "text", |found| match found {
             Found::Text(text) => Some(read(&text)),
             _ => None,
         })
@@ -67,7 +72,7 @@ impl Reported<'_> {
             Err(error) if error.kind == ErrorKind::PastLimit => Ok(Amount::MAX),
             parsed => parsed.map(Decimal::floor),
         };
-        self.get((name, "a number"), |found| match found {
+        self.get(name, "a number", |found| match found {
             Found::Integer(whole @ 0..) => Some(Ok(Amount::ONE.times(whole).min(Amount::MAX))),
             Found::Integer(negative) => Some(parse(&negative.to_string())),
             Found::Number(text) => Some(parse(&text)),
@@ -103,12 +108,13 @@ impl Reported<'_> {
     fn rules(self) -> Result<Vec<Allowance<'static>>> {
         let Some(rules) = self.0.member("rules") else { return Ok(Vec::new()) };
         let malformed = || Error::invalid("rules: must be an array of objects");
+        check_count(rules.array_length().ok_or_else(malformed)?)?;
         let mut allowances = Vec::new();
-        for rule in rules.elements().ok_or_else(malformed)? {
+        for rule in rules.elements() {
             if !rule.is_object() {
                 return Err(malformed());
             }
-            if rule.member("mode").is_none_or(Json::is_null) {
+            if rule.member("mode").is_none_or(Jsonb::is_null) {
                 allowances.extend(Self(rule).allowance("name")?);
             }
         }
@@ -116,8 +122,7 @@ impl Reported<'_> {
     }
 
     fn summarize(self) -> Result<Summary<'static>> {
-        let allowed = self.0.member("allowed");
-        let Some(Found::Bool(allowed)) = allowed.as_ref().map(Json::found) else {
+        let Some(Found::Bool(allowed)) = self.0.member("allowed").map(Jsonb::found) else {
             return Err(Error::invalid("must be a JSON object with \"allowed\" true or false"));
         };
         let wait = self.amount("retry_after")?.map(|wait| wait.0);
@@ -130,15 +135,16 @@ impl Reported<'_> {
         };
         let mut leading = self.allowance("failed_rule")?;
         // The DETAIL of a denial has no `rules`, and so no better time than that of the retry.
-        if let Some(leading) = leading.as_mut().filter(|_| !allowed) {
+        if !allowed && let Some(leading) = &mut leading {
             leading.refill_at = available_at.or(leading.refill_at);
         }
-        Ok(Summary { now, rules: self.rules()?, leading, retry_after: wait.filter(|_| !allowed) })
+        let retry_after = if allowed { None } else { wait };
+        Ok(Summary { now, rules: self.rules()?, leading, retry_after })
     }
 }
 
 fn rl_headers(args: &mut Args<'_>) -> Result<Output> {
-    let summary = Reported(Node::root(args.jsonb("decision")?)).summarize();
+    let summary = Reported(args.jsonb("decision")?).summarize();
     let summary = summary.map_err(|error| error.within("decision"))?;
     Ok(Output::Jsonb(Encoder::build_result(|encoder| encode(encoder, &summary))))
 }
@@ -146,7 +152,5 @@ fn rl_headers(args: &mut Args<'_>) -> Result<Output> {
 pub fn encode(encoder: Encoder<'_>, summary: &Summary<'_>) -> Encoded {
     let headers = summary.headers();
     let members = headers.iter().map(|(name, value)| (*name, Field::Text(Some(value))));
-    let mut members: SmallVec<[_; 8]> = members.collect();
-    members.sort_unstable_by_key(|&(name, _)| order(name));
-    encoder.object(&members)
+    encoder.object(&members.collect::<Vec<_>>())
 }

@@ -3,15 +3,17 @@
 use rate_limit_core::overrides::{Effect, Match, Override};
 use rate_limit_core::rule::read_limit;
 use rate_limit_core::time::NEVER;
-use rate_limit_core::{Amount, Error, Result};
+use rate_limit_core::{Error, Result};
+use serde_json::{Value as Json, json};
 
 use super::arguments::{self, require_writable};
+use super::json::{number, time};
 use crate::catalog::Right;
 use crate::catalog::overrides::OverrideFinder;
 use crate::catalog::overrides::edit::{self, Draft};
 use crate::engine::{Clock, Limiter, LimiterRef};
 use crate::pg::function::{Args, Output};
-use crate::pg::{JsonbBuf, JsonbWriter, acl};
+use crate::pg::{JsonbBuf, acl};
 
 crate::sql_functions!(rl_override, rl_exempt, rl_ban, rl_lift, rl_pause, rl_resume);
 
@@ -90,24 +92,25 @@ fn rl_resume(args: &mut Args<'_>) -> Result<Output> {
 }
 
 /// An override as reports show it, with the columns of its row.
-pub fn describe(found: &Override) -> Result<JsonbBuf> {
+pub fn to_json(found: &Override) -> Result<Json> {
     let (matches, note) = OverrideFinder::match_and_note(found)?;
-    let (factor, to_limit): (Option<Amount>, _) = match found.effect {
+    let (factor, to_limit) = match found.effect {
         Effect::Factor(factor) => (Some(factor), None),
         Effect::ToLimit(limit) => (None, Some(limit)),
         _ => (None, None),
     };
-    Ok(JsonbWriter::object(|object| {
-        object.key("kind").text(found.effect.kind());
-        object.key("rule_set").text(found.scope.rule_set.as_str());
-        object.key("rule").text(found.rule.as_deref());
-        match &matches {
-            Some(matches) => object.key("match").jsonb(matches.get()),
-            None => object.key("match").null(),
-        }
-        object.key("factor").number(factor);
-        object.key("to_limit").number(to_limit);
-        object.key("until").time(found.until);
-        object.key("note").text(note.as_deref());
+    Ok(json!({
+        "kind": found.effect.kind(),
+        "rule_set": found.scope.rule_set,
+        "rule": found.rule,
+        "match": matches.map(|matches| matches.get().to_value()).transpose()?,
+        "factor": number(factor),
+        "to_limit": number(to_limit),
+        "until": time(found.until),
+        "note": note,
     }))
+}
+
+pub fn describe(found: &Override) -> Result<JsonbBuf> {
+    JsonbBuf::from_value(&to_json(found)?)
 }

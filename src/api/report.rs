@@ -42,45 +42,46 @@ pub fn encode(
     let rules = |encoder: Encoder<'_>| {
         encoder.array(evaluation.rules.len(), |element, index| {
             let Applying { resolved, claim, verdict, .. } = &evaluation.rules[index];
-            let names = (resolved.member.rule.name.as_str(), resolved.key.as_str());
-            encode_rule(element, names, claim, &verdict.reading, Some(verdict))
+            let name = &resolved.member.rule.name;
+            encode_rule(element, name, &resolved.key, claim, &verdict.reading, Some(verdict))
         })
     };
     encoder.object(&[
-        ("limit", Number(leading.and_then(|rule| rule.claim.policy.limit))),
-        ("rules", if extras.rules { Nested(&rules) } else { Absent }),
-        ("reason", Text(reason.map(Reason::name))),
         ("allowed", Bool(decision.allowed())),
-        ("headers", extras.headers),
-        ("reset_at", Time(reading.map(|reading| reading.reset_at))),
-        ("remaining", Number(reading.and_then(|reading| reading.remaining))),
         ("failed_rule", Text(failed.map(|rule| rule.resolved.member.rule.name.as_str()))),
-        ("reservation", extras.reservation.map_or(Absent, |token| Text(Some(token)))),
-        ("retry_after", Number(wait)),
+        ("reason", Text(reason.map(Reason::name))),
+        ("limit", Number(leading.and_then(|rule| rule.claim.policy.limit))),
+        ("remaining", Number(reading.and_then(|reading| reading.remaining))),
+        ("reset_at", Time(reading.map(|reading| reading.reset_at))),
         ("available_at", Time(Some(decision.available_at))),
+        ("retry_after", Number(wait)),
+        ("rules", if extras.rules { Nested(&rules) } else { Absent }),
+        ("headers", extras.headers),
+        ("reservation", extras.reservation.map_or(Absent, |token| Text(Some(token)))),
     ])
 }
 
 /// An element of `rules`. In a settlement it has no verdict.
 pub fn encode_rule(
     encoder: Encoder<'_>,
-    (name, key): (&str, &str),
+    name: &str,
+    key: &str,
     claim: &Claim,
     reading: &Reading,
     verdict: Option<&Verdict>,
 ) -> Encoded {
     encoder.object(&[
-        ("key", Text(Some(key))),
-        ("cost", Number(Some(claim.cost))),
-        ("mode", if claim.shadow { Text(Some("shadow")) } else { Absent }),
         ("name", Text(Some(name))),
-        ("used", Number(Some(reading.used))),
+        ("key", Text(Some(key))),
+        ("mode", if claim.shadow { Text(Some("shadow")) } else { Absent }),
+        ("allowed", verdict.map_or(Absent, |verdict| Bool(verdict.reason.is_none()))),
+        ("cost", Number(Some(claim.cost))),
         ("limit", Number(claim.policy.limit)),
         ("window", Number(claim.policy.window().map(seconds))),
-        ("allowed", verdict.map_or(Absent, |verdict| Bool(verdict.reason.is_none()))),
-        ("reset_at", Time(Some(reading.reset_at))),
-        ("refill_at", verdict.map_or(Absent, |verdict| Time(Some(verdict.refill_at)))),
+        ("used", Number(Some(reading.used))),
         ("remaining", Number(reading.remaining)),
+        ("refill_at", verdict.map_or(Absent, |verdict| Time(Some(verdict.refill_at)))),
+        ("reset_at", Time(Some(reading.reset_at))),
         ("available_at", verdict.map_or(Absent, |verdict| Time(Some(verdict.available_at)))),
     ])
 }
@@ -108,8 +109,8 @@ pub fn summary(evaluation: &Evaluation<'_>, decision: &Decision) -> String {
 pub const DENIED: &str = "rate limit exceeded";
 
 pub fn enforce(evaluation: &Evaluation<'_>, decision: &Decision) -> Result<()> {
-    match decision.allowed() {
-        true => Ok(()),
-        false => Err(ErrorKind::Denied.error(DENIED).detail(summary(evaluation, decision))),
+    if decision.allowed() {
+        return Ok(());
     }
+    Err(ErrorKind::Denied.error(DENIED).detail(summary(evaluation, decision)))
 }

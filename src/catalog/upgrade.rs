@@ -1,7 +1,7 @@
 //! Bringing the rules of version 0.1.0 up to date.
 
-use rate_limit_core::reads::Reads;
 use rate_limit_core::rule::Line;
+use rate_limit_core::rule::upgrade::{KnownMembers, changes_of_meaning};
 use rate_limit_core::{Error, Result};
 
 use super::edit::{edit, warn_of_repairs};
@@ -12,7 +12,7 @@ use crate::store::rules::rule_sets;
 /// Repairs each rule that could no longer be saved, and warns of each whose meaning changes.
 pub fn upgrade_rules() -> Result<()> {
     edit(|_, table| {
-        let (mut compiled, mut known) = (Vec::new(), Reads::default());
+        let (mut compiled, mut known) = (Vec::new(), KnownMembers::default());
         let rule_sets = rule_sets(table)?;
         for rule_set in &rule_sets {
             for mut row in rows::read(table, rule_set)? {
@@ -24,13 +24,13 @@ pub fn upgrade_rules() -> Result<()> {
                 }
                 warn_of_repairs(rule_set, pitfalls);
                 if let Line::Rule(rule) = line {
-                    rule.known_members(&mut known);
-                    compiled.push((rule_set, rule));
+                    known.add(&rule);
+                    compiled.push((rule_set, rule, row));
                 }
             }
         }
-        for (rule_set, rule) in compiled {
-            for change in rule.changes_of_meaning(&known) {
+        for (rule_set, rule, row) in compiled {
+            for change in changes_of_meaning(&rule, row.text("key").unwrap_or_default(), &known) {
                 let change = Error::invalid(change).in_rule(&rule.name);
                 error::warn(&format!("rule set \"{rule_set}\": {change}"));
             }

@@ -1,12 +1,13 @@
 //! Calls to Postgres's own SQL functions.
 
+use std::borrow::Cow;
 use std::panic::AssertUnwindSafe;
 
 use pgrx::PgTryBuilder;
 use pgrx::pg_sys::panic::CaughtError;
 use pgrx::pg_sys::{Datum, FunctionCallInfo, Oid};
 
-use super::text::{check_encodable, to_cstring};
+use super::text::{check_encodable, from_server, server_is_utf8, to_cstring};
 
 pub(super) type Builtin = unsafe fn(FunctionCallInfo) -> Datum;
 
@@ -52,8 +53,22 @@ pub(super) fn catch_bad_input<T>(body: impl FnOnce() -> T) -> Result<T, String> 
 }
 
 /// Whether the database's encoding has all of these characters.
-pub fn is_encodable(text: &str) -> bool {
-    catch_bad_input(|| check_encodable(text)).is_ok()
+pub(super) fn is_encodable(text: &str) -> bool {
+    server_is_utf8() || text.is_ascii() || catch_bad_input(|| check_encodable(text)).is_ok()
+}
+
+/// The text if the database's encoding has all its characters, or else with "?" beyond ASCII.
+pub fn encodable(text: &str) -> Cow<'_, str> {
+    if is_encodable(text) {
+        text.into()
+    } else {
+        text.replace(|character: char| !character.is_ascii(), "?").into()
+    }
+}
+
+/// Not all text has an equivalent in UTF-8: SQL_ASCII takes any bytes, and WIN1252 has gaps.
+pub(super) fn try_from_server(bytes: &[u8]) -> Result<Cow<'_, str>, String> {
+    if server_is_utf8() { Ok(from_server(bytes)) } else { catch_bad_input(|| from_server(bytes)) }
 }
 
 /// Data exceptions, syntax errors, unsupported features, and what is too large or too deep.

@@ -13,6 +13,7 @@ use pgrx::pg_sys::panic::{CaughtError, pgrx_extern_c_guard};
 use pgrx::{PgSqlErrorCode, PgTryBuilder};
 use rate_limit_core::{Error, ErrorKind, Result};
 
+use super::builtin::encodable;
 use super::text::to_cstring;
 
 unsafe extern "C-unwind" {
@@ -64,8 +65,13 @@ pub(super) unsafe fn keeping_sqlstate<T>(body: impl FnOnce() -> Result<T>) -> Re
         CaughtError::PostgresError(report) if report.sql_error_code() == unknown => {
             let code = [0, 6, 12, 18, 24].map(|shift| (code.get() >> shift & 0x3f) as u8 + b'0');
             let mut error = ErrorKind::Raised(code).error(report.message());
-            error = report.detail().into_iter().map(str::to_owned).fold(error, Error::detail);
-            Err(report.hint().into_iter().map(str::to_owned).fold(error, Error::hint))
+            if let Some(detail) = report.detail() {
+                error = error.detail(detail.to_owned());
+            }
+            if let Some(hint) = report.hint() {
+                error = error.hint(hint.to_owned());
+            }
+            Err(error)
         }
         _ => caught.rethrow(),
     };
@@ -87,20 +93,16 @@ pub(super) unsafe fn keeping_sqlstate<T>(body: impl FnOnce() -> Result<T>) -> Re
 /// server down, so `recover` runs instead.
 pub(super) fn without_unwinding(body: impl FnOnce(), recover: fn()) {
     if panic::catch_unwind(AssertUnwindSafe(body)).is_err() {
-        after_panic(recover);
+        _ = panic::catch_unwind(|| {
+            recover();
+            log("could not end a transaction's charges, which now count until they expire");
+        });
     }
-}
-
-fn after_panic(recover: fn()) {
-    _ = panic::catch_unwind(|| {
-        recover();
-        log("could not end a transaction's charges, which now count until they expire");
-    });
 }
 
 pub fn warn(message: &str) {
     // pgrx passes the message on as it is, in UTF-8, whatever the database's encoding.
-    let message = to_cstring(message);
+    let message = to_cstring(&encodable(message));
     // SAFETY: this is what `ereport(WARNING, ...)` expands to, and the closure owns nothing.
     unsafe {
         pg_sys::ffi::pg_guard_ffi_boundary(|| {
@@ -153,11 +155,12 @@ struct Report {
 impl Report {
     fn new(error: Error) -> Self {
         let characters = error.kind.sqlstate().iter().rev();
+        let text = |text: &str| to_cstring(&encodable(text));
         Self {
             code: characters.fold(0, |code, character| code << 6 | c_int::from(character - b'0')),
-            message: to_cstring(&error.message),
-            detail: error.detail.as_deref().map(to_cstring),
-            hint: error.hint.as_deref().map(to_cstring),
+            message: text(&error.message),
+            detail: error.detail.as_deref().map(text),
+            hint: error.hint.as_deref().map(text),
         }
     }
 
@@ -170,8 +173,12 @@ impl Report {
             errstart(pg_sys::PGERROR as c_int, ptr::null());
             errcode(self.code);
             errmsg_internal(as_is, self.message);
-            self.detail.map(|detail| errdetail_internal(as_is, detail));
-            self.hint.map(|hint| errhint(as_is, hint));
+            if let Some(detail) = self.detail {
+                errdetail_internal(as_is, detail);
+            }
+            if let Some(hint) = self.hint {
+                errhint(as_is, hint);
+            }
             errfinish(c"error.rs".as_ptr(), line!() as c_int, c"rate_limit".as_ptr());
         }
         unreachable!("an error does not return")

@@ -8,6 +8,7 @@ use rate_limit_core::{Error, Result};
 
 use super::builtin::{call, catch_bad_input};
 use super::function::{Args, NumericResult, Output};
+use super::jsonb::{Jsonb, Stored};
 use super::numeric;
 
 /// A numeric that something else owns.
@@ -21,10 +22,18 @@ impl<'a> Args<'a> {
     }
 }
 
+impl<'a> Jsonb<'a> {
+    pub fn number(self) -> Option<Exact<'a>> {
+        let Stored::Number(number) = self.stored() else { return None };
+        // SAFETY: this is a numeric, which lies within the jsonb.
+        Some(unsafe { Exact::from_datum(number.as_ptr().into()) })
+    }
+}
+
 impl Exact<'_> {
     /// # Safety
     /// `datum` must be a numeric that outlives the result.
-    pub(super) unsafe fn from_datum(datum: Datum) -> Self {
+    unsafe fn from_datum(datum: Datum) -> Self {
         Self(datum, PhantomData)
     }
 

@@ -47,10 +47,13 @@ macro_rules! sql_functions {
     )+};
 }
 
+/// The most that any function of the extension takes.
+const MAX_ARGUMENTS: usize = 8;
+
 #[derive(Clone, Copy)]
 struct Signature {
     function: Oid,
-    arguments: [Oid; 8],
+    arguments: [Oid; MAX_ARGUMENTS],
     result: Oid,
 }
 
@@ -79,7 +82,9 @@ impl Declaration {
         let result = unsafe {
             let result = pg_sys::get_func_signature(function, &mut types, &mut count);
             let types = slice::from_raw_parts(types, count as usize);
-            arguments.iter_mut().zip(types).for_each(|(argument, &kind)| *argument = kind);
+            for (argument, &kind) in arguments.iter_mut().zip(types) {
+                *argument = kind;
+            }
             result
         };
         self.0.set(Signature { function, arguments, result });
@@ -108,7 +113,7 @@ pub struct JsonbResult(pub(super) Datum);
 
 impl From<JsonbBuf> for Output {
     fn from(jsonb: JsonbBuf) -> Self {
-        Self::Jsonb(JsonbResult(jsonb.get().palloc()))
+        Self::Jsonb(JsonbResult(jsonb.palloc()))
     }
 }
 
@@ -131,13 +136,15 @@ impl<'a> Args<'a> {
 
     /// The next argument, which is of type `kind`.
     pub(super) fn next(&mut self, name: &str, kind: Oid) -> Result<Datum> {
-        let declared = self.signature.arguments.get(self.taken) == Some(&kind);
-        let argument = self.peek().filter(|_| declared).ok_or_else(Error::mismatch)?;
-        self.taken += 1;
-        match argument.isnull {
-            true => Err(ErrorKind::Null.error(format!("{name} must not be null"))),
-            false => Ok(argument.value),
+        if self.signature.arguments.get(self.taken) != Some(&kind) {
+            return Err(Error::mismatch());
         }
+        let argument = self.peek().ok_or_else(Error::mismatch)?;
+        self.taken += 1;
+        if argument.isnull {
+            return Err(ErrorKind::Null.error(format!("{name} must not be null")));
+        }
+        Ok(argument.value)
     }
 
     /// Takes an argument that may be NULL.
@@ -234,9 +241,9 @@ pub unsafe fn enter(
             };
             if kind != signature.result {
                 declaration.look_up(signature.function);
-                return (kind == declaration.0.get().result)
-                    .then_some(datum)
-                    .ok_or_else(Error::mismatch);
+                if kind != declaration.0.get().result {
+                    return Err(Error::mismatch());
+                }
             }
             Ok(datum)
         })

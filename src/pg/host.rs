@@ -1,15 +1,16 @@
 //! Postgres's SQL/JSON paths, intervals and calendar, for the core.
 
-use std::borrow::Cow;
 use std::ptr::{self, NonNull};
 
 use pgrx::pg_sys::{self, Datum};
 use rate_limit_core::host::{Absence, Context, Found, Host, Step};
 use rate_limit_core::time::{Instant, Interval, SECOND};
 
-use super::builtin::{Builtin, call, catch_bad_input, parse, try_call};
+use super::builtin::{Builtin, call, catch_bad_input, is_encodable, parse, try_call};
+use super::context::scoped;
 use super::jsonb::Jsonb;
-use super::text::{check_encodable, from_cstring, to_cstring};
+use super::session::check_for_interrupts;
+use super::text::{from_cstring, to_cstring};
 use super::timestamp::{from_timestamp, to_timestamp};
 use super::varlena::Varlena;
 
@@ -50,7 +51,7 @@ impl Host for Postgres {
     }
 
     fn can_store(text: &str) -> bool {
-        text.is_ascii() || catch_bad_input(|| check_encodable(text)).is_ok()
+        is_encodable(text)
     }
 
     fn interval(text: &str) -> Result<Interval, String> {
@@ -106,32 +107,43 @@ impl Host for Postgres {
 impl Jsonb<'_> {
     /// The one value that a path finds.
     pub fn select(self, path: &Path) -> Result<Found<'static>, String> {
-        let Some(results) = self.run(pg_sys::jsonb_path_query_array, path)? else {
-            return Ok(Found::Nothing);
-        };
-        // SAFETY: the result is a jsonb array, and nothing that points into it leaves here.
-        Ok(match unsafe { Jsonb::from_datum(results) }.single() {
-            Found::Text(text) => Found::Text(Cow::Owned(text.into_owned())),
-            other => other,
-        })
+        let found = self.run(pg_sys::jsonb_path_query_array, path, |results| {
+            // SAFETY: the result is a jsonb array, and nothing that points into it leaves here.
+            let results = unsafe { Jsonb::from_datum(results) };
+            if results.array_length() > Some(1) {
+                return Found::Several;
+            }
+            results.element(0).map_or(Found::Nothing, |only| only.found().into_owned())
+        })?;
+        Ok(found.unwrap_or(Found::Nothing))
     }
 
-    /// Calls one of the `jsonb_path_*` functions in silent mode, with no variables.
-    fn run(self, function: Builtin, path: &Path) -> Result<Option<Datum>, String> {
+    /// Calls one of the `jsonb_path_*` functions in silent mode, with no variables. Its result may
+    /// be as large as the context, and is freed once `read` has had it.
+    fn run<T>(
+        self,
+        function: Builtin,
+        path: &Path,
+        read: impl FnOnce(Datum) -> T,
+    ) -> Result<Option<T>, String> {
         let mut no_variables = [0, pg_sys::JB_FOBJECT];
         // SAFETY: `no_variables` is made an empty jsonb object, and the rest have the right types.
-        catch_bad_input(|| unsafe {
-            pgrx::set_varsize_4b(no_variables.as_mut_ptr().cast(), 8);
-            try_call(
-                function,
-                [self.datum(), path.0.datum(), no_variables.as_ptr().into(), true.into()],
-            )
-        })
+        // Both callers copy what they keep.
+        unsafe {
+            pgrx::set_varsize_4b(no_variables.as_mut_ptr().cast(), size_of::<[u32; 2]>() as i32);
+            scoped(|| {
+                let args =
+                    [self.datum(), path.0.datum(), no_variables.as_ptr().into(), true.into()];
+                Ok(catch_bad_input(|| try_call(function, args))?.map(read))
+            })
+        }
     }
 }
 
 impl Context<Postgres> for Jsonb<'_> {
     fn member(&self, path: &[Step]) -> Found<'_> {
+        // Every loop over rules, placeholders and conditions comes through here.
+        check_for_interrupts();
         self.at(path)
     }
 
@@ -140,7 +152,7 @@ impl Context<Postgres> for Jsonb<'_> {
     }
 
     fn matches(&self, predicate: &Path) -> Result<Option<bool>, String> {
-        Ok(self.run(pg_sys::jsonb_path_match, predicate)?.map(|result| result.value() != 0))
+        self.run(pg_sys::jsonb_path_match, predicate, |result| result.value() != 0)
     }
 
     fn query(&self, path: &Path) -> Result<Found<'_>, String> {

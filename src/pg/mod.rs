@@ -15,10 +15,9 @@ pub mod function;
 pub mod hooks;
 mod host;
 pub mod index_scan;
+mod json_document;
 pub mod json_encoder;
 mod jsonb;
-pub mod jsonb_node;
-mod jsonb_writer;
 pub mod lock;
 mod numeric;
 pub mod process;
@@ -41,14 +40,13 @@ mod value;
 mod varlena;
 
 pub use backend::Backend;
-pub use builtin::is_encodable;
+pub use builtin::encodable;
 pub use host::Postgres;
-pub use jsonb::{Jsonb, JsonbBuf, Members};
-pub use jsonb_node::Node;
-pub use jsonb_writer::JsonbWriter;
+pub use jsonb::{Jsonb, JsonbBuf};
 pub use pgrx::pg_sys::Oid;
 pub use row::Row;
 pub use text::check_encodable;
+pub use timestamp::IsoTime;
 pub use value::Value;
 
 #[pgrx::pg_guard]

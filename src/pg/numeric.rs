@@ -5,96 +5,140 @@ use std::ffi::CStr;
 use pgrx::pg_sys::{self, Datum};
 use rate_limit_core::Amount;
 use rate_limit_core::host::Found;
+use rate_limit_core::rule::limits;
+use smallvec::SmallVec;
 
 use super::builtin::call;
 use super::varlena::{self, payload};
 
-// The header of the short form, from numeric.c. Tables have it on disk, so it cannot change.
+// The header, from numeric.c. Tables have it on disk, so it cannot change.
 const FORM: u16 = 0xC000;
 const SHORT: u16 = 0x8000;
+const NAN_OR_INFINITY: u16 = 0xC000;
+// The short form has everything in its first word.
 const NEGATIVE: u16 = 0x2000;
 const DISPLAY_SCALE: u16 = 0x1F80;
 const NEGATIVE_WEIGHT: u16 = 0x0040;
 const WEIGHT: u16 = 0x003F;
-const BASE: i64 = 10_000;
+// The long form has its weight in a second word.
+const LONG_DISPLAY_SCALE: u16 = 0x3FFF;
+
+/// Each word after the header is one digit in this base. The weight is the first one's power.
+const BASE: u16 = 10_000;
+const DECIMALS_PER_DIGIT: usize = 4;
+/// The most digits that an amount has.
+const MAX_DIGITS: usize = 12;
+const MAX_BYTES: usize = pg_sys::VARHDRSZ + 2 * (1 + MAX_DIGITS);
 
 /// A numeric in the current memory context.
 pub(super) fn make(amount: Amount) -> Datum {
-    let mut bytes = Vec::new();
-    append(&mut bytes, amount);
-    varlena::palloc(&bytes[pg_sys::VARHDRSZ..])
+    varlena::palloc(&encode(amount)[pg_sys::VARHDRSZ..])
 }
 
-/// Appends a numeric as Postgres would store it, with its four-byte header and no trailing zeros.
-pub(super) fn append(bytes: &mut Vec<u8>, amount: Amount) {
-    const PLACES: usize = 12;
-    let size = amount.0.unsigned_abs();
-    // Nearly all fit 64 bits, and 128 are slow to divide.
-    let (mut whole, millionths) = match u64::try_from(size) {
-        Ok(size) => ((size / 1_000_000).into(), (size % 1_000_000) as u32),
-        Err(_) => (size / 1_000_000, (size % 1_000_000) as u32),
-    };
-    let mut digits = [0u16; PLACES];
-    [digits[PLACES - 2], digits[PLACES - 1]] =
-        [millionths / 100, millionths % 100 * 100].map(|digit| digit as u16);
-    let mut first = PLACES - 2;
+/// A numeric as Postgres would store it, with its four-byte header and no trailing zeros.
+pub(super) fn encode(amount: Amount) -> SmallVec<[u8; MAX_BYTES]> {
+    let (size, one) = (amount.0.unsigned_abs(), Amount::ONE.0.unsigned_abs());
+    let (mut whole, millionths) = (size / one, (size % one) as u32);
+
+    // The digits, last first. Two of them hold the six decimals.
+    let mut digits = [0; MAX_DIGITS];
+    digits[0] = (millionths % 100 * 100) as u16;
+    digits[1] = (millionths / 100) as u16;
+    let mut count = 2;
     while whole > 0 {
-        first -= 1;
-        (whole, digits[first]) = match u64::try_from(whole) {
-            Ok(whole) => ((whole / BASE as u64).into(), (whole % BASE as u64) as u16),
-            Err(_) => (whole / BASE as u128, (whole % BASE as u128) as u16),
-        };
+        digits[count] = (whole % u128::from(BASE)) as u16;
+        whole /= u128::from(BASE);
+        count += 1;
     }
-    let end = digits.iter().rposition(|&digit| digit != 0).map_or(first, |last| last + 1);
-    first += usize::from(end > first && digits[first] == 0);
-    let weight = if end > first { PLACES as i16 - 3 - first as i16 } else { 0 };
-    let decimals = match millionths {
-        0 => 0,
-        _ => 6 - (1..6).take_while(|&zeros| millionths % 10u32.pow(zeros) == 0).count() as u16,
-    };
+    // Zeros at either end are not stored.
+    while count > 0 && digits[count - 1] == 0 {
+        count -= 1;
+    }
+    let stored = digits[..count].iter().skip_while(|&&digit| digit == 0).count();
+
+    let weight = if count == 0 { 0 } else { count as i16 - 3 };
     let sign = if amount.0 < 0 { NEGATIVE } else { 0 };
     let header = SHORT
         | sign
-        | decimals << DISPLAY_SCALE.trailing_zeros()
+        | decimals(millionths) << DISPLAY_SCALE.trailing_zeros()
         | weight as u16 & (NEGATIVE_WEIGHT | WEIGHT);
-    let mut length = 0u32;
-    // SAFETY: writes the one word of a header.
-    unsafe { pgrx::set_varsize_4b((&raw mut length).cast(), 6 + 2 * (end - first) as i32) };
-    bytes.extend_from_slice(&length.to_ne_bytes());
-    bytes.extend_from_slice(&header.to_ne_bytes());
-    digits[first..end].iter().for_each(|digit| bytes.extend_from_slice(&digit.to_ne_bytes()));
+
+    let (mut bytes, length) = ([0; MAX_BYTES], pg_sys::VARHDRSZ + 2 * (1 + stored));
+    let (start, words) = bytes.split_at_mut(pg_sys::VARHDRSZ);
+    start.copy_from_slice(&varlena::header(length));
+    let (words, _) = words.as_chunks_mut();
+    words[0] = header.to_ne_bytes();
+    for place in 0..stored {
+        words[1 + place] = digits[count - 1 - place].to_ne_bytes();
+    }
+    SmallVec::from_buf_and_len(bytes, length)
+}
+
+/// How many decimals a fraction takes to write.
+fn decimals(mut millionths: u32) -> u16 {
+    let mut decimals = 0;
+    while millionths > 0 {
+        millionths = millionths % 100_000 * 10;
+        decimals += 1;
+    }
+    decimals
 }
 
 /// # Safety
 /// `datum` must be a numeric.
 pub(super) unsafe fn read(datum: Datum) -> Found<'static> {
     // SAFETY: a numeric is a varlena.
-    match integer(unsafe { payload(datum) }) {
-        Some(integer) => Found::Integer(integer),
-        // SAFETY: as the caller promises.
-        None => Found::Number(unsafe { text(datum) }.into()),
+    let (words, _) = unsafe { payload(datum) }.as_chunks();
+    if let Some(integer) = integer(words) {
+        return Found::Integer(integer);
     }
+    // Only the long form can have too many digits, and it is not written out to find that it has.
+    if let Some(digits) = digits_of_long_form(words)
+        && let Err(error) = limits::check_digits(digits)
+    {
+        return Found::Unreadable(error);
+    }
+    // SAFETY: as the caller promises.
+    Found::Number(unsafe { text(datum) }.into())
 }
 
 /// The value, if it is written with no decimals and fits. Most keys and costs are.
-fn integer(numeric: &[u8]) -> Option<i64> {
-    let (&header, digits) = numeric.as_chunks().0.split_first()?;
+fn integer(words: &[[u8; 2]]) -> Option<i64> {
+    let (&header, digits) = words.split_first()?;
     let header = u16::from_ne_bytes(header);
     if header & (FORM | DISPLAY_SCALE | NEGATIVE_WEIGHT) != SHORT {
         return None;
     }
-    // Zeros at the end are not stored.
-    let digit = |place: usize| digits.get(place).map_or(0, |&digit| i16::from_ne_bytes(digit));
-    let size = (0..usize::from(header & WEIGHT) + 1)
-        .try_fold(0i64, |size, place| size.checked_mul(BASE)?.checked_add(digit(place).into()))?;
+    let mut size = 0i64;
+    for place in 0..=usize::from(header & WEIGHT) {
+        // Zeros at the end are not stored.
+        let digit = digits.get(place).map_or(0, |&digit| i16::from_ne_bytes(digit));
+        size = size.checked_mul(BASE.into())?.checked_add(digit.into())?;
+    }
     Some(if header & NEGATIVE == 0 { size } else { -size })
+}
+
+/// How many decimal digits it is written with, not counting a lone 0 before the point.
+fn digits_of_long_form(words: &[[u8; 2]]) -> Option<usize> {
+    let word = |at: usize| words.get(at).map_or(0, |&word| u16::from_ne_bytes(word));
+    if matches!(word(0) & FORM, SHORT | NAN_OR_INFINITY) {
+        return None;
+    }
+    let before_point = match (usize::try_from(word(1) as i16), word(2).checked_ilog10()) {
+        (Ok(weight), Some(power)) => weight * DECIMALS_PER_DIGIT + power as usize + 1,
+        _ => 0,
+    };
+    Some(before_point + usize::from(word(0) & LONG_DISPLAY_SCALE))
 }
 
 /// # Safety
 /// `datum` must be a numeric.
-unsafe fn text(datum: Datum) -> String {
-    // SAFETY: `numeric_out` returns a C string of ASCII.
-    unsafe { CStr::from_ptr(call(pg_sys::numeric_out, [datum]).cast_mut_ptr()) }
-        .to_string_lossy()
-        .into_owned()
+pub(super) unsafe fn text(datum: Datum) -> String {
+    // SAFETY: `numeric_out` returns a new C string of ASCII.
+    unsafe {
+        let digits = call(pg_sys::numeric_out, [datum]).cast_mut_ptr();
+        let text = CStr::from_ptr(digits).to_string_lossy().into_owned();
+        pg_sys::pfree(digits.cast());
+        text
+    }
 }

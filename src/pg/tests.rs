@@ -4,25 +4,36 @@
 #[allow(clippy::module_inception, reason = "pgrx looks for tests in a schema of this name")]
 mod tests {
     use pgrx::pg_test;
-    use rate_limit_core::Amount;
-    use rate_limit_core::host::{Context, Found, Host};
+    use rate_limit_core::host::{Context, Found, Host, Step};
     use rate_limit_core::time::{DAY, HOUR, NEVER};
 
-    use crate::pg::{JsonbBuf, JsonbWriter, Postgres};
+    use rate_limit_core::{Amount, ErrorKind};
+
+    use crate::pg::json_encoder::{Encoder, Field};
+    use crate::pg::varlena::payload;
+    use crate::pg::{JsonbBuf, Postgres};
+
+    fn bytes(jsonb: &JsonbBuf) -> &[u8] {
+        // SAFETY: this is a varlena that is not toasted.
+        unsafe { payload(jsonb.0.datum()) }
+    }
 
     #[pg_test]
     fn the_writer_builds_what_the_parser_would() {
-        let built = JsonbWriter::object(|object| {
-            object.key("text").text("é\"");
-            object.key("fraction").number(Amount(1_250_000));
-            object.key("time").time(DAY + 500_000);
-            object.key("never").time(NEVER);
-            let list = JsonbWriter::array([true], |item, flag| item.key("flag").bool(flag));
-            object.key("list").jsonb(list.get());
-        });
+        let list = |list: Encoder<'_>| {
+            list.array(1, |item, _| item.object(&[("flag", Field::Bool(true))]))
+        };
+        let built = JsonbBuf::object(&[
+            ("text", Field::Text(Some("é\""))),
+            ("fraction", Field::Number(Some(Amount(1_250_000)))),
+            ("time", Field::Time(Some(DAY + 500_000))),
+            ("absent", Field::Absent),
+            ("never", Field::Time(Some(NEVER))),
+            ("list", Field::Nested(&list)),
+        ]);
         let expected = r#"{"text": "é\"", "fraction": 1.25, "never": null, "list": [{"flag": true}],
                            "time": "1970-01-02T00:00:00.5+00:00"}"#;
-        assert_eq!(built.get().bytes(), JsonbBuf::parse(expected).unwrap().get().bytes());
+        assert_eq!(bytes(&built), bytes(&JsonbBuf::parse(expected).unwrap()));
     }
 
     #[pg_test]
@@ -42,16 +53,15 @@ mod tests {
             .rev()
             .map(|n: usize| ("k".repeat(n % 3) + &n.to_string(), values[n % values.len()]))
             .collect();
-        let built = JsonbWriter::object(|object| {
-            for (name, value) in &members {
-                object.key(name).jsonb(JsonbBuf::parse(value).unwrap().get());
-            }
-        });
+        let each: Vec<_> = members.iter().map(|(_, text)| JsonbBuf::parse(text).unwrap()).collect();
+        let names = members.iter().map(|(name, _)| name.as_str());
+        let fields: Vec<_> = names.zip(each.iter().map(|it| Field::Jsonb(it.get()))).collect();
+        let built = JsonbBuf::object(&fields);
         let text: Vec<_> =
             members.iter().map(|(name, value)| format!("\"{name}\": {value}")).collect();
         let parsed = JsonbBuf::parse(&format!("{{{}}}", text.join(", "))).unwrap();
-        assert_eq!(built.get().bytes(), parsed.get().bytes());
-        assert_eq!(parsed.get().filter(|_| true).get().bytes(), parsed.get().bytes());
+        assert_eq!(bytes(&built), bytes(&parsed));
+        assert_eq!(bytes(&parsed.get().filter(|name| !name.is_empty())), bytes(&parsed));
     }
 
     #[pg_test]
@@ -59,9 +69,9 @@ mod tests {
         let sizes = (0..38).map(|exponent| 10i128.pow(exponent));
         let amounts = sizes.flat_map(|size| [size - 1, size, size + 1, size + size / 8, -size]);
         for amount in amounts.chain([i128::MAX]).map(Amount) {
-            let built = JsonbWriter::object(|object| object.key("n").number(amount));
+            let built = JsonbBuf::object(&[("n", Field::Number(Some(amount)))]);
             let parsed = JsonbBuf::parse(&format!("{{\"n\": {amount}}}")).unwrap();
-            assert_eq!(built.get().bytes(), parsed.get().bytes(), "{amount}");
+            assert_eq!(bytes(&built), bytes(&parsed), "{amount}");
         }
         for time in [
             "1970-01-01T00:00:00",
@@ -70,9 +80,8 @@ mod tests {
             "9999-12-31T09:00:10.1",
         ] {
             let time = format!("{time}+00:00");
-            let built = JsonbWriter::object(|object| {
-                object.key("t").time(Postgres::timestamp(&time, true).ok())
-            });
+            let built =
+                JsonbBuf::object(&[("t", Field::Time(Postgres::timestamp(&time, true).ok()))]);
             assert_eq!(built.get().to_text(), format!("{{\"t\": \"{time}\"}}"));
         }
     }
@@ -85,7 +94,10 @@ mod tests {
         assert_eq!(query("$.a.b * 2"), Found::Number("15.00".into()));
         assert_eq!(query("$.missing"), Found::Nothing);
         assert_eq!(query("$.list[*]"), Found::Several);
-        assert_eq!(context.find(&["list".to_owned(), "0".to_owned()]), Found::Nothing);
+        assert_eq!(
+            context.at(&[Step::Name("list".into()), Step::Name("0".into())]),
+            Found::Nothing
+        );
         assert!(Postgres::path("$.a ==").is_err());
     }
 
@@ -93,7 +105,7 @@ mod tests {
     fn numbers_are_read_as_postgres_prints_them() {
         let read = |number: &str| {
             let context = JsonbBuf::parse(&format!("{{\"n\": {number}}}")).unwrap();
-            match context.get().find(&["n".to_owned()]) {
+            match context.get().member("n").unwrap().found() {
                 Found::Integer(integer) => Ok(integer),
                 Found::Number(text) => Err(text.into_owned()),
                 other => panic!("{number} is read as {other:?}"),
@@ -109,6 +121,18 @@ mod tests {
         for text in ["7.0", "0.00", "0.5", "-0.00001", "9223372036854775808", &long[..250], &long] {
             assert_eq!(read(text), Err(text.to_owned()));
         }
+    }
+
+    #[pg_test]
+    fn a_number_is_read_up_to_its_thousandth_digit() {
+        let is_read = |number: &str| match JsonbBuf::parse(number).unwrap().get().found() {
+            Found::Unreadable(error) if error.kind == ErrorKind::PastLimit => false,
+            Found::Number(_) => true,
+            other => panic!("{number} is read as {other:?}"),
+        };
+        let mixed = |decimals| format!("{}.{}", "9".repeat(501), "0".repeat(decimals));
+        assert!(["9e999", "-1e999", "1e-1000", &mixed(499)].into_iter().all(is_read));
+        assert!(!["1e1000", "-1e130000", "1e-1001", &mixed(500)].into_iter().any(is_read));
     }
 
     #[pg_test]

@@ -15,34 +15,35 @@ fn convert(bytes: &[u8], direction: Convert) -> Cow<'_, [u8]> {
     // SAFETY: both directions read `len` bytes, and return them or a new C string.
     unsafe {
         let converted = direction(bytes.as_ptr().cast(), bytes.len() as c_int, UTF8);
-        match converted.cast_const() == bytes.as_ptr().cast() {
-            true => bytes.into(),
-            false => CStr::from_ptr(converted).to_bytes().to_vec().into(),
+        if converted.cast_const() == bytes.as_ptr().cast() {
+            return bytes.into();
         }
+        let copy = CStr::from_ptr(converted).to_bytes().to_vec();
+        pg_sys::pfree(converted.cast());
+        copy.into()
     }
+}
+
+pub(super) fn server_is_utf8() -> bool {
+    GetDatabaseEncoding() == UTF8
 }
 
 pub(super) fn from_server(bytes: &[u8]) -> Cow<'_, str> {
     if bytes.is_ascii() {
         // SAFETY: ASCII is UTF-8.
-        return unsafe { str::from_utf8_unchecked(bytes) }.into();
-    }
-    to_utf8(bytes)
-}
-
-fn to_utf8(bytes: &[u8]) -> Cow<'_, str> {
-    match GetDatabaseEncoding() == UTF8 {
-        true => String::from_utf8_lossy(bytes),
-        false => {
-            String::from_utf8_lossy(&convert(bytes, pg_sys::pg_server_to_any)).into_owned().into()
-        }
+        unsafe { str::from_utf8_unchecked(bytes) }.into()
+    } else if server_is_utf8() {
+        String::from_utf8_lossy(bytes)
+    } else {
+        String::from_utf8_lossy(&convert(bytes, pg_sys::pg_server_to_any)).into_owned().into()
     }
 }
 
 pub(super) fn to_server(text: &str) -> Cow<'_, [u8]> {
-    match GetDatabaseEncoding() == UTF8 || text.is_ascii() {
-        true => text.as_bytes().into(),
-        false => convert(text.as_bytes(), pg_sys::pg_any_to_server),
+    if server_is_utf8() || text.is_ascii() {
+        text.as_bytes().into()
+    } else {
+        convert(text.as_bytes(), pg_sys::pg_any_to_server)
     }
 }
 

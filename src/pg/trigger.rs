@@ -25,14 +25,11 @@ impl<'a> Args<'a> {
     pub fn trigger(&self) -> Result<Trigger<'a>> {
         // SAFETY: the context is null or a node, and a `TriggerData` lasts for the call.
         unsafe {
-            match pgrx::called_as_trigger(self.fcinfo) {
-                true => Ok(Trigger(&*(*self.fcinfo).context.cast())),
-                false => {
-                    Err(ErrorKind::BadTrigger
-                        .error("this function can only be called as a trigger"))
-                }
+            if pgrx::called_as_trigger(self.fcinfo) {
+                return Ok(Trigger(&*(*self.fcinfo).context.cast()));
             }
         }
+        Err(ErrorKind::BadTrigger.error("this function can only be called as a trigger"))
     }
 }
 
@@ -104,7 +101,7 @@ impl<'a> Trigger<'a> {
 
     /// The row as it was before an UPDATE.
     pub fn updated_row(&self) -> Option<Row<'a>> {
-        self.row_of(self.0.tg_trigtuple).filter(|_| self.operation() == "UPDATE")
+        if self.operation() == "UPDATE" { self.row_of(self.0.tg_trigtuple) } else { None }
     }
 
     /// Deletes the row that has the primary key of the one that is about to be inserted. Waits for
@@ -224,8 +221,10 @@ impl<'a> Column<'a> {
         // the column's. Ending the nest level, here or by the abort, restores the settings.
         unsafe {
             let level = (!PLAIN.contains(&self.kind)).then(|| pg_sys::NewGUCNestLevel());
-            for (name, value) in level.iter().flat_map(|_| FIXED) {
-                session::set(name, value, pg_sys::GucAction::GUC_ACTION_SAVE);
+            if level.is_some() {
+                for (name, value) in FIXED {
+                    session::set(name, value, pg_sys::GucAction::GUC_ACTION_SAVE);
+                }
             }
             let argument = pg_sys::makeVar(1, 1, self.kind, -1, Oid::INVALID, 0);
             let (function, none) = (Oid::from(pg_sys::F_TO_JSONB), Oid::INVALID);
@@ -237,7 +236,9 @@ impl<'a> Column<'a> {
                 pg_sys::makeFuncExpr(function, pg_sys::JSONBOID, arguments, none, none, form)
                     .cast();
             let jsonb = Varlena::copy_of(pg_sys::FunctionCall1Coll(&mut info, none, datum));
-            level.inspect(|&level| pg_sys::AtEOXact_GUC(true, level));
+            if let Some(level) = level {
+                pg_sys::AtEOXact_GUC(true, level);
+            }
             Some(JsonbBuf(jsonb))
         }
     }

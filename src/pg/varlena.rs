@@ -37,6 +37,14 @@ impl Varlena {
     }
 }
 
+/// The four-byte header of a varlena that is this long, header included.
+pub(super) fn header(length: usize) -> [u8; 4] {
+    let mut header = 0u32;
+    // SAFETY: writes the one word of a header.
+    unsafe { pgrx::set_varsize_4b((&raw mut header).cast(), length as i32) };
+    header.to_ne_bytes()
+}
+
 /// A varlena in the current memory context.
 pub(super) fn palloc(contents: &[u8]) -> pg_sys::Datum {
     let size = pg_sys::VARHDRSZ + contents.len();
@@ -56,14 +64,9 @@ pub(super) fn palloc(contents: &[u8]) -> pg_sys::Datum {
 pub(super) unsafe fn detoast(datum: pg_sys::Datum) -> *mut pg_sys::varlena {
     let varlena = datum.cast_mut_ptr();
     // SAFETY: as the caller promises.
-    unsafe { if pgrx::varatt_is_4b_u(varlena) { varlena } else { expand(varlena) } }
-}
-
-/// # Safety
-/// `varlena` must be one.
-unsafe fn expand(varlena: *mut pg_sys::varlena) -> *mut pg_sys::varlena {
-    // SAFETY: as the caller promises.
-    unsafe { pg_sys::pg_detoast_datum(varlena) }
+    unsafe {
+        if pgrx::varatt_is_4b_u(varlena) { varlena } else { pg_sys::pg_detoast_datum(varlena) }
+    }
 }
 
 /// The contents of a varlena.
@@ -75,17 +78,8 @@ pub(super) unsafe fn payload<'a>(datum: pg_sys::Datum) -> &'a [u8] {
     unsafe {
         let mut varlena = datum.cast_mut_ptr();
         if pgrx::varatt_is_1b_e(varlena) || pgrx::varatt_is_4b_c(varlena) {
-            varlena = expand(varlena);
+            varlena = pg_sys::pg_detoast_datum(varlena);
         }
         slice::from_raw_parts(pgrx::vardata_any(varlena).cast(), pgrx::varsize_any_exhdr(varlena))
     }
-}
-
-/// All the bytes of a varlena.
-///
-/// # Safety
-/// `datum` must be a varlena with a four-byte header, not compressed, that outlives `'a`.
-pub(super) unsafe fn with_header<'a>(datum: pg_sys::Datum) -> &'a [u8] {
-    // SAFETY: the header gives the size.
-    unsafe { slice::from_raw_parts(datum.cast_mut_ptr(), pgrx::varsize_4b(datum.cast_mut_ptr())) }
 }

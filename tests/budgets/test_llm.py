@@ -441,7 +441,7 @@ def test_the_manual_prices_each_token_once(conn: Conn) -> None:
         ("""'m', 1, '["m"]', 1""", "22023", "weights"),
         ("""'m-2024-08-06', 1, '{"m": "1"}', 1""", "22023", 'weight of model "m"'),
         ("""'m', 'Infinity', '{"m": 1}'""", "22023", "tokens"),
-        ("""'m', 1e100000, '{"m": 1e100000}'""", "22023", "overflows"),
+        ("""'m', 1e100000, '{"m": 1e100000}'""", "54000", "1,000 digits"),
         ("""'m', 1, '5', 1""", "22023", "weights"),
         ("""'m', 1, '{"m": 1}', 'NaN'""", "22023", "default_weight"),
         ("'m', 1, '{}', -1", "22023", "default_weight"),

@@ -207,7 +207,7 @@ def test_the_limit_of_include_depth(solo: Conn) -> None:
 
 def test_deep_nesting_is_an_error_not_a_crash(solo: Conn) -> None:
     deep = '{"a":' * 3000 + "1" + "}" * 3000
-    with raises("22023"):
+    with raises("54000", "100 deep"):
         solo.define("r", f'[{{"name": "n", "key": "k", "policy": {deep}}}]')
     define(solo, fixed(1), when="$.**.b == 1")
     assert solo.allow("r", deep)

@@ -1,5 +1,6 @@
 """rl_batch makes the decisions that rl_consume would, for calls that are independent."""
 
+import json
 from collections.abc import Callable
 from typing import Any
 
@@ -7,9 +8,13 @@ import pytest
 
 from harness import Conn, Database, Server, raises
 from harness.calls import define, left
-from harness.rules import ALGORITHMS, policies, quota, rule, shaper
+from harness.rules import ALGORITHMS, fixed, policies, quota, rule, shaper
 
 Batch = Callable[..., list[Any]]
+
+
+def as_string(id_in_json: str) -> str:
+    return '{"rule_set": "r", "context": {"id": ' + id_in_json + "}}"
 
 
 @pytest.fixture(params=["rl_batch", "rl_batch_text"])
@@ -59,7 +64,14 @@ def test_a_call_that_does_not_book_takes_no_future_slot(batch: Batch, solo: Conn
         ({"rule_set": "r", "context": {"id": 1}, "costs": 2}, "22023", "costs"),
         ({"rule_set": "r", "context": {"id": 1}, "book": "no"}, "22023", "book"),
         ({"context": {}}, "22023", "rule_set"),
+        (7, "22023", "object"),
         ("r", "22023", "object"),
+        ('"{}"', "22023", "object"),
+        (as_string(r'"a\u0000b"'), "22023", "Unicode"),
+        (as_string(r'"\ud800"'), "22023", "invalid input"),
+        (as_string("1e1000000"), "22023", "overflows"),
+        (as_string("1e60000"), "54000", "1,000 digits"),
+        pytest.param(as_string("[" * 200_000 + "]" * 200_000), "22023", "stack", id="deep"),
     ],
 )
 def test_a_call_that_fails_stops_no_other(
@@ -71,6 +83,47 @@ def test_a_call_that_fails_stops_no_other(
     assert (set(failed), failed["code"]) == ({"code", "error"}, code)
     assert message in failed["error"]
     assert (first["remaining"], last["remaining"]) == (4, 3)
+
+
+def test_a_call_in_a_string_is_the_same_call(batch: Batch, solo: Conn) -> None:
+    define(solo, quota(5), key="{id}")
+    call = {"rule_set": "r", "context": {"id": "é😀"}, "cost": 0, "headers": True}
+    plain, escaped, raw = batch(
+        solo, [call, json.dumps(call), json.dumps(call, ensure_ascii=False)]
+    )
+    assert plain == escaped == raw
+    assert plain["rules"][0]["key"] == "é😀"
+
+
+@pytest.mark.parametrize("function", ["rl_batch", "rl_batch_text"])
+@pytest.mark.parametrize(
+    ("encoding", "byte", "escape"), [("WIN1252", 129, r"\u4e2d"), ("SQL_ASCII", 233, r"\u00e9")]
+)
+def test_text_that_cannot_be_converted_fails_only_its_call(
+    shared_server: Server, function: str, encoding: str, byte: int, escape: str
+) -> None:
+    options = f"TEMPLATE template0 LOCALE 'C' ENCODING {encoding}"
+    database = shared_server.create_database(options=options)
+    conn = database.connect(client_encoding="UTF8")
+    conn.define("r", [rule({**fixed(5, "$.window"), "start": "first_call"}, key="{id}")])
+    good = {"rule_set": "r", "context": {"id": 1, "window": "1 day"}}
+    # The server puts the byte in place of each tilde.
+    bad: list[Any] = [
+        {"rule_set": "r", "context": {"id": "~", "window": 1}},
+        {"rule_set": "r", "context": {"id": 1, "window": "~"}},
+        {"rule_set": "r", "context": {"~": 1}},
+        {"rule_set": "~"},
+        {**good, "cost": "~"},
+        {**good, "~": 1},
+        as_string('"~"'),
+        as_string(f'"{escape}"'),
+    ]
+    unread = {"rule_set": "r", "context": {"id": 1, "window": "1 day", "name": "~"}}
+    sql = f"SELECT {function}(replace(%s, '~', chr(%s))::jsonb)::jsonb"
+    first, *failed, last = conn.one(sql, json.dumps([good, *bad, unread]), byte)
+    assert [each["code"] for each in failed] == ["22023"] * len(bad)
+    assert (first["remaining"], last["remaining"]) == (4, 3)
+    database.drop()
 
 
 def test_each_call_needs_its_grant(batch: Batch, db: Database, conn: Conn) -> None:

@@ -57,7 +57,14 @@ impl ErrorKind {
     }
 
     pub fn error(self, message: impl Into<String>) -> Error {
-        Error(Box::new(Details { kind: self, message: message.into(), detail: None, hint: None }))
+        let message = message.into();
+        Error(Box::new(Details {
+            kind: self,
+            message,
+            detail: None,
+            hint: None,
+            placeholder: None,
+        }))
     }
 }
 
@@ -72,6 +79,8 @@ pub struct Details {
     pub message: String,
     pub detail: Option<String>,
     pub hint: Option<Cow<'static, str>>,
+    /// The path of the key's placeholder that the context could not fill.
+    pub placeholder: Option<String>,
 }
 
 impl Deref for Error {
@@ -121,6 +130,12 @@ impl Error {
         self.within(format_args!("rule \"{name}\""))
     }
 
+    pub(crate) fn in_placeholder(self, path: String) -> Self {
+        let mut error = self.within(format_args!("{{{path}}}"));
+        error.0.placeholder = Some(path);
+        error
+    }
+
     pub fn detail(mut self, detail: String) -> Self {
         self.0.detail = Some(detail);
         self
@@ -132,9 +147,11 @@ impl Error {
     }
 }
 
+pub(crate) const MAX_QUOTED_CHARACTERS: usize = 80;
+
 /// A user's text, quoted and cut to a length that suits a message.
 pub(crate) fn quoted(text: &str) -> String {
-    match text.char_indices().nth(80) {
+    match text.char_indices().nth(MAX_QUOTED_CHARACTERS) {
         Some((end, _)) => format!("\"{}...\"", &text[..end]),
         None => format!("\"{text}\""),
     }

@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 
+use crate::error::Error;
 use crate::time::{Instant, Interval};
 
 /// What a path found in a context, or what a rule document gave in its place.
@@ -16,9 +17,26 @@ pub enum Found<'a> {
     Number(Cow<'a, str>),
     Text(Cow<'a, str>),
     ObjectOrArray,
+    /// A number with too many digits, or text that has no equivalent in UTF-8. It is an error
+    /// only for what needs its value.
+    Unreadable(Error),
 }
 
 impl Found<'_> {
+    pub fn into_owned(self) -> Found<'static> {
+        match self {
+            Self::Nothing => Found::Nothing,
+            Self::Several => Found::Several,
+            Self::Null => Found::Null,
+            Self::Bool(flag) => Found::Bool(flag),
+            Self::Integer(number) => Found::Integer(number),
+            Self::Number(digits) => Found::Number(digits.into_owned().into()),
+            Self::Text(text) => Found::Text(text.into_owned().into()),
+            Self::ObjectOrArray => Found::ObjectOrArray,
+            Self::Unreadable(error) => Found::Unreadable(error),
+        }
+    }
+
     pub(crate) fn describe(&self) -> &'static str {
         match self {
             Self::Nothing => "nothing",
@@ -28,12 +46,13 @@ impl Found<'_> {
             Self::Integer(_) | Self::Number(_) => "a number",
             Self::Text(_) => "text",
             Self::ObjectOrArray => "an object or array",
+            Self::Unreadable(_) => "a value that cannot be read",
         }
     }
 }
 
 /// One step of the way into a context.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Step {
     Name(String),
     Index(u32),

@@ -68,7 +68,6 @@ pub(crate) struct Template {
     placeholders: Vec<Placeholder>,
     /// What a template with no placeholder would read if its braces had been forgotten.
     pub(crate) lookalike: Option<MemberPath>,
-    pub(crate) has_quotes_or_indexes: bool,
 }
 
 impl Template {
@@ -80,10 +79,9 @@ impl Template {
         }
         let until_brace = |text: &str| text.find('{').unwrap_or(text.len());
         let (prefix, mut rest) = text.split_at(until_brace(text));
-        let (mut placeholders, mut has_quotes_or_indexes) = (Vec::new(), false);
+        let mut placeholders = Vec::new();
         while let Some(inside) = rest.strip_prefix('{') {
             let (path, after) = MemberPath::parse(inside).unwrap_or_else(|| dotted(inside));
-            has_quotes_or_indexes |= path != dotted(inside).0;
             let closed = after.split_once('}').filter(|(filters, _)| !filters.contains('{'));
             let (filters, after) = closed.ok_or_else(|| bad("has an unmatched {"))?;
             let (suffix, next) = after.split_at(until_brace(after));
@@ -95,9 +93,9 @@ impl Template {
             return Err(bad("has an unmatched }"));
         }
         check_length(prefix.len())?;
-        let lookalike = MemberPath::parse(text).filter(|_| placeholders.is_empty());
+        let lookalike = if placeholders.is_empty() { MemberPath::parse(text) } else { None };
         let lookalike = lookalike.map(|(path, _)| path);
-        Ok(Self { prefix: prefix.to_owned(), placeholders, lookalike, has_quotes_or_indexes })
+        Ok(Self { prefix: prefix.to_owned(), placeholders, lookalike })
     }
 
     pub(crate) fn paths(&self) -> impl Iterator<Item = &MemberPath> {
@@ -131,7 +129,7 @@ impl Template {
             let found = context.member(&placeholder.path.0);
             let value = placeholder.value::<H>(found, digits).map_err(|error| {
                 let near_miss = placeholder.path.absence(context).err();
-                near_miss.unwrap_or(error).within(format_args!("{{{}}}", placeholder.path))
+                near_miss.unwrap_or(error).in_placeholder(placeholder.path.to_string())
             })?;
             check_length(key.len() + value.len())?;
             if index + 1 == self.placeholders.len() {
@@ -155,12 +153,14 @@ impl Template {
 }
 
 /// Reads a path in which quotes and brackets are part of the names, as in `{filter[name]}`.
-fn dotted(text: &str) -> (MemberPath, &str) {
+pub(crate) fn dotted(text: &str) -> (MemberPath, &str) {
     let (path, rest) = text.split_at(text.find(['|', '{', '}']).unwrap_or(text.len()));
     let names = path.trim().strip_prefix("$.").unwrap_or(path).split('.');
-    let names: Vec<_> = names.map(|name| name.trim().to_owned()).collect();
-    let is_whole = !names.iter().any(String::is_empty);
-    (MemberPath::of_names(names.into_iter().filter(|_| is_whole)), rest)
+    let mut names: Vec<_> = names.map(|name| name.trim().to_owned()).collect();
+    if names.iter().any(String::is_empty) {
+        names.clear();
+    }
+    (MemberPath::of_names(names), rest)
 }
 
 /// Lower case, as far as the database can store it. LATIN5 has `İ`, but not the combining dot that
@@ -210,6 +210,7 @@ impl Placeholder {
             Found::Integer(number) => digits.format(number).into(),
             Found::Number(number) => without_trailing_zeros(number),
             Found::Bool(flag) => if flag { "true" } else { "false" }.into(),
+            Found::Unreadable(error) => return Err(error),
             other => return Err(unusable(other.describe())),
         };
         for &filter in &self.filters {
@@ -237,10 +238,14 @@ impl Placeholder {
         let end = self.suffix.chars().next().unwrap_or('|');
         let escape = if end == '\\' { '%' } else { '\\' };
         for c in value.chars() {
-            key.extend((c == end || c == escape).then_some(escape));
+            if c == end || c == escape {
+                key.push(escape);
+            }
             key.push(c);
         }
-        key.extend(self.suffix.is_empty().then_some(end));
+        if self.suffix.is_empty() {
+            key.push(end);
+        }
     }
 
     fn not_an_address(&self, value: &str) -> Error {
@@ -256,9 +261,10 @@ fn unusable(what: &str) -> Error {
 }
 
 pub(crate) fn without_trailing_zeros(number: Cow<'_, str>) -> Cow<'_, str> {
-    match number.contains('.') {
-        true => number.trim_end_matches('0').trim_end_matches('.').to_owned().into(),
-        false => number,
+    if number.contains('.') {
+        number.trim_end_matches('0').trim_end_matches('.').to_owned().into()
+    } else {
+        number
     }
 }
 

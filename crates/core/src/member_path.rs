@@ -7,7 +7,7 @@ use serde_json::{Deserializer, Value};
 use crate::error::{Error, Result};
 use crate::host::{Absence, Context, Host, Step};
 
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct MemberPath(pub Vec<Step>);
 
 impl MemberPath {
@@ -22,13 +22,12 @@ impl MemberPath {
         rest = rest.strip_prefix("$.").unwrap_or(rest);
         loop {
             rest = rest.trim_start();
-            let (name, after) = match rest.starts_with('"') {
-                true => string(rest)?,
-                false => {
-                    let end = rest.find(['.', '[', '|', '{', '}']).unwrap_or(rest.len());
-                    let name = Some(rest[..end].trim()).filter(|name| !name.is_empty())?;
-                    (name.to_owned(), &rest[end..])
-                }
+            let (name, after) = if rest.starts_with('"') {
+                string(rest)?
+            } else {
+                let end = rest.find(['.', '[', '|', '{', '}']).unwrap_or(rest.len());
+                let name = Some(rest[..end].trim()).filter(|name| !name.is_empty())?;
+                (name.to_owned(), &rest[end..])
             };
             steps.push(Step::Name(name));
             rest = after.trim_start();

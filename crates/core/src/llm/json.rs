@@ -1,6 +1,6 @@
 //! JSON that is read in place, since the counts are a tiny part of a response.
 
-use crate::error::quoted;
+use crate::error::{MAX_QUOTED_CHARACTERS, quoted};
 use crate::host::Found;
 
 /// A value within a document.
@@ -33,8 +33,9 @@ pub(super) fn text_at(json: impl Json, path: &str) -> Option<String> {
 pub(super) fn shown(found: &Found<'_>) -> String {
     match found {
         Found::Integer(integer) => integer.to_string(),
-        Found::Number(digits) if digits.len() <= 80 => digits.to_string(),
+        Found::Number(digits) if digits.len() <= MAX_QUOTED_CHARACTERS => digits.to_string(),
         Found::Number(text) | Found::Text(text) => quoted(text),
+        Found::Unreadable(error) => error.to_string(),
         other => other.describe().to_owned(),
     }
 }

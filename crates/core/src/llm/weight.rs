@@ -33,6 +33,9 @@ pub fn no_weight(model: &str) -> Error {
 
 /// Checks an argument that is to be multiplied.
 pub fn check_factor(name: &str, number: &Found<'_>) -> Result<()> {
+    if let Found::Unreadable(error) = number {
+        return Err(error.clone().within(name));
+    }
     if is_factor(number) {
         return Ok(());
     }

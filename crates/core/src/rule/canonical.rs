@@ -9,6 +9,11 @@ use crate::member_path::{MemberPath, string};
 /// The rest of this module, and a compiled predicate, recurse once for each level.
 const MAX_DEPTH: usize = 200;
 
+/// Strict mode asks for an error where a value is absent.
+pub(super) fn is_strict(text: &str) -> bool {
+    text.starts_with("strict ")
+}
+
 /// The bytes that are in no string.
 fn unquoted(text: &str) -> impl Iterator<Item = (usize, u8)> {
     let (mut in_string, mut escaped) = (false, false);

@@ -129,7 +129,7 @@ impl<H: Host> Rule<H> {
     }
 
     /// Every `when`: the rule's, and those of its cases.
-    fn conditions(&self) -> impl Iterator<Item = &Condition<H>> {
+    pub(super) fn conditions(&self) -> impl Iterator<Item = &Condition<H>> {
         let of_cost = self.cost.iter().flat_map(|cost| cost.cases.conditions());
         self.when.iter().chain(self.policy.conditions()).chain(of_cost)
     }
@@ -141,31 +141,6 @@ impl<H: Host> Rule<H> {
             members.extend((!members.contains(&member)).then_some(member));
         }
         members
-    }
-
-    /// How the rule acts otherwise than in version 0.1.0. `known` are members that contexts have.
-    pub fn changes_of_meaning(&self, known: &Reads) -> Vec<String> {
-        let changed = self.conditions().filter(|when| when.departs_from_jsonpath);
-        let mut changes: Vec<_> = changed
-            .map(|when| format!("when: {}: an absent value now compares as null", when.text()))
-            .collect();
-        let is_likely = |path: &&MemberPath| {
-            let is_of_request = ["ip", "method", "path", "role"].contains(&&*path.to_string());
-            path.0.len() > 1 || is_of_request || known.members().any(|known| known == **path)
-        };
-        changes.extend(self.key.lookalike.iter().filter(is_likely).map(|path| {
-            format!("key: a call whose context has {path} now fails; \"{{{path}}}\" may be meant")
-        }));
-        if self.key.has_quotes_or_indexes {
-            changes.push("key: quotes and indexes are no longer part of a name".to_owned());
-        }
-        changes
-    }
-
-    /// The members that it reads, without the one that its key may merely look like.
-    pub fn known_members(&self, known: &mut Reads) {
-        let read = self.reads.members().filter(|path| Some(path) != self.key.lookalike.as_ref());
-        read.for_each(|path| known.add(&path.names()));
     }
 
     pub(super) fn policy(&self, context: &impl Context<H>) -> Result<(usize, spec::Built<H>)> {

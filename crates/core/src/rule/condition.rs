@@ -14,24 +14,20 @@ pub struct Condition<H: Host> {
     predicate: Predicate,
     /// For what the predicate leaves to Postgres.
     pub(super) path: Path<H>,
-    /// Whether it says anything else of an absent value than `jsonb_path_match` does.
-    pub(super) departs_from_jsonpath: bool,
 }
 
 impl<H: Host> Condition<H> {
     pub(super) fn parse(value: &Value, reads: &mut Reads) -> Result<Self> {
         let (mut path, text) = Path::<H>::with_canonical_text(value, reads)?;
-        // Strict mode asks for an error where a value is absent.
-        if text.starts_with("strict ") {
-            return Ok(Self { predicate: Predicate::Other, path, departs_from_jsonpath: false });
+        if canonical::is_strict(&text) {
+            return Ok(Self { predicate: Predicate::Other, path });
         }
         let text = canonical::flatten(&text)?;
         let rewritten = canonical::absent_as_null(&text);
         if rewritten != text {
             path.compiled = H::path(&rewritten).map_err(Error::invalid)?.0;
         }
-        let departs_from_jsonpath = rewritten != text || canonical::member(&text).is_some();
-        Ok(Self { predicate: Predicate::parse(&text), path, departs_from_jsonpath })
+        Ok(Self { predicate: Predicate::parse(&text), path })
     }
 
     pub fn text(&self) -> &str {

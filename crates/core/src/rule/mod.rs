@@ -7,6 +7,7 @@ mod condition;
 mod document;
 mod include;
 mod index;
+pub mod limits;
 mod options;
 mod param;
 mod partial;
@@ -15,6 +16,7 @@ mod predicate;
 mod resolve;
 mod spec;
 mod traces;
+pub mod upgrade;
 mod value;
 
 pub use cases::Cost;

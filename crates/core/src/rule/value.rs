@@ -16,6 +16,7 @@ fn scalar<'a>(found: Found<'a>, wanted: &str) -> Result<Cow<'a, str>> {
     match found {
         Found::Integer(number) => Ok(number.to_string().into()),
         Found::Number(text) | Found::Text(text) => Ok(text),
+        Found::Unreadable(error) => Err(error),
         other => Err(Error::invalid(format!("expected {wanted}, found {}", other.describe()))),
     }
 }
