@@ -63,7 +63,7 @@ def test_limits_before_and_after_an_outage(new_server: NewServer, framework: str
         assert [reply.status for reply in route] == [200, 429]
         assert route[1].headers.get_all("X-RateLimit-Limit") == ["1"]
         thrown = get("bob", "/reserve")
-        assert (thrown.status, thrown.headers["RateLimit-Policy"]) == (429, '"three";q=3')
+        assert thrown.status == 429 and thrown.headers["RateLimit-Policy"].endswith('"three";q=3')
 
 
 @pytest.mark.parametrize("framework", ["express", "fastapi"])

@@ -4,8 +4,10 @@ import asyncio
 import os
 import signal
 import socket
+import threading
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from decimal import Decimal
@@ -17,8 +19,9 @@ import psycopg
 import pytest
 from psycopg.rows import dict_row
 
-from harness import Conn, Database, eventually, in_parallel
+from harness import Conn, Database, Server, eventually, in_parallel
 from harness.calls import left
+from harness.packages import load_client_rules
 from harness.pgbouncer import pgbouncer
 from pg_rate_limit import (
     AsyncRateLimiter,
@@ -76,6 +79,57 @@ def test_a_lone_call_goes_alone_and_concurrent_ones_together(
     assert batches(client_conn) == [1, 100]
 
 
+def test_threads_that_wait_go_together_and_need_no_other_thread(
+    client_db: Database, client_conn: Conn
+) -> None:
+    client_conn.execute("SELECT pg_advisory_lock(1)")
+    threads_before = threading.active_count()
+    with (
+        RateLimiter(client_db.dsn, schema="spy", **PATIENT) as limiter,
+        ThreadPoolExecutor(12) as pool,
+    ):
+        calls = [pool.submit(limiter.consume, "thousand", ANN) for _ in range(12)]
+        eventually(lambda: client_conn.one("TABLE spy.waiting") == 2)
+        eventually(lambda: all(call.running() for call in calls))
+        time.sleep(0.2)
+        assert threading.active_count() <= threads_before + 12
+        client_conn.execute("SELECT pg_advisory_unlock(1)")
+        assert sorted(call.result().remaining or 0 for call in calls) == list(range(988, 1000))
+    assert len(batches(client_conn)) == 3
+
+
+def test_each_waiting_thread_times_out_and_a_later_one_is_answered(
+    client_db: Database, client_conn: Conn
+) -> None:
+    client_conn.execute("SELECT pg_advisory_lock(1)")
+    options: dict[str, Any] = {"timeout": 0.3, "allow_when_unavailable": True}
+    with RateLimiter(client_db.dsn, schema="spy", **options) as limiter:
+        assert in_parallel(8, lambda _: limiter.consume("thousand", ANN).unavailable) == [True] * 8
+        client_conn.execute("SELECT pg_advisory_unlock(1)")
+        eventually(lambda: not limiter.consume("thousand", ANN).unavailable)
+
+
+def test_a_call_larger_than_the_sockets_buffers_is_sent_whole(limiter: RateLimiter) -> None:
+    assert limiter.consume("three", ANN | {"more": "x" * 8_000_000}).remaining == 2
+
+
+def test_an_async_limiter_serves_one_event_loop_after_another(
+    client_db: Database, client_conn: Conn
+) -> None:
+    limiter = AsyncRateLimiter(
+        f"{client_db.dsn}?application_name=loops", max_connections=1, **PATIENT
+    )
+
+    async def main() -> None:
+        await asyncio.gather(*(limiter.charge("thousand", ANN) for _ in range(3)))
+
+    for _ in range(3):
+        asyncio.run(main())
+    assert left(client_conn, ANN, "thousand") == 991
+    connections = "SELECT count(*) FROM pg_stat_activity WHERE application_name = 'loops'"
+    eventually(lambda: client_conn.one(connections) == 1)
+
+
 def test_threads_share_a_limiter_through_pgbouncer(client_db: Database, client_conn: Conn) -> None:
     with pgbouncer(client_db) as dsn, RateLimiter(dsn, **PATIENT) as limiter:
 
@@ -103,7 +157,26 @@ def test_a_bad_call_fails_alone_and_is_never_allowed(client_db: Database) -> Non
             users = ["ann", "\0", "ann", None, "\ud800", "ann"]
             return await asyncio.gather(*(outcome(limiter, user) for user in users))
 
-    assert asyncio.run(main()) == [2, "22P05", 1, "22023", "22P02", 0]
+    assert asyncio.run(main()) == [2, "22023", 1, "22023", "22023", 0]
+
+
+@pytest.mark.parametrize(
+    ("encoding", "good", "bad"), [("WIN1252", "é", "\x81"), ("SQL_ASCII", "e", "é")]
+)
+def test_a_character_that_the_database_lacks_fails_one_call(
+    shared_server: Server, encoding: str, good: str, bad: str
+) -> None:
+    db = shared_server.create_database(options=f"ENCODING {encoding} LOCALE 'C' TEMPLATE template0")
+
+    async def main() -> list[Any]:
+        async with AsyncRateLimiter(load_client_rules(db).dsn, brief=False, **PATIENT) as limiter:
+            calls = (limiter.consume("three", {"user": user}) for user in (good, bad, good))
+            return await asyncio.gather(*calls, return_exceptions=True)
+
+    first, failed, last = asyncio.run(main())
+    db.drop()
+    assert isinstance(failed, RateLimitError)
+    assert (first.remaining, last.remaining, last.rules[0]["key"]) == (2, 1, good)
 
 
 def test_a_denial_is_remembered_for_a_second_or_until_it_ends(
@@ -149,48 +222,20 @@ def test_only_the_callers_transaction_gives_a_charge_back(
     asyncio.run(main())
 
 
-def test_reserve_then_settle(limiter: RateLimiter, client_conn: Conn) -> None:
-    with limiter.reserve("thousand", ANN, cost=100) as reservation:
-        assert left(client_conn, ANN, "thousand") == 900
-        assert reservation.settle(cost=10.5) == "settled"
-    assert left(client_conn, ANN, "thousand") == 989.5
-
-    with pytest.raises(KeyError), limiter.reserve("thousand", ANN, cost=100):
-        raise KeyError
-    assert left(client_conn, ANN, "thousand") == 989.5
-
-    with limiter.reserve("thousand", ANN, cost=100):
-        pass
-    assert left(client_conn, ANN, "thousand") == 889.5
-
-    with pytest.raises(RateLimitError), limiter.reserve("thousand", ANN, cost=100) as reservation:
-        reservation.settle(cost=-1)
-    assert left(client_conn, ANN, "thousand") == 789.5
-
-    with pytest.raises(RateLimitExceeded), limiter.reserve("thousand", ANN, cost=800):
-        pytest.fail("the block ran")
-
-    priced = {"user": {"id": 7}, "price": 1}
-    with limiter.reserve("priced", priced) as reservation:
-        reservation.settle({"price": 0.25})
-    assert client_conn.peek("priced", priced)["remaining"] == 2.5
+def test_peek_charge_usage_and_reset(limiter: RateLimiter) -> None:
+    peeked = limiter.peek("three", ANN, cost=3)
+    assert (peeked.allowed, peeked.remaining, peeked.headers["X-RateLimit-Limit"]) == (True, 3, "3")
+    assert limiter.charge("three", ANN, cost=4.5).remaining == 0
+    assert not limiter.consume("three", ANN)
+    [row] = limiter.usage("three", ANN)
+    assert (row["rule"], row["key"], row["used"]) == ("three", "ann", 4.5)
+    assert limiter.reset("three", ANN) == 1
+    assert limiter.consume("three", ANN).remaining == 2
+    with pytest.raises(RateLimitError, match="NUL"):
+        limiter.peek("three\0 more", ANN)
 
 
-def test_a_cancelled_task_cancels_its_reservation(client_db: Database, client_conn: Conn) -> None:
-    async def main() -> None:
-        async with AsyncRateLimiter(client_db.dsn, **PATIENT) as limiter:
-            async with limiter.reserve("thousand", ANN, cost=100) as reservation:
-                await reservation.settle(cost=1)
-            with pytest.raises(TimeoutError):
-                async with asyncio.timeout(None) as timeout:
-                    async with limiter.reserve("thousand", ANN, cost=100):
-                        timeout.reschedule(0)
-                        await asyncio.Event().wait()
-
-    asyncio.run(main())
-    assert left(client_conn, ANN, "thousand") == 999
-
-
+@pytest.mark.skipif(not psycopg.capabilities.has_cancel_safe(), reason="it needs libpq 17")
 def test_a_slow_database_is_left_with_no_waiting_backend_or_late_charge(
     client_db: Database, client_conn: Conn, caplog: pytest.LogCaptureFixture
 ) -> None:

@@ -12,14 +12,14 @@ from pathlib import Path
 import pytest
 
 from .client import Database
-from .installation import ROOT, run
+from .installation import ROOT, clean_environment, run
 
-_CACHE = Path(os.environ["RATE_LIMIT_CACHE"], "clients")
+CACHE = Path(os.environ["RATE_LIMIT_CACHE"], "clients")
 _NOT_SOURCE = {"node_modules", "dist", "__pycache__"}
 _NPM = ["npm", "--no-audit", "--no-fund"]
 
 
-def _built(parent: Path, sources: list[str], build: Callable[[Path], None]) -> Path:
+def built(parent: Path, sources: list[str], build: Callable[[Path], None]) -> Path:
     """A folder with a copy of the sources, in which `build` has run."""
     files = sorted(
         file.relative_to(ROOT)
@@ -60,9 +60,9 @@ def node_project() -> Path:
         run([*_NPM, "install", "--offline", "--legacy-peer-deps", str(tarball)], cwd=home)
         run([str(home.parent / "node_modules/.bin/tsc")], cwd=home / "tests/clients/node")
 
-    frameworks = _built(_CACHE, ["package.json", "package-lock.json"], install_frameworks)
+    frameworks = built(CACHE, ["package.json", "package-lock.json"], install_frameworks)
     sources = ["clients/node", "tests/clients/node", "bench/drivers/node.js"]
-    return _built(frameworks, sources, install_package)
+    return built(frameworks, sources, install_package)
 
 
 @functools.cache
@@ -73,7 +73,28 @@ def python_site() -> Path:
         options = ["--no-index", "--no-deps", "--no-build-isolation", "--target", "site"]
         run([sys.executable, "-m", "pip", "install", *options, "./clients/python"], cwd=home)
 
-    return _built(_CACHE, ["clients/python"], install) / "site"
+    return built(CACHE, ["clients/python"], install) / "site"
+
+
+@functools.cache
+def _oldest_python_peers() -> Path:
+    pins = "tests/clients/python/oldest.txt"
+
+    def install(home: Path) -> None:
+        options = ["--no-deps", "--target", "site", "--requirement", pins]
+        run([sys.executable, "-m", "pip", "install", *options], cwd=home)
+
+    return built(CACHE, [pins], install) / "site"
+
+
+#: The ends of the ranges of versions that the Python package supports.
+PYTHON_ENDS = ["oldest", "newest"]
+
+
+def python_environment(end: str = "newest") -> dict[str, str]:
+    """For a program that imports the package, with its peers at one of `PYTHON_ENDS`."""
+    folders = [python_site(), _oldest_python_peers()] if end == "oldest" else [python_site()]
+    return clean_environment() | {"PYTHONPATH": os.pathsep.join(map(str, folders))}
 
 
 def load_client_rules(db: Database) -> Database:

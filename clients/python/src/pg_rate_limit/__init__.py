@@ -1,11 +1,14 @@
 """Client and middleware for the rate_limit extension of PostgreSQL."""
 
-from ._async import AsyncRateLimiter, AsyncReservation
+from ._async import AsyncRateLimiter
 from ._decision import Decision
-from ._errors import RateLimitError, RateLimitExceeded, RateLimitUnavailable
+from ._errors import RateLimitError, RateLimitExceeded, RateLimitUnavailable, ReservationClosed
+from ._protocol import STORES_SQL
+from ._reservation import AsyncReservation
 from ._sync import RateLimiter, Reservation
 
 __all__ = [
+    "STORES_SQL",
     "AsyncRateLimiter",
     "AsyncReservation",
     "Decision",
@@ -14,4 +17,5 @@ __all__ = [
     "RateLimitUnavailable",
     "RateLimiter",
     "Reservation",
+    "ReservationClosed",
 ]

@@ -1,67 +1,33 @@
 """The limiter for asyncio."""
 
-import asyncio
-import logging
-import math
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import asynccontextmanager
 from datetime import timedelta
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
-from ._batcher import Batcher
-from ._database import Connection, Database, fetch_json
+import psycopg
+
+from ._client import Client
 from ._decision import Decision
 from ._denials import Denials
 from ._errors import RateLimitExceeded, RateLimitUnavailable
-from ._protocol import Amount, Statements, encode_call, encode_context, to_decision
-
-logger = logging.getLogger("pg_rate_limit")
+from ._protocol import UNAVAILABLE, Amount, encode_batch, encode_call, encode_context, to_decision
+from ._reservation import AsyncReservation, Duration, Reserving
+from ._runtime import EventLoop, Runtime
 
 DEFAULT_TTL = timedelta(minutes=15)
-_LOG_INTERVAL = 1
 
-_Query = Callable[[str, Sequence[object]], Awaitable[Any]]
-
-
-class AsyncReservation:
-    """An estimate that has been charged. `AsyncRateLimiter.reserve` makes it."""
-
-    def __init__(self, answer: dict[str, Any], query: _Query, statements: Statements) -> None:
-        self.decision = to_decision(answer)
-        self._token: str | None = answer.get("reservation")
-        self._query = query
-        self._statements = statements
-        self._open = self._token is not None
-
-    async def settle(self, context: object = None, *, cost: Amount | None = None) -> str | None:
-        """Replaces the estimate. Returns the status, or None if an outage was allowed to pass."""
-        # Once settling has been tried the work is done, so even a failure must not make it free.
-        self._open = False
-        if self._token is None:
-            return None
-        values = [self._token, encode_context(context), None if cost is None else str(cost)]
-        settlement = await self._query(self._statements.settle, values)
-        return None if settlement is None else str(settlement["status"])
-
-    async def _close(self, *, failed: bool) -> None:
-        """Raises nothing, so that the outcome of the work is what the caller sees."""
-        try:
-            if self._open and failed:
-                await self._query(self._statements.cancel, [self._token])
-            elif self._open:
-                await self.settle()
-        except Exception:
-            logger.exception("could not close a reservation, so its estimate stands")
+Connection = psycopg.AsyncConnection[Any]
 
 
 class AsyncRateLimiter:
-    """Decides on connections of its own, which it opens as needed. For one event loop.
+    """Decides on connections of its own, which it opens as needed, for each event loop.
 
     A call may take `timeout` seconds, connecting included. `allow_when_unavailable` allows calls
     while the database is down or slow; other errors are still raised. `schema` is the extension's,
     if that is not on the role's search_path. A `brief` decision has no `rules`, and is faster.
     """
+
+    _RUNTIME: ClassVar[type[Runtime]] = EventLoop
 
     def __init__(
         self,
@@ -73,14 +39,17 @@ class AsyncRateLimiter:
         brief: bool = True,
         max_connections: int = 4,
     ) -> None:
-        if not (timeout > 0 and max_connections > 0):
-            raise ValueError("timeout and max_connections must be above zero")
-        self._allow_when_unavailable = allow_when_unavailable
-        self._statements = Statements(schema, brief)
-        self._database = Database(conninfo, timeout, max_connections)
-        self._batcher = Batcher(self._database, self._statements.batch)
+        self._client = Client(
+            self._RUNTIME,
+            conninfo,
+            timeout=timeout,
+            allow_when_unavailable=allow_when_unavailable,
+            schema=schema,
+            brief=brief,
+            max_connections=max_connections,
+        )
+        self._statements = self._client.statements
         self._denials = Denials()
-        self._logged_at = -math.inf
 
     async def __aenter__(self) -> Self:
         return self
@@ -106,9 +75,21 @@ class AsyncRateLimiter:
         """
         call = encode_call(rule_set, context, cost, headers, book)
         if transaction is not None:
-            [answer] = await fetch_json(transaction, self._statements.batch, [f"[{call}]"])
+            calls = [encode_batch([call])]
+            [answer] = await self._client.fetch(self._statements.batch, calls, transaction)
             return to_decision(answer)
-        return await self._decide(call)
+
+        now = time.monotonic()
+        if (denial := self._denials.get(call, now)) is not None:
+            return denial
+        try:
+            decision = to_decision(await self._client.submit(call))
+        except RateLimitUnavailable as error:
+            self._client.tolerate(error)
+            return to_decision(UNAVAILABLE)
+        if not decision.allowed:
+            self._denials.add(call, decision, now)
+        return decision
 
     async def enforce(
         self,
@@ -126,71 +107,51 @@ class AsyncRateLimiter:
             raise RateLimitExceeded(decision)
         return decision
 
-    @asynccontextmanager
-    async def reserve(
+    async def peek(self, rule_set: str, context: object = None, *, cost: Amount = 1) -> Decision:
+        """The decision that `consume` would make, with its rules and headers. Charges nothing."""
+        values = [rule_set, encode_context(context), str(cost)]
+        return to_decision(await self._client.fetch_or(UNAVAILABLE, self._statements.peek, values))
+
+    async def charge(
+        self,
+        rule_set: str,
+        context: object = None,
+        *,
+        cost: Amount = 1,
+        transaction: Connection | None = None,
+    ) -> Decision:
+        """Charges for work that is done, even past the limit. The debt denies later calls."""
+        statement, values = self._statements.charge, [rule_set, encode_context(context), str(cost)]
+        return to_decision(await self._client.fetch_or(UNAVAILABLE, statement, values, transaction))
+
+    async def reset(self, rule_set: str, context: object, *, rule: str | None = None) -> int:
+        """Clears a key's usage and blocks, and returns how many. It needs a `manage` grant."""
+        values = [rule_set, encode_context(context), rule]
+        cleared: int = await self._client.fetch(self._statements.reset, values)
+        self._denials.clear()
+        return cleared
+
+    async def usage(self, rule_set: str, context: object) -> list[dict[str, Any]]:
+        """The rows of `rl_usage`: one for each rule whose key the context supplies."""
+        values = [rule_set, encode_context(context)]
+        rows: list[dict[str, Any]] = await self._client.fetch(self._statements.usage, values)
+        return rows
+
+    def reserve(
         self,
         rule_set: str,
         context: object = None,
         *,
         cost: Amount = 1,
         id: str | None = None,
-        ttl: timedelta = DEFAULT_TTL,
-    ) -> AsyncIterator[AsyncReservation]:
-        """Reserves an estimate for the block, or raises `RateLimitExceeded`.
+        ttl: Duration = DEFAULT_TTL,
+    ) -> Reserving:
+        """Charges an estimate, or raises `RateLimitExceeded`.
 
-        If the block raises before it has settled, the reservation is cancelled. If it ends without
-        settling, the estimate stands.
+        Use it in `async with`, or await it for a reservation that outlives the caller.
         """
-        reservation = await self._reserve(rule_set, encode_context(context), cost, id, ttl)
-        try:
-            # A shaper may have booked a slot that starts later.
-            await asyncio.sleep(reservation.decision.retry_after or 0)
-            yield reservation
-        except BaseException:
-            # As a task, it outlives a cancellation of the request.
-            await asyncio.shield(self._database.spawn(reservation._close(failed=True)))
-            raise
-        await asyncio.shield(self._database.spawn(reservation._close(failed=False)))
+        return Reserving(AsyncReservation(self._client, ttl)._open(rule_set, context, cost, id))
 
     async def close(self) -> None:
-        """Waits for the calls under way, and closes the connections."""
-        await self._database.close()
-
-    async def _decide(self, call: str) -> Decision:
-        now = time.monotonic()
-        if (denial := self._denials.get(call, now)) is not None:
-            return denial
-        try:
-            decision = to_decision(await self._batcher.submit(call))
-        except RateLimitUnavailable as error:
-            self._tolerate(error)
-            return Decision(allowed=True, unavailable=True)
-        if not decision.allowed:
-            self._denials.add(call, decision, now)
-        return decision
-
-    async def _reserve(
-        self, rule_set: str, context: str, cost: Amount, id: str | None, ttl: timedelta
-    ) -> AsyncReservation:
-        values = [rule_set, context, str(cost), id, ttl]
-        answer = await self._query(self._statements.reserve, values)
-        answer = answer or {"allowed": True, "unavailable": True}
-        reservation = AsyncReservation(answer, self._query, self._statements)
-        if not reservation.decision:
-            raise RateLimitExceeded(reservation.decision)
-        return reservation
-
-    async def _query(self, statement: str, values: Sequence[object]) -> Any:
-        try:
-            return await self._database.query(statement, values)
-        except RateLimitUnavailable as error:
-            self._tolerate(error)
-            return None
-
-    def _tolerate(self, error: RateLimitUnavailable) -> None:
-        """Raises the error again, unless the application allows outages."""
-        if (now := time.monotonic()) - self._logged_at >= _LOG_INTERVAL:
-            self._logged_at = now
-            logger.error("rate limiter unavailable: %s", error)
-        if not self._allow_when_unavailable:
-            raise error
+        """Waits for the calls under way, and closes this event loop's connections."""
+        await self._client.close()

@@ -1,37 +1,36 @@
-"""Gathers concurrent calls into `rl_batch`."""
+"""Gathers the calls that wait for the database into one statement. A lone call leaves at once."""
 
 import asyncio
-import time
+import threading
 from collections import deque
 from collections.abc import Iterable
+from dataclasses import dataclass
 from itertools import chain
+from time import monotonic
 from typing import Any
 
-from ._database import Database
-from ._errors import RateLimitError, RateLimitUnavailable, timed_out
+from ._errors import RateLimitUnavailable, timed_out
+from ._pool import Pool
+from ._protocol import encode_batch
+from ._runtime import Runtime
 
 #: With two batches under way, the server decides one while this process reads the other.
 _MAX_RUNNING = 2
 _MAX_BATCH = 1000
-#: During a stall, the waiting calls are gone through at most once in so many seconds.
+#: During a stall, the waiting tasks are gone through at most once in so many seconds.
 _EXPIRY_STEP = 0.01
-#: Text that jsonb cannot hold, such as a NUL. It fails the batch before any call is decided.
-_UNREADABLE = {"22P02", "22P05", "22021", "54001"}
 
-Answer = asyncio.Future[dict[str, Any]]
-#: A call, its answer, and its deadline on the clock of `time.monotonic`.
-_Waiter = tuple[str, Answer, float]
+Answer = dict[str, Any]
+#: A task's call, its answer and its deadline.
+_Waiter = tuple[str, asyncio.Future[Answer], float]
 
 
-def _fail(batch: list[_Waiter], error: Exception) -> None:
-    for _, answer, _ in batch:
-        if not answer.done():
-            answer.set_exception(error)
+class TaskBatcher:
+    """For the tasks of one event loop. A task of its own sends each batch."""
 
-
-class Batcher:
-    def __init__(self, database: Database, statement: str) -> None:
-        self._database = database
+    def __init__(self, runtime: Runtime, pool: Pool, statement: str) -> None:
+        self._runtime = runtime
+        self._pool = pool
         self._statement = statement
         self._queue: deque[_Waiter] = deque()
         #: The batch that each draining task has under way, by its identity.
@@ -39,19 +38,16 @@ class Batcher:
         #: One for all calls, since a timer costs more than the rest of a call.
         self._timer: asyncio.TimerHandle | None = None
 
-    def submit(self, call: str) -> Answer:
-        """`call` is one element of the batch, as JSON.
-
-        It leaves in the next turn of the event loop, unless both batches are under way.
-        """
-        answer: Answer = asyncio.Future()
-        self._queue.append((call, answer, time.monotonic() + self._database.timeout))
+    def submit(self, call: str) -> asyncio.Future[Answer]:
+        """The call leaves in the next turn of the event loop, unless both batches are under way."""
+        answer: asyncio.Future[Answer] = asyncio.Future()
+        self._queue.append((call, answer, monotonic() + self._pool.timeout))
         if len(self._running) < _MAX_RUNNING:
             batch: list[_Waiter] = []
             self._running[id(batch)] = batch
-            self._database.spawn(self._drain(batch))
+            self._runtime.spawn(self._drain(batch))
         if self._timer is None:
-            self._expire_in(self._database.timeout)
+            self._expire_in(self._pool.timeout)
         return answer
 
     def _expire_in(self, seconds: float) -> None:
@@ -63,11 +59,11 @@ class Batcher:
         deadlines = [deadline for _, _, deadline in chain(running, self._queue)]
         self._timer = None
         if deadlines:
-            self._expire_in(max(min(deadlines) - time.monotonic(), _EXPIRY_STEP))
+            self._expire_in(max(min(deadlines) - monotonic(), _EXPIRY_STEP))
 
     def _still_waiting(self, waiters: Iterable[_Waiter]) -> list[_Waiter]:
         """Fails the calls that are late, and leaves out those and the cancelled ones."""
-        now, waiting = time.monotonic(), []
+        now, waiting = monotonic(), []
         for waiter in waiters:
             _, answer, deadline = waiter
             if answer.done():
@@ -75,7 +71,7 @@ class Batcher:
             if deadline > now:
                 waiting.append(waiter)
             else:
-                answer.set_exception(timed_out(self._database.timeout))
+                answer.set_exception(timed_out(self._pool.timeout))
         return waiting
 
     async def _drain(self, batch: list[_Waiter]) -> None:
@@ -97,18 +93,90 @@ class Batcher:
         batch = self._still_waiting(batch)
         if not batch:
             return
-        calls = f"[{','.join([call for call, _, _ in batch])}]"
+        calls = encode_batch([call for call, _, _ in batch])
+        _, _, last_deadline = batch[-1]
         try:
-            results = await self._database.query(self._statement, [calls])
+            results = await self._pool.fetch(self._statement, [calls], last_deadline)
         except Exception as error:
-            unreadable = isinstance(error, RateLimitError) and error.sqlstate in _UNREADABLE
-            if unreadable and (half := len(batch) // 2):
-                # Halving finds the call at fault, so that it fails alone.
-                await self._send(batch[:half])
-                await self._send(batch[half:])
-                return
             _fail(batch, error)
         else:
             for (_, answer, _), result in zip(batch, results, strict=True):
                 if not answer.done():
                     answer.set_result(result)
+
+
+def _fail(batch: list[_Waiter], error: Exception) -> None:
+    for _, answer, _ in batch:
+        if not answer.done():
+            answer.set_exception(error)
+
+
+@dataclass(slots=True, eq=False)
+class _Turn:
+    """A thread's call, and what has come of it."""
+
+    call: str
+    outcome: Answer | Exception | None = None
+
+
+class ThreadBatcher:
+    """For the threads of one process, with no thread of its own.
+
+    The thread that came last sends the calls of all that wait. Its deadline is the latest, so it
+    can wait for as long as any of them.
+    """
+
+    def __init__(self, _: Runtime, pool: Pool, statement: str) -> None:
+        self._pool = pool
+        self._statement = statement
+        self._changed = threading.Condition()
+        self._queue: list[_Turn] = []
+        self._running = 0
+
+    async def submit(self, call: str) -> Answer:
+        turn, deadline = _Turn(call), monotonic() + self._pool.timeout
+        if batch := self._wait(turn):
+            await self._send(batch, deadline)
+        if turn.outcome is None:
+            raise timed_out(self._pool.timeout)
+        if isinstance(turn.outcome, Exception):
+            raise turn.outcome
+        return turn.outcome
+
+    def _wait(self, turn: _Turn) -> list[_Turn]:
+        """Returns the batch that this thread is to send. Without one, it is answered or late."""
+        queue = self._queue
+
+        def may_go_on() -> bool:
+            is_last = bool(queue) and queue[-1] is turn
+            return turn.outcome is not None or (is_last and self._running < _MAX_RUNNING)
+
+        with self._changed:
+            queue.append(turn)
+            try:
+                if not self._changed.wait_for(may_go_on, self._pool.timeout) or turn.outcome:
+                    return []
+                batch = queue[-_MAX_BATCH:]
+                del queue[-_MAX_BATCH:]
+                self._running += 1
+                return batch
+            finally:
+                # A call that has timed out or been interrupted must not be charged later.
+                if turn.outcome is None and turn in queue:
+                    queue.remove(turn)
+                    self._changed.notify_all()
+
+    async def _send(self, batch: list[_Turn], deadline: float) -> None:
+        outcomes: list[Answer | Exception] = []
+        try:
+            calls = encode_batch([turn.call for turn in batch])
+            outcomes = await self._pool.fetch(self._statement, [calls], deadline)
+        except Exception as error:
+            outcomes = [error] * len(batch)
+        finally:
+            # If this thread was interrupted, there are no outcomes, and the others time out.
+            with self._changed:
+                for turn, outcome in zip(batch, outcomes, strict=False):
+                    turn.outcome = outcome
+                self._running -= 1
+                self._changed.notify_all()

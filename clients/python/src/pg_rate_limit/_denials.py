@@ -19,9 +19,12 @@ class Denials:
     def add(self, call: str, decision: Decision, called_at: float) -> None:
         """Counting from when the call was made, a denial is never kept past its `retry_after`."""
         if self._size > _MAX_SIZE:
-            self._by_call.clear()
-            self._size = 0
+            self.clear()
         if call not in self._by_call:
             self._size += len(call)
         wait = _MAX_SECONDS if decision.retry_after is None else decision.retry_after
         self._by_call[call] = (decision, called_at + min(wait, _MAX_SECONDS))
+
+    def clear(self) -> None:
+        self._by_call.clear()
+        self._size = 0

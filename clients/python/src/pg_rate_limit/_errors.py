@@ -16,6 +16,22 @@ class RateLimitError(Exception):
         return str(self.args[0])
 
 
+class ReservationClosed(Exception):
+    """A settlement or cancellation came too late. `status` is `expired` or `repeat`."""
+
+    def __init__(self, status: str) -> None:
+        super().__init__(status)
+        self.status = status
+
+    def __str__(self) -> str:
+        if self.status == "expired":
+            return "the reservation has expired: its estimate stands, and any overrun is charged"
+        return (
+            "the reservation is closed, so this changed nothing: it was settled or cancelled,"
+            " or it held slots and its block has ended"
+        )
+
+
 class Refusal(Exception):
     """An exception that the middleware turns into an HTTP response."""
 

@@ -18,6 +18,20 @@ from ._errors import RateLimitError
 
 Amount = int | float | Decimal | str
 
+#: The answer in an outage that the application allows.
+UNAVAILABLE = {"allowed": True, "unavailable": True}
+
+#: Defines the one rule set that serves the stores for other limiters.
+STORES_SQL = """SELECT rl_define('stores', '[
+  {"name": "fixed", "key": "{key}", "when": "exists($.fixed)", "counts": "attempts",
+   "policy": {"algorithm": "fixed_window", "start": "first_call", "limit": "$.fixed", "window": "$.window"}},
+  {"name": "moving", "key": "{key}", "when": "exists($.moving)", "counts": "attempts",
+   "policy": {"algorithm": "sliding_window", "limit": "$.moving", "window": "$.window"}},
+  {"name": "weighted", "key": "{key}", "when": "exists($.weighted)", "counts": "attempts",
+   "policy": {"algorithm": "sliding_window_counter", "limit": "$.weighted", "window": "$.window"}},
+  {"name": "block", "key": "{key}", "when": "exists($.block)", "counts": "attempts",
+   "policy": {"algorithm": "unlimited"}}]');"""  # noqa: E501
+
 _DECISION_FIELDS = frozenset(field.name for field in dataclasses.fields(Decision))
 
 
@@ -26,13 +40,24 @@ class Statements:
 
     def __init__(self, schema: str | None, brief: bool) -> None:
         prefix = "" if schema is None else Identifier(schema).as_string() + "."
+
+        def with_headers(call: str) -> str:
+            return (
+                f"SELECT jsonb_set(decision, '{{headers}}', {prefix}rl_headers(decision))::text"
+                f" FROM {prefix}{call} AS decision"
+            )
+
         self.batch = f"SELECT {prefix}rl_batch_text($1, {bool(brief)})"
-        self.reserve = (
-            f"SELECT jsonb_set(decision, '{{headers}}', {prefix}rl_headers(decision))::text"
-            f" FROM {prefix}rl_reserve($1, $2, $3, $4, $5) AS decision"
-        )
+        self.peek = with_headers("rl_peek($1, $2, $3)")
+        self.charge = with_headers("rl_charge($1, $2, $3)")
+        self.reserve = with_headers("rl_reserve($1, $2, $3, $4, $5)")
         self.settle = f"SELECT {prefix}rl_settle($1, $2, $3)::text"
         self.cancel = f"SELECT {prefix}rl_cancel($1)::text"
+        self.extend = f"SELECT {prefix}rl_extend($1, $2)::text"
+        self.reset = f"SELECT {prefix}rl_reset($1, $2, $3)::text"
+        self.usage = f"SELECT coalesce(json_agg(u), '[]')::text FROM {prefix}rl_usage($1, $2) AS u"
+        self.refund = f"SELECT 'null' FROM {prefix}rl_refund($1, $2, $3)"
+        self.clear = f"SELECT 'null' FROM {prefix}rl_clear($1)"
 
 
 def _plain(value: Any) -> object:
@@ -66,19 +91,21 @@ def encode_context(context: object) -> str:
     return _encode({} if context is None else context)
 
 
-def encode_call(rule_set: str, context: object, cost: Amount, headers: bool, book: bool) -> str:
-    """One element of a batch.
+def encode_seconds(seconds: float) -> str:
+    return f"{seconds:f} seconds"
 
-    Defaults are left out, and the rest are in jsonb's order, which spares Postgres the sorting.
-    """
-    call: dict[str, object] = {} if book else {"book": False}
-    if cost != 1:
-        call["cost"] = cost
-    call["context"] = {} if context is None else context
-    if headers:
-        call["headers"] = True
-    call["rule_set"] = rule_set
-    return _encode(call)
+
+def encode_call(rule_set: str, context: object, cost: Amount, headers: bool, book: bool) -> str:
+    context = {} if context is None else context
+    return _encode(
+        {"rule_set": rule_set, "context": context, "cost": cost, "headers": headers, "book": book}
+    )
+
+
+def encode_batch(calls: list[str]) -> str:
+    """Each call goes as a string of ASCII, which the server parses by itself. So one that it cannot
+    read, such as one with a NUL, fails alone."""
+    return _encode(calls)
 
 
 def to_decision(answer: dict[str, Any]) -> Decision:

@@ -1,58 +1,55 @@
-"""The limiter for threads. It runs the asyncio one on a thread of its own, where the calls of
-all other threads meet in batches."""
+"""The limiter for threads. It runs the asyncio one's code on the caller's own thread."""
 
-import asyncio
-import functools
-import json
-import os
-import threading
-import time
-from collections.abc import Callable, Coroutine, Iterator
-from concurrent.futures import Future
-from contextlib import closing, contextmanager
-from datetime import timedelta
-from typing import Any, Self, TypeVar
+from typing import Any, Self, cast
 
 import psycopg
-from psycopg.rows import tuple_row
 
-from ._async import DEFAULT_TTL, AsyncRateLimiter, AsyncReservation
+from ._async import DEFAULT_TTL, AsyncRateLimiter
 from ._decision import Decision
-from ._errors import RateLimitExceeded
-from ._protocol import Amount, Statements, encode_call, encode_context, to_decision
+from ._protocol import Amount
+from ._reservation import AsyncReservation, Duration
+from ._runtime import Threads, complete
 
-T = TypeVar("T")
+Connection = psycopg.Connection[Any]
 
 
-class _LoopThread:
-    def __init__(self, limiter: AsyncRateLimiter) -> None:
-        self.limiter = limiter
-        self._loop = asyncio.SelectorEventLoop()
-        threading.Thread(target=self._serve, name="pg_rate_limit", daemon=True).start()
-
-    def submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
-        return asyncio.run_coroutine_threadsafe(work, self._loop)
-
-    def stop(self) -> None:
-        self.submit(self.limiter.close()).result()
-        self._loop.call_soon_threadsafe(self._loop.stop)
-
-    def _serve(self) -> None:
-        with closing(self._loop):
-            self._loop.run_forever()
+class _BlockingLimiter(AsyncRateLimiter):
+    _RUNTIME = Threads
 
 
 class Reservation:
-    """An estimate that has been charged. `RateLimiter.reserve` makes it."""
+    """`AsyncReservation` without `await`. `RateLimiter.reserve` makes it."""
 
-    def __init__(self, reservation: AsyncReservation, thread: _LoopThread) -> None:
+    def __init__(self, reservation: AsyncReservation) -> None:
         self.decision = reservation.decision
         self._reservation = reservation
-        self._thread = thread
+
+    def __enter__(self) -> Self:
+        complete(self._reservation.__aenter__())
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        complete(self._reservation.__aexit__())
+
+    @property
+    def lost(self) -> bool:
+        """It expired before it was closed, so another job may have its slots."""
+        return self._reservation.lost
 
     def settle(self, context: object = None, *, cost: Amount | None = None) -> str | None:
-        """Replaces the estimate. Returns the status, or None if an outage was allowed to pass."""
-        return self._thread.submit(self._reservation.settle(context, cost=cost)).result()
+        """Replaces the estimate, or raises `ReservationClosed` if it is too late for that."""
+        return complete(self._reservation.settle(context, cost=cost))
+
+    def cancel(self) -> str | None:
+        """Gives the whole estimate back, or raises as `settle` does."""
+        return complete(self._reservation.cancel())
+
+    def extend(self, ttl: Duration | None = None) -> bool:
+        """Makes it last for `ttl` from now, by default its own. False if it is lost or closed."""
+        return complete(self._reservation.extend(ttl))
+
+    def _conclude(self, *, counts: bool) -> None:
+        complete(self._reservation._conclude(counts=counts))
 
 
 class RateLimiter:
@@ -68,8 +65,7 @@ class RateLimiter:
         brief: bool = True,
         max_connections: int = 4,
     ) -> None:
-        self._new_limiter: Callable[[], AsyncRateLimiter] = functools.partial(
-            AsyncRateLimiter,
+        self._limiter = _BlockingLimiter(
             conninfo,
             timeout=timeout,
             allow_when_unavailable=allow_when_unavailable,
@@ -77,10 +73,6 @@ class RateLimiter:
             brief=brief,
             max_connections=max_connections,
         )
-        # Making one now also checks the options.
-        self._statements: Statements = self._new_limiter()._statements
-        # By process: a forked child has no thread, and must leave its parent's connections alone.
-        self._threads: dict[int, _LoopThread] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -96,16 +88,15 @@ class RateLimiter:
         cost: Amount = 1,
         headers: bool = False,
         book: bool = False,
-        transaction: psycopg.Connection[Any] | None = None,
+        transaction: Connection | None = None,
     ) -> Decision:
-        """See `AsyncRateLimiter.consume`."""
-        call = encode_call(rule_set, context, cost, headers, book)
-        if transaction is None:
-            return self._submit(call).result()
-        with psycopg.RawCursor(transaction, row_factory=tuple_row) as cursor:
-            cursor.execute(self._statements.batch, [f"[{call}]"], prepare=False)
-            [(text,)] = cursor.fetchall()
-        return to_decision(json.loads(text)[0])
+        """Charges the call if every rule allows it. See `AsyncRateLimiter.consume`."""
+        own = cast(Any, transaction)
+        return complete(
+            self._limiter.consume(
+                rule_set, context, cost=cost, headers=headers, book=book, transaction=own
+            )
+        )
 
     def enforce(
         self,
@@ -113,15 +104,36 @@ class RateLimiter:
         context: object = None,
         *,
         cost: Amount = 1,
-        transaction: psycopg.Connection[Any] | None = None,
+        transaction: Connection | None = None,
     ) -> Decision:
         """Like `consume` with headers, but a denial raises `RateLimitExceeded`."""
-        decision = self.consume(rule_set, context, cost=cost, headers=True, transaction=transaction)
-        if not decision:
-            raise RateLimitExceeded(decision)
-        return decision
+        own = cast(Any, transaction)
+        return complete(self._limiter.enforce(rule_set, context, cost=cost, transaction=own))
 
-    @contextmanager
+    def peek(self, rule_set: str, context: object = None, *, cost: Amount = 1) -> Decision:
+        """The decision that `consume` would make, with its rules and headers. Charges nothing."""
+        return complete(self._limiter.peek(rule_set, context, cost=cost))
+
+    def charge(
+        self,
+        rule_set: str,
+        context: object = None,
+        *,
+        cost: Amount = 1,
+        transaction: Connection | None = None,
+    ) -> Decision:
+        """Charges for work that is done, even past the limit. The debt denies later calls."""
+        own = cast(Any, transaction)
+        return complete(self._limiter.charge(rule_set, context, cost=cost, transaction=own))
+
+    def reset(self, rule_set: str, context: object, *, rule: str | None = None) -> int:
+        """Clears a key's usage and blocks, and returns how many. It needs a `manage` grant."""
+        return complete(self._limiter.reset(rule_set, context, rule=rule))
+
+    def usage(self, rule_set: str, context: object) -> list[dict[str, Any]]:
+        """The rows of `rl_usage`: one for each rule whose key the context supplies."""
+        return complete(self._limiter.usage(rule_set, context))
+
     def reserve(
         self,
         rule_set: str,
@@ -129,35 +141,12 @@ class RateLimiter:
         *,
         cost: Amount = 1,
         id: str | None = None,
-        ttl: timedelta = DEFAULT_TTL,
-    ) -> Iterator[Reservation]:
-        """See `AsyncRateLimiter.reserve`."""
-        thread = self._thread()
-        reserving = thread.limiter._reserve(rule_set, encode_context(context), cost, id, ttl)
-        reservation = thread.submit(reserving).result()
-        failed = True
-        try:
-            # A shaper may have booked a slot that starts later.
-            time.sleep(reservation.decision.retry_after or 0)
-            yield Reservation(reservation, thread)
-            failed = False
-        finally:
-            thread.submit(reservation._close(failed=failed)).result()
+        ttl: Duration = DEFAULT_TTL,
+    ) -> Reservation:
+        """Charges an estimate, or raises `RateLimitExceeded`. Use it in `with`, or keep it."""
+        reserving = self._limiter.reserve(rule_set, context, cost=cost, id=id, ttl=ttl)
+        return Reservation(complete(reserving.opening))
 
     def close(self) -> None:
-        """Waits for the calls under way, and closes the connections."""
-        if thread := self._threads.pop(os.getpid(), None):
-            thread.stop()
-
-    def _submit(self, call: str) -> Future[Decision]:
-        thread = self._thread()
-        return thread.submit(thread.limiter._decide(call))
-
-    def _thread(self) -> _LoopThread:
-        pid = os.getpid()
-        if pid not in self._threads:
-            # No lock, which a fork could copy while it is held. The loser of a race stops again.
-            thread = _LoopThread(self._new_limiter())
-            if self._threads.setdefault(pid, thread) is not thread:
-                thread.stop()
-        return self._threads[pid]
+        """Waits for the calls under way, and closes this process's connections."""
+        complete(self._limiter.close())
