@@ -1,4 +1,4 @@
-"""Posts each due job to a partner. Any number of workers share one pace."""
+"""Posts each due job to a partner. Tenants take turns, and all workers share one pace."""
 
 import argparse
 import logging
@@ -8,9 +8,14 @@ import psycopg
 
 PARTNER_TIMEOUT_SECONDS = 10
 
+# The oldest due job of the tenant that has gone longest without a turn.
 CLAIM = """
-    SELECT id, payload::text FROM jobs WHERE run_at <= now()
-    ORDER BY run_at LIMIT 1 FOR UPDATE SKIP LOCKED"""
+    SELECT job.id, job.tenant, job.payload::text
+    FROM (SELECT id, served_at FROM tenants ORDER BY served_at) AS tenants,
+         LATERAL (SELECT * FROM jobs WHERE jobs.tenant = tenants.id AND run_at <= now()
+                  ORDER BY run_at LIMIT 1 FOR UPDATE SKIP LOCKED) AS job
+    ORDER BY served_at LIMIT 1"""
+END_TURN = "UPDATE tenants SET served_at = clock_timestamp() WHERE id = %s"
 WAIT_FOR_SLOT = "SELECT (rl_wait('partner', timeout => '10s') -> 'allowed')::boolean"
 FINISH = "DELETE FROM jobs WHERE id = %s"
 POSTPONE = "UPDATE jobs SET run_at = now() + interval '1 minute' WHERE id = %s"
@@ -36,10 +41,11 @@ def run_next_job(conn: psycopg.Connection, partner_url: str) -> bool:
         job = conn.execute(CLAIM).fetchone()
         if job is None:
             return False
-        job_id, payload = job
+        job_id, tenant, payload = job
         [(has_slot,)] = conn.execute(WAIT_FOR_SLOT)
         delivered = has_slot and deliver(partner_url, payload)
         conn.execute(FINISH if delivered else POSTPONE, [job_id])
+        conn.execute(END_TURN, [tenant])
     return True
 
 
