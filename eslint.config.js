@@ -8,4 +8,5 @@ export default typescript.config(
   { files: ["**/*.ts"], extends: [typescript.configs.recommended] },
   { files: ["crates/console/page/**"], languageOptions: { globals: globals.browser } },
   { files: ["bench/**"], languageOptions: { globals: globals.node } },
+  { files: ["**/*.spec.js"], languageOptions: { sourceType: "commonjs", globals: globals.jest } },
 );

@@ -1,4 +1,4 @@
-"""Each installed package limits a real application of each framework, over HTTP."""
+"""The installed Python package limits a real application of each framework, over HTTP."""
 
 import sys
 from collections import Counter
@@ -11,23 +11,19 @@ from harness import ROOT, Database, NewServer
 from harness.examples import serving
 from harness.http import Reply, fetch
 from harness.installation import clean_environment
-from harness.packages import load_client_rules, node_project, python_site
+from harness.packages import load_client_rules, python_site
 from harness.pgbouncer import pgbouncer
 
-NODE = ["express", "fastify", "hono", "nestjs"]
 PYTHON = ["fastapi", "django-wsgi", "django-asgi"]
 
 
 def application(framework: str, dsn: str, rule_set: str) -> AbstractContextManager[str]:
-    if framework in NODE:
-        command = ["node", str(node_project() / "tests/clients/node/app.js")]
-    else:
-        command = [sys.executable, str(ROOT / "tests/clients/python/app.py")]
+    command = [sys.executable, str(ROOT / "tests/clients/python/app.py")]
     env = clean_environment() | {"PYTHONPATH": str(python_site())}
     return serving([*command, framework, dsn, rule_set], env)
 
 
-@pytest.mark.parametrize("framework", NODE + PYTHON)
+@pytest.mark.parametrize("framework", PYTHON)
 def test_limits_before_and_after_an_outage(new_server: NewServer, framework: str) -> None:
     db = load_client_rules(new_server().create_database().freeze())
     with application(framework, db.dsn, "web") as url:
@@ -66,7 +62,7 @@ def test_limits_before_and_after_an_outage(new_server: NewServer, framework: str
         assert thrown.status == 429 and thrown.headers["RateLimit-Policy"].endswith('"three";q=3')
 
 
-@pytest.mark.parametrize("framework", ["express", "fastapi"])
+@pytest.mark.parametrize("framework", ["fastapi"])
 def test_two_processes_behind_pgbouncer_share_one_limit(
     client_db: Database, framework: str
 ) -> None:

@@ -1,20 +1,143 @@
-"""Runs node/limiter.test.ts against the installed package."""
+"""The installed Node package, at both ends of its peer ranges. Most tests are in node/."""
 
-from contextlib import nullcontext
+import json
+import re
+import shutil
+import subprocess
+from collections import Counter
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager, suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import pytest
 
-from harness import ROOT, Database, run
+from harness import FROZEN, ROOT, Database, NewServer, eventually, free_port, run
+from harness.examples import serving
+from harness.http import Reply, fetch
 from harness.installation import clean_environment
-from harness.packages import node_project
+from harness.manual import run_examples
+from harness.node import ENDS, TESTS, node_project, tool
+from harness.packages import load_client_rules
 from harness.pgbouncer import pgbouncer
 
+SUITES = sorted(file.name.removesuffix(".test.ts") for file in (ROOT / TESTS).glob("*.test.ts"))
+PACKAGE = ROOT / "clients/node"
 
-@pytest.mark.parametrize("pooled", [False, True], ids=["direct", "pgbouncer"])
-def test_limiter(client_db: Database, pooled: bool) -> None:
-    tests = node_project() / "tests/clients/node/limiter.test.js"
-    with pgbouncer(client_db) if pooled else nullcontext(client_db.dsn) as dsn:
-        env = clean_environment() | {"DATABASE_URL": dsn, "DIRECT_URL": client_db.dsn}
-        env["MANUAL"] = str(ROOT / "docs/clients.md")
-        report = run(["node", "--test-reporter=tap", str(tests)], env=env, timeout=120)
+
+def environment(db: Database, url: str | None = None) -> dict[str, str]:
+    urls = {"DATABASE_URL": url or db.dsn, "DIRECT_URL": db.dsn}
+    return clean_environment() | urls | {"MANUAL": str(ROOT / "docs/node.md")}
+
+
+def run_suite(end: str, suite: str, env: dict[str, str]) -> None:
+    tests = node_project(end) / f"{suite}.test.js"
+    report = run(["node", "--test-reporter=tap", str(tests)], env=env, timeout=150)
     assert "# fail 0\n" in report and "# pass 0\n" not in report
+
+
+def application(kind: str, url: str) -> AbstractContextManager[str]:
+    return serving(["node", str(node_project("newest") / "app.js"), kind, url], clean_environment())
+
+
+def get(url: str) -> Reply:
+    return fetch(url, "GET", "/", headers={"X-User": "ann"})
+
+
+@contextmanager
+def folder_in(project: Path) -> Iterator[Path]:
+    """Programs in it find the project's packages."""
+    with TemporaryDirectory(dir=project) as folder:
+        yield Path(folder)
+
+
+@pytest.mark.parametrize("end", ENDS)
+@pytest.mark.parametrize("suite", SUITES)
+def test_suite(client_db: Database, suite: str, end: str) -> None:
+    run_suite(end, suite, environment(client_db))
+
+
+def test_limiter_behind_pgbouncer(client_db: Database) -> None:
+    with pgbouncer(client_db) as url:
+        run_suite("newest", "limiter", environment(client_db, url))
+
+
+def test_each_peer_range_ends_at_versions_that_are_tested() -> None:
+    def locked(end: str, name: str) -> list[str]:
+        lock = json.loads((ROOT / TESTS / end / "package-lock.json").read_text())
+        return str(lock["packages"][f"node_modules/{name}"]["version"]).split(".")
+
+    for name, peer in json.loads((PACKAGE / "package.json").read_text())[
+        "peerDependencies"
+    ].items():
+        floors = [[*part.removeprefix("^").split("."), "0", "0"][:3] for part in peer.split(" || ")]
+        assert locked("oldest", name) == floors[0], name
+        assert locked("newest", name)[0] == floors[-1][0], name
+
+
+@pytest.mark.parametrize("kind", ["middleware", "express-rate-limit", "throttler"])
+def test_two_processes_behind_pgbouncer_share_one_limit(client_db: Database, kind: str) -> None:
+    stores_sql = run(
+        ["node", "-p", 'require("pg-rate-limit").STORES_SQL'], cwd=node_project("newest")
+    )
+    client_db.connect().execute(stores_sql)
+    with (
+        pgbouncer(client_db) as url,
+        application(kind, url) as first,
+        application(kind, url) as second,
+        ThreadPoolExecutor(50) as clients,
+    ):
+        replies = clients.map(get, [first, second] * 75)
+        assert Counter(reply.status for reply in replies) == {200: 100, 429: 50}
+
+
+def test_limits_go_on_after_a_restart(new_server: NewServer) -> None:
+    db = load_client_rules(new_server(FROZEN).create_database())
+    with application("middleware", db.dsn) as url:
+        assert get(url).headers["X-RateLimit-Remaining"] == "990"
+        db.server.stop()
+        assert get(url).status == 503
+        db.server.start()
+        assert get(url).headers["X-RateLimit-Remaining"] == "980"
+
+
+def test_a_standby_in_the_list_of_hosts_is_passed_over(new_server: NewServer) -> None:
+    primary = new_server(FROZEN)
+    db = load_client_rules(primary.create_database())
+    hosts = db.dsn.replace("@", f"@127.0.0.1:{primary.standby().port},")
+    with application("middleware", hosts) as url:
+        assert get(url).status == 200
+    assert db.connect().peek("thousand", {"user": "ann"})["remaining"] == 990
+
+
+def test_tsc_and_jest_with_commonjs(client_db: Database) -> None:
+    # The newest NestJS and Hono cannot themselves be used from CommonJS in these ways.
+    project = node_project("oldest")
+    with folder_in(project) as folder:
+        shutil.copytree(project / "commonjs", folder, dirs_exist_ok=True)
+        options = ["--target", "es2022", "--strict", "--skipLibCheck", "--types", "node"]
+        for module in ["node16", "commonjs"]:
+            run([tool("tsc"), "--module", module, *options, "consumer.ts"], cwd=folder)
+        jest = [tool("jest"), "--runInBand", "--no-cache", "--config", '{"transform": {}}']
+        run(jest, cwd=folder, env=environment(client_db))
+
+
+def test_the_readmes_first_lines_work(db: Database) -> None:
+    run_examples(db.connect(), PACKAGE / "README.md")
+    (code,) = re.findall(r"```js\n(.*?)```", (PACKAGE / "README.md").read_text(), re.DOTALL)
+    port = free_port()
+    code = code.replace("3000", f'{port}, "127.0.0.1"')
+
+    def answer() -> Reply | None:
+        with suppress(ConnectionRefusedError):
+            return get(f"http://127.0.0.1:{port}")
+        return None
+
+    command = ["node", "--input-type=module", "--eval", code]
+    with subprocess.Popen(command, cwd=node_project("newest"), env=environment(db)) as process:
+        try:
+            reply = eventually(answer)
+        finally:
+            process.terminate()
+    assert reply and (reply.text, reply.headers["X-RateLimit-Remaining"]) == ("ok", "99")

@@ -16,7 +16,6 @@ from .installation import ROOT, clean_environment, run
 
 CACHE = Path(os.environ["RATE_LIMIT_CACHE"], "clients")
 _NOT_SOURCE = {"node_modules", "dist", "__pycache__"}
-_NPM = ["npm", "--no-audit", "--no-fund"]
 
 
 def built(parent: Path, sources: list[str], build: Callable[[Path], None]) -> Path:
@@ -40,29 +39,6 @@ def built(parent: Path, sources: list[str], build: Callable[[Path], None]) -> Pa
             build(home)
             (home / "complete").touch()
     return home
-
-
-@functools.cache
-def node_project() -> Path:
-    """A project that has installed the package's tarball, and finds the frameworks in its parent.
-
-    It has copies of bench/drivers/node.js and tests/clients/node, the latter compiled.
-    """
-
-    def install_frameworks(home: Path) -> None:
-        run([*_NPM, "ci", "--ignore-scripts"], cwd=home)
-
-    def install_package(home: Path) -> None:
-        run([*_NPM, "pack", "--pack-destination", str(home)], cwd=home / "clients/node")
-        shutil.rmtree(home / "clients")
-        (home / "package.json").write_text('{"type": "module"}')
-        (tarball,) = home.glob("*.tgz")
-        run([*_NPM, "install", "--offline", "--legacy-peer-deps", str(tarball)], cwd=home)
-        run([str(home.parent / "node_modules/.bin/tsc")], cwd=home / "tests/clients/node")
-
-    frameworks = built(CACHE, ["package.json", "package-lock.json"], install_frameworks)
-    sources = ["clients/node", "tests/clients/node", "bench/drivers/node.js"]
-    return built(frameworks, sources, install_package)
 
 
 @functools.cache

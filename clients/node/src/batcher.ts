@@ -1,7 +1,5 @@
 /** Gathers concurrent calls into `rl_batch`. */
 
-import { setTimeout as sleep } from "node:timers/promises";
-
 import type { Database } from "./database.js";
 import type { Decision } from "./decision.js";
 import { timedOut } from "./errors.js";
@@ -52,11 +50,8 @@ export class Batcher {
     });
   }
 
-  /** Waits until every call so far has been answered. */
-  async drain(): Promise<void> {
-    const waiters = new Set([...this.running, this.queue].flat());
-    const isOpen = (batch: Waiter[]) => batch.some((waiter) => waiters.has(waiter));
-    while ([...this.running, this.queue].some(isOpen)) await sleep(EXPIRY_STEP);
+  get isIdle(): boolean {
+    return this.queue.length === 0 && this.running.length === 0;
   }
 
   /** While a call waits a statement is under way, and that keeps the process alive. */

@@ -1,125 +1,115 @@
 /** Statements on the limiter's own connections, each within a time-out. */
 
 import { createHash } from "node:crypto";
-import net from "node:net";
-import pg from "pg";
+import type { ClientBase, DatabaseError, PoolClient } from "pg";
 
-import { RateLimitError, RateLimitUnavailable, timedOut } from "./errors.js";
+import type { Connections } from "./connections.js";
+import { RateLimitError, RateLimitUnavailable } from "./errors.js";
+import { within } from "./time.js";
 
 /** Connection trouble, lack of resources, shutdown or cancellation, I/O errors, lock time-outs. */
 const OUTAGE = /^(08|53|57|58|55P03)/;
-const CANCEL_REQUEST_CODE = 80877102;
-
 /** A prepared statement is missing, or is there already. Nothing has been run. */
 const MISPREPARED = new Set(["26000", "42P05"]);
 
-/**
- * Runs a statement whose one value is JSON as text, which no type parser of the application's
- * touches. With no name, it needs nothing of a pooler.
- */
-export async function fetchJson<T>(
-  client: pg.ClientBase,
-  text: string,
-  values: unknown[],
-  name?: string,
-) {
+const NO_OP = "SELECT 'null'";
+const CANCEL_OVERDUE = `
+  SELECT pg_cancel_backend(pid) FROM pg_stat_activity
+  WHERE usename = session_user AND datname = current_database() AND state = 'active'
+    AND starts_with(query, $1) AND query_start < clock_timestamp() - $2::float8 * interval '1 ms'`;
+
+interface Statement {
+  readonly text: string;
+  /** With no name, a statement needs nothing of a pooler. */
+  readonly name?: string;
+}
+
+/** Runs a statement whose one value is JSON as text, which no type parser of the application's touches. */
+export async function fetchJson<T>(client: ClientBase, { text, name }: Statement, values: unknown[]) {
   const { rows } = await client.query<[string]>({ name, text, values, rowMode: "array" });
   // The result is long-lived, and would keep the text alive through collections.
   return JSON.parse(rows.pop()![0]) as T;
 }
 
 export class Database {
-  /** The statements' names, until a pooler turns out not to keep prepared statements. */
-  private names: Map<string, string> | undefined = new Map();
+  /** Starts each statement, so that one whose caller has given up can be told in `pg_stat_activity`. */
+  private readonly label: string;
+  /** By their text, until a pooler turns out not to keep prepared statements. */
+  private prepared: Map<string, Statement> | undefined = new Map();
+  private hasOverdue = false;
+  /** How many statements are waiting for a connection or an answer. */
+  running = 0;
 
   constructor(
-    private readonly pool: pg.Pool,
+    private readonly connections: Connections,
     readonly timeout: number,
-  ) {}
+  ) {
+    this.label = `/* pg-rate-limit, ${timeout} ms */ `;
+  }
 
+  /** Connecting and running may each take the time-out. Throws only the package's own errors. */
   async query<T>(text: string, values: unknown[]): Promise<T> {
-    let timer: NodeJS.Timeout | undefined;
-    const deadline = new Promise<never>((_, reject) => {
-      timer = setTimeout(() => reject(timedOut(this.timeout)), this.timeout);
-    });
+    this.running += 1;
+    let client: PoolClient | undefined;
     try {
-      return await this.run<T>(await this.connect(deadline), text, values, deadline);
-    } finally {
-      clearTimeout(timer);
-    }
-  }
-
-  private async connect(deadline: Promise<never>): Promise<pg.PoolClient> {
-    const connecting = this.pool.connect();
-    try {
-      return await Promise.race([connecting, deadline]);
-    } catch (error) {
-      connecting.then((client) => client.release(), ignore);
-      throw error instanceof RateLimitUnavailable ? error : new RateLimitUnavailable(error);
-    }
-  }
-
-  private async run<T>(
-    client: pg.PoolClient,
-    text: string,
-    values: unknown[],
-    deadline: Promise<never>,
-  ): Promise<T> {
-    // A lost connection fails the statement, and is also an event that must have a listener.
-    client.on("error", ignore);
-    const release = (destroy: boolean) => {
-      client.release(destroy);
-      client.off("error", ignore);
-    };
-    try {
-      const answer = await Promise.race([this.fetch<T>(client, text, values), deadline]);
-      release(false);
+      client = await this.connections.acquire();
+      if (this.hasOverdue) await within(this.timeout, this.cancelOverdue(client));
+      const answer = await within(this.timeout, this.fetch<T>(client, text, values));
+      this.connections.release(client);
       return answer;
     } catch (error) {
-      if (error instanceof RateLimitUnavailable) {
-        cancel(client, this.timeout, () => release(true));
-        throw error;
-      }
-      const { severity, code, message } = error as Partial<pg.DatabaseError>;
-      const refused = severity !== undefined && code !== undefined && !OUTAGE.test(code);
-      release(!refused);
-      throw refused
-        ? new RateLimitError(String(message), code, { cause: error })
-        : new RateLimitUnavailable(error);
+      throw client ? this.giveUp(client, text, error) : error;
+    } finally {
+      this.running -= 1;
     }
   }
 
-  private async fetch<T>(client: pg.PoolClient, text: string, values: unknown[]): Promise<T> {
-    // Behind a pooler, another process may have prepared the name. It then has the same text.
-    if (this.names && !this.names.has(text)) {
-      this.names.set(text, `rate_limit_${createHash("sha256").update(text).digest("hex").slice(0, 32)}`);
-    }
+  private async fetch<T>(client: PoolClient, text: string, values: unknown[]): Promise<T> {
     try {
-      return await fetchJson<T>(client, text, values, this.names?.get(text));
+      return await fetchJson<T>(client, this.statement(text), values);
     } catch (error) {
-      if (!MISPREPARED.has((error as pg.DatabaseError).code ?? "")) throw error;
-      this.names = undefined;
-      return fetchJson<T>(client, text, values);
+      if (!MISPREPARED.has((error as DatabaseError).code ?? "")) throw error;
+      this.prepared = undefined;
+      return fetchJson<T>(client, this.statement(text), values);
     }
   }
-}
 
-function ignore(): void {}
+  private statement(sql: string): Statement {
+    const known = this.prepared?.get(sql);
+    if (known) return known;
+    const text = this.label + sql;
+    if (!this.prepared) return { text };
+    // Behind a pooler, another process may have prepared the name. It then has the same text.
+    const name = `rate_limit_${createHash("sha256").update(text).digest("hex").slice(0, 32)}`;
+    this.prepared.set(sql, { text, name });
+    return { text, name };
+  }
 
-/**
- * Sends the protocol's CancelRequest, for which node-postgres has no public call. A waiting backend
- * does not notice that its client has left, so without this each time-out would leave one behind.
- */
-function cancel(client: pg.PoolClient, timeout: number, done: () => void): void {
-  const { host, port, processID, secretKey } = client as unknown as pg.Client & {
-    processID: number;
-    secretKey: number;
-  };
-  const request = Buffer.alloc(16);
-  [request.length, CANCEL_REQUEST_CODE, processID, secretKey].forEach((word, index) =>
-    request.writeInt32BE(word, 4 * index),
-  );
-  const socket = net.connect(host.startsWith("/") ? { path: `${host}/.s.PGSQL.${port}` } : { host, port });
-  socket.setTimeout(timeout, () => socket.destroy());
-  socket.on("error", ignore).on("close", done).resume().write(request);
+  /** Lets go of the connection on which a statement has failed, and returns the error to throw. */
+  private giveUp(client: PoolClient, text: string, error: unknown): Error {
+    const { severity, code, message } = error as Partial<DatabaseError>;
+    // Supavisor reports its own failures as FATAL, with the code of an internal error.
+    const isAlive = severity !== undefined && severity !== "FATAL" && severity !== "PANIC";
+    if (isAlive && code !== undefined && !OUTAGE.test(code)) {
+      this.connections.release(client);
+      return new RateLimitError(String(message), code, { cause: error });
+    }
+    this.connections.discard(client);
+    if (!(error instanceof RateLimitUnavailable)) return new RateLimitUnavailable(error);
+    this.hasOverdue = true;
+    // Whichever statement gets a connection first does the cancelling. This makes sure there is one.
+    if (text !== NO_OP) this.query(NO_OP, []).catch(() => {});
+    return error;
+  }
+
+  /**
+   * A backend that waits for a lock or a standby does not notice that its client has left. Without
+   * this before the next statement, each time-out of a long stall would leave one behind, until the
+   * server had no more.
+   */
+  private async cancelOverdue(client: PoolClient): Promise<void> {
+    this.hasOverdue = false;
+    // A role that may not cancel must still be able to decide.
+    await client.query(CANCEL_OVERDUE, [this.label, this.timeout]).catch(() => {});
+  }
 }

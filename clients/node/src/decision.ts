@@ -14,6 +14,7 @@ export interface RuleDecision {
   readonly used: number | null;
   readonly remaining: number | null;
   readonly window: number | null;
+  readonly refill_at: string | null;
   readonly reset_at: string | null;
   readonly available_at: string | null;
   readonly mode?: "shadow";
@@ -29,7 +30,7 @@ export interface Decision {
   readonly available_at: string | null;
   /** In seconds. Null means never. */
   readonly retry_after: number | null;
-  /** Present if the limiter is not `brief`. */
+  /** Left out by `consume` and `enforce` if the limiter is `brief`. */
   readonly rules?: readonly RuleDecision[];
   /** Present if the call asked for them. */
   readonly headers?: Headers;
@@ -39,6 +40,21 @@ export interface Decision {
 
 export interface Settlement {
   readonly status: "settled" | "cancelled" | "repeat" | "expired";
+}
+
+/** A row of `rl_usage`. */
+export interface Usage {
+  readonly rule: string;
+  readonly key: string;
+  readonly limit: number | null;
+  readonly used: number | null;
+  readonly remaining: number | null;
+  readonly credit: number | null;
+  readonly reset_at: string | null;
+  readonly blocked_until: string | null;
+  readonly denied: number;
+  readonly last_denied_at: string | null;
+  readonly override: object | null;
 }
 
 export const ALLOWED_UNCHECKED: Decision = Object.freeze({

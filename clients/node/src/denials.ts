@@ -17,12 +17,14 @@ export class Denials {
 
   /** Counting from when the call was made, a denial is never kept past its `retry_after`. */
   add(call: string, decision: Decision, calledAt: number): void {
-    if (this.size > MAX_SIZE) {
-      this.byCall.clear();
-      this.size = 0;
-    }
+    if (this.size > MAX_SIZE) this.clear();
     if (!this.byCall.has(call)) this.size += call.length;
     const seconds = Math.min(decision.retry_after ?? MAX_SECONDS, MAX_SECONDS);
     this.byCall.set(call, { decision, until: calledAt + 1000 * seconds });
+  }
+
+  clear(): void {
+    this.byCall.clear();
+    this.size = 0;
   }
 }

@@ -16,6 +16,9 @@ export class RateLimitError extends Error {
 
 /** An error that is also an HTTP response, in the forms that the frameworks' handlers look for. */
 export class Refusal extends Error {
+  /** With `status`, the form of the package http-errors. */
+  readonly expose = true;
+
   constructor(
     readonly statusCode: 429 | 503,
     readonly headers: Headers,
@@ -23,6 +26,10 @@ export class Refusal extends Error {
     options?: ErrorOptions,
   ) {
     super(body.message, options);
+  }
+
+  get status(): number {
+    return this.statusCode;
   }
 
   getResponse(): Response {

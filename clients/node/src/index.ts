@@ -1,5 +1,7 @@
-export type { Amount, Decision, RuleDecision, Settlement } from "./decision.js";
+export type { LimiterOptions } from "./client.js";
+export type { Amount, Decision, RuleDecision, Settlement, Usage } from "./decision.js";
 export { RateLimitError, RateLimitExceeded, RateLimitUnavailable } from "./errors.js";
-export type { RequestLimit } from "./http.js";
-export { RateLimiter } from "./limiter.js";
-export type { CallOptions, LimiterOptions, Reservation, ReserveOptions } from "./limiter.js";
+export type { RequestContext, RequestLimit } from "./http.js";
+export { type CallOptions, RateLimiter } from "./limiter.js";
+export type { Reservation, ReserveOptions } from "./reservation.js";
+export { STORES_SQL } from "./store.js";

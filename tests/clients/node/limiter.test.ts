@@ -1,43 +1,15 @@
-/** The limiter on a database that has rules.sql. Each test has a user of its own. */
+/** The limiter's calls, its batches and its memory of denials. */
 
 import assert from "node:assert/strict";
-import { randomUUID } from "node:crypto";
-import { once } from "node:events";
-import { readFile } from "node:fs/promises";
-import net from "node:net";
-import { after, beforeEach, test, type TestContext } from "node:test";
-import { setTimeout as sleep } from "node:timers/promises";
+import { beforeEach, test } from "node:test";
 import pg from "pg";
-import { type LimiterOptions, RateLimiter, RateLimitExceeded, RateLimitUnavailable } from "pg-rate-limit";
-import postgres from "postgres";
+import { RateLimiter, RateLimitExceeded, RateLimitUnavailable } from "pg-rate-limit";
 
-const url = process.env.DATABASE_URL!;
-const admin = new pg.Client(process.env.DIRECT_URL);
-await admin.connect();
-after(() => admin.end());
+import { admin, eventually, left, one, open, url, user } from "./support.js";
 
-let user: string;
-beforeEach(async () => {
-  user = randomUUID();
-  await admin.query("TRUNCATE spy.batches");
-});
+beforeEach(() => admin.query("TRUNCATE spy.batches"));
 
-function open(t: TestContext, options: LimiterOptions = {}, connection: string | pg.Pool = url) {
-  const limiter = new RateLimiter(connection, { timeout: 20_000, onError: () => {}, ...options });
-  t.after(() => limiter.close());
-  return limiter;
-}
-
-async function one(text: string, ...values: unknown[]) {
-  return (await admin.query({ text, values, rowMode: "array" })).rows[0][0];
-}
-
-const left = (ruleSet: string) => one("SELECT rl_peek($1, $2) -> 'remaining'", ruleSet, { user });
 const batches = () => one("SELECT coalesce(json_agg(size ORDER BY id), '[]') FROM spy.batches");
-
-async function eventually(holds: () => Promise<boolean>) {
-  while (!(await holds())) await sleep(20);
-}
 
 test("takes floats, UUIDs, bigints and nested objects as they are", async (t) => {
   const limiter = open(t, { brief: false });
@@ -45,6 +17,39 @@ test("takes floats, UUIDs, bigints and nested objects as they are", async (t) =>
   assert.deepEqual([float.remaining, float.rules?.[0].key], [2.9, user]);
   const nested = await limiter.consume("priced", { user: { id: 2n ** 63n }, price: 1n, at: new Date() });
   assert.deepEqual([nested.remaining, nested.rules?.[0].key], [1, "9223372036854775808"]);
+});
+
+test("text outside ASCII arrives as it is", async (t) => {
+  const name = `${user} é 漢 😀 "`;
+  const { rules } = await open(t, { brief: false }).consume("three", { user: name });
+  assert.equal(rules?.[0].key, await one("SELECT rl_peek('three', $1) #>> '{rules,0,key}'", { user: name }));
+  assert.equal(await one("SELECT rl_peek('three', $1) -> 'remaining'", { user: name }), 2);
+});
+
+test("peeks, charges past the limit, shows the usage and resets", async (t) => {
+  const limiter = open(t);
+  const peeked = await limiter.peek("three", { user }, { cost: 2 });
+  assert.deepEqual([peeked.allowed, peeked.remaining, peeked.headers?.["X-RateLimit-Limit"]], [true, 3, "3"]);
+  assert.equal((await limiter.charge("three", { user }, { cost: 4.5 })).remaining, 0);
+  const usage = await limiter.usage("three", { user });
+  assert.deepEqual(
+    usage.map(({ rule, limit, used }) => [rule, limit, used]),
+    [["three", 3, 4.5]],
+  );
+  assert.equal((await limiter.consume("three", { user })).allowed, false);
+  assert.equal(await limiter.reset("three", { user }), 1);
+  assert.equal((await limiter.consume("three", { user })).remaining, 2);
+});
+
+test("an unknown option is an error", async (t) => {
+  const limiter = open(t);
+  const unknown = { message: /^unknown option "price" \(known: .*cost/ };
+  for (const method of ["consume", "enforce", "peek", "charge", "reserve"] as const) {
+    await assert.rejects(limiter[method]("three", { user }, { price: 2 } as never), unknown);
+    await assert.rejects(limiter[method]("three", { user }, 2 as never), /options must be an object/);
+  }
+  assert.throws(() => new RateLimiter(url, { failOpen: true } as never), /unknown option "failOpen"/);
+  assert.equal(await left("three"), 3);
 });
 
 test("sends a lone call alone, and concurrent ones together", async (t) => {
@@ -57,14 +62,15 @@ test("sends a lone call alone, and concurrent ones together", async (t) => {
 
 test("a bad call fails alone, and is never allowed", async (t) => {
   const limiter = open(t, { allowWhenUnavailable: true });
-  const users = [user, "\0", user, undefined, "\ud800", user];
+  const deep = JSON.parse(`${"[".repeat(2000)}${"]".repeat(2000)}`);
+  const users = [user, "\0", user, undefined, "\ud800", deep, user];
   const outcomes = users.map((user) =>
     limiter.consume("three", { user }).then(
       (decision) => decision.remaining,
       (error) => error.code,
     ),
   );
-  assert.deepEqual(await Promise.all(outcomes), [2, "22023", 1, "22023", "22023", 0]);
+  assert.deepEqual(await Promise.all(outcomes), [2, "22023", 1, "22023", "22023", "22023", 0]);
   await assert.rejects(open(t, { schema: "nope" }).consume("three"), { code: "3F000" });
 });
 
@@ -107,29 +113,6 @@ test("only the caller's own transaction gives a charge back", async (t) => {
   await pool.end();
 });
 
-test("a reservation is settled, cancelled by an exception, or left at its estimate", async (t) => {
-  const limiter = open(t);
-  const reserve = <T>(work: Parameters<typeof limiter.reserve<T>>[3], cost = 100) =>
-    limiter.reserve("thousand", { user }, { cost }, work);
-  const failure = new Error("the work failed");
-
-  const settled = await reserve(async (reservation) => {
-    assert.equal(await left("thousand"), 900);
-    return reservation.settle({ cost: 10.5 });
-  });
-  assert.deepEqual([settled?.status, await left("thousand")], ["settled", 989.5]);
-
-  await assert.rejects(reserve(() => Promise.reject(failure)), failure);
-  assert.equal(await left("thousand"), 989.5);
-
-  assert.deepEqual([await reserve(() => "done"), await left("thousand")], ["done", 889.5]);
-
-  await assert.rejects(reserve((reservation) => reservation.settle({ cost: -1 })), { code: "22023" });
-  assert.equal(await left("thousand"), 789.5);
-
-  await assert.rejects(reserve(() => assert.fail("ran"), 800), RateLimitExceeded);
-});
-
 test("a slow database times out, and is left with no waiting backend or late charge", async (t) => {
   const errors: unknown[] = [];
   const strict = open(t, { schema: "spy", timeout: 300, onError: (error) => errors.push(error) });
@@ -144,18 +127,6 @@ test("a slow database times out, and is left with no waiting backend or late cha
   await admin.query("SELECT pg_advisory_unlock(1)");
   assert.equal(await left("three"), 3);
   await eventually(async () => !(await lenient.consume("thousand", { user })).unavailable);
-});
-
-test("a server that never answers times out", async (t) => {
-  const silent = net.createServer((socket) => socket.resume()).listen(0, "127.0.0.1");
-  await once(silent, "listening");
-  t.after(() => void silent.close());
-  const address = `postgresql://postgres@127.0.0.1:${(silent.address() as net.AddressInfo).port}`;
-  const strict = open(t, { timeout: 50 }, address);
-  await assert.rejects(strict.consume("three"), RateLimitUnavailable);
-  await assert.rejects(strict.reserve("three", {}, {}, () => assert.fail("ran")), RateLimitUnavailable);
-  const lenient = open(t, { timeout: 50, allowWhenUnavailable: true }, address);
-  assert.equal(await lenient.reserve("three", {}, {}, ({ decision }) => decision.unavailable), true);
 });
 
 test("a call that is late before it leaves is not charged", async () => {
@@ -183,17 +154,4 @@ test("closing lets a waiting call finish", async () => {
   const decision = limiter.consume("three", { user });
   await limiter.close();
   assert.equal((await decision).remaining, 2);
-});
-
-test("the manual's plain calls", async (t) => {
-  const manual = await readFile(process.env.MANUAL!, "utf8");
-  const sql = postgres(url, { prepare: false });
-  t.after(() => sql.end());
-  const run = (driver: string, result: string) => {
-    const line = new RegExp(`^// ${driver}.*\\n(.*)`, "m").exec(manual)![1]!.replace("api", "three");
-    const body = `return (async () => { ${line} return ${result}; })()`;
-    return new Function("pool", "sql", "context", "cost", body)(admin, sql, { user }, 0.1);
-  };
-  assert.equal(await run("node-postgres", "rows[0].decision.remaining"), 2.9);
-  assert.equal(await run("postgres.js", "decision.remaining"), 2.8);
 });
