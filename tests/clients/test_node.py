@@ -21,6 +21,7 @@ from harness.manual import run_examples
 from harness.node import ENDS, TESTS, node_project, tool
 from harness.packages import load_client_rules
 from harness.pgbouncer import pgbouncer
+from pg_rate_limit import STORES_SQL
 
 SUITES = sorted(file.name.removesuffix(".test.ts") for file in (ROOT / TESTS).glob("*.test.ts"))
 PACKAGE = ROOT / "clients/node"
@@ -28,7 +29,7 @@ PACKAGE = ROOT / "clients/node"
 
 def environment(db: Database, url: str | None = None) -> dict[str, str]:
     urls = {"DATABASE_URL": url or db.dsn, "DIRECT_URL": db.dsn}
-    return clean_environment() | urls | {"MANUAL": str(ROOT / "docs/node.md")}
+    return clean_environment() | urls | {"DOCS": str(ROOT / "docs")}
 
 
 def run_suite(end: str, suite: str, env: dict[str, str]) -> None:
@@ -78,10 +79,7 @@ def test_each_peer_range_ends_at_versions_that_are_tested() -> None:
 
 @pytest.mark.parametrize("kind", ["middleware", "express-rate-limit", "throttler"])
 def test_two_processes_behind_pgbouncer_share_one_limit(client_db: Database, kind: str) -> None:
-    stores_sql = run(
-        ["node", "-p", 'require("pg-rate-limit").STORES_SQL'], cwd=node_project("newest")
-    )
-    client_db.connect().execute(stores_sql)
+    client_db.connect().execute(STORES_SQL)
     with (
         pgbouncer(client_db) as url,
         application(kind, url) as first,
@@ -90,6 +88,11 @@ def test_two_processes_behind_pgbouncer_share_one_limit(client_db: Database, kin
     ):
         replies = clients.map(get, [first, second] * 75)
         assert Counter(reply.status for reply in replies) == {200: 100, 429: 50}
+
+
+def test_both_packages_ship_the_same_rule_set_for_stores() -> None:
+    command = ["node", "--print", 'require("pg-rate-limit").STORES_SQL']
+    assert run(command, cwd=node_project("newest")) == f"{STORES_SQL}\n"
 
 
 def test_limits_go_on_after_a_restart(new_server: NewServer) -> None:
