@@ -71,12 +71,11 @@ def test_a_lone_call_goes_alone_and_concurrent_ones_together(
 ) -> None:
     async def main() -> None:
         async with AsyncRateLimiter(client_db.dsn, schema="spy", **PATIENT) as limiter:
-            await limiter.consume("thousand", ANN)
             many = await asyncio.gather(*(limiter.consume("thousand", ANN) for _ in range(100)))
-        assert [decision.remaining for decision in many] == list(range(998, 898, -1))
+        assert {decision.remaining for decision in many} == set(range(900, 1000))
 
     asyncio.run(main())
-    assert batches(client_conn) == [1, 100]
+    assert sorted(batches(client_conn)) == [1, 99]
 
 
 def test_threads_that_wait_go_together_and_need_no_other_thread(
@@ -154,10 +153,11 @@ def test_a_bad_call_fails_alone_and_is_never_allowed(client_db: Database) -> Non
         async with AsyncRateLimiter(
             client_db.dsn, allow_when_unavailable=True, **PATIENT
         ) as limiter:
-            users = ["ann", "\0", "ann", None, "\ud800", "ann"]
+            # The first goes alone, and the others in one batch.
+            users = ["bob", "ann", "\0", "ann", None, "\ud800", "ann"]
             return await asyncio.gather(*(outcome(limiter, user) for user in users))
 
-    assert asyncio.run(main()) == [2, "22023", 1, "22023", "22023", 0]
+    assert asyncio.run(main()) == [2, 2, "22023", 1, "22023", "22023", 0]
 
 
 @pytest.mark.parametrize(
@@ -170,10 +170,11 @@ def test_a_character_that_the_database_lacks_fails_one_call(
 
     async def main() -> list[Any]:
         async with AsyncRateLimiter(load_client_rules(db).dsn, brief=False, **PATIENT) as limiter:
-            calls = (limiter.consume("three", {"user": user}) for user in (good, bad, good))
+            users = ["alone", good, bad, good]
+            calls = (limiter.consume("three", {"user": user}) for user in users)
             return await asyncio.gather(*calls, return_exceptions=True)
 
-    first, failed, last = asyncio.run(main())
+    _, first, failed, last = asyncio.run(main())
     db.drop()
     assert isinstance(failed, RateLimitError)
     assert (first.remaining, last.remaining, last.rules[0]["key"]) == (2, 1, good)
@@ -272,11 +273,12 @@ def test_a_call_that_is_late_before_it_leaves_is_not_charged(
 ) -> None:
     async def main() -> None:
         async with AsyncRateLimiter(client_db.dsn, timeout=0.3) as limiter:
-            call = asyncio.create_task(limiter.consume("three", ANN))
+            calls = [asyncio.create_task(limiter.consume("three", ANN)) for _ in range(2)]
             await asyncio.sleep(0)
             time.sleep(0.3)  # The application holds up the event loop.
-            with pytest.raises(RateLimitUnavailable):
-                await call
+            for call in calls:
+                with pytest.raises(RateLimitUnavailable):
+                    await call
 
     asyncio.run(main())
     assert left(client_conn, ANN, "three") == 3
@@ -287,8 +289,8 @@ def test_a_call_ends_when_the_limiters_tasks_are_cancelled(
 ) -> None:
     async def main() -> None:
         async with AsyncRateLimiter(client_db.dsn, schema="spy", **PATIENT) as limiter:
-            call = asyncio.create_task(limiter.consume("three", ANN))
-            while not client_conn.one("TABLE spy.waiting"):
+            _, call = (asyncio.create_task(limiter.consume("three", ANN)) for _ in range(2))
+            while client_conn.one("TABLE spy.waiting") < 2:
                 await asyncio.sleep(0.01)
             for task in asyncio.all_tasks() - {call, asyncio.current_task()}:
                 task.cancel()
@@ -297,6 +299,8 @@ def test_a_call_ends_when_the_limiters_tasks_are_cancelled(
 
     client_conn.execute("SELECT pg_advisory_lock(1)")
     asyncio.run(main())
+    if psycopg.capabilities.has_cancel_safe():
+        eventually(lambda: client_conn.one("TABLE spy.waiting") == 0)
 
 
 def test_a_frozen_backend_is_given_up(client_db: Database, client_conn: Conn) -> None:

@@ -154,7 +154,7 @@ def test_what_is_particular_to_the_framework(caller: Caller) -> None:
     checks = [in_a_mounted_application, dependencies_alone, a_websocket]
     if caller.framework in DJANGO:
         checks = [a_view_that_queries]
-    # Under gevent, Django itself cannot run an async view beside others.
+    # Under gevent, Django refuses every query while an async view runs.
     if caller.framework in ("django-wsgi", "django-asgi"):
         checks.append(an_async_view_class)
     # Under ASGI, Django reads all of a plain generator before it sends any.

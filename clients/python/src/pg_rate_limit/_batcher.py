@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import chain
 from time import monotonic
-from typing import Any
+from typing import Any, cast
 
 from ._errors import RateLimitUnavailable, timed_out
 from ._pool import Pool
@@ -26,7 +26,9 @@ _Waiter = tuple[str, asyncio.Future[Answer], float]
 
 
 class TaskBatcher:
-    """For the tasks of one event loop. A task of its own sends each batch."""
+    """For the tasks of one event loop. A lone call is sent by its caller, which saves two turns of
+    the loop. Those that come meanwhile are sent by a task of the batcher's, which no caller's
+    cancellation can reach."""
 
     def __init__(self, runtime: Runtime, pool: Pool, statement: str) -> None:
         self._runtime = runtime
@@ -37,8 +39,20 @@ class TaskBatcher:
         self._running: dict[int, list[_Waiter]] = {}
         #: One for all calls, since a timer costs more than the rest of a call.
         self._timer: asyncio.TimerHandle | None = None
+        self._has_lone_call = False
 
-    def submit(self, call: str) -> asyncio.Future[Answer]:
+    async def submit(self, call: str) -> Answer:
+        if self._has_lone_call or self._running:
+            return await self._enqueue(call)
+        self._has_lone_call = True
+        try:
+            deadline = monotonic() + self._pool.timeout
+            answers = await self._pool.fetch(self._statement, [encode_batch([call])], deadline)
+        finally:
+            self._has_lone_call = False
+        return cast(Answer, answers[0])
+
+    def _enqueue(self, call: str) -> asyncio.Future[Answer]:
         """The call leaves in the next turn of the event loop, unless both batches are under way."""
         answer: asyncio.Future[Answer] = asyncio.Future()
         self._queue.append((call, answer, monotonic() + self._pool.timeout))
@@ -129,7 +143,8 @@ class ThreadBatcher:
     def __init__(self, _: Runtime, pool: Pool, statement: str) -> None:
         self._pool = pool
         self._statement = statement
-        self._changed = threading.Condition()
+        self._lock = threading.Lock()
+        self._changed = threading.Condition(self._lock)
         self._queue: list[_Turn] = []
         self._running = 0
 
@@ -151,7 +166,7 @@ class ThreadBatcher:
             is_last = bool(queue) and queue[-1] is turn
             return turn.outcome is not None or (is_last and self._running < _MAX_RUNNING)
 
-        with self._changed:
+        with self._lock:
             queue.append(turn)
             try:
                 if not self._changed.wait_for(may_go_on, self._pool.timeout) or turn.outcome:
@@ -175,7 +190,7 @@ class ThreadBatcher:
             outcomes = [error] * len(batch)
         finally:
             # If this thread was interrupted, there are no outcomes, and the others time out.
-            with self._changed:
+            with self._lock:
                 for turn, outcome in zip(batch, outcomes, strict=False):
                     turn.outcome = outcome
                 self._running -= 1

@@ -95,9 +95,7 @@ class Client:
             raise error
 
     async def close(self) -> None:
-        local = self._local()
-        await local.runtime.drain()
-        local.pool.close_idle()
+        await self._local().pool.close()
 
     def _local(self) -> _Local:
         key = self._runtime_type.current()
@@ -110,6 +108,6 @@ class Client:
             if local.runtime.has_ended():
                 self._locals.pop(key, None)
         runtime = self._runtime_type(self._max_connections)
-        pool = Pool(runtime, self._parameters, self._timeout)
+        pool = Pool(runtime, self._parameters, self._timeout, self._max_connections)
         batcher = ThreadBatcher if isinstance(runtime, Threads) else TaskBatcher
         return _Local(runtime, pool, batcher(runtime, pool, self.statements.batch))

@@ -5,7 +5,9 @@ go on refusing requests long after the database is back.
 """
 
 import json
+from asyncio import CancelledError
 from collections.abc import Sequence
+from contextlib import ExitStack, suppress
 from selectors import EVENT_READ
 from time import monotonic
 from typing import Any
@@ -26,7 +28,8 @@ _PROBE_SHARE = 0.25
 
 
 class Pool:
-    def __init__(self, runtime: Runtime, parameters: Parameters, timeout: float) -> None:
+    def __init__(self, runtime: Runtime, parameters: Parameters, timeout: float, size: int) -> None:
+        self._size = size
         self.timeout = timeout
         self._runtime = runtime
         self._parameters = parameters
@@ -48,7 +51,17 @@ class Pool:
         except psycopg.OperationalError as error:
             raise RateLimitUnavailable(str(error)) from error
 
-    def close_idle(self) -> None:
+    async def close(self) -> None:
+        """Waits for the statements under way, each of which has a slot."""
+        await self._runtime.drain()
+        deadline = monotonic() + self.timeout
+        with ExitStack() as taken, suppress(TimeoutError):
+            for _ in range(self._size):
+                await self._runtime.take_slot(deadline)
+                taken.callback(self._runtime.free_slot)
+        self._close_idle()
+
+    def _close_idle(self) -> None:
         while idle := self._pop_idle():
             idle[0].finish()
 
@@ -59,7 +72,7 @@ class Pool:
                 return connection
             # The others have been idle for longer still.
             connection.finish()
-            self.close_idle()
+            self._close_idle()
         return await _libpq.connect(self._runtime, self._parameters, deadline)
 
     async def _is_alive(self, connection: PGconn, answered_at: float, deadline: float) -> bool:
@@ -80,14 +93,14 @@ class Pool:
         runtime = self._runtime
         try:
             result = await _libpq.execute(runtime, connection, statement, values, deadline)
-        except TimeoutError:
+        except (TimeoutError, CancelledError):
             runtime.spawn(_libpq.abandon(runtime, connection, monotonic() + self.timeout))
             raise
         except BaseException:
             self._put_back(connection)
             raise
         self._put_back(connection)
-        return json.loads(result.get_value(0, 0) or b"null")
+        return json.loads((result.get_value(0, 0) or b"null").decode())
 
     def _put_back(self, connection: PGconn) -> None:
         if connection.transaction_status == TransactionStatus.IDLE:

@@ -96,16 +96,18 @@ def encode_seconds(seconds: float) -> str:
 
 
 def encode_call(rule_set: str, context: object, cost: Amount, headers: bool, book: bool) -> str:
-    context = {} if context is None else context
-    return _encode(
-        {"rule_set": rule_set, "context": context, "cost": cost, "headers": headers, "book": book}
-    )
+    call = {"rule_set": rule_set, "context": {} if context is None else context, "book": book}
+    if cost != 1:
+        call["cost"] = cost
+    if headers:
+        call["headers"] = True
+    return _encode(call)
 
 
 def encode_batch(calls: list[str]) -> str:
     """Each call goes as a string of ASCII, which the server parses by itself. So one that it cannot
     read, such as one with a NUL, fails alone."""
-    return _encode(calls)
+    return f"[{','.join(map(_encode, calls))}]"
 
 
 def to_decision(answer: dict[str, Any]) -> Decision:

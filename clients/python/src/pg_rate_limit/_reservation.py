@@ -40,6 +40,7 @@ class AsyncReservation:
         self._last_closing: tuple[str | None, ...] | None = None
         self._expires_at = math.inf
         self._closed_at = math.inf
+        self._is_in_block = False
         self._renewal: Timer | None = None
 
     @property
@@ -73,13 +74,14 @@ class AsyncReservation:
         return self._is_open and not self.lost
 
     async def __aenter__(self) -> Self:
+        self._is_in_block = True
         self._plan_renewal()
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        renewal, self._renewal = self._renewal, None
-        if renewal is not None:
-            renewal.cancel()
+        self._is_in_block = False
+        if self._renewal is not None:
+            self._renewal.cancel()
         await self._free_slots()
 
     async def _open(self, rule_set: str, context: object, cost: Amount, id: str | None) -> Self:
@@ -145,12 +147,12 @@ class AsyncReservation:
             await self._conclude(counts=True)
 
     def _plan_renewal(self) -> None:
-        if self._is_open and not self.lost:
+        if self._is_in_block and self._is_open and not self.lost:
             delay = max((self._expires_at - monotonic()) * _RENEWAL_SHARE, _SHORTEST_RENEWAL)
             self._renewal = self._client.runtime.spawn_later(delay, self._renew)
 
     async def _renew(self) -> None:
-        if self._renewal is None or not self._is_open:
+        if not (self._is_in_block and self._is_open):
             return
         try:
             await self.extend()
@@ -160,8 +162,7 @@ class AsyncReservation:
             logger.exception("could not renew a reservation")
         if self.lost:
             logger.error("a reservation expired while its block was running")
-        elif self._renewal is not None:
-            self._plan_renewal()
+        self._plan_renewal()
 
 
 class Reserving:
@@ -183,7 +184,8 @@ class Reserving:
 
 def _holds_slots(rule: Mapping[str, Any]) -> bool:
     """Of the rules that have no window, only a concurrency rule comes free by itself."""
-    return rule["window"] is None and rule["limit"] is not None and rule["reset_at"] is not None
+    has_no_window = rule["window"] is None and rule["limit"] is not None
+    return has_no_window and rule["reset_at"] is not None and rule["cost"] > 0
 
 
 def _seconds(duration: Duration) -> float:

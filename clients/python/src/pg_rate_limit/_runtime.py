@@ -9,11 +9,14 @@ Deadlines are on the clock of `time.monotonic`.
 
 import asyncio
 import os
-import selectors
+import queue
+import select
 import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine, Hashable, Mapping, Sequence
+from contextlib import nullcontext
+from itertools import chain
 from selectors import EVENT_READ, EVENT_WRITE
 from time import monotonic
 from typing import Any, Protocol, TypeVar
@@ -26,6 +29,8 @@ T = TypeVar("T")
 Work = Coroutine[Any, Any, T]
 #: The parameters of a connection, by libpq's names.
 Parameters = dict[str, Any]
+
+_NO_TIMER = nullcontext()
 
 
 class Timer(Protocol):
@@ -82,7 +87,7 @@ class Runtime(ABC):
 
     @abstractmethod
     async def drain(self) -> None:
-        """Waits for the statements under way."""
+        """Waits for the work that `spawn` and `shield` have started, if the runtime needs that."""
 
 
 class EventLoop(Runtime):
@@ -126,7 +131,8 @@ class EventLoop(Runtime):
         await asyncio.sleep(seconds)
 
     async def take_slot(self, deadline: float) -> None:
-        async with asyncio.timeout(deadline - monotonic()):
+        # A timer is set only if it may be needed.
+        async with asyncio.timeout(deadline - monotonic()) if self._slots.locked() else _NO_TIMER:
             await self._slots.acquire()
 
     def free_slot(self) -> None:
@@ -162,8 +168,10 @@ class EventLoop(Runtime):
 class Threads(Runtime):
     def __init__(self, slots: int) -> None:
         self._pid = os.getpid()
-        self._slot_count = slots
-        self._slots = threading.Semaphore(slots)
+        # A queue of tokens is several times as quick as a `threading.Semaphore`.
+        self._slots: queue.SimpleQueue[None] = queue.SimpleQueue()
+        for _ in range(slots):
+            self.free_slot()
 
     @staticmethod
     def current() -> Hashable:
@@ -179,11 +187,13 @@ class Threads(Runtime):
         time.sleep(seconds)
 
     async def take_slot(self, deadline: float) -> None:
-        if not self._slots.acquire(timeout=deadline - monotonic()):
-            raise TimeoutError
+        try:
+            self._slots.get(timeout=max(deadline - monotonic(), 0))
+        except queue.Empty:
+            raise TimeoutError from None
 
     def free_slot(self) -> None:
-        self._slots.release()
+        self._slots.put(None)
 
     async def resolve(self, parameters: Parameters, deadline: float) -> list[Parameters]:
         # The system's resolver has its own time-outs, and cannot be interrupted.
@@ -207,9 +217,7 @@ class Threads(Runtime):
         return await work
 
     async def drain(self) -> None:
-        for _ in range(self._slot_count):
-            self._slots.acquire()
-        self._slots.release(self._slot_count)
+        """Its background work is on daemon threads, and keeps no slot."""
 
 
 def complete(work: Work[T]) -> T:
@@ -222,8 +230,15 @@ def complete(work: Work[T]) -> T:
 
 
 def ready_within(sockets: Mapping[int, int], seconds: float) -> list[int]:
-    # Looked up each time, since gevent may replace them after this module has been imported.
-    with getattr(selectors, "PollSelector", selectors.SelectSelector)() as selector:
-        for socket, events in sockets.items():
-            selector.register(socket, events)
-        return [key.fd for key, _ in selector.select(seconds)]
+    """`selectors` would add a tenth to the time of a call."""
+    seconds = max(seconds, 0)
+    # Windows has only `select`, which elsewhere fails in a process with over 1,024 files.
+    if not hasattr(select, "poll"):
+        reading = [socket for socket, events in sockets.items() if events & EVENT_READ]
+        writing = [socket for socket, events in sockets.items() if events & EVENT_WRITE]
+        return list(chain(*select.select(reading, writing, writing, seconds)))
+    poll = select.poll()
+    for socket, events in sockets.items():
+        reads = select.POLLIN if events & EVENT_READ else 0
+        poll.register(socket, reads | (select.POLLOUT if events & EVENT_WRITE else 0))
+    return [socket for socket, _ in poll.poll(1000 * seconds)]

@@ -177,7 +177,8 @@ class _Exchange:
                 # Before the client has the response, so that its next request sees the outcome.
                 if not await self._counts(ResponseStart(status, headers)):
                     await self.reservation._conclude(counts=False)
-            message = {**message, "headers": self._with_limits(own)}
+            if self.headers:
+                message = {**message, "headers": self._with_limits(own)}
         await self._send(message)
 
     async def _counts(self, response: ResponseStart) -> bool:
