@@ -65,7 +65,7 @@ fn rl_wait(args: &mut Args<'_>) -> Result<Output> {
     let mut decision = evaluation.decide(call, clock)?;
     while call.waits_for(&decision) {
         clock.sleep_until(decision.available_at.min(decision.now + POLL));
-        evaluation = rule_set.resolve_again(&evaluation, (&context, cost), clock.now())?;
+        evaluation = rule_set.resolve_again(&evaluation, &context, cost, clock.now())?;
         decision = evaluation.decide(call, clock)?;
     }
     if decision.allowed() {

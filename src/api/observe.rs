@@ -34,7 +34,7 @@ fn rl_rule_set_usage_rows(args: &mut Args<'_>) -> Result<Output> {
 fn push_usage(args: &mut Args<'_>, only: Option<&Limiter>) -> Result<Output> {
     let (mut rows, now) = (args.rows(), Clock::current()?.now());
     usage::for_each(
-        only.map(|rule_set| &rule_set.stored),
+        only.map(|rule_set| rule_set.identity.set()),
         now,
         |Usage { identity, limit, reading, blocked_until }| {
             rows.push(&[

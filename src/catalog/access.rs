@@ -4,7 +4,7 @@ use std::cell::RefCell;
 
 use rate_limit_core::{Error, ErrorKind, Result};
 
-use crate::pg::relation::{Access, Place, Range, Sees};
+use crate::pg::relation::{Access, Range, Sees};
 use crate::pg::{Oid, Row, Value, acl, role};
 use crate::store::{Schema, TableName};
 
@@ -18,7 +18,6 @@ pub enum Right {
 
 #[derive(PartialEq)]
 pub(super) struct Grant {
-    pub place: Place,
     pub role: Oid,
     pub right: Right,
 }
@@ -34,8 +33,26 @@ impl Grants {
         let table = schema.open(TableName::Grants, Access::Read)?;
         table.collect(Range::Equal(Value::Text(rule_set)), Sees::Newest, |found| {
             let right = if found.row.bool(2) == Some(true) { Right::Manage } else { Right::Use };
-            Ok(Grant { place: found.place, role: found.row.role(1).unwrap_or_default(), right })
+            Ok(Grant { role: found.row.role(1).unwrap_or_default(), right })
         })
+    }
+
+    /// Deletes a rule set's grants, or that of one role. Returns how many there were.
+    pub fn delete(schema: &Schema, rule_set: &str, role: Option<Oid>) -> Result<usize> {
+        let table = schema.open(TableName::Grants, Access::Write)?;
+        table.delete(Range::Equal(Value::Text(rule_set)), |row| {
+            role.is_none() || row.role(1) == role
+        })
+    }
+
+    pub fn insert(schema: &Schema, rule_set: &str, grant: &Grant) -> Result<()> {
+        let values = [
+            Value::Text(rule_set),
+            Value::Role(grant.role),
+            Value::Bool(grant.right == Right::Manage),
+        ];
+        schema.open(TableName::Grants, Access::Write)?.insert(&values);
+        Ok(())
     }
 
     pub fn new(grants: Vec<Grant>) -> Self {

@@ -8,14 +8,13 @@ mod cache;
 mod check;
 pub mod edit;
 pub mod overrides;
+pub mod plain_sql;
 mod rows;
 mod rule_set;
-mod storage;
 mod upgrade;
 
 pub use access::{Right, is_grant_to_nobody, require_administrator, require_observer};
 pub use cache::{Cache, Cached};
 pub use rows::{all_rule_sets, all_rules, export};
 pub use rule_set::{DefinedRule, RuleSet, compile_document};
-pub use storage::Storages;
 pub use upgrade::upgrade_rules;

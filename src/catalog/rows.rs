@@ -6,12 +6,13 @@ use rate_limit_core::rule::{Line, Outline};
 use rate_limit_core::{ErrorKind, Result};
 use serde_json::{Map, Number, Value as Json};
 
-use super::storage::StorageHistory;
-use crate::pg::relation::{Access, Place, Range, Relation, Sees};
+use crate::pg::relation::{Access, Range, Relation, Sees};
 use crate::pg::{JsonbBuf, Postgres, Row, Value};
 use crate::store::rules::{self, NAME, POSITION, RULE_SET, consistently};
+use crate::store::storages::{StorageColumns, Storages};
 use crate::store::{Schema, TableName};
 
+const STORAGE: usize = 8;
 pub(super) const INCLUDE: usize = 11;
 pub(super) const DEFAULT_STORAGE: usize = 12;
 const FIRST_STORAGE: usize = 14;
@@ -25,7 +26,7 @@ const FIELDS: [(&str, usize); 11] = [
     ("cost", 5),
     ("when", 6),
     ("counts", 7),
-    ("storage", 8),
+    ("storage", STORAGE),
     ("block_for", 9),
     ("mode", 10),
     ("include", INCLUDE),
@@ -34,11 +35,10 @@ const FIELDS: [(&str, usize); 11] = [
 
 #[derive(Clone, PartialEq)]
 pub(super) struct LineRow {
-    /// `None` if it has yet to be stored.
-    pub place: Option<Place>,
     pub position: i32,
     pub fields: Map<String, Json>,
-    pub storage: StorageHistory,
+    /// `None` for an include, and for a rule that has yet to be stored.
+    pub storages: Option<Storages>,
 }
 
 fn is_jsonb(field: &str) -> bool {
@@ -61,14 +61,19 @@ pub(super) fn fields(row: Row<'_>) -> Result<Map<String, Json>> {
     Ok(fields)
 }
 
-pub(super) fn storage_history(row: Row<'_>) -> StorageHistory {
-    StorageHistory::from_names(
-        row.text(DEFAULT_STORAGE).as_deref(),
-        row.text(FIRST_STORAGE).as_deref(),
-    )
+pub(super) fn storages(row: Row<'_>) -> Option<Storages> {
+    let [named, default, first] = [STORAGE, DEFAULT_STORAGE, FIRST_STORAGE].map(|it| row.text(it));
+    let columns =
+        StorageColumns { default_storage: default.as_deref(), first_storage: first.as_deref() };
+    Storages::from_columns(named.as_deref(), columns)
 }
 
 impl LineRow {
+    pub fn read(row: Row<'_>) -> Result<Self> {
+        let position = row.int4(POSITION).unwrap_or(0);
+        Ok(Self { position, fields: fields(row)?, storages: storages(row) })
+    }
+
     pub fn text(&self, field: &str) -> Option<&str> {
         self.fields.get(field)?.as_str()
     }
@@ -96,16 +101,18 @@ impl LineRow {
         let mut values = [Value::Null; WIDTH];
         values[RULE_SET] = Value::Text(rule_set);
         values[POSITION] = Value::Int4(self.position);
-        [values[DEFAULT_STORAGE], values[FIRST_STORAGE]] =
-            self.storage.names().map(|name| Value::maybe(name, Value::Text));
+        if let Some(columns) = self.storages.map(Storages::columns) {
+            values[DEFAULT_STORAGE] = Value::maybe(columns.default_storage, Value::Text);
+            values[FIRST_STORAGE] = Value::maybe(columns.first_storage, Value::Text);
+        }
         for (column, jsonb, text) in &owned {
             values[*column] = jsonb.as_ref().map_or(Value::Text(text), |it| Value::Jsonb(it.get()));
         }
         Ok(body(&values))
     }
 
-    pub fn save(&self, rules: &Relation, rule_set: &str) -> Result<()> {
-        self.with_values(rule_set, |values| rules.put(self.place, values))
+    pub fn insert(&self, rules: &Relation, rule_set: &str) -> Result<()> {
+        self.with_values(rule_set, |values| rules.insert(values))
     }
 
     pub fn outline(&self) -> Outline {
@@ -118,11 +125,8 @@ impl LineRow {
 
 /// A rule set's own lines, in order.
 pub(super) fn read(rules: &Relation, rule_set: &str) -> Result<Vec<LineRow>> {
-    let mut lines = rules.collect(Range::Equal(Value::Text(rule_set)), Sees::Newest, |found| {
-        let (row, place) = (found.row, Some(found.place));
-        let position = row.int4(POSITION).unwrap_or(0);
-        Ok(LineRow { place, position, fields: fields(row)?, storage: storage_history(row) })
-    })?;
+    let range = Range::Equal(Value::Text(rule_set));
+    let mut lines = rules.collect(range, Sees::Newest, |found| LineRow::read(found.row))?;
     lines.sort_by(|a, b| {
         (a.position, a.text("name"), a.text("include")).cmp(&(
             b.position,
@@ -133,7 +137,31 @@ pub(super) fn read(rules: &Relation, rule_set: &str) -> Result<Vec<LineRow>> {
     Ok(lines)
 }
 
-/// The same, as includes are followed.
+/// Deletes a rule set's lines, and returns them.
+pub(super) fn take(rules: &Relation, rule_set: &str) -> Result<Vec<LineRow>> {
+    let lines = read(rules, rule_set)?;
+    rules.delete(Range::Equal(Value::Text(rule_set)), |_| true)?;
+    Ok(lines)
+}
+
+/// Saves each line of a rule set that `edit` says it has changed.
+pub(super) fn update(
+    rules: &Relation,
+    rule_set: &str,
+    mut edit: impl FnMut(&mut LineRow) -> bool,
+) -> Result<()> {
+    let range = Range::Equal(Value::Text(rule_set));
+    let lines =
+        rules.collect(range, Sees::Newest, |found| Ok((LineRow::read(found.row)?, found.place)))?;
+    for (mut line, place) in lines {
+        if edit(&mut line) {
+            line.with_values(rule_set, |values| place.replace(values))?;
+        }
+    }
+    Ok(())
+}
+
+/// A rule set's own lines, as includes are followed.
 pub(super) fn outlined(rules: &Relation, rule_set: &str) -> Result<Vec<(Outline, LineRow)>> {
     Ok(read(rules, rule_set)?.into_iter().map(|line| (line.outline(), line)).collect())
 }

@@ -7,24 +7,23 @@ use serde_json::Value as Json;
 
 use super::access::Grants;
 use super::rows::{self, LineRow};
-use super::storage::Storages;
 use crate::pg::Postgres;
 use crate::pg::relation::Access;
-use crate::store::generations::StoredNames;
+use crate::store::generations::SetIdentity;
 use crate::store::rules::consistently;
-use crate::store::{Schema, TableName, generations};
+use crate::store::storages::Storages;
+use crate::store::{RuleIdentity, Schema, TableName, generations};
 
 /// A rule, with the rule set that defines it.
 pub struct DefinedRule {
     pub rule: Rule<Postgres>,
     pub rule_set: String,
-    pub stored: StoredNames,
-    pub storages: Storages,
+    pub identity: RuleIdentity,
 }
 
 pub struct RuleSet {
     pub name: String,
-    pub stored: StoredNames,
+    pub identity: SetIdentity,
     pub rules: Vec<DefinedRule>,
     /// All that its rules read of a context.
     pub reads: Reads,
@@ -34,7 +33,7 @@ impl RuleSet {
     /// `None` if it has no rules.
     pub(super) fn load(schema: &Schema, name: &str) -> Result<Option<(Self, Grants)>> {
         let rules = schema.open(TableName::Rules, Access::Read)?;
-        let (lines, stored, grants) = consistently(|| {
+        let (lines, identity, grants) = consistently(|| {
             let load = &mut |rule_set: &str| rows::outlined(&rules, rule_set);
             let with_names = |it: Expanded<_>| Ok((generations::of(schema, &it.rule_set)?, it));
             let lines: Result<Vec<_>> =
@@ -42,14 +41,14 @@ impl RuleSet {
             Ok((lines?, generations::of(schema, name)?, Grants::read(schema, name)?))
         })?;
         let (mut rules, mut reads) = (Vec::new(), Reads::default());
-        for (stored, expanded) in lines {
+        for (set, expanded) in lines {
             let rule = compile(&expanded)?;
             let Expanded { rule_set, line, .. } = expanded;
-            let storages = line.storage.storages(&rule);
+            let identity = set.rule(&rule.name, Storages::of(&rule, line.storages));
             reads.extend(&rule.reads);
-            rules.push(DefinedRule { rule, rule_set, stored, storages });
+            rules.push(DefinedRule { rule, rule_set, identity });
         }
-        let rule_set = Self { name: name.to_owned(), stored, rules, reads };
+        let rule_set = Self { name: name.to_owned(), identity, rules, reads };
         Ok((!rule_set.rules.is_empty()).then(|| (rule_set, Grants::new(grants))))
     }
 }
@@ -72,7 +71,7 @@ pub fn compile_document(document: &Json) -> Result<Vec<Rule<Postgres>>> {
     let load = &mut |rule_set: &str| consistently(|| rows::outlined(&rules, rule_set));
     let own =
         rule::lines::<Postgres>(document)?.into_iter().zip(1..).map(|((_, fields), position)| {
-            let row = LineRow { place: None, position, fields, storage: Default::default() };
+            let row = LineRow { position, fields, storages: None };
             (row.outline(), row)
         });
     expand("", own.collect(), load)?.iter().map(compile).collect()

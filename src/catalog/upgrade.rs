@@ -4,7 +4,8 @@ use rate_limit_core::rule::Line;
 use rate_limit_core::rule::upgrade::{KnownMembers, changes_of_meaning};
 use rate_limit_core::{Error, Result};
 
-use super::edit::{edit, warn_of_repairs};
+use super::edit::edit;
+use super::plain_sql::warn_of_repairs;
 use super::rows;
 use crate::pg::error;
 use crate::store::rules::rule_sets;
@@ -15,19 +16,18 @@ pub fn upgrade_rules() -> Result<()> {
         let (mut compiled, mut known) = (Vec::new(), KnownMembers::default());
         let rule_sets = rule_sets(table)?;
         for rule_set in &rule_sets {
-            for mut row in rows::read(table, rule_set)? {
+            rows::update(table, rule_set, |row| {
                 // A rule that is already broken, say by a change of time zones, must not stop this.
-                let Ok(line) = row.compile() else { continue };
+                let Ok(line) = row.compile() else { return false };
                 let pitfalls = line.repair(&mut row.fields);
-                if !pitfalls.is_empty() {
-                    row.save(table, rule_set)?;
-                }
+                let is_repaired = !pitfalls.is_empty();
                 warn_of_repairs(rule_set, pitfalls);
                 if let Line::Rule(rule) = line {
                     known.add(&rule);
-                    compiled.push((rule_set, rule, row));
+                    compiled.push((rule_set, rule, row.clone()));
                 }
-            }
+                is_repaired
+            })?;
         }
         for (rule_set, rule, row) in compiled {
             for change in changes_of_meaning(&rule, row.text("key").unwrap_or_default(), &known) {

@@ -19,7 +19,7 @@ impl Clock {
     }
 
     fn frozen_at(text: String) -> Result<Self> {
-        TRANSACTION.with(|open| open.rewinds.is_frozen = true);
+        TRANSACTION.with(|open| open.undo_log.is_frozen = true);
         let frozen = Postgres::timestamp(&text, true).map_err(Error::invalid).and_then(plausible);
         Ok(Self { frozen: Some(frozen.map_err(|error| error.within("rate_limit.now"))?) })
     }

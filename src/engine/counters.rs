@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use rate_limit_core::counter::{CounterMut, Owner};
+use rate_limit_core::counter::CounterMut;
 use rate_limit_core::rule::{Counts, Storage};
 use rate_limit_core::time::Instant;
 use rate_limit_core::{Amount, Counters, Error, ErrorKind, Handle, Result, encoding};
@@ -55,7 +55,7 @@ impl PinnedCounters {
                 flush::request_worker(&self.database);
             }
         }
-        let pin = pin(&self.database, target)?;
+        let pin = flush::pin(&self.database, target)?;
         self.counters.push(Pinned { pin, placement: target.placement, counts });
         Ok(Handle(self.counters.len() - 1))
     }
@@ -79,7 +79,7 @@ impl PinnedCounters {
         &mut self,
         mut body: impl FnMut(&mut LockedCounters<'_>) -> Result<T>,
     ) -> Result<T> {
-        let (database, owner) = (&self.database, session::subtransaction());
+        let database = &self.database;
         loop {
             let counters = &self.counters[..];
             let result = flush::retrying(Some(database), || {
@@ -89,8 +89,7 @@ impl PinnedCounters {
                     return Ok(None);
                 }
                 TRANSACTION.with(|transaction| {
-                    body(&mut LockedCounters { database, counters, locked, transaction, owner })
-                        .map(Some)
+                    body(&mut LockedCounters { database, counters, locked, transaction }).map(Some)
                 })
             })?;
             if let Some(result) = result {
@@ -100,26 +99,10 @@ impl PinnedCounters {
             for counter in &mut self.counters {
                 let identity = encoding::decode(counter.pin.label())?;
                 let target = Target { identity, placement: counter.placement };
-                counter.pin = pin(database, target)?;
+                counter.pin = flush::pin(database, target)?;
             }
         }
     }
-}
-
-/// Pins a counter's entry, having made and loaded it if need be.
-fn pin(database: &Database, target: Target<'_>) -> Result<Pin<Entries>> {
-    let named = |error: Error| match error.kind {
-        ErrorKind::OverShare => error.in_rule(target.identity.rule),
-        _ => error,
-    };
-    let (pin, is_loaded) =
-        flush::retrying(Some(database), || target.pin(database)).map_err(named)?;
-    // The entry stays pinned meanwhile. Otherwise it would be what is dropped to make room for its
-    // own cells, again and again.
-    if !is_loaded {
-        flush::retrying(Some(database), || target.load(database, &pin)).map_err(named)?;
-    }
-    Ok(pin)
 }
 
 pub fn not_on_standby(target: &Target<'_>) -> Error {
@@ -137,7 +120,6 @@ pub struct LockedCounters<'a> {
     counters: &'a [Pinned],
     locked: Locked<Entries>,
     transaction: &'a mut Transaction,
-    owner: Owner,
 }
 
 impl LockedCounters<'_> {
@@ -148,7 +130,7 @@ impl LockedCounters<'_> {
         operation: impl FnOnce(&mut CounterMut<'_, CellList<'_>>) -> T,
     ) -> T {
         let entry = &mut self.locked.get(&self.counters[handle.0].pin);
-        self.transaction.operate(self.database, entry, counts, self.owner, operation)
+        self.transaction.operate(self.database, entry, counts, operation)
     }
 
     /// Moves each bucket that is deep in debt to the logged table, if its rule leaves that to us.
@@ -170,7 +152,7 @@ impl LockedCounters<'_> {
     pub fn leave_no_record(&mut self, handle: Handle) {
         let entry = self.locked.get(&self.counters[handle.0].pin);
         entry.value.set_denials(Denials::NONE);
-        self.transaction.leave_unjournaled(&entry);
+        self.transaction.leave_to_worker(&entry);
     }
 
     pub fn note_denial(&mut self, handle: Handle, now: Instant) {

@@ -16,6 +16,6 @@ mod scan;
 mod statistics;
 
 pub use clock::Clock;
-pub use deciding::evaluation::{ApplyingRule, Evaluation};
+pub use deciding::evaluation::Evaluation;
 pub use limiter::{Limiter, LimiterRef};
-pub use member::Member;
+pub use member::{ApplyingRule, Member};

@@ -5,13 +5,12 @@ use std::collections::BTreeMap;
 use rate_limit_core::rule::Storage;
 use rate_limit_core::{Identity, Result, encoding};
 
-use crate::ledger::{Database, Entries};
-use crate::pg::session;
-use crate::shmem::{Locking, PARTITIONS};
+use crate::ledger::{Database, Entries, each_entry};
+use crate::shmem::Locking;
 use crate::store::{counters, journal};
 
 /// The encoded identity and the storage of each counter that `wanted` picks, expired ones too,
-/// and how many rows could not be read. `wanted` may run under a lock.
+/// and how many rows could not be read.
 pub fn find(
     database: &Database,
     wanted: impl Fn(&Identity<'_>) -> bool,
@@ -23,15 +22,15 @@ pub fn find(
         }
     };
     // In the order in which a counter moves, so that none slips through.
-    for partition in 0..PARTITIONS {
-        session::check_for_interrupts();
-        Entries::lock_one(partition).retain(|entry| {
-            if let (true, Ok(identity)) = (entry.is_in(database), encoding::decode(entry.label())) {
-                note(identity, entry.value.storage);
-            }
-            true
-        });
-    }
+    each_entry(
+        None,
+        |entry| entry.is_in(database),
+        |pin| {
+            let storage = Entries::lock_one(pin.partition()).get(&pin).value.storage;
+            note(encoding::decode(pin.label())?, storage);
+            Ok(())
+        },
+    )?;
     let corrupt =
         journal::for_each(&database.schema, |identity, _, _| note(identity, Storage::Logged))?
             + counters::for_each(&database.schema, None, |identity, row| {

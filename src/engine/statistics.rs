@@ -6,13 +6,14 @@ use std::sync::atomic::Ordering::SeqCst;
 use rate_limit_core::Result;
 use rate_limit_core::host::{Absence, Context, Found};
 use rate_limit_core::member_path::MemberPath;
+use rate_limit_core::overrides::Overrides;
 
 use super::member::Member;
 use crate::flush;
-use crate::ledger::stats::{self, Outcome, Stats, Subject};
+use crate::ledger::stats::{self, Outcome, Stats, StatsKey};
 use crate::pg::Postgres;
 use crate::shmem::Pin;
-use crate::store::generations::StoredNames;
+use crate::store::SetName;
 
 pub struct Statistics {
     calls: Pin<Stats>,
@@ -25,13 +26,13 @@ pub struct Statistics {
 impl Statistics {
     /// Finds or makes the statistics of a rule set and its rules. It can fail, so it comes before a
     /// decision.
-    pub fn new(stored: &StoredNames, members: &[Member]) -> Result<Self> {
+    pub fn new(set: SetName<'_>, members: &[Member]) -> Result<Self> {
         let database = flush::database()?;
         database.activity.is_in_use.store(true, SeqCst);
-        let pin = |subject| flush::retrying(Some(&database), || stats::pin(database.key, &subject));
+        let pin = |key| flush::retrying(Some(&database), || stats::pin(database.key, &key));
         let mut unseen: Vec<(MemberPath, Vec<usize>)> = Vec::new();
         for (position, member) in members.iter().enumerate() {
-            _ = member.stats.set(pin(Subject::Rule(member.stored_name()))?);
+            _ = member.stats.set(pin(StatsKey::Rule(member.stored_name()))?);
             for path in member.rule.tested_members() {
                 match unseen.iter_mut().find(|(known, _)| known == path) {
                     Some((_, positions)) => positions.push(position),
@@ -42,8 +43,8 @@ impl Statistics {
         let skippable = members.iter().filter(|member| member.rule.can_be_skipped());
         let group: Vec<_> = skippable.map(Member::stored_name).collect();
         Ok(Self {
-            calls: pin(Subject::RuleSet(&stored.rule_set, stored.generation))?,
-            group: (!group.is_empty()).then(|| pin(Subject::Group(group))).transpose()?,
+            calls: pin(StatsKey::RuleSet(set))?,
+            group: (!group.is_empty()).then(|| pin(StatsKey::Group(group))).transpose()?,
             unseen: unseen.into(),
         })
     }
@@ -58,6 +59,15 @@ impl Statistics {
             let taken = except.filter(|member| member.rule.can_be_skipped());
             taken.for_each(|member| member.count(Outcome::Taken));
             group.fixed().count(Outcome::Offered);
+        }
+    }
+
+    /// Counts a call as skipped by each rule that is in no group, if the call is exempt from it.
+    pub fn count_exempt(&self, members: &[Member], overrides: &Overrides) {
+        for member in members {
+            if !member.rule.can_be_skipped() && overrides.exemption(&member.rule).is_some() {
+                member.count(Outcome::Offered);
+            }
         }
     }
 

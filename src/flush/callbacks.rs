@@ -2,11 +2,10 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use rate_limit_core::rule::Storage;
 use rate_limit_core::{ErrorKind, Result};
 
-use super::{jobs, journal, worker_slots};
-use crate::ledger::{TRANSACTION, Transaction};
+use super::{commit_records, jobs, replication, worker_slots};
+use crate::ledger::{SavedBy, TRANSACTION, Transaction};
 use crate::pg::hooks::Transactions;
 use crate::pg::session;
 use crate::shmem::commits;
@@ -15,17 +14,15 @@ pub struct Callbacks;
 
 impl Transactions for Callbacks {
     fn before_commit() -> Result<()> {
-        let changed = TRANSACTION.with(|open| {
-            let held = |storage| open.held.iter().filter(|held| held.storage == storage).count();
-            let logged = held(Storage::Logged);
-            let entries = logged + held(Storage::Unlogged) + open.attempts.0;
-            let is_idle = entries == 0 && !open.edited_rules;
-            Some((open.database.clone().filter(|_| !is_idle)?, entries, logged > 0))
+        let Some(database) = TRANSACTION.with(|open| open.database.clone()) else { return Ok(()) };
+        replication::supersede_entries(&database);
+        let (changed, edited_rules) = TRANSACTION.with(|open| {
+            let held = open.held.iter().filter(|held| held.saved_by != SavedBy::Nobody);
+            (held.count() + open.attempts, open.edited_rules)
         });
-        let Some((database, entries, has_logged)) = changed else { return Ok(()) };
         // A restore edits rules too, and must not find rows that a worker has made from its journal.
-        let is_in_use = database.activity.is_in_use.load(Relaxed);
-        if session::in_recovery() || (entries == 0 && !is_in_use) {
+        let has_work = changed > 0 || (edited_rules && database.activity.is_in_use.load(Relaxed));
+        if !has_work || session::in_recovery() {
             return Ok(());
         }
         let has_worker = worker_slots::request_worker(&database);
@@ -33,26 +30,31 @@ impl Transactions for Callbacks {
         if session::is_read_only() && !session::has_written() {
             return Ok(());
         }
-        if has_logged {
-            journal::append(&database)?;
-        }
+        commit_records::append(&database)?;
         if !has_worker && database.activity.refused.load(Relaxed) {
-            jobs::help(&database, entries);
+            jobs::help(&database, changed);
         }
         Ok(())
     }
 
-    /// No callback says how a prepared transaction ends.
+    /// No callback says how a prepared transaction ends, so it can leave nothing that depends on that.
     fn before_prepare() -> Result<()> {
-        let holds = |open: &mut Transaction| {
-            !open.edits.is_empty() || open.held.iter().any(|held| !held.hold.is_empty())
+        let Some(database) = TRANSACTION.with(|open| open.database.clone()) else { return Ok(()) };
+        replication::supersede_entries(&database);
+        let refusal = |what: &str| {
+            ErrorKind::Unsupported.error(format!("cannot PREPARE a transaction that has {what}"))
         };
-        match TRANSACTION.with(holds) {
-            true => Err(ErrorKind::Unsupported
-                .error("cannot PREPARE a transaction that has changed a rate limit's counter")
-                .hint("Rules that count attempts can be used in prepared transactions.")),
-            false => Ok(()),
-        }
+        TRANSACTION.with(|open| {
+            if !open.edits.is_empty() || open.held.iter().any(|held| !held.hold.is_empty()) {
+                return Err(refusal("changed a rate limit's counter")
+                    .hint("Rules that count attempts can be used in prepared transactions."));
+            }
+            if open.undo_log.has_new_counters() {
+                return Err(refusal("used a rate limit which it has defined or cleared")
+                    .hint("Commit the edit of the rules first."));
+            }
+            Ok(())
+        })
     }
 
     fn commit() {

@@ -6,7 +6,7 @@ use rate_limit_core::rule::Storage;
 use rate_limit_core::stored::Sequence;
 use rate_limit_core::{ErrorKind, Result, encoding};
 
-use super::schedule::Outcome;
+use super::schedule::BatchEnd;
 use super::{eviction, leftovers};
 use crate::ledger::{Database, Entries, Placement, Target};
 use crate::pg::relation::{Access, Relation};
@@ -14,29 +14,33 @@ use crate::pg::{error, session};
 use crate::shmem::Locking;
 use crate::store::generations::Generations;
 use crate::store::journal::{self, Journaled};
-use crate::store::{FIRST_ID, TableName, cleanup, counters, overrides, stripe};
+use crate::store::{FIRST_ID, SetName, TableName, cleanup, counters, overrides, stripe};
 
-/// Looks at `length` rows of each table. The pass goes on while a sixteenth of a stretch is dead,
-/// so dead rows stay a small share.
-pub fn round(database: &Database, length: usize) -> Result<Outcome> {
+/// The pass goes on while one row in so many is dead, so dead rows stay a small share.
+const DEAD_PART: usize = 16;
+/// Taking up a counter with orphaned records is as much work as looking at so many rows.
+const ROWS_PER_ORPHAN: usize = 4;
+
+/// Looks at `length` rows of each table.
+pub fn round(database: &Database, length: usize) -> Result<BatchEnd> {
     if database.schema.is_being_copied() {
-        return Ok(Outcome::Blocked);
+        return Ok(BatchEnd::Blocked);
     }
     let Some(generations) = Generations::try_load(&database.schema)? else {
-        return Ok(Outcome::Blocked);
+        return Ok(BatchEnd::Blocked);
     };
     if database.has_leftovers.load(SeqCst) {
         leftovers::drop_unowned(database)?;
     }
-    let mut more = adopt_orphans(database, &generations, length / 4)?;
+    let mut more = adopt_orphans(database, &generations, length / ROWS_PER_ORPHAN)?;
     for (position, table) in cleanup::TABLES.into_iter().enumerate() {
-        let after = database.with_progress(|progress| progress.cleanup[position]);
+        let after = database.with_housekeeping(|housekeeping| housekeeping.cleanup[position]);
         let stretch = cleanup::clean(&database.schema, table, &generations, after, length)?;
-        database.with_progress(|progress| progress.cleanup[position] = stretch.next);
-        more |= stretch.deleted >= length / 16;
+        database.with_housekeeping(|housekeeping| housekeeping.cleanup[position] = stretch.next);
+        more |= stretch.deleted >= length / DEAD_PART;
     }
     more |= overrides::clean(&database.schema, length)? == length;
-    Ok(if more { Outcome::Unfinished(0) } else { Outcome::Finished })
+    Ok(if more { BatchEnd::Unfinished(0) } else { BatchEnd::Finished })
 }
 
 /// Goes on through the journal, having each counter there folded. Returns whether there is more.
@@ -45,11 +49,11 @@ fn adopt_orphans(database: &Database, generations: &Generations, counters: usize
     if database.schema.is_subscribed(TableName::Journal) {
         return Ok(false);
     }
-    let start = database.with_progress(|progress| {
-        if progress.orphans.is_none() && database.has_orphans.swap(false, SeqCst) {
-            progress.orphans = Some(FIRST_ID);
+    let start = database.with_housekeeping(|housekeeping| {
+        if housekeeping.orphans.is_none() && database.has_orphans.swap(false, SeqCst) {
+            housekeeping.orphans = Some(FIRST_ID);
         }
-        progress.orphans
+        housekeeping.orphans
     });
     let Some(mut after) = start else { return Ok(false) };
     let Some(table) = database.schema.try_open(TableName::Journal, Access::Write) else {
@@ -58,21 +62,23 @@ fn adopt_orphans(database: &Database, generations: &Generations, counters: usize
     for _ in 0..counters {
         session::check_for_interrupts();
         let Some(next) = journal::next_after(&table, after)? else {
-            database.with_progress(|progress| progress.orphans = None);
+            database.with_housekeeping(|housekeeping| housekeeping.orphans = None);
             return Ok(false);
         };
         after = next.id;
         match adopt(database, &table, generations, next) {
-            Ok(true) => database.with_progress(|progress| progress.orphans = Some(after)),
+            Ok(true) => {
+                database.with_housekeeping(|housekeeping| housekeeping.orphans = Some(after))
+            }
             Ok(false) => return Ok(false),
             Err(error) if error.kind == ErrorKind::Full => {
                 database.hurry();
-                return Ok(eviction::evict_some(Some(database)));
+                return Ok(eviction::make_some_room(database));
             }
             // Calls on that key fail with the same error. The other keys are not held up.
             Err(error) => {
                 error::log(&format!("could not fold the journal of a counter: {}", error.message));
-                database.with_progress(|progress| progress.orphans = Some(after));
+                database.with_housekeeping(|housekeeping| housekeeping.orphans = Some(after));
             }
         }
     }
@@ -86,7 +92,10 @@ fn adopt(
     generations: &Generations,
     orphan: Journaled,
 ) -> Result<bool> {
-    if generations.is_obsolete(&orphan.rule_set, orphan.generation, &orphan.rule) {
+    if generations.is_obsolete(
+        SetName { name: &orphan.rule_set, generation: orphan.generation },
+        &orphan.rule,
+    ) {
         let is_free = stripe(orphan.id).try_acquire();
         return Ok(is_free && journal::try_delete(journal, orphan.id, Sequence::MIN, |_| true)?);
     }
@@ -101,8 +110,8 @@ fn adopt(
     {
         return Ok(false);
     }
-    let (pin, is_loaded) = target.pin(database)?;
-    if !is_loaded {
+    let (pin, is_ready) = target.pin(database)?;
+    if !is_ready {
         target.load(database, &pin)?;
     }
     let mut locked = Entries::lock_one(pin.partition());
@@ -111,6 +120,7 @@ fn adopt(
         return Ok(false);
     }
     entry.value.pending.first_record = 0;
+    entry.value.pending.records = entry.value.pending.records.max(orphan.records).saturating_sub(1);
     entry.note_record(database);
     Ok(true)
 }

@@ -1,26 +1,90 @@
 //! Freeing shared memory, without ever dropping live state.
+//!
+//! Whoever lacks memory climbs one ladder, and tries again after each step that has helped:
+//!
+//! 1. Sweep a sample of the partitions for idle entries, if that finds many.
+//! 2. Grow the area.
+//! 3. Drop entries that equal their row, from a few partitions.
+//! 4. Drop what no rule owns, then search all partitions, waiting for the workers to save some.
+//! 5. Drop the events.
+//!
+//! A `memory` rule that is over its share gains only from entries that have expired.
 
+use std::mem;
 use std::sync::atomic::Ordering::Relaxed;
-use std::{iter, mem};
 
 use rate_limit_core::time::{Instant, SECOND, Span};
-use rate_limit_core::{ErrorKind, Result};
+use rate_limit_core::{Error, ErrorKind, Result};
 
 use super::{leftovers, worker_slots};
-use crate::ledger::events;
-use crate::ledger::{Backlog, Database, Databases, Entries};
+use crate::ledger::{Backlog, Database, Databases, Entries, TRANSACTION, Target, events};
 use crate::pg::{Backend, process, session};
-use crate::shmem::{self, Entry, Locking, PARTITIONS};
+use crate::shmem::{self, Entry, Locking, PARTITIONS, Pin};
 
-/// How long a call waits for workers to save what they can.
-const PATIENCE: Span = 5 * SECOND;
 /// How many entries it takes to judge the whole area by. In a small area, a single partition can
 /// have none to drop by chance.
 const SAMPLE: usize = 64;
+/// A sweep has made ample room if it has dropped an entry for each so many that it has kept.
+const KEPT_PER_DROPPED: usize = 8;
+/// How many more partitions step 3 looks at, after the one that was sampled last.
+const FEW_PARTITIONS: u32 = 7;
+/// Keys may keep expiring without ever leaving enough, so every search has an end. This many tries
+/// sweep each partition twice.
+const MOST_TRIES: u32 = 2 * PARTITIONS;
+/// How long a call waits for workers to save what they can, and how often it looks.
+const PATIENCE: Span = 5 * SECOND;
+const POLL: Span = SECOND / 200;
+/// When all is live, each new key must not cost a search of every entry. So the next search comes
+/// only after this long, or once many entries have been released.
+const REST: Span = SECOND / 10;
 
-/// When this process last swept all partitions in vain: for memory, and for a `memory` rule's share
-/// of it.
-static IN_VAIN: Backend<[Instant; 2]> = Backend::new([0; 2]);
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Shortage {
+    Memory,
+    Share,
+}
+
+/// A search of all partitions that found nothing.
+#[derive(Clone, Copy)]
+struct Failure {
+    shortage: Shortage,
+    at: Instant,
+    /// [`shmem::releases`] before it.
+    releases: u32,
+}
+
+static LAST_FAILURE: Backend<Option<Failure>> = Backend::new(None);
+
+/// Which entries a sweep drops.
+#[derive(Clone, Copy)]
+enum Victims {
+    Idle,
+    Expired,
+    /// Those that have expired or equal their row.
+    Evictable,
+}
+
+/// Pins a counter's entry, having made and loaded it if need be.
+pub fn pin(database: &Database, target: Target<'_>) -> Result<Pin<Entries>> {
+    let named = |error: Error| match error.kind {
+        ErrorKind::OverShare => error.in_rule(target.identity.rule),
+        _ => error,
+    };
+    let is_large = TRANSACTION.with(|open| open.is_large());
+    let pinned = retrying(Some(database), || {
+        if is_large && !shmem::has_room_for_large_transaction() {
+            return Err(Error::full());
+        }
+        target.pin(database)
+    });
+    let (pin, is_ready) = pinned.map_err(named)?;
+    // The entry stays pinned meanwhile. Otherwise it would be what is dropped to make room for its
+    // own cells, again and again.
+    if !is_ready {
+        retrying(Some(database), || target.load(database, &pin)).map_err(named)?;
+    }
+    Ok(pin)
+}
 
 /// Runs `attempt`, which holds no lock when it returns, until it no longer fails for lack of memory
 /// or no more can be found.
@@ -28,93 +92,94 @@ pub fn retrying<T>(
     database: Option<&Database>,
     mut attempt: impl FnMut() -> Result<T>,
 ) -> Result<T> {
-    let mut tries = 0u32;
-    loop {
-        tries = tries.saturating_add(1);
-        match attempt() {
-            Err(error) if free_memory(database, error.kind, tries)? => {
-                session::check_for_interrupts()
-            }
-            result => return result,
+    for _ in 1..MOST_TRIES {
+        let error = match attempt() {
+            Ok(result) => return Ok(result),
+            Err(error) => error,
+        };
+        let shortage = match error.kind {
+            ErrorKind::Full => Shortage::Memory,
+            ErrorKind::OverShare => Shortage::Share,
+            _ => return Err(error),
+        };
+        if !(climb_cheaply(database, shortage) || search_everywhere(database, shortage)?) {
+            return Err(error);
         }
+        session::check_for_interrupts();
     }
+    attempt()
 }
 
-fn free_memory(database: Option<&Database>, shortage: ErrorKind, tries: u32) -> Result<bool> {
-    let now = session::clock();
-    let has_expired = |entry: &Entry<'_, Entries>| entry.has_expired(now);
-    match shortage {
-        ErrorKind::Full if evict_some(database) => Ok(true),
-        ErrorKind::Full => {
-            as_last_resort(database, 0, || evict_saved(database) || events::drop_all(|_| true) > 0)
-        }
-        // Evicting other rules' entries would not help. Dropping their expired ones may not help
-        // either, and there may be no end of those. So this stops after as many tries as there
-        // are partitions.
-        ErrorKind::OverShare if tries > PARTITIONS => as_last_resort(database, 1, shmem::grow),
-        ErrorKind::OverShare => {
-            let swept = sweep_sample(database, has_expired);
-            let drop_some =
-                || swept.dropped > 0 || drop_any(database, every_partition(), has_expired);
-            // The first sample may have made just enough room, even if the last resort is barred.
-            let is_worth_a_try = tries == 1 && swept.dropped > 0;
-            Ok(swept.is_ample()
-                || shmem::grow()
-                || is_worth_a_try
-                || as_last_resort(database, 1, drop_some)?)
-        }
-        _ => Ok(false),
-    }
-}
-
-/// A cheap try: drops what is idle in a sample, else grows, else drops what can be loaded again.
-pub fn evict_some(database: Option<&Database>) -> bool {
-    let now = session::clock();
-    let swept = sweep_sample(database, |entry| entry.is_idle(now));
-    // Eviction starts with the partition just sampled. Otherwise sampling and evicting would
-    // alternate, and half of the partitions would never be evicted from.
-    let partitions = iter::once(swept.last).chain(next_partitions(7));
-    swept.is_ample() || shmem::grow() || swept.dropped > 0 || evict(database, partitions)
+/// Steps 1 to 3, for what is not worth a wait. Returns whether an allocation is worth another try.
+pub fn make_some_room(database: &Database) -> bool {
+    climb_cheaply(Some(database), Shortage::Memory)
 }
 
 /// Sweeps one partition. Returns whether enough was idle there to go on with the next.
 pub fn drop_idle(database: &Database) -> bool {
-    let now = session::clock();
-    sweep(Some(database), shmem::next_to_sweep(), |entry| entry.is_idle(now)).is_ample()
+    sweep(Some(database), shmem::next_to_sweep(), Victims::Idle).is_ample()
 }
 
-/// When all is live, each new key must not cost a sweep of every entry.
-fn as_last_resort(
-    database: Option<&Database>,
-    which: usize,
-    drop_some: impl FnOnce() -> bool,
-) -> Result<bool> {
-    if !session::has_passed(SECOND / 10, IN_VAIN.with(|times| times[which])) {
+fn climb_cheaply(database: Option<&Database>, shortage: Shortage) -> bool {
+    let victims = if shortage == Shortage::Memory { Victims::Idle } else { Victims::Expired };
+    let (mut sample, mut last) = (Swept::default(), 0);
+    for _ in 0..PARTITIONS {
+        last = shmem::next_to_sweep();
+        let swept = sweep(database, last, victims);
+        sample = Swept { dropped: sample.dropped + swept.dropped, kept: sample.kept + swept.kept };
+        if sample.is_ample() || sample.kept >= SAMPLE {
+            break;
+        }
+    }
+    if sample.is_ample() || shmem::grow() {
+        return true;
+    }
+    // Eviction starts with the partition just sampled. Otherwise sampling and evicting would
+    // alternate, and half of the partitions would never be evicted from.
+    let few = [last].into_iter().chain((0..FEW_PARTITIONS).map(|_| shmem::next_to_sweep()));
+    let has_evicted = shortage == Shortage::Memory && drop_any(database, few, Victims::Evictable);
+    has_evicted || sample.dropped > 0
+}
+
+/// Steps 4 and 5.
+fn search_everywhere(database: Option<&Database>, shortage: Shortage) -> Result<bool> {
+    let releases = shmem::releases();
+    if let Some(last) = LAST_FAILURE.with(|last| *last)
+        && last.shortage == shortage
+        && last.releases == releases
+        && !session::has_passed(REST, last.at)
+    {
         return Ok(false);
     }
-    let unowned = database.filter(|database| database.has_leftovers.load(Relaxed));
-    let freed = unowned.map_or(Ok(0), leftovers::drop_unowned)? + leftovers::drop_dead_databases()
-        > 0
-        || drop_some();
-    if !freed {
-        IN_VAIN.with(|times| times[which] = session::clock());
+    let mut unowned = leftovers::drop_dead_databases();
+    if let Some(database) = database.filter(|database| database.has_leftovers.load(Relaxed)) {
+        unowned += leftovers::drop_unowned(database)?;
     }
-    Ok(freed)
+    let has_freed = unowned > 0
+        || match shortage {
+            Shortage::Memory => evict_once_saved(database) || events::drop_all(|_| true) > 0,
+            Shortage::Share => drop_any(database, every_partition(), Victims::Expired),
+        };
+    if !has_freed {
+        LAST_FAILURE
+            .with(|last| *last = Some(Failure { shortage, at: session::clock(), releases }));
+    }
+    Ok(has_freed)
 }
 
 /// Hurries the workers, and waits until something can be evicted or they have nothing to save.
-fn evict_saved(database: Option<&Database>) -> bool {
+fn evict_once_saved(database: Option<&Database>) -> bool {
     let started = session::clock();
     loop {
         // Asked before the sweep, so that the last one sees all that was saved in time.
         let is_worth_waiting = !session::has_passed(PATIENCE, started) && hurry_workers();
-        if evict(database, every_partition()) {
+        if drop_any(database, every_partition(), Victims::Evictable) {
             return true;
         }
         if !is_worth_waiting {
             return false;
         }
-        process::sleep(SECOND / 200);
+        process::sleep(POLL);
     }
 }
 
@@ -124,84 +189,60 @@ fn hurry_workers() -> bool {
         return false;
     }
     let databases = Databases::all();
-    databases.iter().for_each(|database| database.fixed().hurry());
+    for database in &databases {
+        database.fixed().hurry();
+    }
     worker_slots::start_workers();
     worker_slots::wake_workers();
     // What a worker is writing has left its backlog, but is pinned until the commit.
-    databases
-        .iter()
-        .map(|database| database.fixed())
-        .any(|database| database.is_being_saved() || database.activity.is_saving.load(Relaxed))
-}
-
-struct Swept {
-    dropped: usize,
-    kept: usize,
-    /// The partition that was swept last.
-    last: u32,
-}
-
-impl Swept {
-    fn is_ample(&self) -> bool {
-        self.dropped * 8 > self.kept
-    }
-}
-
-fn next_partitions(count: u32) -> impl Iterator<Item = u32> {
-    (0..count).map(|_| shmem::next_to_sweep())
+    let mut databases = databases.iter().map(Pin::fixed);
+    databases.any(|database| database.is_being_saved() || database.activity.is_saving.load(Relaxed))
 }
 
 /// Each once: first in their turn, and then those whose turns other processes have taken.
 fn every_partition() -> impl Iterator<Item = u32> {
     let mut seen = [false; PARTITIONS as usize];
-    (next_partitions(PARTITIONS).chain(0..PARTITIONS))
-        .filter(move |&partition| !mem::replace(&mut seen[partition as usize], true))
-}
-
-fn evict(database: Option<&Database>, partitions: impl Iterator<Item = u32>) -> bool {
-    let now = session::clock();
-    drop_any(database, partitions, |entry| entry.can_be_reloaded() || entry.has_expired(now))
+    let in_turn = (0..PARTITIONS).map(|_| shmem::next_to_sweep());
+    in_turn.chain(0..PARTITIONS).filter(move |&it| !mem::replace(&mut seen[it as usize], true))
 }
 
 /// Sweeps until something has been dropped, and returns whether anything was.
 fn drop_any(
     database: Option<&Database>,
     mut partitions: impl Iterator<Item = u32>,
-    can_go: impl Fn(&Entry<'_, Entries>) -> bool,
+    victims: Victims,
 ) -> bool {
-    partitions.any(|partition| sweep(database, partition, &can_go).dropped > 0)
+    partitions.any(|partition| sweep(database, partition, victims).dropped > 0)
 }
 
-/// Sweeps until there is ample room, or enough has been seen to say that there will be none.
-fn sweep_sample(
-    database: Option<&Database>,
-    can_go: impl Fn(&Entry<'_, Entries>) -> bool,
-) -> Swept {
-    let mut swept = Swept { dropped: 0, kept: 0, last: 0 };
-    for partition in next_partitions(PARTITIONS) {
-        let Swept { dropped, kept, last } = sweep(database, partition, &can_go);
-        swept = Swept { dropped: swept.dropped + dropped, kept: swept.kept + kept, last };
-        if swept.is_ample() || swept.kept >= SAMPLE {
-            break;
-        }
+#[derive(Default)]
+struct Swept {
+    dropped: usize,
+    kept: usize,
+}
+
+impl Swept {
+    fn is_ample(&self) -> bool {
+        self.dropped * KEPT_PER_DROPPED > self.kept
     }
-    swept
 }
 
-fn sweep(
-    database: Option<&Database>,
-    partition: u32,
-    can_go: impl Fn(&Entry<'_, Entries>) -> bool,
-) -> Swept {
+fn sweep(database: Option<&Database>, partition: u32, victims: Victims) -> Swept {
+    let now = session::clock();
+    let can_go = |entry: &Entry<'_, Entries>| match victims {
+        Victims::Idle => entry.is_idle(now),
+        Victims::Expired => entry.has_expired(now),
+        Victims::Evictable => entry.can_be_reloaded() || entry.has_expired(now),
+    };
     // One that is pinned may be about to change.
     let stays = |entry: &Entry<'_, Entries>| entry.is_pinned() || !can_go(entry);
     let mut locked = Entries::lock_one(partition);
     // A backlog keeps an entry from being removed. Other databases' backlogs are left to their
     // workers.
-    for queue in
-        database.iter().flat_map(|database| Backlog::ALL.map(|backlog| database.queue(backlog)))
-    {
-        queue.retain(&mut locked, partition, stays);
+    if let Some(database) = database {
+        for backlog in Backlog::ALL {
+            database.queue(backlog).retain(&mut locked, partition, stays);
+        }
     }
-    Swept { dropped: locked.retain(|entry| stays(entry)), kept: locked.count(), last: partition }
+    Swept { dropped: locked.retain(|entry| stays(entry)), kept: locked.count() }
 }

@@ -7,7 +7,7 @@ use rate_limit_core::Result;
 use rate_limit_core::time::{Instant, SECOND, Span};
 
 use super::save::Saver;
-use super::schedule::{CLEANUP, Outcome};
+use super::schedule::{BatchEnd, CLEANUP};
 use super::{cleanup, eviction};
 use crate::ledger::{Backlog, Database, LastError, TRANSACTION};
 use crate::pg::{Backend, error, lock, session, transaction};
@@ -15,6 +15,11 @@ use crate::store::Schema;
 
 /// About how many rows one transaction writes, which bounds how long urgent work waits.
 const BATCH: usize = 1024;
+/// How many rows of each table one batch of cleanup looks at.
+const CLEANUP_STRETCH: usize = 2 * BATCH;
+/// After an error, for how many passes each partition has a batch of its own, so that one bad row
+/// holds up few others.
+const CAREFUL_PASSES: u32 = 2;
 /// With no worker, after how many changed entries a commit saves them whatever the time.
 const HELP_AFTER: usize = 128;
 /// How long a process goes on saving while DROP DATABASE or the like waits for it to leave.
@@ -32,7 +37,7 @@ impl Budget {
 }
 
 /// Runs a batch in a transaction or a subtransaction.
-type Runner = fn(&mut dyn FnMut() -> Result<Outcome>) -> Result<Outcome>;
+type Runner = fn(&mut dyn FnMut() -> Result<BatchEnd>) -> Result<BatchEnd>;
 
 const OWN_TRANSACTION: Runner = |batch| transaction::own(batch);
 const SUBTRANSACTION: Runner = |batch| {
@@ -44,26 +49,37 @@ const SUBTRANSACTION: Runner = |batch| {
     })
 };
 
-/// Does one batch of the most pressing work in a transaction of its own. Returns whether there was any.
+/// Does one batch of each job that is due, each in a transaction of its own, so that no job keeps
+/// another from its turn. Returns whether any was due.
 pub fn step(database: &Rc<Database>) -> bool {
-    let backlog = database.due_backlog();
-    // A backlog that never ends must not keep cleanup from its turn.
-    let cleans = backlog != Some(Backlog::Urgent) && database.is_cleanup_due();
-    backlog.inspect(|&backlog| _ = save(database, backlog, Budget::BATCH, OWN_TRANSACTION));
-    if cleans {
-        run(database, CLEANUP, OWN_TRANSACTION, || {
-            let outcome = cleanup::round(database, 2 * BATCH)?;
-            Ok(if eviction::drop_idle(database) { Outcome::Unfinished(0) } else { outcome })
-        });
+    let has_saved = save_due(database, Budget::BATCH, OWN_TRANSACTION);
+    if !database.is_cleanup_due() {
+        return has_saved;
     }
-    backlog.is_some() || cleans
+    run(database, CLEANUP, OWN_TRANSACTION, || {
+        let end = cleanup::round(database, CLEANUP_STRETCH)?;
+        Ok(if eviction::drop_idle(database) { BatchEnd::Unfinished(0) } else { end })
+    });
+    true
+}
+
+fn save_due(database: &Rc<Database>, budget: Budget, runner: Runner) -> bool {
+    let mut was_due = false;
+    for backlog in Backlog::ALL {
+        if database.is_due(backlog) {
+            was_due = true;
+            save(database, backlog, budget, runner);
+        }
+    }
+    was_due
 }
 
 /// When no worker can be had, each commit does some of its work. `changed` is how many entries
 /// this transaction has changed, and so how much it takes to keep up.
 pub fn help(database: &Rc<Database>, changed: usize) {
     // After its own edits, this transaction's view of the tables is not what will last.
-    let (has_edits, is_urgent) = TRANSACTION.with(|open| (!open.edits.is_empty(), open.attempts.1));
+    let (has_edits, is_urgent) =
+        TRANSACTION.with(|open| (!open.edits.is_empty(), open.has_logged_attempts));
     if has_edits {
         return;
     }
@@ -73,24 +89,24 @@ pub fn help(database: &Rc<Database>, changed: usize) {
     }
     if is_urgent {
         database.jobs[Backlog::Urgent as usize].hurried.store(true, Relaxed);
+        database.jobs[Backlog::Flood as usize].hurried.store(true, Relaxed);
     }
     let cleans = changed >= HELP_AFTER || database.is_cleanup_due();
-    if database.due_backlog().is_none() && !cleans {
+    if !database.has_due_backlog() && !cleans {
         return;
     }
     if !session::has_written() {
         transaction::commit_asynchronously();
     }
     // A commit that waits for a standby keeps its stripes for as long, so it takes few.
-    let (stripes, stretch) = match session::commit_waits_for_standby() {
-        true => (1 + changed / 32, 16),
-        false => (usize::MAX, BATCH / 4),
+    let (stripes, stretch) = if session::commit_waits_for_standby() {
+        (1 + changed / 32, 16)
+    } else {
+        (usize::MAX, BATCH / 4)
     };
     let budget = Budget { rows: BATCH + 2 * changed, stripes };
     session::with_snapshot(|| {
-        for _ in Backlog::ALL {
-            database.due_backlog().map(|backlog| save(database, backlog, budget, SUBTRANSACTION));
-        }
+        save_due(database, budget, SUBTRANSACTION);
         if cleans {
             run(database, CLEANUP, SUBTRANSACTION, || {
                 cleanup::round(database, stretch + 4 * changed)
@@ -106,6 +122,7 @@ pub fn save_everything(database: &Rc<Database>) {
     for backlog in Backlog::ALL.into_iter().flat_map(|backlog| [backlog; 2]) {
         database.jobs[backlog as usize].cursor.store(0, Relaxed);
         while !database.queue(backlog).occupied().is_empty() {
+            database.hurry();
             if lock::is_database_wanted()
                 && session::has_passed(
                     LAST_CHANCE,
@@ -124,23 +141,25 @@ pub fn save_everything(database: &Rc<Database>) {
 /// Goes on with a pass over a backlog. Returns whether the pass is unfinished.
 fn save(database: &Rc<Database>, backlog: Backlog, budget: Budget, runner: Runner) -> bool {
     let job = &database.jobs[backlog as usize];
-    // After an error each partition has a batch of its own, so that one bad row holds up few others.
-    let stripes = if job.wary.load(Relaxed) > 0 { 1 } else { budget.stripes };
+    let stripes = if job.careful_passes.load(Relaxed) > 0 { 1 } else { budget.stripes };
+    let folds_all = job.hurried.load(Relaxed) || database.is_quiet();
     run(database, backlog as usize, runner, || {
-        let Some(mut saver) = Saver::new(database, backlog) else { return Ok(Outcome::Blocked) };
+        let Some(mut saver) = Saver::new(database, backlog, folds_all) else {
+            return Ok(BatchEnd::Blocked);
+        };
         let first = job.cursor.load(Relaxed).saturating_sub(1);
         let partitions = database.queue(backlog).occupied().iter().filter(|&next| next >= first);
         for (taken, partition) in partitions.enumerate() {
             if saver.done >= budget.rows || taken >= stripes {
-                return Ok(Outcome::Unfinished(partition));
+                return Ok(BatchEnd::Unfinished(partition));
             }
             // If this fails, the pass goes on with the next partition.
             job.cursor.store(partition + 2, Relaxed);
             if !saver.save_partition(partition, budget.rows)? {
-                return Ok(Outcome::Unfinished(partition));
+                return Ok(BatchEnd::Unfinished(partition));
             }
         }
-        Ok(Outcome::Finished)
+        Ok(BatchEnd::Finished)
     })
 }
 
@@ -149,39 +168,40 @@ fn run(
     database: &Database,
     position: usize,
     runner: Runner,
-    mut batch: impl FnMut() -> Result<Outcome>,
+    mut batch: impl FnMut() -> Result<BatchEnd>,
 ) -> bool {
     let job = &database.jobs[position];
     job.hurried.store(false, Relaxed);
-    let outcome = runner(&mut || {
+    let end = runner(&mut || {
         if Schema::find() == Some(database.schema) {
             return batch();
         }
         database.activity.abandoned.store(true, Relaxed);
-        Ok(Outcome::Blocked)
+        Ok(BatchEnd::Blocked)
     });
-    match outcome {
-        Ok(Outcome::Unfinished(cursor)) => {
+    match end {
+        Ok(BatchEnd::Unfinished(cursor)) => {
             job.stalled.store(false, Relaxed);
             job.cursor.store(cursor + 1, Relaxed);
             return true;
         }
-        Ok(Outcome::Finished) => {
+        Ok(BatchEnd::Finished) => {
             job.end(false);
-            let wary = job.wary.load(Relaxed).saturating_sub(1);
-            job.wary.store(wary, Relaxed);
-            if wary == 0 {
-                database.with_progress(|progress| {
-                    progress.last_error.take_if(|last| last.job == position)
+            let careful_passes = job.careful_passes.load(Relaxed).saturating_sub(1);
+            job.careful_passes.store(careful_passes, Relaxed);
+            if careful_passes == 0 {
+                database.with_housekeeping(|housekeeping| {
+                    housekeeping.last_error.take_if(|last| last.job == position)
                 });
             }
         }
-        Ok(Outcome::Blocked) => job.end(true),
+        Ok(BatchEnd::Blocked) => job.end(true),
         Err(error) => {
             job.pause();
-            job.wary.store(2, Relaxed);
+            job.careful_passes.store(CAREFUL_PASSES, Relaxed);
             let new = LastError::new(position, &error.message);
-            let old = database.with_progress(|progress| progress.last_error.replace(new));
+            let old =
+                database.with_housekeeping(|housekeeping| housekeeping.last_error.replace(new));
             if old.is_none() {
                 error::log(&format!("could not save or clean up counters: {}", error.message));
             }

@@ -6,13 +6,13 @@ use std::sync::atomic::Ordering::SeqCst;
 use rate_limit_core::{Identity, Result, encoding};
 
 use crate::ledger::events;
-use crate::ledger::stats::{Offers, Stats, Subject};
+use crate::ledger::stats::{Offers, Stats, StatsKey};
 use crate::ledger::{Backlog, Database, Databases, Entries, SharedDatabase, TRANSACTION};
 use crate::pg::relation::Access;
 use crate::pg::session;
 use crate::shmem::{Entry, Locking, PARTITIONS};
 use crate::store::generations::Generations;
-use crate::store::{DatabaseKey, TableName, rules};
+use crate::store::{DatabaseKey, SetName, TableName, rules};
 
 /// Drops those of a database's entries that `is_dead` chooses, whatever their state.
 fn purge(database: &SharedDatabase, is_dead: impl Fn(&Entry<'_, Entries>) -> bool) -> usize {
@@ -50,20 +50,20 @@ pub fn drop_dead_databases() -> usize {
         + Databases::retain(|database| !keys.contains(&database.fixed.key))
 }
 
-/// Drops the statistics of all but the `live` subjects, and of the groups that are in use.
-fn drop_stats(database: &Database, live: &HashSet<Subject<'_>>) -> usize {
+/// Drops the statistics of all but the `live` keys, and of the groups that are in use.
+fn drop_stats(database: &Database, live: &HashSet<StatsKey<'_>>) -> usize {
     let mut offers = Offers::default();
     let dropped = Stats::retain(|stats| {
         if stats.fixed.database != database.key {
             return true;
         }
         let is_owned = match encoding::decode(stats.label()) {
-            Ok(Subject::Group(_)) if stats.is_pinned() => true,
-            Ok(Subject::Group(rules)) => {
+            Ok(StatsKey::Group(_)) if stats.is_pinned() => true,
+            Ok(StatsKey::Group(rules)) => {
                 offers.add(rules, stats.fixed);
                 false
             }
-            subject => subject.is_ok_and(|subject| live.contains(&subject)),
+            key => key.is_ok_and(|key| live.contains(&key)),
         };
         // Try again later: a backend unpins them when it next looks at its rule sets.
         if !is_owned && stats.is_pinned() {
@@ -91,20 +91,18 @@ pub fn drop_unowned(database: &Database) -> Result<usize> {
         return Ok(0);
     };
     let rule_sets = rules::rule_sets(&table)?;
-    let of_rules =
-        names.iter().map(|(rule_set, rule)| Subject::Rule(generations.stored(rule_set, rule)));
-    let of_rule_sets = rule_sets.iter().map(|rule_set| {
-        let (stored, generation, _) = generations.stored(rule_set, "");
-        Subject::RuleSet(stored, generation)
+    let of_rules = names.iter().map(|(rule_set, rule)| {
+        StatsKey::Rule((generations.set(rule_set), generations.rule(rule_set, rule)))
     });
+    let of_rule_sets =
+        rule_sets.iter().map(|rule_set| StatsKey::RuleSet(generations.set(rule_set)));
     let stats = drop_stats(database, &of_rules.chain(of_rule_sets).collect());
     // Going through all entries is worth it only after a drop, a clearing or an edit by hand.
     let epoch = generations.fingerprint().wrapping_add(database.revision().into());
     if database.purged.swap(epoch, SeqCst) == epoch {
         return Ok(stats);
     }
-    let is_dropped =
-        |of: Identity<'_>| generations.is_obsolete(of.rule_set, of.generation, of.rule);
+    let is_dropped = |of: Identity<'_>| generations.is_obsolete(SetName::of(&of), of.rule);
     let counters = purge(database, |entry| {
         !entry.is_in(database) || encoding::decode(entry.label()).is_ok_and(is_dropped)
     });

@@ -7,16 +7,19 @@
 
 mod callbacks;
 mod cleanup;
+mod commit_records;
 mod current;
 mod eviction;
 mod jobs;
-mod journal;
 mod leftovers;
+mod outside_edits;
+mod replication;
 mod save;
 mod schedule;
 mod worker;
 mod worker_slots;
 
-pub use current::{database, note_arrival, note_rules_edit, note_table_edit};
-pub use eviction::{evict_some, retrying};
+pub use current::database;
+pub use eviction::{make_some_room, pin, retrying};
+pub use outside_edits::{admit_record, admit_row, note_arrival, note_rules_edit, note_table_edit};
 pub use worker_slots::request_worker;

@@ -1,45 +1,66 @@
-//! Writing entries to their rows and folding the journal, within the current transaction.
+//! Saving a backlog's entries, within the current transaction.
+//!
+//! Under the partition's lock, [`Saver::take`] copies what an entry has to save. Under none,
+//! [`Saver::write`] puts that into the tables. If the transaction aborts, the entry goes back.
 
 use std::cell::OnceCell;
+use std::collections::HashMap;
 use std::rc::Rc;
-use std::sync::atomic::Ordering::SeqCst;
 
-use rate_limit_core::counter::{Cells, Effect};
+use rate_limit_core::counter::{Cells, Effect, Hold};
 use rate_limit_core::rule::Storage;
-use rate_limit_core::stored::{Sequence, StoredCounter};
-use rate_limit_core::time::{SECOND, Span};
-use rate_limit_core::{ErrorKind, Id, Identity, Result, encoding};
+use rate_limit_core::stored::{JournalRecord, Sequence, StoredCounter};
+use rate_limit_core::time::Instant;
+use rate_limit_core::{Id, Identity, Result, encoding};
 
-use super::schedule::DEFERRAL;
+use super::replication;
 use crate::ledger::{Backlog, Database, Entries, Pending, Saving, TRANSACTION};
 use crate::pg::lock::Lock;
 use crate::pg::relation::{Access, Relation};
 use crate::pg::session;
 use crate::shmem::commits::Finished;
 use crate::shmem::{Entry, Locking, Pin};
-use crate::store::{TableName, counters, journal};
+use crate::store::counters::{self, CounterRow};
+use crate::store::{TableName, journal};
 
-/// The most work that is taken on under one hold of a partition's lock, in rows.
-const HANDFUL: usize = 32;
+/// How many urgent entries of one partition a rule set has saved in one pass. The rest of them join
+/// [`Backlog::Flood`], and so hold up no other set.
+const URGENT_PER_RULE_SET: usize = 8;
+/// So many cells, or so many records, take about as long to save as one more row.
+const CELLS_PER_ROW: usize = 64;
+const RECORDS_PER_ROW: usize = 4;
+/// While calls go on, a counter is folded only once it has a record for each so many cells.
+const CELLS_PER_RECORD: usize = 32;
 
-/// How long a publisher takes at most to fold a record.
-const PUBLISHERS_FOLD: Span = DEFERRAL + 5 * SECOND;
+/// What is to be written for an entry.
+enum Change {
+    /// The row of a counter that has no journal records.
+    Row(StoredCounter),
+    /// The row, in place of the records that it includes.
+    Fold { counter: StoredCounter, included: Finished },
+    /// A record with the cells of a long log that have changed.
+    Tail { sequence: Sequence, record: JournalRecord },
+    /// The entry lacks something of a publisher's, so its own state must not be written.
+    Superseded,
+}
 
-/// An entry's final state, on its way to disk.
-struct Snapshot {
+/// An entry on its way to disk.
+struct Taken {
     pin: Pin<Entries>,
     pending: Pending,
-    counter: StoredCounter,
-    /// The entry lacks something of a publisher's, so its state must not be written.
-    superseded: bool,
+    change: Change,
 }
 
 /// Saves one backlog's entries, for as long as one transaction lasts.
 pub struct Saver<'a> {
     database: &'a Rc<Database>,
     backlog: Backlog,
+    /// Even a long log with few records is to be folded.
+    folds_all: bool,
     /// Each is opened when it is first needed, and is not tried again if it was locked.
     tables: [(TableName, OnceCell<Option<Relation>>); 3],
+    /// How many urgent entries each rule set has had saved in the current partition.
+    turns: HashMap<String, usize>,
     /// How much work has been done, in rows.
     pub done: usize,
 }
@@ -47,19 +68,19 @@ pub struct Saver<'a> {
 impl<'a> Saver<'a> {
     /// `None` if a table that all of the backlog needs is locked. For logged counters, also during
     /// a subscription's first copy.
-    pub fn new(database: &'a Rc<Database>, backlog: Backlog) -> Option<Self> {
+    pub fn new(database: &'a Rc<Database>, backlog: Backlog, folds_all: bool) -> Option<Self> {
         use TableName::{Journal, LoggedCounters, UnloggedCounters};
         let tables =
             [UnloggedCounters, LoggedCounters, Journal].map(|name| (name, OnceCell::new()));
-        let saver = Self { database, backlog, tables, done: 0 };
-        let needed: &[_] = if backlog == Backlog::Unlogged {
-            &[UnloggedCounters]
+        let saver = Self { database, backlog, folds_all, tables, turns: HashMap::new(), done: 0 };
+        let can_start = if backlog == Backlog::Unlogged {
+            saver.table(UnloggedCounters).is_some()
         } else {
-            &[LoggedCounters, Journal]
+            saver.table(LoggedCounters).is_some()
+                && saver.table(Journal).is_some()
+                && !database.schema.is_being_copied()
         };
-        let is_free = needed.iter().all(|&name| saver.table(name).is_some());
-        (is_free && (backlog == Backlog::Unlogged || !database.schema.is_being_copied()))
-            .then_some(saver)
+        can_start.then_some(saver)
     }
 
     fn table(&self, name: TableName) -> Option<&Relation> {
@@ -73,142 +94,183 @@ impl<'a> Saver<'a> {
         if !Lock::Stripe(partition).try_acquire() {
             return Ok(true);
         }
-        self.database.queue(self.backlog).start_round(&Entries::lock_one(partition), partition);
+        let (queue, now) = (self.database.queue(self.backlog), session::clock());
+        queue.start_round(&Entries::lock_one(partition), partition);
+        self.turns.clear();
         while self.done < budget {
             session::check_for_interrupts();
-            let (snapshots, finished, is_last) = self.take(partition)?;
-            for snapshot in snapshots {
-                self.write(&snapshot, finished.get())?;
-            }
-            if is_last {
-                return Ok(true);
+            let mut locked = Entries::lock_one(partition);
+            let Some(mut entry) = queue.pop(&mut locked, partition) else { return Ok(true) };
+            let taken = self.take(&mut entry, partition, now)?;
+            drop(locked);
+            if let Some(taken) = taken
+                && !self.write(&taken)?
+            {
+                TRANSACTION.with(|open| open.give_up_saving_one(&taken.pin));
             }
         }
         Ok(false)
     }
 
-    /// Takes a handful of entries from the backlog. From here on the transaction answers for them.
-    fn take(&mut self, partition: u32) -> Result<(Vec<Snapshot>, OnceCell<Finished>, bool)> {
-        let (mut snapshots, finished, now) = (Vec::new(), OnceCell::new(), session::clock());
-        let (database, enough) = (self.database, self.done + HANDFUL);
-        let mut locked = Entries::lock_one(partition);
-        while self.done < enough {
-            let Some(mut entry) = database.queue(self.backlog).pop(&mut locked, partition) else {
-                return Ok((snapshots, finished, true));
-            };
-            let pending = entry.value.pending;
-            self.done += 1;
-            if pending.is_empty() || !entry.is_in(database) {
-                continue;
-            }
-            if entry.has_expired(now) {
-                entry.value.pending.unsaved = Effect::Unchanged;
-                continue;
-            }
-            self.done += entry.cells.count() / 64 + pending.records as usize / 4;
-            let finished = (entry.value.storage == Storage::Logged || pending.moved)
-                .then(|| finished.get_or_init(|| database.sequencer.finished_in(partition)));
-            snapshots.push(self.snapshot(&mut entry, finished)?);
+    /// Copies what an entry has to save, if that is due. From here on the transaction answers for it.
+    fn take(
+        &mut self,
+        entry: &mut Entry<'_, Entries>,
+        partition: u32,
+        now: Instant,
+    ) -> Result<Option<Taken>> {
+        if entry.value.pending.is_empty() || !entry.is_in(self.database) {
+            return Ok(None);
         }
-        Ok((snapshots, finished, false))
+        if entry.has_expired(now) {
+            entry.value.pending.unsaved = Effect::Unchanged;
+            return Ok(None);
+        }
+        let identity = encoding::decode(entry.label())?;
+        if let Some(later) = self.postpone(entry, &identity) {
+            self.database.queue(later).push(entry);
+            return Ok(None);
+        }
+
+        let revision = self.database.revision();
+        if std::mem::replace(&mut entry.value.revision, revision) != revision {
+            // Plain SQL may have changed the row, or added records with any numbers.
+            entry.value.pending.first_record = 0;
+            entry.value.pending.must_rewrite();
+        }
+        let mut pending = entry.value.pending;
+        let change = self.change(entry, &identity, partition);
+        match &change {
+            // The records stay for a later fold, and there is one more.
+            Change::Tail { .. } => {
+                entry.value.pending.unsaved = Effect::Unchanged;
+                entry.note_record(self.database);
+                pending.records = 0;
+            }
+            Change::Row(counter) | Change::Fold { counter, .. } => {
+                entry.value.pending =
+                    Pending { first_record: counter.first_record, ..Pending::NONE };
+                self.done += entry.cells.count() / CELLS_PER_ROW;
+            }
+            Change::Superseded => entry.value.pending = Pending::NONE,
+        }
+        self.done += 1 + pending.records as usize / RECORDS_PER_ROW;
+        TRANSACTION.with(|open| open.saving.push(Saving::new(self.database, entry.pin(), pending)));
+        Ok(Some(Taken { pin: entry.pin(), pending, change }))
     }
 
-    fn snapshot(
+    fn change(
         &self,
         entry: &mut Entry<'_, Entries>,
-        finished: Option<&Finished>,
-    ) -> Result<Snapshot> {
-        let (mut pending, revision) = (entry.value.pending, self.database.revision());
-        // Plain SQL may have added records with any numbers.
-        if std::mem::replace(&mut entry.value.revision, revision) != revision {
-            pending.first_record = 0;
+        identity: &Identity<'_>,
+        partition: u32,
+    ) -> Change {
+        let Pending { unsaved, moved, .. } = entry.value.pending;
+        if entry.value.superseded {
+            return Change::Superseded;
         }
-        TRANSACTION.with(|open| {
-            open.join(self.database);
-            open.saving.push(Saving { pin: entry.pin(), pending });
-        });
-        let first_record = finished.map_or(0, Finished::first_missing);
-        entry.value.pending = Pending { first_record, ..Pending::NONE };
-        let identity = encoding::decode(entry.label())?;
-        let counter = entry.final_state(&identity, finished.map_or(0, |finished| finished.horizon));
-        Ok(Snapshot { pin: entry.pin(), pending, counter, superseded: entry.value.superseded })
+        if entry.value.storage != Storage::Logged && !moved {
+            return Change::Row(entry.final_state(identity));
+        }
+        let tail = entry.counter(&mut Hold::default(), 0).take_tail();
+        let can_append = unsaved == Effect::Grew && !moved && !entry.has_many_records();
+        if can_append && let Some(delta) = tail {
+            let record = JournalRecord::new(identity, entry.value.limit(), delta);
+            return Change::Tail { sequence: self.database.sequencer.take_number(), record };
+        }
+        let included = self.database.sequencer.finished_in(partition);
+        let (horizon, first_record) = (included.horizon, included.first_missing());
+        Change::Fold {
+            counter: StoredCounter { horizon, first_record, ..entry.final_state(identity) },
+            included,
+        }
     }
 
-    /// Puts the entry back into its backlog if one of its tables, rows or records is locked, or if
-    /// a publisher is to go first.
-    fn write(&self, snapshot: &Snapshot, finished: Option<&Finished>) -> Result<()> {
-        if !self.try_write(snapshot, finished)? {
-            let Snapshot { pin, pending, .. } = snapshot;
-            TRANSACTION.with(|open| {
-                let own = open.saving.iter().rposition(|saving| saving.pin.key() == pin.key());
-                own.map(|own| open.saving.swap_remove(own));
-            });
-            Entries::lock_one(pin.partition()).get(pin).restore_pending(self.database, *pending);
+    /// The backlog that an entry is to wait in, if it is not to be saved in this pass.
+    fn postpone(&mut self, entry: &Entry<'_, Entries>, identity: &Identity<'_>) -> Option<Backlog> {
+        match self.backlog {
+            Backlog::Urgent => {
+                let turns = self.turns.entry(identity.rule_set.to_owned()).or_default();
+                *turns += 1;
+                (*turns > URGENT_PER_RULE_SET).then_some(Backlog::Flood)
+            }
+            Backlog::Journaled if !self.folds_all => {
+                let records = entry.value.pending.records as usize;
+                (records < entry.cells.count() / CELLS_PER_RECORD).then_some(Backlog::Journaled)
+            }
+            _ => None,
         }
-        Ok(())
     }
 
-    fn try_write(&self, snapshot: &Snapshot, finished: Option<&Finished>) -> Result<bool> {
-        let Snapshot { pin, pending, counter, superseded } = snapshot;
-        let identity: Identity<'_> = encoding::decode(pin.label())?;
-        if !pending.is_unsaved() && self.awaits_publisher(pin.id())? {
-            return Ok(false);
-        }
-        if *superseded {
-            return self.try_fold_from_tables(pin.id(), &identity);
-        }
-        let mut rows = Vec::new();
-        let own = counters::tables(identity.first_storage, counter.storage);
-        for name in if pending.moved { &counters::TABLES } else { own }.iter().copied() {
-            let Some(table) = self.table(name) else { return Ok(false) };
-            let Some(row) = counters::find(table, pin.id())? else { return Ok(false) };
-            rows.push((table, row, own.contains(&name)));
-        }
-        if let Some(finished) =
-            finished.filter(|_| counter.storage == Storage::Logged || pending.moved)
-        {
-            let Some(table) = self.table(TableName::Journal) else { return Ok(false) };
-            let is_included = |sequence| finished.contains(sequence);
-            if !journal::try_delete(table, pin.id(), pending.first_record, is_included)? {
-                return Ok(false);
+    /// Returns false, having changed nothing, if a table, a row or a record is locked, or if a
+    /// publisher is to go first.
+    fn write(&self, taken: &Taken) -> Result<bool> {
+        let (id, identity) = (taken.pin.id(), encoding::decode(taken.pin.label())?);
+        match &taken.change {
+            Change::Row(counter) => {
+                let Some(row) = self.find_row(TableName::UnloggedCounters, id)? else {
+                    return Ok(false);
+                };
+                row.write(&identity, counter);
+                Ok(true)
+            }
+            Change::Fold { counter, included } => self.fold(taken, &identity, counter, included),
+            Change::Tail { sequence, record } => {
+                let Some(journal) = self.table(TableName::Journal) else { return Ok(false) };
+                journal::append(journal, id, *sequence, &identity, record);
+                Ok(true)
+            }
+            Change::Superseded => {
+                let Some(journal) = self.journal_to_fold(taken)? else { return Ok(false) };
+                let Some(row) = self.find_row(TableName::LoggedCounters, id)? else {
+                    return Ok(false);
+                };
+                replication::fold_from_tables(self.database, journal, row, &identity)
             }
         }
-        for (table, row, is_own) in rows {
-            match is_own {
-                true => counters::write(table, row, pin.id(), &identity, counter),
-                false => counters::delete(table, row),
+    }
+
+    /// Finds the counter's rows, deletes the records that it includes, and writes the rows.
+    fn fold(
+        &self,
+        taken: &Taken,
+        identity: &Identity<'_>,
+        counter: &StoredCounter,
+        included: &Finished,
+    ) -> Result<bool> {
+        let (id, Pending { first_record, moved, .. }) = (taken.pin.id(), taken.pending);
+        let Some(journal) = self.journal_to_fold(taken)? else { return Ok(false) };
+        // A counter that has moved may have left a row in either table.
+        let own = counters::tables(identity.first_storage, counter.storage);
+        let mut rows = Vec::new();
+        for &name in if moved { &counters::TABLES } else { own } {
+            let Some(row) = self.find_row(name, id)? else { return Ok(false) };
+            rows.push((name, row));
+        }
+        if !journal::try_delete(journal, id, first_record, |sequence| included.contains(sequence))?
+        {
+            return Ok(false);
+        }
+        for (name, row) in rows {
+            if own.contains(&name) {
+                row.write(identity, counter);
+            } else {
+                row.delete();
             }
         }
         Ok(true)
     }
 
-    /// Whether a publisher may be about to send the counter's row. That would replace what is folded
-    /// here, whereas records are kept and added to it.
-    fn awaits_publisher(&self, id: Id) -> Result<bool> {
-        if session::has_passed(PUBLISHERS_FOLD, self.database.arrived_at.load(SeqCst)) {
-            return Ok(false);
-        }
-        let first = self.table(TableName::Journal).map(|table| journal::first(table, id));
-        // Sequence numbers follow the clock.
-        Ok(first.transpose()?.flatten().is_some_and(|at| !session::has_passed(PUBLISHERS_FOLD, at)))
+    /// `None` if it is locked, or if the counter's records are better left to a publisher.
+    fn journal_to_fold(&self, taken: &Taken) -> Result<Option<&Relation>> {
+        let Some(journal) = self.table(TableName::Journal) else { return Ok(None) };
+        let waits = !taken.pending.is_unsaved()
+            && replication::awaits_publisher(self.database, journal, taken.pin.id())?;
+        Ok((!waits).then_some(journal))
     }
 
-    /// Folds the records that have committed into the row, and leaves the entry out of it.
-    fn try_fold_from_tables(&self, id: Id, identity: &Identity<'_>) -> Result<bool> {
-        let tables = self.table(TableName::LoggedCounters).zip(self.table(TableName::Journal));
-        let Some((rows, records)) = tables else { return Ok(false) };
-        let Some(row) = counters::find(rows, id)? else { return Ok(false) };
-        let (counter, folded) = match journal::recover(&self.database.schema, id) {
-            Ok((Some(counter), folded)) if !folded.is_empty() => (counter, folded),
-            // Calls on that key fail with the same error. The other keys are not held up.
-            Err(error) if error.kind != ErrorKind::Corrupt => return Err(error),
-            _ => return Ok(true),
-        };
-        let is_folded = |sequence| folded.binary_search(&sequence).is_ok();
-        let is_free = journal::try_delete(records, id, Sequence::MIN, is_folded)?;
-        if is_free {
-            counters::write(rows, row, id, identity, &counter);
-        }
-        Ok(is_free)
+    /// `None` if the table or the row is locked.
+    fn find_row(&self, name: TableName, id: Id) -> Result<Option<CounterRow<'_>>> {
+        self.table(name).map_or(Ok(None), |table| CounterRow::find(table, id))
     }
 }

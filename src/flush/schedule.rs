@@ -22,14 +22,12 @@ impl Job {
     /// Whether the job goes on or starts now, given whether its own interval has passed.
     fn is_due(&self, interval_has_passed: impl FnOnce() -> bool) -> bool {
         let has_rested = session::has_passed(TICK, self.ended_at.load(Relaxed));
-        match self.stalled.load(Relaxed) {
-            true => has_rested,
-            false => {
-                self.cursor.load(Relaxed) != 0
-                    || self.hurried.load(Relaxed)
-                    || (has_rested && interval_has_passed())
-            }
+        if self.stalled.load(Relaxed) {
+            return has_rested;
         }
+        self.cursor.load(Relaxed) != 0
+            || self.hurried.load(Relaxed)
+            || (has_rested && interval_has_passed())
     }
 
     /// Ends the pass.
@@ -55,17 +53,23 @@ impl SharedDatabase {
         session::has_passed(span, self.activity.called_at.load(SeqCst))
     }
 
-    /// The most pressing backlog that is to be saved now.
-    pub(super) fn due_backlog(&self) -> Option<Backlog> {
-        Backlog::ALL.into_iter().find(|&backlog| {
-            let job = &self.jobs[backlog as usize];
-            !self.queue(backlog).occupied().is_empty()
-                && job.is_due(|| {
-                    backlog == Backlog::Urgent
-                        || self.is_quiet_for(QUIET)
-                        || session::has_passed(DEFERRAL, job.ended_at.load(Relaxed))
-                })
-        })
+    /// Whether a backlog is to be saved now.
+    pub(super) fn is_due(&self, backlog: Backlog) -> bool {
+        let job = &self.jobs[backlog as usize];
+        !self.queue(backlog).occupied().is_empty()
+            && job.is_due(|| {
+                matches!(backlog, Backlog::Urgent | Backlog::Flood)
+                    || self.is_quiet()
+                    || session::has_passed(DEFERRAL, job.ended_at.load(Relaxed))
+            })
+    }
+
+    pub(super) fn has_due_backlog(&self) -> bool {
+        Backlog::ALL.into_iter().any(|backlog| self.is_due(backlog))
+    }
+
+    pub(super) fn is_quiet(&self) -> bool {
+        self.is_quiet_for(QUIET)
     }
 
     pub(super) fn is_cleanup_due(&self) -> bool {
@@ -82,9 +86,9 @@ impl SharedDatabase {
 
     /// Has everything saved as soon as can be.
     pub(super) fn hurry(&self) {
-        Backlog::ALL
-            .iter()
-            .for_each(|&backlog| self.jobs[backlog as usize].hurried.store(true, Relaxed));
+        for backlog in Backlog::ALL {
+            self.jobs[backlog as usize].hurried.store(true, Relaxed);
+        }
     }
 
     /// Whether some of the backlog can be expected to be saved soon.
@@ -100,7 +104,7 @@ impl SharedDatabase {
 }
 
 /// How one batch of a job ended.
-pub enum Outcome {
+pub enum BatchEnd {
     /// The pass goes on from this position.
     Unfinished(u32),
     Finished,

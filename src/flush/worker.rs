@@ -58,7 +58,7 @@ fn serve(database: &Rc<Database>) {
         let was_busy = jobs::step(database);
         database.activity.is_saving.store(false, Relaxed);
         let waiting = worker_slots::start_workers();
-        let is_wanted_elsewhere = waiting.iter().any(|other| other.fixed().due_backlog().is_some());
+        let is_wanted_elsewhere = waiting.iter().any(|other| other.fixed().has_due_backlog());
         let has_had_turn = !was_busy || session::has_passed(TICK, started);
         let should_leave =
             (is_wanted_elsewhere && has_had_turn) || (!was_busy && !database.needs_worker());

@@ -12,7 +12,7 @@ use super::schedule::TICK;
 use crate::ledger::{Databases, SharedDatabase};
 use crate::pg::settings::{self, MOST_WORKERS};
 use crate::pg::{process, session};
-use crate::shmem::{Account, Locking, Pin};
+use crate::shmem::{Locking, Pin, Share};
 use crate::store::DatabaseKey;
 use crate::{shareable, shared_table};
 
@@ -46,7 +46,7 @@ fn with_slots<T>(body: impl FnOnce(&mut Slots) -> T) -> Option<T> {
     match locked.find(id, |_| true) {
         Some(entry) => Some(body(entry.value)),
         None => {
-            locked.insert(id, (), [None; _], &[], Account::NONE).ok().map(|entry| body(entry.value))
+            locked.insert(id, (), [None; _], &[], Share::NONE).ok().map(|entry| body(entry.value))
         }
     }
 }
@@ -64,10 +64,7 @@ fn waiting() -> Vec<Pin<Databases>> {
         database.needs_worker() && active(&slots).all(|slot| slot.database != database.key)
     });
     databases.sort_by_cached_key(|database| {
-        (
-            database.fixed().due_backlog().is_none(),
-            database.fixed().activity.served_at.load(Relaxed),
-        )
+        (!database.fixed().has_due_backlog(), database.fixed().activity.served_at.load(Relaxed))
     });
     databases
 }

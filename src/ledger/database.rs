@@ -9,19 +9,21 @@ use rate_limit_core::{Id, Result};
 
 use super::state::Entries;
 use crate::shmem::commits::Sequencer;
-use crate::shmem::{Account, Locking, Padded, Pin, Queue};
+use crate::shmem::{Locking, Padded, Pin, Queue, Share};
 use crate::store::{DatabaseKey, FIRST_ID, Schema};
 use crate::{shareable, shared_table};
 
 pub struct Databases;
 
-shared_table!(Databases, number: 0, fixed: SharedDatabase, value: Progress);
+shared_table!(Databases, number: 0, fixed: SharedDatabase, value: Housekeeping);
 
 /// The queues of entries whose rows are behind, most pressing first.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Backlog {
     /// Logged counters with changes that a crash would lose, or with many journal records.
     Urgent,
+    /// Urgent ones of a rule set that has more than its part of those.
+    Flood,
     /// Logged counters whose changes are safe in the journal.
     Journaled,
     /// Unlogged counters. Only a crash could lose their changes, and that erases their table.
@@ -29,7 +31,7 @@ pub enum Backlog {
 }
 
 impl Backlog {
-    pub const ALL: [Self; 3] = [Self::Urgent, Self::Journaled, Self::Unlogged];
+    pub const ALL: [Self; 4] = [Self::Urgent, Self::Flood, Self::Journaled, Self::Unlogged];
 }
 
 shareable! {
@@ -44,8 +46,8 @@ shareable! {
         pub hurried: AtomicBool,
         /// The last attempt failed, or found a table locked.
         pub stalled: AtomicBool,
-        /// For how many more passes, this one included, an error is remembered.
-        pub wary: AtomicU32,
+        /// After an error, how many more passes give each partition a batch of its own.
+        pub careful_passes: AtomicU32,
     }
 }
 
@@ -95,14 +97,16 @@ shareable! {
         pub purged: AtomicI64,
         /// The journal may have records that no entry knows of, as after a crash or a restore.
         pub has_orphans: AtomicBool,
-        /// When a publisher's change to a counter was last applied.
+        /// When a publisher's change to a counter last arrived; zero if none has.
         pub arrived_at: AtomicI64,
+        /// How many journal records open transactions are folding.
+        pub folding: AtomicU64,
         /// One for each [`Backlog`], and one for cleanup.
-        pub jobs: [Job; 4],
+        pub jobs: [Job; Backlog::ALL.len() + 1],
         /// How many events have been logged.
         pub events: Padded<AtomicU64>,
         pub sequencer: Padded<Sequencer>,
-        queues: [Queue<Entries>; 3],
+        queues: [Queue<Entries>; Backlog::ALL.len()],
     }
 }
 
@@ -149,7 +153,7 @@ impl LastError {
 
 shareable! {
     #[derive(Clone, Copy)]
-    pub struct Progress {
+    pub struct Housekeeping {
         /// Where cleanup goes on, in each of the tables that it walks.
         pub cleanup: [Id; 3],
         /// Where the search for orphaned journal records goes on, if one has begun.
@@ -189,19 +193,25 @@ impl Database {
             purged: 0.into(),
             has_orphans: true.into(),
             arrived_at: 0.into(),
+            folding: 0.into(),
             jobs: Default::default(),
             events: Padded::default(),
             sequencer: Padded::new(Sequencer::new(key.to_bits())),
-            // An entry can be urgent while it is in one of the other two.
-            queues: [0, 1, 1].map(Queue::new),
+            // An entry can be urgent while it is in one of the last two.
+            queues: [0, 0, 1, 1].map(Queue::new),
         };
-        let progress = Progress { cleanup: [FIRST_ID; _], orphans: None, last_error: None };
-        let entry = databases.insert(key.id(0), shared, progress, &[], Account::NONE)?;
+        let housekeeping = Housekeeping { cleanup: [FIRST_ID; _], orphans: None, last_error: None };
+        let entry = databases.insert(key.id(0), shared, housekeeping, &[], Share::NONE)?;
         Ok(Self { pin: entry.pin(), schema })
     }
 
+    /// Whether the journal may have records that no entry knows of.
+    pub fn may_have_orphans(&self) -> bool {
+        self.with_housekeeping(|it| it.orphans.is_some() || self.has_orphans.load(SeqCst))
+    }
+
     /// `body` runs under a lock.
-    pub fn with_progress<T>(&self, body: impl FnOnce(&mut Progress) -> T) -> T {
+    pub fn with_housekeeping<T>(&self, body: impl FnOnce(&mut Housekeeping) -> T) -> T {
         body(Databases::lock_one(self.pin.partition()).get(&self.pin).value)
     }
 }

@@ -3,7 +3,7 @@
 use rate_limit_core::Identity;
 use rate_limit_core::counter::{Cells, CounterMut, Effect, Hold, Owner, State};
 use rate_limit_core::rule::{SHORT_MEMORY, Storage};
-use rate_limit_core::stored::{Sequence, StoredCounter};
+use rate_limit_core::stored::StoredCounter;
 use rate_limit_core::time::{Instant, SECOND, Span};
 
 use super::database::{Backlog, SharedDatabase};
@@ -11,9 +11,10 @@ use super::state::{Entries, Pending};
 use crate::pg::session;
 use crate::shmem::{CellList, CellRef, Entry};
 
-/// How many journal records make a fold urgent. A counter with many cells gets more, so that
+/// How many journal records make a fold urgent. A counter gets one more for each few cells, so that
 /// rewriting its row costs each record little.
 const MANY_RECORDS: usize = 256;
+const CELLS_PER_RECORD: usize = 4;
 /// A key that has been called repeatedly, and last within this time, is likely to be called again.
 const RECENT: Span = 5 * SECOND;
 
@@ -32,16 +33,19 @@ impl<'e> Entry<'e, Entries> {
             && self.value.truncations == database.truncations(self.value.storage)
     }
 
-    /// Whether the entry is to be read again, since its row may have been written by hand or by a
-    /// publisher.
+    /// Whether the entry is to be loaded again, since its row may have been written by hand or by a
+    /// publisher. One that is pinned cannot be.
     pub(super) fn is_outdated(&self, database: &SharedDatabase) -> bool {
         let is_edited = || self.value.revision != database.revision() && self.can_be_reloaded();
         (self.value.superseded || is_edited()) && !self.is_pinned()
     }
 
-    /// Whether the entry, rather than its row, has the counter's state.
+    /// Whether the entry, rather than the tables, has the counter's state.
     pub fn is_current(&self, database: &SharedDatabase) -> bool {
-        self.is_in(database) && self.value.loaded && !self.is_outdated(database)
+        self.is_in(database)
+            && self.value.loaded
+            && !self.value.superseded
+            && !self.is_outdated(database)
     }
 
     pub fn can_be_reloaded(&self) -> bool {
@@ -110,16 +114,18 @@ impl<'e> Entry<'e, Entries> {
             unsaved: earlier.unsaved.max(later.unsaved),
             moved: earlier.moved || later.moved,
         };
+        // The counter has forgotten which cells had changed.
+        self.value.pending.must_rewrite();
         self.enqueue(database);
     }
 
+    pub fn has_many_records(&self) -> bool {
+        self.value.pending.records as usize >= MANY_RECORDS + self.cells.count() / CELLS_PER_RECORD
+    }
+
     fn enqueue(&mut self, database: &SharedDatabase) {
-        let pending = self.value.pending;
         let backlog = match self.value.storage {
-            Storage::Logged if pending.is_unsaved() => Backlog::Urgent,
-            Storage::Logged
-                if pending.records as usize >= MANY_RECORDS + self.cells.count() / 4 =>
-            {
+            Storage::Logged if self.value.pending.is_unsaved() || self.has_many_records() => {
                 Backlog::Urgent
             }
             Storage::Logged => Backlog::Journaled,
@@ -128,21 +134,21 @@ impl<'e> Entry<'e, Entries> {
         database.queue(backlog).push(self);
     }
 
-    /// What is final, as a row that includes the journal records before `horizon`.
-    pub fn final_state(&mut self, identity: &Identity<'_>, horizon: Sequence) -> StoredCounter {
+    /// What is final, as a row that includes no journal record.
+    pub fn final_state(&mut self, identity: &Identity<'_>) -> StoredCounter {
         let state = self.counter(&mut Hold::default(), 0).state();
-        self.stored(identity, state, horizon)
+        self.stored(identity, state)
     }
 
-    /// The counter with what open transactions hold.
+    /// The same with what open transactions hold.
     pub fn live_state(&mut self, identity: &Identity<'_>) -> StoredCounter {
         let state = self.counter(&mut Hold::default(), 0).live_state();
-        self.stored(identity, state, 0)
+        self.stored(identity, state)
     }
 
-    fn stored(&self, identity: &Identity<'_>, state: State, horizon: Sequence) -> StoredCounter {
+    fn stored(&self, identity: &Identity<'_>, state: State) -> StoredCounter {
         let Identity { shape, first_storage, .. } = *identity;
         let (storage, limit) = (self.value.storage, self.value.limit());
-        StoredCounter { shape, first_storage, storage, limit, state, horizon }
+        StoredCounter { shape, first_storage, storage, limit, state, horizon: 0, first_record: 0 }
     }
 }

@@ -13,7 +13,7 @@ use rustc_hash::FxBuildHasher;
 
 use super::database::SharedDatabase;
 use crate::pg::Backend;
-use crate::shmem::{Account, Locking, Pin};
+use crate::shmem::{Locking, Pin};
 use crate::store::DatabaseKey;
 use crate::{shareable, shared_table};
 
@@ -26,7 +26,7 @@ const RINGS_AT_HAND: usize = 32;
 
 struct Events;
 
-shared_table!(Events, number: 3, fixed: DatabaseKey, value: Slot);
+shared_table!(Events, number: 3, fixed: DatabaseKey, value: LoggedEvent);
 
 /// A ring's label is the name of its rule set.
 struct Rings;
@@ -63,7 +63,7 @@ const WIDTHS: [usize; 3] = [63, 63, 189];
 shareable! {
     /// The names lie end to end after the rest, so that short ones touch few cache lines.
     #[derive(Clone, Copy)]
-    pub struct Slot {
+    pub struct LoggedEvent {
         /// The latest of the events that share the slot, and its number.
         pub event: Event,
         pub id: u64,
@@ -82,7 +82,7 @@ fn cut(names: [&str; 3]) -> [&str; 3] {
     std::array::from_fn(|n| &names[n][..names[n].floor_char_boundary(WIDTHS[n])])
 }
 
-impl Slot {
+impl LoggedEvent {
     fn blank(event: Event) -> Self {
         Self { event, id: 0, count: 0, digest: 0, is_cut: false, lengths: [0; _], text: [0; _] }
     }
@@ -136,7 +136,7 @@ fn pin_ring(database: DatabaseKey, rule_set: &str) -> Result<Pin<Rings>> {
     }
     let hints = [const { [const { AtomicU64::new(0) }; _] }; _];
     let ring = Ring { database, head: 0.into(), hints };
-    Ok(locked.insert(id, ring, (), rule_set.as_bytes(), Account::NONE)?.pin())
+    Ok(locked.insert(id, ring, (), rule_set.as_bytes(), database.share())?.pin())
 }
 
 fn slot_id(ring: &Pin<Rings>, position: u64) -> Id {
@@ -171,7 +171,7 @@ pub fn put(database: &SharedDatabase, names: [&str; 3], event: Event) -> Result<
             }
         }
         let position = head.fetch_add(1, Relaxed) + 1;
-        let fill = |slot: &mut Slot| {
+        let fill = |slot: &mut LoggedEvent| {
             (slot.id, slot.event, slot.count, slot.digest) = (number, event, count, digest);
             slot.set_names(names);
         };
@@ -179,7 +179,13 @@ pub fn put(database: &SharedDatabase, names: [&str; 3], event: Event) -> Result<
         let mut locked = Events::lock_for(id);
         let filled = match locked.find(id, |_| true) {
             Some(slot) => Ok(slot),
-            None => locked.insert(id, database.key, Slot::blank(event), &[], Account::NONE),
+            None => locked.insert(
+                id,
+                database.key,
+                LoggedEvent::blank(event),
+                &[],
+                database.key.share(),
+            ),
         }
         .map(|slot| fill(slot.value));
         drop(locked);
@@ -196,13 +202,13 @@ pub fn put(database: &SharedDatabase, names: [&str; 3], event: Event) -> Result<
 }
 
 /// Oldest first. Denials that have missed each other's hint, as in a race, are joined here.
-pub fn read(database: DatabaseKey) -> Vec<Slot> {
+pub fn read(database: DatabaseKey) -> Vec<LoggedEvent> {
     let mut slots = Vec::new();
     Events::for_each(|slot| {
         slots.extend((*slot.fixed == database && slot.value.count > 0).then_some(*slot.value))
     });
     slots.sort_by_key(|slot| slot.id);
-    let (mut events, mut denials) = (Vec::<Slot>::new(), HashMap::<_, usize>::new());
+    let (mut events, mut denials) = (Vec::<LoggedEvent>::new(), HashMap::<_, usize>::new());
     for slot in slots.iter().rev() {
         match slot.event.reason.map(|_| denials.entry((slot.digest, slot.names()))) {
             Some(Entry::Occupied(later)) => events[*later.get()].count += slot.count,
@@ -217,7 +223,7 @@ pub fn read(database: DatabaseKey) -> Vec<Slot> {
 }
 
 /// Removes events that [`read`] has given, and every other with the same names and outcome.
-pub fn erase(database: DatabaseKey, events: &[Slot]) {
+pub fn erase(database: DatabaseKey, events: &[LoggedEvent]) {
     let digests: std::collections::HashSet<_> = events.iter().map(|slot| slot.digest).collect();
     Events::retain(|slot| *slot.fixed != database || !digests.contains(&slot.value.digest));
 }

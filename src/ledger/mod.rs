@@ -19,15 +19,16 @@
 mod database;
 mod entries;
 pub mod events;
-mod holds;
-mod new_rules;
-mod rewinds;
+mod reading;
 mod state;
 pub mod stats;
 mod table_edits;
 mod target;
+mod transaction;
+mod undo_log;
 
 pub use database::{Backlog, Database, Databases, Job, LastError, SharedDatabase};
-pub use holds::{Held, Saving, TRANSACTION, Transaction};
+pub use reading::{Reader, Remarks, each_entry};
 pub use state::{Denials, Entries, Pending};
 pub use target::{Placement, Target};
+pub use transaction::{Held, SavedBy, Saving, TRANSACTION, Transaction};

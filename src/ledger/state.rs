@@ -40,6 +40,13 @@ impl Pending {
         self.unsaved != Effect::Unchanged
     }
 
+    /// Has what is unsaved go into the row, and not into a record that adds to it.
+    pub fn must_rewrite(&mut self) {
+        if self.is_unsaved() {
+            self.unsaved = Effect::Shrank;
+        }
+    }
+
     pub fn is_empty(&self) -> bool {
         !self.is_unsaved() && self.records == 0 && !self.moved
     }
@@ -60,7 +67,8 @@ shareable! {
         pub revision: u32,
         pub storage: Storage,
         pub loaded: bool,
-        /// A publisher has changed the row or the records since they were read.
+        /// A publisher has changed the row or the records since they were loaded, or is about to.
+        /// The entry is then never saved, and each call reads the tables.
         pub superseded: bool,
     }
 }

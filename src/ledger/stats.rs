@@ -13,26 +13,26 @@ use rate_limit_core::{Id, Result, encoding};
 use serde::{Deserialize, Serialize};
 
 use crate::pg::process;
-use crate::shmem::{Account, Locking, Pin};
-use crate::store::DatabaseKey;
+use crate::shmem::{Locking, Pin};
+use crate::store::{DatabaseKey, SetName};
 use crate::{shareable, shared_table};
 
-/// An entry's label is an encoded [`Subject`].
+/// An entry's label is an encoded [`StatsKey`].
 pub struct Stats;
 
-shared_table!(Stats, number: 2, fixed: Counts, value: ());
+shared_table!(Stats, number: 2, fixed: CallCounts, value: ());
 
-/// A rule set, its generation, and one of its rules, by the names that they are stored under.
-pub type RuleName<'a> = (&'a str, i64, &'a str);
+/// A rule set and one of its rules, by the names that they are stored under.
+pub type RuleName<'a> = (SetName<'a>, &'a str);
 
 #[derive(PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub enum Subject<'a> {
-    RuleSet(&'a str, i64),
+pub enum StatsKey<'a> {
+    RuleSet(#[serde(borrow)] SetName<'a>),
     Rule(#[serde(borrow)] RuleName<'a>),
     Group(#[serde(borrow)] Vec<RuleName<'a>>),
 }
 
-impl Subject<'_> {
+impl StatsKey<'_> {
     fn label(&self) -> Vec<u8> {
         encoding::encode(self, Vec::new())
     }
@@ -41,7 +41,7 @@ impl Subject<'_> {
 const LANES: usize = 8;
 
 shareable! {
-    pub struct Counts {
+    pub struct CallCounts {
         pub database: DatabaseKey,
         /// A Bloom filter of the members that calls have supplied. With twenty members in it, about
         /// one lookup in a million is a false positive.
@@ -70,7 +70,7 @@ pub enum Outcome {
     Taken,
 }
 
-impl Counts {
+impl CallCounts {
     pub fn count(&self, outcome: Outcome) {
         self.lanes[process::id() as usize % LANES].calls[outcome as usize].fetch_add(1, Relaxed);
     }
@@ -95,19 +95,19 @@ impl Counts {
 }
 
 /// Finds or makes statistics.
-pub fn pin(database: DatabaseKey, subject: &Subject<'_>) -> Result<Pin<Stats>> {
-    let label = subject.label();
+pub fn pin(database: DatabaseKey, stats_key: &StatsKey<'_>) -> Result<Pin<Stats>> {
+    let label = stats_key.label();
     let id = Id::of(&label);
     let mut locked = Stats::lock_for(id);
     if let Some(entry) = locked.find(id, |entry| entry.fixed.database == database) {
         return Ok(entry.pin());
     }
-    let stats = Counts { database, supplied: Default::default(), lanes: Default::default() };
-    Ok(locked.insert(id, stats, (), &label, Account::NONE)?.pin())
+    let stats = CallCounts { database, supplied: Default::default(), lanes: Default::default() };
+    Ok(locked.insert(id, stats, (), &label, database.share())?.pin())
 }
 
-pub fn find(database: DatabaseKey, subject: &Subject<'_>) -> Option<Pin<Stats>> {
-    let id = Id::of(&subject.label());
+pub fn find(database: DatabaseKey, stats_key: &StatsKey<'_>) -> Option<Pin<Stats>> {
+    let id = Id::of(&stats_key.label());
     let mut locked = Stats::lock_for(id);
     locked.find(id, |entry| entry.fixed.database == database).map(|entry| entry.pin())
 }
@@ -121,7 +121,7 @@ impl Offers {
         let mut offers = Self::default();
         Stats::for_each(|stats| {
             if stats.fixed.database == database
-                && let Ok(Subject::Group(rules)) = encoding::decode(stats.label())
+                && let Ok(StatsKey::Group(rules)) = encoding::decode(stats.label())
             {
                 offers.add(rules, stats.fixed);
             }
@@ -129,15 +129,15 @@ impl Offers {
         offers
     }
 
-    pub fn add(&mut self, rules: Vec<RuleName<'_>>, group: &Counts) {
+    pub fn add(&mut self, rules: Vec<RuleName<'_>>, group: &CallCounts) {
         let calls = group.total(Outcome::Offered);
         for rule in rules {
-            *self.0.entry(Id::of(&Subject::Rule(rule).label())).or_default() += calls;
+            *self.0.entry(Id::of(&StatsKey::Rule(rule).label())).or_default() += calls;
         }
     }
 
-    pub fn skipped(&self, rule: RuleName<'_>, own: &Counts) -> u64 {
-        let in_groups = self.0.get(&Id::of(&Subject::Rule(rule).label())).unwrap_or(&0);
+    pub fn skipped(&self, rule: RuleName<'_>, own: &CallCounts) -> u64 {
+        let in_groups = self.0.get(&Id::of(&StatsKey::Rule(rule).label())).unwrap_or(&0);
         (in_groups + own.total(Outcome::Offered)).saturating_sub(own.total(Outcome::Taken))
     }
 

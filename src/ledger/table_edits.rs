@@ -1,16 +1,12 @@
-//! Plain SQL on the tables of counters, such as a restore or TRUNCATE, and logical replication
-//! into them. Entries must follow both.
+//! Plain SQL on the tables of counters, such as a restore or TRUNCATE. Entries must follow it.
 
 use std::sync::atomic::Ordering::SeqCst;
 
 use rate_limit_core::counter::Owner;
 use rate_limit_core::rule::Storage;
-use rate_limit_core::{ErrorKind, Id, Result};
+use rate_limit_core::{ErrorKind, Result};
 
 use super::database::SharedDatabase;
-use super::state::Entries;
-use crate::pg::session;
-use crate::shmem::Locking;
 
 /// For each storage, the earliest subtransaction that has written its table, and that has
 /// truncated it.
@@ -30,7 +26,7 @@ impl TableEdits {
         }
     }
 
-    pub fn written(&self, storage: Storage) -> bool {
+    fn written(&self, storage: Storage) -> bool {
         self.written[storage as usize].is_some()
     }
 
@@ -41,15 +37,12 @@ impl TableEdits {
     /// Fails if this transaction has written the storage's table by hand: what it would load from
     /// there into shared memory may yet be rolled back.
     pub fn check_untouched(&self, storage: Storage) -> Result<()> {
-        match self.written(storage) {
-            false => Ok(()),
-            true => Err(ErrorKind::InUse
-                .error(format!(
-                    "this transaction has changed rate_limit.{}_counters",
-                    storage.name()
-                ))
-                .hint("Commit it before deciding.")),
+        if !self.written(storage) {
+            return Ok(());
         }
+        let message =
+            format!("this transaction has changed rate_limit.{}_counters", storage.name());
+        Err(ErrorKind::InUse.error(message).hint("Commit it before deciding."))
     }
 
     pub fn roll_back(&mut self, subtransaction: Owner) {
@@ -72,34 +65,6 @@ impl TableEdits {
         database.revision.fetch_add(1, SeqCst);
         database.block_version.fetch_add(1, SeqCst);
         database.has_leftovers.store(true, SeqCst);
-        database.has_orphans.store(true, SeqCst);
-    }
-}
-
-/// The counters whose rows or records this transaction has from a publisher.
-pub struct Arrivals(Vec<Id>);
-
-impl Arrivals {
-    pub const NONE: Self = Self(Vec::new());
-
-    pub fn note(&mut self, id: Id) {
-        if self.0.last() != Some(&id) {
-            self.0.push(id);
-        }
-    }
-
-    /// Runs while the transaction still has the counters' stripes, so no fold comes in between.
-    pub fn commit(&self, database: &SharedDatabase) {
-        if self.0.is_empty() {
-            return;
-        }
-        for &id in &self.0 {
-            if let Some(entry) = Entries::lock_for(id).find(id, |entry| entry.is_in(database)) {
-                entry.value.superseded |= entry.value.storage != Storage::Memory;
-            }
-        }
-        database.arrived_at.store(session::clock(), SeqCst);
-        database.block_version.fetch_add(1, SeqCst);
         database.has_orphans.store(true, SeqCst);
     }
 }

@@ -1,9 +1,9 @@
 //! Finding a counter's entry, and loading a new one.
 
 use std::hash::BuildHasher;
+use std::sync::atomic::Ordering::SeqCst;
 
 use rate_limit_core::counter::{Counter, Hold};
-use rate_limit_core::local::LocalCounter;
 use rate_limit_core::rule::Storage;
 use rate_limit_core::stored::{Recovery, StoredCounter};
 use rate_limit_core::time::MAX_SPAN;
@@ -11,11 +11,11 @@ use rate_limit_core::{Id, Identity, Result, encoding};
 use rustc_hash::FxBuildHasher;
 
 use super::database::Database;
-use super::holds::TRANSACTION;
 use super::state::{Entries, EntryState, NO_LIMIT, Pending};
-use crate::pg;
-use crate::shmem::{Account, Entry, Locked, Locking, Pin};
-use crate::store::{counters, journal};
+use super::transaction::TRANSACTION;
+use crate::pg::{self, session};
+use crate::shmem::{Entry, Locked, Locking, Pin, Share};
+use crate::store::{SetName, counters, journal};
 
 /// Where a counter is to be kept.
 #[derive(Clone, Copy)]
@@ -41,27 +41,12 @@ pub struct Target<'a> {
 }
 
 impl Target<'_> {
-    /// A copy of the counter, from its entry or else from disk. Takes no shared memory, and so
-    /// works when that is full, and on a standby, where rows change without our knowing.
-    pub fn copy(&self, database: &Database) -> Result<LocalCounter> {
-        let id = self.identity.id();
-        let mut locked = Entries::lock_for(id);
-        let entry = locked.find(id, |entry| entry.is_current(database));
-        let mut counter = entry.map(|mut entry| entry.live_state(&self.identity));
-        drop(locked);
-        if counter.is_none() {
-            counter = self.read(database, id)?;
-        }
-        LocalCounter::restore(self.identity.shape, counter.as_ref().map(|counter| &counter.state))
-    }
-
     /// The row, with its journal records applied.
-    pub fn read(&self, database: &Database, id: Id) -> Result<Option<StoredCounter>> {
+    pub(super) fn read_tables(&self, database: &Database, id: Id) -> Result<Option<StoredCounter>> {
         let is_own = |counter: &StoredCounter| counter.shape == self.identity.shape;
         let Placement { storage, may_be_elsewhere, .. } = self.placement;
         // A standby's `memory` counters are its own.
-        let anywhere =
-            may_be_elsewhere && !(storage == Storage::Memory && pg::session::in_recovery());
+        let anywhere = may_be_elsewhere && !(storage == Storage::Memory && session::in_recovery());
         let read = || {
             let row = counters::read(&database.schema, id, storage, anywhere)?;
             let mut recovery = Recovery::new(row.filter(is_own));
@@ -71,17 +56,39 @@ impl Target<'_> {
             Ok(recovery.finish()?.filter(is_own))
         };
         // A standby may replay a fold between the two reads.
-        if pg::session::in_recovery() { pg::session::with_latest_snapshot(read) } else { read() }
+        if session::in_recovery() { session::with_latest_snapshot(read) } else { read() }
     }
 
+    /// Pins the counter's entry, having made it if need be. If it says that the entry is not ready,
+    /// [`Self::load`] comes next.
+    pub fn pin(&self, database: &Database) -> Result<(Pin<Entries>, bool)> {
+        let id = self.identity.id();
+        let mut locked = Entries::lock_for(id);
+        let Some(mut entry) = locked.find(id, |entry| entry.is_in(database)) else {
+            return self.insert(database, &mut locked, id);
+        };
+        if entry.is_outdated(database) {
+            (entry.value.loaded, entry.value.superseded) = (false, false);
+        }
+        if entry.value.storage != self.placement.storage && entry.value.loaded {
+            let is_in_use = entry.is_pinned();
+            self.place(database, &mut entry, is_in_use);
+        }
+        Ok((entry.pin(), entry.value.loaded && !entry.value.superseded))
+    }
+
+    /// Brings what the tables have into the entry.
     pub fn load(&self, database: &Database, pin: &Pin<Entries>) -> Result<()> {
         // A key that cannot be stored must fail its call, rather than whoever saves it.
         pg::check_encodable(self.identity.key);
         let revision = database.revision();
-        let stored = self.read(database, pin.id())?;
+        // The transaction that brings a publisher's change may have marked the entries already.
+        let is_arriving = database.arrived_at.load(SeqCst) != 0
+            && journal::is_being_written(&database.schema, pin.id())?;
+        let stored = self.read_tables(database, pin.id())?;
         if let Some(stored) = &stored {
             // Every later commit gets a higher number, so one that is near the end would spoil all.
-            if stored.horizon > pg::session::clock() + MAX_SPAN {
+            if stored.horizon > session::clock() + MAX_SPAN {
                 return Err(encoding::corrupt());
             }
             database.sequencer.skip_to(stored.horizon);
@@ -89,35 +96,39 @@ impl Target<'_> {
         let mut locked = Entries::lock_one(pin.partition());
         let mut entry = locked.get(pin);
         // After a truncation another entry may have taken its place, and this one must stay out.
-        if !entry.value.loaded && entry.is_in(database) {
-            let state = stored.as_ref().map(|stored| &stored.state);
-            entry.counter(&mut Hold::default(), 0).restore(self.identity.shape, state)?;
-            entry.value.set_limit(stored.as_ref().and_then(|stored| stored.limit));
-            (entry.value.loaded, entry.value.revision) = (true, revision);
-            entry.value.pending = Pending::NONE;
-            let found_in = stored.map_or(self.placement.storage, |stored| stored.storage);
-            entry.set_storage(database, found_in);
-            // It is not in use: nobody can hold an entry before it is loaded.
-            self.place(database, &mut entry, false);
+        if !entry.is_in(database) {
+            return Ok(());
+        }
+        if !entry.value.loaded {
+            self.restore(database, &mut entry, stored.as_ref())?;
+            entry.value.revision = revision;
+            entry.value.superseded |= is_arriving;
+        } else if let Some(stored) = stored.filter(|_| entry.value.superseded) {
+            let mut hold = Hold::default();
+            let mut counter = entry.counter(&mut hold, 0);
+            let caught_up = counter.catch_up(self.identity.shape, &stored.state);
+            counter.commit();
+            caught_up?;
         }
         Ok(())
     }
 
-    /// Pins the counter's entry, having made it if need be, and says whether it is loaded.
-    pub fn pin(&self, database: &Database) -> Result<(Pin<Entries>, bool)> {
-        let id = self.identity.id();
-        let (storage, mut locked) = (self.placement.storage, Entries::lock_for(id));
-        if let Some(mut entry) = locked.find(id, |entry| entry.is_in(database)) {
-            if entry.is_outdated(database) {
-                (entry.value.loaded, entry.value.superseded) = (false, false);
-            }
-            if entry.value.storage != storage && entry.value.loaded {
-                let is_in_use = entry.is_pinned();
-                self.place(database, &mut entry, is_in_use);
-            }
-            return Ok((entry.pin(), entry.value.loaded));
-        }
-        self.insert(database, &mut locked, id)
+    fn restore(
+        &self,
+        database: &Database,
+        entry: &mut Entry<'_, Entries>,
+        stored: Option<&StoredCounter>,
+    ) -> Result<()> {
+        let state = stored.map(|stored| &stored.state);
+        entry.counter(&mut Hold::default(), 0).restore(self.identity.shape, state)?;
+        entry.value.set_limit(stored.and_then(|stored| stored.limit));
+        entry.value.loaded = true;
+        let first_record = stored.map_or(0, |stored| stored.first_record);
+        entry.value.pending = Pending { first_record, ..Pending::NONE };
+        entry.set_storage(database, stored.map_or(self.placement.storage, |stored| stored.storage));
+        // It is not in use: nobody can hold an entry before it is loaded.
+        self.place(database, entry, false);
+        Ok(())
     }
 
     fn insert(
@@ -126,8 +137,7 @@ impl Target<'_> {
         locked: &mut Locked<Entries>,
         id: Id,
     ) -> Result<(Pin<Entries>, bool)> {
-        let (Identity { rule_set, generation, .. }, storage) =
-            (self.identity, self.placement.storage);
+        let storage = self.placement.storage;
         let label = encoding::encode_short(&self.identity);
         let state = EntryState {
             counter: Counter::new(self.identity.shape),
@@ -141,8 +151,9 @@ impl Target<'_> {
             storage,
             loaded: storage == Storage::Memory && !self.placement.may_be_elsewhere,
         };
-        let (group, account) = (database.key.group(rule_set, generation), self.account(database));
-        let entry = locked.insert_into(Some(group), id, (database.key, state, &label), account)?;
+        let (group, share) =
+            (database.key.group(SetName::of(&self.identity)), self.share(database));
+        let entry = locked.insert_into(Some(group), id, database.key, state, &label, share)?;
         Ok((entry.pin(), state.loaded))
     }
 
@@ -153,29 +164,23 @@ impl Target<'_> {
             (entry.value.storage, self.placement);
         // An edit that may yet be rolled back moves nothing that could then not be found again.
         let is_editing = TRANSACTION.with(|open| open.edited_rules);
-        let moves = match to.outlasts(from) {
-            true => !(is_editing && from == Storage::Memory),
-            false => {
-                let stays_logged = from == Storage::Logged && logs_debt && entry.has_lasting_debt();
-                to != from && !is_editing && !is_in_use && !stays_logged
-            }
+        let moves = if to.outlasts(from) {
+            !(is_editing && from == Storage::Memory)
+        } else {
+            let stays_logged = from == Storage::Logged && logs_debt && entry.has_lasting_debt();
+            to != from && !is_editing && !is_in_use && !stays_logged
         };
         if moves {
             entry.move_to(database, to);
         }
     }
 
-    /// A `memory` rule's entries cannot be evicted, so each such rule has an account.
-    fn account(&self, database: &Database) -> Account {
-        let Identity { rule_set, generation, rule, .. } = self.identity;
-        match self.placement.storage {
-            Storage::Memory => Account::of(FxBuildHasher.hash_one((
-                database.key.to_bits(),
-                rule_set,
-                generation,
-                rule,
-            ))),
-            _ => Account::NONE,
+    fn share(&self, database: &Database) -> Share {
+        let share = database.key.share();
+        if self.placement.storage != Storage::Memory {
+            return share;
         }
+        let rule = (database.key, SetName::of(&self.identity), self.identity.rule);
+        share.for_rule(FxBuildHasher.hash_one(rule))
     }
 }

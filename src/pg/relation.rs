@@ -90,25 +90,52 @@ pub enum Range<'a> {
     Until(Instant),
 }
 
-/// Where a version of a row is.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub struct Place([u16; 3]);
+/// A version of a row, in the open table that it was found in. The caller keeps other writers of
+/// that row out while it changes it.
+pub struct Place<'t> {
+    table: &'t Relation,
+    pointer: pg_sys::ItemPointerData,
+}
 
-impl Place {
-    fn pointer(self) -> pg_sys::ItemPointerData {
-        let [bi_hi, bi_lo, ip_posid] = self.0;
-        pg_sys::ItemPointerData { ip_blkid: pg_sys::BlockIdData { bi_hi, bi_lo }, ip_posid }
+impl Place<'_> {
+    pub fn delete(mut self) {
+        self.table.indexes();
+        // SAFETY: raises an error unless there is a live tuple at that place.
+        unsafe { pg_sys::CatalogTupleDelete(self.table.relation, &mut self.pointer) }
+    }
+
+    /// A subscriber skips the update of a row that it has deleted, as its cleanup may have. So a
+    /// published row is deleted and inserted instead.
+    pub fn replace(mut self, values: &[Value<'_>]) {
+        let (table, indexes) = (self.table, self.table.indexes());
+        // SAFETY: the relation is open. The tuple is formed for it, and is not needed once stored.
+        unsafe {
+            if replication::is_published(table.relation) {
+                self.delete();
+                return table.insert(values);
+            }
+            scoped(|| {
+                let tuple = form_tuple((*table.relation).rd_att, values);
+                pg_sys::CatalogTupleUpdateWithInfo(
+                    table.relation,
+                    &mut self.pointer,
+                    tuple,
+                    indexes,
+                )
+            });
+        }
     }
 }
 
-pub struct Tuple<'a> {
-    pub row: Row<'a>,
-    pub place: Place,
+/// A row that a scan has found.
+pub struct Tuple<'t, 'r> {
+    pub row: Row<'r>,
+    pub place: Place<'t>,
     /// Another open transaction that has inserted, changed or deleted this version.
     pub writer: Option<pg_sys::TransactionId>,
 }
 
-impl Tuple<'_> {
+impl Tuple<'_, '_> {
     /// Whether this transaction wrote this version.
     pub fn is_own(&self) -> bool {
         // SAFETY: the scan has the tuple's page pinned.
@@ -189,11 +216,11 @@ impl Relation {
     }
 
     /// Calls `visit` for each row, until it breaks or fails.
-    pub fn scan(
-        &self,
+    pub fn scan<'t>(
+        &'t self,
         range: Range<'_>,
         sees: Sees,
-        mut visit: impl FnMut(Tuple<'_>) -> Result<ControlFlow<()>>,
+        mut visit: impl FnMut(Tuple<'t, '_>) -> Result<ControlFlow<()>>,
     ) -> Result<()> {
         let snapshot_type = match sees {
             Sees::Dirty => SnapshotType::SNAPSHOT_DIRTY,
@@ -231,12 +258,10 @@ impl Relation {
             while flow == Ok(ControlFlow::Continue(()))
                 && let Some(tuple) = next().as_mut()
             {
-                let (block, offset) = (tuple.t_self.ip_blkid, tuple.t_self.ip_posid);
-                let place = Place([block.bi_hi, block.bi_lo, offset]);
-                let writers = [(*snapshot).xmin, (*snapshot).xmax].into_iter();
-                let writer = writers
-                    .filter(|_| sees == Sees::Dirty)
-                    .find(|&xid| xid != pg_sys::InvalidTransactionId);
+                let place = Place { table: self, pointer: tuple.t_self };
+                let writer = [(*snapshot).xmin, (*snapshot).xmax]
+                    .into_iter()
+                    .find(|&xid| sees == Sees::Dirty && xid != pg_sys::InvalidTransactionId);
                 flow =
                     scratch.run(|| visit(Tuple { row: Row::new(tuple, columns), place, writer }));
                 scratch.reset();
@@ -312,11 +337,11 @@ impl Relation {
     }
 
     /// Reads each row in a range.
-    pub fn collect<T>(
-        &self,
+    pub fn collect<'t, T>(
+        &'t self,
         range: Range<'_>,
         sees: Sees,
-        mut read: impl FnMut(Tuple<'_>) -> Result<T>,
+        mut read: impl FnMut(Tuple<'t, '_>) -> Result<T>,
     ) -> Result<Vec<T>> {
         let mut rows = Vec::new();
         self.scan(range, sees, |found| {
@@ -326,12 +351,16 @@ impl Relation {
         Ok(rows)
     }
 
+    pub fn count(&self, range: Range<'_>, sees: Sees) -> Result<usize> {
+        Ok(self.collect(range, sees, |_| Ok(()))?.len())
+    }
+
     /// Reads the first row with the given key.
-    pub fn fetch<T>(
-        &self,
+    pub fn fetch<'t, T>(
+        &'t self,
         key: Value<'_>,
         sees: Sees,
-        mut read: impl FnMut(Tuple<'_>) -> Result<T>,
+        mut read: impl FnMut(Tuple<'t, '_>) -> Result<T>,
     ) -> Result<Option<T>> {
         let mut row = None;
         self.scan(Range::Equal(key), sees, |found| {
@@ -341,37 +370,40 @@ impl Relation {
         Ok(row)
     }
 
-    /// Inserts a row, or replaces the one at `old`. The caller keeps other writers of that row out.
-    ///
-    /// A subscriber skips the update of a row that it has deleted, as its cleanup may have. So a
-    /// published row is deleted and inserted instead.
-    pub fn put(&self, mut old: Option<Place>, values: &[Value<'_>]) {
+    pub fn insert(&self, values: &[Value<'_>]) {
         let indexes = self.indexes();
-        // SAFETY: the relation is open.
-        if let Some(old) = old.take_if(|_| unsafe { replication::is_published(self.relation) }) {
-            self.delete(old);
-        }
         // SAFETY: the tuple is formed for this table, and is not needed once it is stored.
         unsafe {
             scoped(|| {
                 let tuple = form_tuple((*self.relation).rd_att, values);
-                match old {
-                    Some(old) => pg_sys::CatalogTupleUpdateWithInfo(
-                        self.relation,
-                        &mut old.pointer(),
-                        tuple,
-                        indexes,
-                    ),
-                    None => pg_sys::CatalogTupleInsertWithInfo(self.relation, tuple, indexes),
-                }
+                pg_sys::CatalogTupleInsertWithInfo(self.relation, tuple, indexes)
             });
         }
     }
 
-    pub fn delete(&self, place: Place) {
-        self.indexes();
-        // SAFETY: raises an error unless there is a live tuple at that place.
-        unsafe { pg_sys::CatalogTupleDelete(self.relation, &mut place.pointer()) }
+    /// Replaces `old`, or inserts a row if there is none.
+    pub fn put(&self, old: Option<Place<'_>>, values: &[Value<'_>]) {
+        match old {
+            Some(old) => old.replace(values),
+            None => self.insert(values),
+        }
+    }
+
+    /// Deletes each row in a range that `is_chosen` picks, and returns how many.
+    pub fn delete(
+        &self,
+        range: Range<'_>,
+        mut is_chosen: impl FnMut(Row<'_>) -> bool,
+    ) -> Result<usize> {
+        let mut deleted = 0;
+        self.scan(range, Sees::Newest, |found| {
+            if is_chosen(found.row) {
+                found.place.delete();
+                deleted += 1;
+            }
+            Ok(ControlFlow::Continue(()))
+        })?;
+        Ok(deleted)
     }
 
     /// Gets ready to write.

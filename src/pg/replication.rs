@@ -21,14 +21,14 @@ pub fn is_applying() -> bool {
 
 /// How far a subscription has got with a table.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Progress {
+pub enum CopyState {
     Waiting,
     Copying,
     Ready,
 }
 
 /// One element for each subscription to each of these tables.
-pub fn subscriptions(is_wanted: impl Fn(Oid) -> bool) -> Vec<Progress> {
+pub fn subscriptions(is_wanted: impl Fn(Oid) -> bool) -> Vec<CopyState> {
     let (mut found, mode) = (Vec::new(), pg_sys::AccessShareLock as i32);
     // SAFETY: a scan of a catalog, whose tuples are each used before the next is fetched.
     unsafe {
@@ -41,9 +41,9 @@ pub fn subscriptions(is_wanted: impl Fn(Oid) -> bool) -> Vec<Progress> {
             let value = |column, kind| row.datum(column, kind).map_or(0, |datum| datum.value());
             if is_wanted(Oid::from(value(TABLE, pg_sys::OIDOID) as u32)) {
                 found.push(match value(STATE, pg_sys::CHAROID) as u8 {
-                    b'i' => Progress::Waiting,
-                    b'r' => Progress::Ready,
-                    _ => Progress::Copying,
+                    b'i' => CopyState::Waiting,
+                    b'r' => CopyState::Ready,
+                    _ => CopyState::Copying,
                 });
             }
         }

@@ -14,6 +14,8 @@ use crate::pg::{process, session, settings, transaction};
 pub(super) const MEGABYTE: usize = 1 << 20;
 /// What growth leaves free for the rest of the server, where the system has little to give.
 const HEADROOM: usize = 16 * MEGABYTE;
+/// About what the area keeps for itself, and in blocks of size classes that are partly used.
+const OVERHEAD: usize = MEGABYTE / 2;
 /// Each step costs a probe of more than [`HEADROOM`], so small ones are a last resort.
 const USUAL_LEAST_STEP: usize = 8 * MEGABYTE;
 
@@ -58,18 +60,31 @@ fn map(pointer: Pointer) -> *mut c_void {
     unsafe { pg_sys::dsa_get_address(AREA.load(Relaxed), pointer) }
 }
 
-/// A size whose objects are aligned to 16 bytes. Between 1,280 bytes and 8 kB, some of the area's
-/// size classes are odd multiples of 8, but every power of two leads to one that is not.
-fn aligned(size: usize) -> usize {
+/// What an object takes of the area: its size class in dsa.c, or whole pages. Between 1,280 bytes
+/// and 8 kB some classes are odd multiples of 8, but no power of two is, so all are aligned to 16.
+pub(super) fn footprint(size: usize) -> usize {
+    const PAGE: usize = 4096;
     match size {
+        ..=1280 => size.next_multiple_of((size.next_power_of_two() / 8).max(16)),
         1281..=8192 => size.next_power_of_two(),
-        _ => size.next_multiple_of(16),
+        _ => size.next_multiple_of(PAGE),
     }
+}
+
+/// How much the arena can hold before it has to grow.
+pub(super) fn capacity() -> usize {
+    state().reserved.load(Relaxed).min(settings::max_memory())
+}
+
+/// How much of that can be counted on to be free.
+pub(super) fn free_bytes() -> usize {
+    let overhead = OVERHEAD.min(capacity() / 4);
+    capacity().saturating_sub(overhead + state().used.load(Relaxed))
 }
 
 /// Zeroed memory that is aligned to 16 bytes, or `None` if the arena has to grow first.
 pub(super) fn allocate(size: usize) -> Option<Pointer> {
-    let (size, used) = (aligned(size), &state().used);
+    let (size, used) = (footprint(size), &state().used);
     if used.load(Relaxed) + size > settings::max_memory() {
         return None;
     }
@@ -86,7 +101,7 @@ pub(super) fn allocate(size: usize) -> Option<Pointer> {
 /// # Safety
 /// `pointer` must come from `allocate(size)`, and nothing may refer to it any more.
 pub(super) unsafe fn free(pointer: Pointer, size: usize) {
-    state().used.fetch_sub(aligned(size), Relaxed);
+    state().used.fetch_sub(footprint(size), Relaxed);
     // SAFETY: as the caller promises.
     unsafe { pg_sys::dsa_free(AREA.load(Relaxed), pointer) }
 }

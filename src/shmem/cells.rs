@@ -9,6 +9,9 @@ use rate_limit_core::time::Instant;
 use super::arena::{Pointer, address};
 use super::header::Header;
 
+/// What a cell takes of the arena.
+pub(super) const CELL_SIZE: usize = size_of::<Node>();
+
 struct Node {
     cell: Cell,
     next: Pointer,
@@ -132,7 +135,7 @@ impl Cells for CellList<'_> {
 
     fn push(&mut self, value: Cell) -> Result<CellRef> {
         let (back, jump) = (self.back(), self.next_jump().unwrap_or(0));
-        let pointer = self.header.account.allocate(size_of::<Node>())?;
+        let pointer = self.header.share.allocate(CELL_SIZE)?;
         let added = self.at(self.header.cell_count.get(), pointer).expect("it is allocated");
         // SAFETY: one node is new, and the other is in this list, whose partition is locked.
         unsafe {
@@ -154,8 +157,8 @@ impl Cells for CellList<'_> {
         // SAFETY: once the node is unlinked and its number is out of range, nothing can reach it.
         unsafe {
             self.header
-                .account
-                .free(self.header.front.replace((*front.node.as_ptr()).next), size_of::<Node>())
+                .share
+                .free(self.header.front.replace((*front.node.as_ptr()).next), CELL_SIZE)
         }
     }
 }

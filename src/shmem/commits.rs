@@ -93,6 +93,13 @@ impl Sequencer {
         })
     }
 
+    /// A number for a record that no commit writes. The caller has the stripe, so no fold has to
+    /// wait for it.
+    pub fn take_number(&self) -> Sequence {
+        self.skip_to(session::clock());
+        locked(|| self.next.fetch_add(1, SeqCst))
+    }
+
     /// Which commits are final in a partition. The caller holds that partition's lock.
     pub fn finished_in(&self, partition: u32) -> Finished {
         let horizon = locked(|| self.next.load(SeqCst));

@@ -8,7 +8,6 @@ use std::sync::atomic::{AtomicPtr, AtomicU32};
 use pgrx::pg_sys;
 use rate_limit_core::{ErrorKind, Result};
 
-use super::account::{self, Accounts};
 use super::arena::{self, ArenaState, MEGABYTE, Pointer};
 use super::commits::{self, CommitSlot};
 use super::declare::TABLES;
@@ -16,6 +15,7 @@ use super::index::Partition;
 use super::padded::Padded;
 use super::partition::{self, PARTITIONS};
 use super::pin;
+use super::share::{self, Shares};
 use crate::pg::lock::SessionLock;
 use crate::pg::{hooks, process, session};
 
@@ -45,8 +45,10 @@ pub(super) struct Control {
     seed: [u64; 2],
     /// See [`next_to_sweep`].
     clock_hand: Padded<AtomicU32>,
+    /// See [`releases`].
+    releases: AtomicU32,
     arena: ArenaState,
-    accounts: Accounts,
+    shares: Shares,
     commit_lock: std::cell::UnsafeCell<pg_sys::LWLock>,
 }
 
@@ -82,7 +84,7 @@ pub fn attach() -> Result<()> {
         let control: *mut Control = pg_sys::dsa_get_address(area, (*anchor).control).cast();
         hooks::at_exit(pin::release_all);
         arena::set_up(area, &(*control).arena);
-        account::set_up(&(*control).accounts);
+        share::set_up(&(*control).shares);
         partition::set_seed((*control).seed);
         commits::set_up((*control).commit_lock.get(), control.add(1).cast());
         CONTROL.store(control, Relaxed);
@@ -128,4 +130,13 @@ pub(super) fn control() -> &'static Control {
 /// of live entries.
 pub fn next_to_sweep() -> u32 {
     control().clock_hand.fetch_add(1, Relaxed) % PARTITIONS
+}
+
+/// A number that changes when many entries may have become evictable at once.
+pub fn releases() -> u32 {
+    control().releases.load(Relaxed)
+}
+
+pub fn note_release() {
+    control().releases.fetch_add(1, Relaxed);
 }

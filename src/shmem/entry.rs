@@ -5,9 +5,9 @@ use std::sync::atomic::Ordering;
 use rate_limit_core::Id;
 
 use super::arena::Pointer;
-use super::cells::CellList;
+use super::cells::{CELL_SIZE, CellList};
 use super::declare::Table;
-use super::header::{Header, Record};
+use super::header::{EntryData, Header};
 use super::pin::Pin;
 
 /// An entry whose partition is locked.
@@ -16,22 +16,22 @@ pub struct Entry<'a, T: Table> {
     pub value: &'a mut T::Value,
     pub cells: CellList<'a>,
     pub(super) pointer: Pointer,
-    record: *const Record<T>,
+    data: *const EntryData<T>,
 }
 
 impl<'a, T: Table> Entry<'a, T> {
     /// # Safety
-    /// `record` must be the address of `pointer`, a live entry. Its partition
-    /// must stay locked during `'a`, with no other `Entry` made for the same record.
-    pub(super) unsafe fn new(pointer: Pointer, record: *const Record<T>) -> Self {
+    /// `data` must be the address of `pointer`, a live entry. Its partition
+    /// must stay locked during `'a`, with no other `Entry` made for the same entry.
+    pub(super) unsafe fn new(pointer: Pointer, data: *const EntryData<T>) -> Self {
         // SAFETY: as the caller promises.
-        let (shared, value) = unsafe { (&*record, &mut *(*record).value.get()) };
-        Self { fixed: &shared.fixed, value, cells: CellList::new(&shared.header), pointer, record }
+        let (shared, value) = unsafe { (&*data, &mut *(*data).value.get()) };
+        Self { fixed: &shared.fixed, value, cells: CellList::new(&shared.header), pointer, data }
     }
 
     pub(super) fn header(&self) -> &'a Header {
         // SAFETY: the entry cannot be removed while it is borrowed.
-        unsafe { &(*self.record).header }
+        unsafe { &(*self.data).header }
     }
 
     pub fn id(&self) -> Id {
@@ -40,12 +40,19 @@ impl<'a, T: Table> Entry<'a, T> {
 
     pub fn label(&self) -> &'a [u8] {
         // SAFETY: the entry cannot be removed while it is borrowed.
-        unsafe { Record::label(self.record) }
+        unsafe { EntryData::label(self.data) }
     }
 
     /// See [`Pin::key`].
     pub fn key(&self) -> u64 {
         self.pointer
+    }
+
+    /// About how many bytes it takes, with its cells.
+    pub fn size(&self) -> usize {
+        size_of::<EntryData<T>>()
+            + self.label().len()
+            + self.header().cell_count.get() as usize * CELL_SIZE
     }
 
     pub fn is_pinned(&self) -> bool {
@@ -54,6 +61,6 @@ impl<'a, T: Table> Entry<'a, T> {
 
     pub fn pin(&self) -> Pin<T> {
         // SAFETY: the partition is locked, so the entry is not being removed.
-        unsafe { Pin::new(self.pointer, self.record) }
+        unsafe { Pin::new(self.pointer, self.data) }
     }
 }

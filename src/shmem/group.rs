@@ -5,10 +5,10 @@
 
 use rate_limit_core::{Id, Result};
 
-use super::account::Account;
 use super::arena::{Pointer, address};
 use super::header::Header;
 use super::index::{FEWEST_BUCKETS, Index};
+use super::share::Share;
 
 /// The size of the smallest array of buckets. Each other size would take a block of the arena.
 const HEAD: usize = FEWEST_BUCKETS * size_of::<Pointer>();
@@ -34,7 +34,7 @@ pub(super) unsafe fn join(
         let pointer = match heads.link_to(group, |_, _| true) {
             Some((link, _)) => *link,
             None => heads.insert(group, || {
-                let pointer = Account::NONE.allocate(HEAD)?;
+                let pointer = Share::NONE.allocate(HEAD)?;
                 (*address::<Header>(pointer)).id = group;
                 Ok(pointer)
             })?,
@@ -87,6 +87,6 @@ impl Unlinked {
     /// No entry may be left to lead to it.
     pub unsafe fn free(self) {
         // SAFETY: as the caller promises.
-        unsafe { Account::NONE.free(self.0, HEAD) }
+        unsafe { Share::NONE.free(self.0, HEAD) }
     }
 }

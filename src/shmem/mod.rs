@@ -13,7 +13,6 @@
 //!   [`CellRef`] carry addresses that are already mapped: through them, commit and abort
 //!   callbacks neither allocate nor fail.
 
-mod account;
 mod arena;
 mod cells;
 pub mod commits;
@@ -27,15 +26,16 @@ mod padded;
 mod partition;
 mod pin;
 mod queue;
+mod share;
 mod table;
 
-pub use account::Account;
 pub use arena::{grow, usage};
 pub use cells::{CellList, CellRef};
-pub use control::{attach, next_to_sweep};
+pub use control::{attach, next_to_sweep, note_release, releases};
 pub use entry::Entry;
 pub use padded::Padded;
 pub use partition::{PARTITIONS, partition_of};
 pub use pin::Pin;
 pub use queue::Queue;
+pub use share::{Share, has_room_for_large_transaction};
 pub use table::{Locked, Locking};

@@ -6,7 +6,7 @@ use std::marker::PhantomData;
 use super::arena::{Pointer, address};
 use super::declare::{Shareable, Table};
 use super::entry::Entry;
-use super::header::Record;
+use super::header::EntryData;
 use super::partition::{AtomicPartitions, PARTITIONS, Partitions, partition_of};
 use super::table::Locked;
 
@@ -57,6 +57,11 @@ impl<T: Table> Queue<T> {
         if next == 0 {
             self.occupied.insert(partition);
         }
+    }
+
+    /// Whether an entry is in this queue, or in another with the same link.
+    pub fn is_linked(&self, entry: &Entry<'_, T>) -> bool {
+        entry.header().queued[self.link].get()
     }
 
     /// Starts a round of the entries that are here now, unless one is unfinished.
@@ -114,5 +119,5 @@ impl<T: Table> Queue<T> {
 /// `pointer` must be none, or meet the demands of [`Entry::new`].
 unsafe fn entry_at<'a, T: Table>(pointer: Pointer) -> Option<Entry<'a, T>> {
     // SAFETY: as the caller promises.
-    (pointer != 0).then(|| unsafe { Entry::new(pointer, address::<Record<T>>(pointer)) })
+    (pointer != 0).then(|| unsafe { Entry::new(pointer, address::<EntryData<T>>(pointer)) })
 }

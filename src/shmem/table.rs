@@ -7,16 +7,16 @@ use pgrx::pg_sys::{self, LWLockMode};
 use rate_limit_core::counter::Cells;
 use rate_limit_core::{Id, Result};
 
-use super::account::Account;
 use super::arena::{Pointer, address};
 use super::control::control;
 use super::declare::Table;
 use super::entry::Entry;
 use super::group;
-use super::header::{Header, Record};
+use super::header::{EntryData, Header};
 use super::index::{Index, Partition};
 use super::partition::{PARTITIONS, Partitions, partition_of};
 use super::pin::Pin;
+use super::share::Share;
 use crate::pg::unguarded::{LWLockAcquire, LWLockConditionalAcquire, LWLockRelease};
 
 impl<T: Table> Locking for T {}
@@ -44,10 +44,9 @@ pub trait Locking: Table {
     }
 
     fn for_each(mut visit: impl FnMut(&mut Entry<'_, Self>)) {
-        Self::retain(|entry| {
-            visit(entry);
-            true
-        });
+        for partition in 0..PARTITIONS {
+            Self::lock_one(partition).for_each(&mut visit);
+        }
     }
 }
 
@@ -99,7 +98,7 @@ impl<T: Table> Locked<T> {
     pub fn get(&mut self, pin: &Pin<T>) -> Entry<'_, T> {
         self.check(pin.partition);
         // SAFETY: the entry is pinned and its partition locked, and the result borrows `self`.
-        unsafe { Entry::new(pin.pointer, pin.record) }
+        unsafe { Entry::new(pin.pointer, pin.data) }
     }
 
     fn groups(&self, number: u32) -> *mut Index {
@@ -118,16 +117,16 @@ impl<T: Table> Locked<T> {
         }
     }
 
-    /// Fails if the arena or the account is full.
+    /// Fails if the arena or the share is full.
     pub fn insert(
         &mut self,
         id: Id,
         fixed: T::Fixed,
         value: T::Value,
         label: &[u8],
-        account: Account,
+        share: Share,
     ) -> Result<Entry<'_, T>> {
-        self.insert_into(None, id, (fixed, value, label), account)
+        self.insert_into(None, id, fixed, value, label, share)
     }
 
     /// The same, for an entry that [`Self::for_each_in`] is to find under a group's id.
@@ -135,12 +134,14 @@ impl<T: Table> Locked<T> {
         &mut self,
         group: Option<Id>,
         id: Id,
-        (fixed, value, label): (T::Fixed, T::Value, &[u8]),
-        account: Account,
+        fixed: T::Fixed,
+        value: T::Value,
+        label: &[u8],
+        share: Share,
     ) -> Result<Entry<'_, T>> {
         let (index, groups) = (self.index(partition_of(id)), self.groups(partition_of(id)));
-        let create = || Record::<T>::create(id, fixed, value, label, account);
-        // SAFETY: the partition is locked, the record is new, and the result borrows `self`.
+        let create = || EntryData::<T>::create(id, fixed, value, label, share);
+        // SAFETY: the partition is locked, the entry is new, and the result borrows `self`.
         unsafe {
             let pointer = (*index).insert(id, || match group {
                 Some(group) => group::join(&mut *groups, group, create),
@@ -148,6 +149,13 @@ impl<T: Table> Locked<T> {
             })?;
             Ok(Entry::new(pointer, address(pointer)))
         }
+    }
+
+    pub fn for_each(&mut self, mut visit: impl FnMut(&mut Entry<'_, T>)) {
+        self.retain(|entry| {
+            visit(entry);
+            true
+        });
     }
 
     pub fn for_each_in(&mut self, group: Id, mut visit: impl FnMut(&mut Entry<'_, T>)) {
@@ -211,7 +219,7 @@ impl<T: Table> Locked<T> {
             while entry.cells.count() > 0 {
                 entry.cells.pop();
             }
-            Record::<T>::destroy(pointer);
+            EntryData::<T>::destroy(pointer);
             if let Some(head) = head {
                 head.free();
             }

@@ -10,6 +10,7 @@ use rate_limit_core::{Id, Result};
 use super::columns::{self, EXPIRES_AT, FIRST_ID, GENERATION, RULE, RULE_SET, stripe};
 use super::generations::Generations;
 use super::reservations;
+use super::rule_identity::SetName;
 use super::schema::{Schema, TableName};
 use crate::pg::relation::{Access, Range, Sees};
 use crate::pg::{Row, Value, session};
@@ -38,17 +39,15 @@ pub fn clean(
     let now = session::clock();
     let is_reservation = name == TableName::Reservations;
     let is_dead = |row: Row<'_>| {
-        let generation = row.int8(GENERATION).unwrap_or(0);
-        let rule_set = row.text(RULE_SET).unwrap_or_default();
-        row.time(EXPIRES_AT).is_some_and(|at| at <= now)
-            || match is_reservation {
-                true => generations.is_dropped(&rule_set, generation),
-                false => generations.is_obsolete(
-                    &rule_set,
-                    generation,
-                    &row.text(RULE).unwrap_or_default(),
-                ),
-            }
+        if row.time(EXPIRES_AT).is_some_and(|at| at <= now) {
+            return true;
+        }
+        let name = &row.text(RULE_SET).unwrap_or_default();
+        let set = SetName { name, generation: row.int8(GENERATION).unwrap_or(0) };
+        if is_reservation {
+            return generations.name_of(set).is_none();
+        }
+        generations.is_obsolete(set, &row.text(RULE).unwrap_or_default())
     };
     let (mut dead, mut seen, mut stretch) = (Vec::new(), 0, Stretch { deleted: 0, next: FIRST_ID });
     table.scan(Range::After(after), Sees::Newest, |found| {
@@ -70,7 +69,7 @@ pub fn clean(
                 .then_some(found.place))
         })?;
         if let Some(place) = still_dead.flatten() {
-            table.delete(place);
+            place.delete();
             stretch.deleted += 1;
         }
         if is_reservation {

@@ -15,7 +15,7 @@ pub(super) const GENERATION: usize = 2;
 pub(super) const RULE_SET: usize = 3;
 pub(super) const RULE: usize = 4;
 const KEY: usize = 5;
-pub(super) const STATE: usize = 6;
+pub const STATE: usize = 6;
 
 /// Before every id.
 pub const FIRST_ID: Id = Id([0; 16]);

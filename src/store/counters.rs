@@ -3,8 +3,8 @@
 use std::ops::ControlFlow;
 
 use rate_limit_core::rule::Storage;
-use rate_limit_core::stored::StoredCounter;
-use rate_limit_core::{Id, Identity, Result, encoding};
+use rate_limit_core::stored::{Sequence, StoredCounter};
+use rate_limit_core::{ErrorKind, Id, Identity, Result, encoding};
 
 use super::columns::{self, RULE_SET, STATE, sees};
 use super::schema::{Schema, TableName};
@@ -86,41 +86,57 @@ pub fn for_each(
     Ok(corrupt)
 }
 
-/// The row of a counter, if it has one, for whoever has its stripe to replace.
-pub struct RowPlace(Option<Place>);
-
-impl RowPlace {
-    pub fn exists(&self) -> bool {
-        self.0.is_some()
-    }
-}
-
-/// `None` if another transaction has locked the row.
-pub fn find(table: &Relation, id: Id) -> Result<Option<RowPlace>> {
-    let found =
-        table.fetch(Value::Uuid(id), sees(), |found| Ok((found.place, found.is_locked())))?;
-    let (place, is_locked) = found.unzip();
-    Ok((is_locked != Some(true)).then_some(RowPlace(place)))
-}
-
-pub fn delete(table: &Relation, RowPlace(old): RowPlace) {
-    old.inspect(|&old| table.delete(old));
-}
-
-/// Makes a counter's row this, or deletes it if the counter is empty.
-pub fn write(
-    table: &Relation,
-    RowPlace(old): RowPlace,
+/// Where a counter's row is or would be in one table, for whoever has the counter's stripe.
+pub struct CounterRow<'t> {
+    table: &'t Relation,
     id: Id,
-    identity: &Identity<'_>,
-    counter: &StoredCounter,
-) {
-    match (counter.state.expires_at(counter.shape), old) {
-        (None, None) => {}
-        (None, Some(old)) => table.delete(old),
-        (Some(expires_at), _) => {
-            let state = encoding::seal(counter);
-            table.put(old, &columns::values(id, Value::Time(expires_at), identity, &state));
-        }
+    old: Option<Place<'t>>,
+}
+
+impl<'t> CounterRow<'t> {
+    /// `None` if another transaction has locked the row.
+    pub fn find(table: &'t Relation, id: Id) -> Result<Option<Self>> {
+        let found =
+            table.fetch(Value::Uuid(id), sees(), |found| Ok((found.is_locked(), found.place)))?;
+        Ok(match found {
+            Some((true, _)) => None,
+            Some((false, place)) => Some(Self { table, id, old: Some(place) }),
+            None => Some(Self { table, id, old: None }),
+        })
     }
+
+    /// Returns whether there was a row.
+    pub fn delete(self) -> bool {
+        self.old.map(Place::delete).is_some()
+    }
+
+    /// Makes the row this, or deletes it if the counter is empty.
+    pub fn write(self, identity: &Identity<'_>, counter: &StoredCounter) {
+        let Some(expires_at) = counter.state.expires_at(counter.shape) else {
+            self.delete();
+            return;
+        };
+        let state = encoding::seal(counter);
+        self.table
+            .put(self.old, &columns::values(self.id, Value::Time(expires_at), identity, &state));
+    }
+}
+
+/// Sees to it that loads of a counter do not pass over a record that comes from outside. Whoever
+/// has the row locked is replacing it.
+pub fn admit_record(schema: &Schema, record: Row<'_>, sequence: Sequence) -> Result<()> {
+    let id = columns::id(record);
+    let counter = match read(schema, id, Storage::Logged, false) {
+        Ok(Some(counter)) if counter.first_record > sequence => counter,
+        Err(error) if error.kind != ErrorKind::Corrupt => return Err(error),
+        _ => return Ok(()),
+    };
+    if let Some(row) =
+        CounterRow::find(&schema.open(TableName::LoggedCounters, Access::Write)?, id)?
+    {
+        let counter = StoredCounter { first_record: 0, ..counter };
+        let rest = (counter.shape, counter.first_storage);
+        columns::with_identity(record, rest, |identity| row.write(&identity, &counter));
+    }
+    Ok(())
 }

@@ -5,9 +5,11 @@ use std::hash::BuildHasher;
 use rate_limit_core::Id;
 use rustc_hash::FxBuildHasher;
 
+use super::rule_identity::SetName;
 use super::schema::{Schema, TableName};
 use crate::pg::{Oid, session};
 use crate::shareable;
+use crate::shmem::Share;
 
 shareable! {
     /// With the OID of the table of rules in it, a copy from a template and a reinstalled extension
@@ -33,9 +35,13 @@ impl DatabaseKey {
         Self { database: Oid::from((bits >> 32) as u32), rules: Oid::from(bits as u32) }
     }
 
+    pub fn share(self) -> Share {
+        Share::of_database(self.database.to_u32().into())
+    }
+
     /// The group that has the entries of a rule set's counters.
-    pub fn group(self, rule_set: &str, generation: i64) -> Id {
-        self.id(FxBuildHasher.hash_one((rule_set, generation)))
+    pub fn group(self, set: SetName<'_>) -> Id {
+        self.id(FxBuildHasher.hash_one(set))
     }
 
     /// An id for the database's `number`th entry in some table.

@@ -1,149 +1,156 @@
-//! The names that counters are stored under.
+//! The table `rate_limit.generations`: what is remembered of a rule set's past.
 //!
 //! A generation tells a rule set from earlier ones of the same name. A rule set has generation 0
-//! until its name is dropped or renamed, and no row until then or until one of its rules is renamed
-//! or cleared. So a restore can load the tables in any order without a counter ever looking
+//! until its name is dropped or renamed, and no row until then or until one of its rules is renamed,
+//! cleared or removed. So a restore can load the tables in any order without a counter ever looking
 //! orphaned.
 //!
 //! Renaming rewrites no counter. The row of the new name says what they are stored under, and
 //! whatever takes the old name later gets a new generation or, if it is a rule, a new stored name.
-//!
-//! Clearing a rule adds the time to the name that its counters have, and to that name alone.
 
 use std::collections::{BTreeMap, HashMap};
 
 use rate_limit_core::Result;
-use serde_json::{Value as Json, json};
+use rate_limit_core::time::Instant;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde_json::json;
 
+use super::rule_identity::{RuleIdentity, Series, SetName};
 use super::rules::consistently;
 use super::schema::{Schema, TableName};
+use super::storages::Storages;
 use crate::pg::relation::{Access, Range, Relation, Sees};
 use crate::pg::{JsonbBuf, Row, Value, session};
 
-/// Comes between a rule's stored name and when it was cleared.
-const CLEARED: &str = "#cleared:";
+const RULE_SET: usize = 0;
+const GENERATION: usize = 1;
+const STORED_RULE_SET: usize = 2;
+const STORED_GENERATION: usize = 3;
+const STORED_RULES: usize = 4;
+const CLEARED: usize = 5;
+const REMOVED: usize = 6;
 
-/// The rule's stored name in a counter's, and when that rule had last been cleared.
-fn split_counted(rule: &str) -> (&str, i64) {
-    let split = rule.rsplit_once(CLEARED).and_then(|(rule, at)| Some((rule, at.parse().ok()?)));
-    split.unwrap_or((rule, 0))
-}
-
-/// The name of a rule's credit and history. Its time is later than any clearing, so none makes them
-/// obsolete.
-pub fn never_cleared(stored: &str) -> String {
-    format!("{stored}{CLEARED}{}", i64::MAX)
-}
-
-/// The stored name of the rule whose counters have, or once had, this name.
-pub fn counted_for(rule: &str) -> &str {
-    split_counted(rule).0
-}
-
-/// What a rule set's counters, reservations and statistics are stored under.
+/// What a rule set and its rules are stored under.
 #[derive(Clone, PartialEq)]
-pub struct StoredNames {
-    pub rule_set: String,
-    pub generation: i64,
-    /// For the rules that are not stored under their own names.
+pub struct SetIdentity {
+    name: String,
+    generation: i64,
+    /// The stored names of the rules that are not stored under their own.
     rules: BTreeMap<String, String>,
     /// When rules were last cleared, by their stored names.
-    cleared: BTreeMap<String, i64>,
+    cleared: BTreeMap<String, Instant>,
+    /// Where each rule kept its counters when it was last removed.
+    removed: BTreeMap<String, Storages>,
 }
 
-impl StoredNames {
-    fn plain(rule_set: &str, generation: i64) -> Self {
-        Self {
-            rule_set: rule_set.to_owned(),
-            generation,
-            rules: BTreeMap::new(),
-            cleared: BTreeMap::new(),
-        }
+impl SetIdentity {
+    fn new(name: &str, generation: i64) -> Self {
+        let (rules, cleared, removed) = Default::default();
+        Self { name: name.to_owned(), generation, rules, cleared, removed }
     }
 
-    pub fn rule<'a>(&'a self, name: &'a str) -> &'a str {
-        self.rules.get(name).map_or(name, String::as_str)
+    pub fn set(&self) -> SetName<'_> {
+        SetName { name: &self.name, generation: self.generation }
     }
 
-    /// The name that a rule's counters have.
-    pub fn counted_as(&self, name: &str) -> String {
-        let stored = self.rule(name);
-        self.cleared.get(stored).map_or(stored.to_owned(), |at| format!("{stored}{CLEARED}{at}"))
+    /// The series that a rule's calls count in.
+    pub fn series<'a>(&'a self, rule: &'a str) -> Series<'a> {
+        let rule = self.rules.get(rule).map_or(rule, String::as_str);
+        Series { rule, cleared_at: self.cleared.get(rule).copied() }
     }
 
-    /// Whether this rule set's counters of that name have been cleared.
-    pub fn has_cleared(&self, rule_set: &str, generation: i64, rule: &str) -> bool {
-        let (rule, at) = split_counted(rule);
-        (&*self.rule_set, self.generation) == (rule_set, generation)
-            && self.cleared.get(rule).is_some_and(|&latest| at < latest)
+    pub fn rule(&self, rule: &str, storages: Storages) -> RuleIdentity {
+        RuleIdentity::new(self.set(), self.series(rule), storages)
+    }
+
+    /// The storages of a rule that has been removed.
+    pub fn removed(&self, rule: &str) -> Option<Storages> {
+        self.removed.get(rule).copied()
     }
 }
 
+/// The row of one name.
 #[derive(Clone, PartialEq)]
 struct Generation {
     /// The latest of this name. Earlier ones are dropped, unless they live on under another name.
     latest: i64,
-    stored: StoredNames,
+    identity: SetIdentity,
+}
+
+/// A column that cannot be read counts as empty: one row must not stop cleanup, nor the views.
+fn read_map<T: DeserializeOwned>(row: Row<'_>, column: usize) -> BTreeMap<String, T> {
+    let parsed = row.jsonb(column).and_then(|map| serde_json::from_str(&map.to_text()).ok());
+    parsed.unwrap_or_default()
+}
+
+fn write_map(map: &BTreeMap<String, impl Serialize>) -> Result<Option<JsonbBuf>> {
+    if map.is_empty() { Ok(None) } else { JsonbBuf::from_value(&json!(map)).map(Some) }
 }
 
 impl Generation {
-    fn read(row: Row<'_>) -> Result<(String, Self)> {
-        let (name, latest) = (row.text(0).unwrap_or_default(), row.int8(1).unwrap_or(0));
-        let mut stored = match row.text(2).zip(row.int8(3)) {
-            Some((rule_set, generation)) => StoredNames::plain(&rule_set, generation),
-            None => StoredNames::plain(&name, latest),
+    fn read(row: Row<'_>) -> (String, Self) {
+        let name = row.text(RULE_SET).unwrap_or_default().into_owned();
+        let latest = row.int8(GENERATION).unwrap_or(0);
+        let mut identity = match (row.text(STORED_RULE_SET), row.int8(STORED_GENERATION)) {
+            (Some(stored), Some(generation)) => SetIdentity::new(&stored, generation),
+            _ => SetIdentity::new(&name, latest),
         };
-        // One row that cannot be read must not stop cleanup, nor the views.
-        if let Some(Ok(Json::Object(rules))) = row.jsonb(4).map(|rules| rules.to_value()) {
-            let text = |(name, stored): (_, Json)| Some((name, stored.as_str()?.to_owned()));
-            stored.rules = rules.into_iter().filter_map(text).collect();
-        }
-        if let Some(Ok(Json::Object(rules))) = row.jsonb(5).map(|rules| rules.to_value()) {
-            let time = |(name, at): (_, Json)| Some((name, at.as_i64()?));
-            stored.cleared = rules.into_iter().filter_map(time).collect();
-        }
-        Ok((name.into_owned(), Self { latest, stored }))
+        identity.rules = read_map(row, STORED_RULES);
+        identity.cleared = read_map(row, CLEARED);
+        identity.removed = read_map(row, REMOVED);
+        (name, Self { latest, identity })
     }
 
     fn fetch(schema: &Schema, rule_set: &str) -> Result<Self> {
         let table = schema.open(TableName::Generations, Access::Read)?;
-        let row =
-            table.fetch(Value::Text(rule_set), Sees::Newest, |found| Self::read(found.row))?;
-        let first = || Self { latest: 0, stored: StoredNames::plain(rule_set, 0) };
-        Ok(row.map_or_else(first, |(_, generation)| generation))
+        let row = table
+            .fetch(Value::Text(rule_set), Sees::Newest, |found| Ok(Self::read(found.row).1))?;
+        Ok(row.unwrap_or_else(|| Self { latest: 0, identity: SetIdentity::new(rule_set, 0) }))
     }
 
     /// The number comes from the clock, so one that is rolled back is not used again.
     fn next(schema: &Schema, rule_set: &str) -> Result<Self> {
         let latest = session::clock().max(Self::fetch(schema, rule_set)?.latest.saturating_add(1));
-        Ok(Self { latest, stored: StoredNames::plain(rule_set, latest) })
+        Ok(Self { latest, identity: SetIdentity::new(rule_set, latest) })
     }
 
     fn save(&self, schema: &Schema, rule_set: &str) -> Result<()> {
-        let Self { latest, stored } = self;
-        let renamed =
-            Some(stored).filter(|it| (&*it.rule_set, it.generation) != (rule_set, *latest));
-        let rules = Some(&stored.rules).filter(|rules| !rules.is_empty());
-        let rules = rules.map(|rules| JsonbBuf::from_value(&json!(rules))).transpose()?;
-        let cleared = Some(&stored.cleared).filter(|cleared| !cleared.is_empty());
-        let cleared = cleared.map(|cleared| JsonbBuf::from_value(&json!(cleared))).transpose()?;
-        let table = schema.open(TableName::Generations, Access::Write)?;
-        let old = table.fetch(Value::Text(rule_set), Sees::Newest, |found| Ok(found.place))?;
+        let Self { latest, identity } = self;
+        let is_renamed = identity.set() != SetName { name: rule_set, generation: *latest };
+        let maps = [
+            write_map(&identity.rules)?,
+            write_map(&identity.cleared)?,
+            write_map(&identity.removed)?,
+        ];
+        let [rules, cleared, removed] =
+            maps.each_ref().map(|map| Value::maybe(map.as_ref().map(JsonbBuf::get), Value::Jsonb));
         let values = [
             Value::Text(rule_set),
             Value::Int8(*latest),
-            Value::maybe(renamed.map(|stored| stored.rule_set.as_str()), Value::Text),
-            Value::maybe(renamed.map(|stored| stored.generation), Value::Int8),
-            Value::maybe(rules.as_ref().map(JsonbBuf::get), Value::Jsonb),
-            Value::maybe(cleared.as_ref().map(JsonbBuf::get), Value::Jsonb),
+            if is_renamed { Value::Text(&identity.name) } else { Value::Null },
+            if is_renamed { Value::Int8(identity.generation) } else { Value::Null },
+            rules,
+            cleared,
+            removed,
         ];
+        let table = schema.open(TableName::Generations, Access::Write)?;
+        let old = table.fetch(Value::Text(rule_set), Sees::Newest, |found| Ok(found.place))?;
         table.put(old, &values);
         Ok(())
     }
 }
 
-pub fn of(schema: &Schema, rule_set: &str) -> Result<StoredNames> {
-    Ok(Generation::fetch(schema, rule_set)?.stored)
+pub fn of(schema: &Schema, rule_set: &str) -> Result<SetIdentity> {
+    Ok(Generation::fetch(schema, rule_set)?.identity)
+}
+
+/// Saves what `edit` makes of a rule set's identity, if that is a change.
+fn change(schema: &Schema, rule_set: &str, edit: impl FnOnce(&mut SetIdentity)) -> Result<()> {
+    let before = Generation::fetch(schema, rule_set)?;
+    let mut after = before.clone();
+    edit(&mut after.identity);
+    if after == before { Ok(()) } else { after.save(schema, rule_set) }
 }
 
 /// Starts the next generation, which has none of the counters of this one.
@@ -152,23 +159,24 @@ pub fn advance(schema: &Schema, rule_set: &str) -> Result<()> {
 }
 
 pub fn rename_rule_set(schema: &Schema, old: &str, new: &str) -> Result<()> {
-    Generation { stored: of(schema, old)?, ..Generation::next(schema, new)? }.save(schema, new)?;
+    Generation { identity: of(schema, old)?, ..Generation::next(schema, new)? }
+        .save(schema, new)?;
     advance(schema, old)
 }
 
 /// Gives each new name the counters of the old one. It is all at once, so names can be swapped.
 pub fn rename_rules(schema: &Schema, rule_set: &str, renames: &[(String, String)]) -> Result<()> {
-    if renames.is_empty() {
-        return Ok(());
-    }
-    let mut generation = Generation::fetch(schema, rule_set)?;
-    let (before, rules) = (generation.stored.clone(), &mut generation.stored.rules);
-    for (old, _) in renames {
-        rules.insert(old.clone(), format!("{old}#{:016x}", u64::from_be_bytes(session::random())));
-    }
-    rules.extend(renames.iter().map(|(old, new)| (new.clone(), before.rule(old).to_owned())));
-    rules.retain(|name, stored| name != stored);
-    generation.save(schema, rule_set)
+    change(schema, rule_set, |identity| {
+        let before = identity.clone();
+        for (old, _) in renames {
+            let unused = format!("{old}#{:016x}", u64::from_be_bytes(session::random()));
+            identity.rules.insert(old.clone(), unused);
+        }
+        for (old, new) in renames {
+            identity.rules.insert(new.clone(), before.series(old).rule.to_owned());
+        }
+        identity.rules.retain(|name, stored| name != stored);
+    })
 }
 
 /// Gives rules new counters. The time tells these from those of a clearing that was rolled back.
@@ -177,15 +185,25 @@ pub fn clear_rules<'a>(
     rule_set: &str,
     rules: impl Iterator<Item = &'a str>,
 ) -> Result<()> {
-    let mut generation = Generation::fetch(schema, rule_set)?;
-    for rule in rules {
-        let stored = generation.stored.rule(rule).to_owned();
-        let at = generation.stored.cleared.entry(stored).or_default();
-        *at = session::clock().max(at.saturating_add(1));
-    }
-    generation.save(schema, rule_set)
+    change(schema, rule_set, |identity| {
+        for rule in rules {
+            let stored = identity.series(rule).rule.to_owned();
+            let at = identity.cleared.entry(stored).or_insert(Series::FIRST_CLEARING);
+            *at = session::clock().max(at.saturating_add(1));
+        }
+    })
 }
 
+/// Keeps the storages of rules whose rows go, so that their counters are found if they come back.
+pub fn remove_rules(
+    schema: &Schema,
+    rule_set: &str,
+    rules: impl IntoIterator<Item = (String, Storages)>,
+) -> Result<()> {
+    change(schema, rule_set, |identity| identity.removed.extend(rules))
+}
+
+/// The whole table.
 pub struct Generations {
     by_name: HashMap<String, Generation>,
     /// Today's name for each stored name and generation that has a row.
@@ -199,59 +217,54 @@ impl Generations {
 
     /// `None` if the table is locked.
     pub fn try_load(schema: &Schema) -> Result<Option<Self>> {
-        schema
-            .try_open(TableName::Generations, Access::Read)
-            .map(|table| Self::read(&table))
-            .transpose()
+        let table = schema.try_open(TableName::Generations, Access::Read);
+        table.as_ref().map(Self::read).transpose()
     }
 
     /// Reads until two reads agree, since half of a rename would look like a drop.
     fn read(table: &Relation) -> Result<Self> {
         let rows = consistently(|| {
-            table.collect(Range::All, Sees::Newest, |found| Generation::read(found.row))
+            table.collect(Range::All, Sees::Newest, |found| Ok(Generation::read(found.row)))
         })?;
-        let by_stored = rows.iter().map(|(name, Generation { stored, .. })| {
-            ((stored.rule_set.clone(), stored.generation), name.clone())
+        let by_stored = rows.iter().map(|(name, Generation { identity, .. })| {
+            ((identity.name.clone(), identity.generation), name.clone())
         });
         Ok(Self { by_stored: by_stored.collect(), by_name: rows.into_iter().collect() })
     }
 
-    /// The stored name and generation of a rule set, and the stored name of one of its rules.
-    pub fn stored<'a>(&'a self, rule_set: &'a str, rule: &'a str) -> (&'a str, i64, &'a str) {
-        match self.by_name.get(rule_set) {
-            Some(Generation { stored, .. }) => {
-                (&stored.rule_set, stored.generation, stored.rule(rule))
-            }
-            None => (rule_set, 0, rule),
-        }
+    /// What a rule set is stored under.
+    pub fn set<'a>(&'a self, rule_set: &'a str) -> SetName<'a> {
+        let row = self.by_name.get(rule_set);
+        row.map_or(SetName { name: rule_set, generation: 0 }, |row| row.identity.set())
     }
 
-    /// Today's name of the rule set that is stored like this. `None` if it has been dropped.
-    pub fn name_of<'a>(&'a self, stored: &'a str, generation: i64) -> Option<&'a str> {
-        match self.by_name.get(stored) {
-            Some(row) if generation < row.latest => {
-                self.by_stored.get(&(stored.to_owned(), generation)).map(String::as_str)
+    /// What one of its rules is stored under.
+    pub fn rule<'a>(&'a self, rule_set: &str, rule: &'a str) -> &'a str {
+        self.by_name.get(rule_set).map_or(rule, |row| row.identity.series(rule).rule)
+    }
+
+    /// Today's name of a rule set. `None` if it has been dropped.
+    pub fn name_of<'a>(&'a self, stored: SetName<'a>) -> Option<&'a str> {
+        match self.by_name.get(stored.name) {
+            Some(row) if stored.generation < row.latest => {
+                self.by_stored.get(&(stored.name.to_owned(), stored.generation)).map(String::as_str)
             }
-            _ => Some(stored),
+            _ => Some(stored.name),
         }
     }
 
     /// Changes with each drop and each clearing.
     pub fn fingerprint(&self) -> i64 {
         let rows = self.by_name.values();
-        let times = rows.flat_map(|row| row.stored.cleared.values().chain([&row.latest]));
+        let times = rows.flat_map(|row| row.identity.cleared.values().chain([&row.latest]));
         times.fold(0, |sum, &time| sum.wrapping_add(time))
     }
 
-    /// Whether the counters of this name are of a dropped rule set, or have been cleared.
-    pub fn is_obsolete(&self, stored: &str, generation: i64, rule: &str) -> bool {
-        self.name_of(stored, generation).is_none_or(|name| {
-            let row = self.by_name.get(name);
-            row.is_some_and(|row| row.stored.has_cleared(stored, generation, rule))
-        })
-    }
-
-    pub fn is_dropped(&self, stored: &str, generation: i64) -> bool {
-        self.name_of(stored, generation).is_none()
+    /// Whether the counters with this `rule` are of a dropped rule set, or have been cleared.
+    pub fn is_obsolete(&self, set: SetName<'_>, rule: &str) -> bool {
+        let Some(name) = self.name_of(set) else { return true };
+        let Some(Generation { identity, .. }) = self.by_name.get(name) else { return false };
+        let series = Series::parse(rule);
+        identity.set() == set && series.cleared_at < identity.cleared.get(series.rule).copied()
     }
 }

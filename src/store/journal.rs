@@ -2,12 +2,10 @@
 
 use std::ops::ControlFlow;
 
-use rate_limit_core::rule::Storage;
-use rate_limit_core::stored::{JournalRecord, Recovery, Sequence, StoredCounter};
+use rate_limit_core::stored::{JournalRecord, Recovery, Sequence};
 use rate_limit_core::{Id, Identity, Result, encoding};
 
 use super::columns::{self, GENERATION, RULE, RULE_SET, STATE, sees};
-use super::counters;
 use super::schema::{Schema, TableName};
 use crate::pg::relation::{Access, Range, Relation, Sees};
 use crate::pg::{Row, Value, session};
@@ -24,30 +22,34 @@ fn record(row: Row<'_>) -> Result<JournalRecord> {
 
 pub fn append(
     journal: &Relation,
-    (id, sequence): (Id, Sequence),
+    id: Id,
+    sequence: Sequence,
     identity: &Identity<'_>,
     record: &JournalRecord,
 ) {
-    journal
-        .put(None, &columns::values(id, Value::Int8(sequence), identity, &encoding::seal(record)));
+    journal.insert(&columns::values(id, Value::Int8(sequence), identity, &encoding::seal(record)));
 }
 
-/// Applies a counter's records, in order.
-pub fn replay(schema: &Schema, id: Id, recovery: &mut Recovery) -> Result<()> {
+/// Applies a counter's records, in order, and returns their numbers.
+pub fn replay(schema: &Schema, id: Id, recovery: &mut Recovery) -> Result<Vec<Sequence>> {
     let journal = schema.open(TableName::Journal, Access::Read)?;
-    journal.scan(Range::Since(id, Sequence::MIN), sees(), |found| {
-        recovery.apply(sequence(found.row), record(found.row)?).map(ControlFlow::Continue)
+    journal.collect(Range::Since(id, recovery.first_record()), sees(), |found| {
+        recovery.apply(sequence(found.row), record(found.row)?)?;
+        Ok(sequence(found.row))
     })
 }
 
-/// A counter as the tables have it, and the numbers of the records that this includes, in order.
-pub fn recover(schema: &Schema, id: Id) -> Result<(Option<StoredCounter>, Vec<Sequence>)> {
-    let mut recovery = Recovery::new(counters::read(schema, id, Storage::Logged, true)?);
-    let journal = schema.open(TableName::Journal, Access::Read)?;
-    let included = journal.collect(Range::Since(id, Sequence::MIN), sees(), |found| {
-        recovery.apply(sequence(found.row), record(found.row)?).map(|()| sequence(found.row))
-    })?;
-    Ok((recovery.finish()?, included))
+/// Whether another open transaction is writing a row or a record of a counter.
+pub fn is_being_written(schema: &Schema, id: Id) -> Result<bool> {
+    for name in [TableName::LoggedCounters, TableName::Journal] {
+        let table = schema.open(name, Access::Read)?;
+        let writers =
+            table.collect(Range::Equal(Value::Uuid(id)), Sees::Dirty, |found| Ok(found.writer))?;
+        if writers.iter().any(Option::is_some) {
+            return Ok(true);
+        }
+    }
+    Ok(false)
 }
 
 /// The number of a counter's first record.
@@ -77,7 +79,7 @@ pub fn lift_bounds(schema: &Schema, id: Id, first: Sequence) -> Result<()> {
     })?;
     for (place, sequence, label, change) in bounded {
         let identity = encoding::decode(&label)?;
-        journal.put(Some(place), &columns::values(id, Value::Int8(sequence), &identity, &change));
+        place.replace(&columns::values(id, Value::Int8(sequence), &identity, &change));
     }
     Ok(())
 }
@@ -98,24 +100,20 @@ pub fn try_delete(
         }
         Ok(ControlFlow::Continue(()))
     })?;
-    for place in places.into_iter().filter(|_| is_free) {
-        session::check_for_interrupts();
-        journal.delete(place);
+    if !is_free {
+        return Ok(false);
     }
-    Ok(is_free)
-}
-
-/// Deletes every record. The caller keeps all other writers out.
-pub fn clear(journal: &Relation) -> Result<()> {
-    journal.scan(Range::All, Sees::Newest, |found| {
-        journal.delete(found.place);
-        Ok(ControlFlow::Continue(()))
-    })
+    for place in places {
+        session::check_for_interrupts();
+        place.delete();
+    }
+    Ok(true)
 }
 
 /// A counter that has records.
 pub struct Journaled {
     pub id: Id,
+    pub records: u32,
     pub rule_set: String,
     pub generation: i64,
     pub rule: String,
@@ -136,9 +134,13 @@ pub fn next_after(journal: &Relation, id: Id) -> Result<Option<Journaled>> {
         let rule_set = row.text(RULE_SET).unwrap_or_default().into_owned();
         let generation = row.int8(GENERATION).unwrap_or(0);
         let rule = row.text(RULE).unwrap_or_default().into_owned();
-        next = Some(Journaled { id: columns::id(row), rule_set, generation, rule, label });
+        next =
+            Some(Journaled { id: columns::id(row), records: 0, rule_set, generation, rule, label });
         Ok(ControlFlow::Break(()))
     })?;
+    if let Some(next) = &mut next {
+        next.records = journal.count(Range::Since(next.id, Sequence::MIN), Sees::Newest)? as u32;
+    }
     Ok(next)
 }
 
@@ -161,10 +163,5 @@ pub fn for_each(
 }
 
 pub fn count(schema: &Schema) -> Result<usize> {
-    let mut count = 0;
-    schema.open(TableName::Journal, Access::Read)?.scan(Range::All, sees(), |_| {
-        count += 1;
-        Ok(ControlFlow::Continue(()))
-    })?;
-    Ok(count)
+    schema.open(TableName::Journal, Access::Read)?.count(Range::All, sees())
 }

@@ -14,9 +14,12 @@ pub mod journal;
 pub mod override_ids;
 pub mod overrides;
 pub mod reservations;
+mod rule_identity;
 pub mod rules;
 mod schema;
+pub mod storages;
 
-pub use columns::{FIRST_ID, id, stripe};
+pub use columns::{FIRST_ID, STATE, id, stripe};
 pub use database_key::DatabaseKey;
+pub use rule_identity::{RuleIdentity, Series, SetName};
 pub use schema::{Schema, TableName};

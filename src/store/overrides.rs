@@ -100,7 +100,7 @@ impl OverrideRow {
             Value::maybe(self.matches.as_ref().map(JsonbBuf::get), Value::Jsonb),
             Value::maybe(self.note.as_deref(), Value::Text),
         ];
-        table.put(None, &values);
+        table.insert(&values);
     }
 }
 
@@ -160,13 +160,19 @@ pub fn replace(
         lock.release();
         lock::wait_for_transaction(writer);
     };
-    chosen.iter().for_each(|&(_, place, _)| table.delete(place));
-    new.inspect(|new| new.insert(&table));
+    let mut deleted = Vec::new();
+    for (_, place, row) in chosen {
+        place.delete();
+        deleted.push(row);
+    }
+    if let Some(new) = new {
+        new.insert(&table);
+    }
     lock.release();
-    if new.is_some() || !chosen.is_empty() {
+    if new.is_some() || !deleted.is_empty() {
         announce(schema);
     }
-    Ok(chosen.into_iter().map(|(.., row)| row).collect())
+    Ok(deleted)
 }
 
 /// Deletes one row, if it is still there.
@@ -215,7 +221,7 @@ pub fn clean(schema: &Schema, most: usize) -> Result<usize> {
             Ok((has_ended && found.writer.is_none() && !found.is_locked()).then_some(found.place))
         })?;
         for place in dead.into_iter().flatten() {
-            table.delete(place);
+            place.delete();
             announce(schema);
             deleted += 1;
         }

@@ -11,6 +11,7 @@ use rate_limit_core::reservation::Reservation;
 use rate_limit_core::{Id, Result, encoding};
 
 use super::columns::{self, GENERATION, RULE_SET};
+use super::rule_identity::SetName;
 use super::schema::{Schema, TableName};
 use crate::pg::lock::{self, Lock};
 use crate::pg::relation::{Access, Place, Range, Relation, Sees};
@@ -24,6 +25,12 @@ pub struct ReservationRow {
     pub reservation: Reservation,
 }
 
+impl ReservationRow {
+    pub fn set(&self) -> SetName<'_> {
+        SetName { name: &self.rule_set, generation: self.generation }
+    }
+}
+
 pub(super) fn lock_for(id: Id) -> Lock {
     Lock::Reservation(u32::from_be_bytes([id.0[0], id.0[1], id.0[2], id.0[3]]))
 }
@@ -32,7 +39,7 @@ pub(super) fn lock_for(id: Id) -> Lock {
 pub struct RowSlot<'a> {
     table: &'a Relation,
     id: Id,
-    old: Option<Place>,
+    old: Option<Place<'a>>,
 }
 
 impl RowSlot<'_> {
@@ -91,7 +98,10 @@ pub fn delete(schema: &Schema, chosen: impl Fn(&ReservationRow) -> bool) -> Resu
     let mut deleted = 0;
     for id in ids {
         with(schema, id, |_, slot| {
-            deleted += usize::from(slot.old.inspect(|&old| slot.table.delete(old)).is_some());
+            if let Some(old) = slot.old {
+                old.delete();
+                deleted += 1;
+            }
             Ok(())
         })?;
     }

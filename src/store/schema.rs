@@ -5,7 +5,7 @@ use std::ffi::CStr;
 use rate_limit_core::{Error, ErrorKind, Result};
 
 use crate::pg::relation::{self, Access, Relation, TableLock};
-use crate::pg::replication::{self, Progress};
+use crate::pg::replication::{self, CopyState};
 use crate::pg::{Backend, Oid, hooks, lock};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -73,7 +73,7 @@ impl Schema {
     /// so nothing may be concluded from two of them.
     pub fn is_being_copied(&self) -> bool {
         let tables = replication::subscriptions(|oid| self.0.contains(&oid));
-        ![Progress::Waiting, Progress::Ready].iter().any(|all| tables.iter().all(|it| it == all))
+        ![CopyState::Waiting, CopyState::Ready].iter().any(|all| tables.iter().all(|it| it == all))
     }
 
     /// Which of the tables this is.

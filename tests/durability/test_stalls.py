@@ -119,7 +119,8 @@ def test_a_row_that_cannot_be_written_holds_up_few_others(live: Conn) -> None:
     define(live, quota(9), key="{id}", counts="attempts")
     flood(live, "r", 0, 1000)
     eventually(lambda: stored(live, "logged") > 950)
-    assert "duplicate key" in live.one("SELECT last_error FROM rate_limit.health")
+    last_error = "SELECT last_error FROM rate_limit.health"
+    assert "duplicate key" in eventually(lambda: live.one(last_error))
 
 
 def test_a_failed_commit_that_has_folded_leaves_no_record_behind(new_server: NewServer) -> None:

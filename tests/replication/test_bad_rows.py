@@ -60,8 +60,8 @@ def test_a_bad_record_does_not_stop_the_worker(db_owner: Conn) -> None:
 
 
 def test_a_row_cannot_use_up_the_sequence_numbers_of_other_keys(db_owner: Conn) -> None:
-    # The row ends with its horizon, in eight bytes. This one is 2^62 - 1.
-    replace_bad_row(db_owner, "substr(state, 1, length(state) - 8) || '\\xfeffffffffffffff7f'")
+    # The row ends with its horizon and its first record, in eight bytes each: here 2^62 - 1 and 0.
+    replace_bad_row(db_owner, "substr(state, 1, length(state) - 16) || '\\xfeffffffffffffff7f00'")
     assert db_owner.rows(USAGE) == [("bad", 3), ("good", 3)]
     with raises("XX001", "corrupt"):
         db_owner.consume("r", {"id": "bad"})

@@ -1,7 +1,7 @@
 //! The answer to a call.
 
 use crate::applying::{Applying, Reason};
-use crate::share::Share;
+use crate::fraction::Fraction;
 use crate::time::Instant;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -41,7 +41,7 @@ impl Decision {
                     .map(|_| (limit.0 + rule.verdict.credit.0 - reading.used.0).max(0))?;
                 let cost = rule.claim.cost.0;
                 let calls = if cost == 0 { i128::MAX } else { left / cost };
-                Some((rule, calls, Share::new(left.min(limit.0), limit.0)))
+                Some((rule, calls, Fraction::new(left.min(limit.0), limit.0)))
             });
             let tightest = limited
                 .reduce(|a, b| if b.1 < a.1 || (b.1 == a.1 && b.2.is_below(a.2)) { b } else { a });

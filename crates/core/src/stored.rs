@@ -6,6 +6,7 @@ use crate::amount::Amount;
 use crate::counter::{Delta, Replay, State, StateV1};
 use crate::encoding::{Versioned, corrupt, decode, unknown_version};
 use crate::error::Result;
+use crate::identity::Identity;
 use crate::policy::Shape;
 use crate::rule::Storage;
 
@@ -26,17 +27,24 @@ pub struct StoredCounter {
     pub state: State,
     /// The first number that no commit had when this was saved.
     pub horizon: Sequence,
+    /// This includes every record with a lower number. They are deleted, but an old snapshot can
+    /// keep them in the index, and a load then need not pass them.
+    pub first_record: Sequence,
 }
 
 impl Versioned for StoredCounter {
-    const VERSION: u8 = 2;
+    const VERSION: u8 = 3;
 
     fn read_other(version: u8, bytes: &[u8]) -> Result<Self> {
-        if version != 1 {
-            return Err(unknown_version(version));
-        }
-        let (shape, first_storage, storage, limit, state): (_, _, _, _, StateV1) = decode(bytes)?;
-        Ok(Self { shape, first_storage, storage, limit, state: state.into(), horizon: 0 })
+        let (shape, first_storage, storage, limit, state, horizon) = match version {
+            1 => {
+                let (shape, first, storage, limit, state): (_, _, _, _, StateV1) = decode(bytes)?;
+                (shape, first, storage, limit, state.into(), 0)
+            }
+            2 => decode(bytes)?,
+            _ => return Err(unknown_version(version)),
+        };
+        Ok(Self { shape, first_storage, storage, limit, state, horizon, first_record: 0 })
     }
 
     fn is_sound(&self) -> bool {
@@ -44,6 +52,7 @@ impl Versioned for StoredCounter {
             && self.limit.is_none_or(Amount::is_sound)
             && self.state.is_sound(self.shape)
             && (0..MAX_SEQUENCE).contains(&self.horizon)
+            && (0..=self.horizon).contains(&self.first_record)
     }
 }
 
@@ -56,8 +65,19 @@ pub struct JournalRecord {
     pub delta: Delta,
 }
 
+impl JournalRecord {
+    pub fn new(counter: &Identity<'_>, limit: Option<Amount>, delta: Delta) -> Self {
+        Self { shape: counter.shape, first_storage: counter.first_storage, limit, delta }
+    }
+}
+
 impl Versioned for JournalRecord {
-    const VERSION: u8 = 2;
+    const VERSION: u8 = 3;
+
+    /// Format 3 only adds kinds of change.
+    fn read_other(version: u8, bytes: &[u8]) -> Result<Self> {
+        if version == 2 { decode(bytes) } else { Err(unknown_version(version)) }
+    }
 
     fn is_sound(&self) -> bool {
         self.shape.is_sound()
@@ -79,6 +99,11 @@ impl Recovery {
         Self { next: row.as_ref().map_or(0, |row| row.horizon), row, replay: None }
     }
 
+    /// The lowest number that a record can have which the row lacks.
+    pub fn first_record(&self) -> Sequence {
+        self.row.as_ref().map_or(0, |row| row.first_record)
+    }
+
     pub fn apply(&mut self, sequence: Sequence, record: JournalRecord) -> Result<()> {
         let row = self.row.as_ref();
         let shape = row.map(|row| row.shape).or(self.replay.as_ref().map(|(_, last)| last.shape));
@@ -97,10 +122,19 @@ impl Recovery {
 
     /// The counter, with a horizon that is past all of its records.
     pub fn finish(self) -> Result<Option<StoredCounter>> {
+        let first_record = self.first_record();
         let Some((replay, last)) = self.replay else { return Ok(self.row) };
         let JournalRecord { shape, first_storage, limit, .. } = last;
         let state = replay.finish().filter(|state| state.is_sound(shape)).ok_or_else(corrupt)?;
         let (storage, horizon) = (Storage::Logged, self.next);
-        Ok(Some(StoredCounter { shape, first_storage, storage, limit, state, horizon }))
+        Ok(Some(StoredCounter {
+            shape,
+            first_storage,
+            storage,
+            limit,
+            state,
+            horizon,
+            first_record,
+        }))
     }
 }

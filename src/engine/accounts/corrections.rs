@@ -5,8 +5,7 @@ use rate_limit_core::{Amount, Counters, Policy, Result, Shape};
 
 use crate::engine::clock::Clock;
 use crate::engine::counters::{Intent, PinnedCounters};
-use crate::engine::deciding::evaluation::ApplyingRule;
-use crate::engine::member::Member;
+use crate::engine::member::{ApplyingRule, Member};
 use crate::engine::reports::customer;
 use crate::pg::Postgres;
 

@@ -1,10 +1,10 @@
 //! A quota's credit and history. Both are logged counters, whatever the rule's storage.
 
+use std::rc::Rc;
 use std::sync::atomic::Ordering::SeqCst;
 
 use rate_limit_core::accounts::{Accounts, PeriodTotal};
-use rate_limit_core::counter::{CellQueue, CounterMut};
-use rate_limit_core::local::LocalCounter;
+use rate_limit_core::counter::{Cells, CounterMut};
 use rate_limit_core::reservation::{Charge, Reservation};
 use rate_limit_core::rule::{Counts, Storage};
 use rate_limit_core::time::{Instant, NEVER};
@@ -16,9 +16,8 @@ use crate::engine::clock::Clock;
 use crate::engine::counters::{Intent, PinnedCounters};
 use crate::engine::member::{ANY_KEY, Member};
 use crate::flush;
-use crate::ledger::{Database, Entries, TRANSACTION, Target};
+use crate::ledger::{Database, Reader, Remarks, TRANSACTION, Target};
 use crate::pg::session;
-use crate::shmem::{CellList, Locking};
 use crate::store::Schema;
 use crate::store::reservations::{self, ReservationRow};
 
@@ -33,7 +32,7 @@ pub struct TopUp<'a> {
 impl Member {
     /// Whether any of the rule's keys may have credit. The first top-up leaves a mark under
     /// [`ANY_KEY`], and until then no call looks for credit.
-    pub fn may_have_credit(&self, database: &Database) -> Result<bool> {
+    pub fn may_have_credit(&self, database: &Rc<Database>) -> Result<bool> {
         let version = database.block_version.load(SeqCst);
         if let Some((_, known)) = self.has_credit.get().filter(|(seen, _)| *seen == version) {
             return Ok(known);
@@ -41,7 +40,7 @@ impl Member {
         self.look_for_credit(database, version)
     }
 
-    fn look_for_credit(&self, database: &Database, version: u32) -> Result<bool> {
+    fn look_for_credit(&self, database: &Rc<Database>, version: u32) -> Result<bool> {
         if self.counts_alone() {
             return Ok(false);
         }
@@ -55,14 +54,14 @@ impl Member {
 
     /// A standby's `memory` counters are its own, and it can neither spend credit nor add history.
     fn counts_alone(&self) -> bool {
-        self.storages.current.usage == Storage::Memory && session::in_recovery()
+        self.identity.storages.current.usage == Storage::Memory && session::in_recovery()
     }
 
     /// Fills in the accounts that a call on a quota has. `find` pins or copies a counter, or says
     /// that it can be left out.
     pub fn find_accounts(
         &self,
-        database: &Database,
+        database: &Rc<Database>,
         key: &str,
         accounts: &mut Accounts,
         mut find: impl FnMut(Target<'_>) -> Result<Option<Handle>>,
@@ -76,17 +75,15 @@ impl Member {
 
     /// The credit that a key has left.
     pub fn credit(&self, key: &str, now: Instant) -> Result<Amount> {
-        if !self.rule.can_have(Shape::Credit) || !self.may_have_credit(&*flush::database()?)? {
+        if !self.rule.can_have(Shape::Credit) || !self.may_have_credit(&flush::database()?)? {
             return Ok(Amount::ZERO);
         }
-        let target = self.target(key, Shape::Credit);
-        look(target, |counter| counter.credit(now), |counter| counter.credit(now))
+        self.target(key, Shape::Credit).look(&flush::database()?, CreditAt(now))
     }
 
     /// A key's periods, oldest first.
     pub fn history(&self, key: &str, now: Instant) -> Result<Vec<PeriodTotal>> {
-        let target = self.target(key, Shape::History);
-        look(target, |counter| counter.history(now), |counter| counter.history(now))
+        self.target(key, Shape::History).look(&flush::database()?, HistoryAt(now))
     }
 
     /// Gives a key credit, and returns whether it did.
@@ -152,18 +149,22 @@ fn record(identity: Identity<'_>, top_up: &TopUp<'_>) -> Charge {
     }
 }
 
-/// Reads a counter as this transaction sees it, from its entry or else from a copy of its row.
-fn look<T>(
-    target: Target<'_>,
-    in_entry: impl FnOnce(&mut CounterMut<'_, CellList<'_>>) -> T,
-    in_copy: impl FnOnce(&mut CounterMut<'_, CellQueue>) -> T,
-) -> Result<T> {
-    let (database, owner, id) =
-        (flush::database()?, session::subtransaction(), target.identity.id());
-    if let Some(mut entry) = Entries::lock_for(id).find(id, |entry| entry.is_current(&database)) {
-        return Ok(TRANSACTION
-            .with(|open| open.operate(&database, &mut entry, Counts::Commits, owner, in_entry)));
+struct CreditAt(Instant);
+
+impl Reader for CreditAt {
+    type Output = Amount;
+
+    fn read(self, counter: &mut CounterMut<'_, impl Cells>, _: Remarks) -> Amount {
+        counter.credit(self.0)
     }
-    let state = target.read(&database, id)?.map(|stored| stored.state);
-    Ok(LocalCounter::restore(target.identity.shape, state.as_ref())?.with(in_copy))
+}
+
+struct HistoryAt(Instant);
+
+impl Reader for HistoryAt {
+    type Output = Vec<PeriodTotal>;
+
+    fn read(self, counter: &mut CounterMut<'_, impl Cells>, _: Remarks) -> Vec<PeriodTotal> {
+        counter.history(self.0)
+    }
 }

@@ -12,8 +12,9 @@ use serde_json::Value as Json;
 
 use crate::engine::clock::Clock;
 use crate::engine::counters::{Intent, PinnedCounters};
-use crate::engine::deciding::evaluation::{ApplyingRule, Evaluation};
+use crate::engine::deciding::evaluation::Evaluation;
 use crate::engine::limiter::Limiter;
+use crate::engine::member::ApplyingRule;
 use crate::pg::{Jsonb, JsonbBuf, session};
 use crate::store::Schema;
 use crate::store::reservations::{self, ReservationRow};
@@ -37,12 +38,9 @@ pub fn reserve(
     let mut evaluation = limiter.resolve(&estimate.context, estimate.cost)?;
     let mut reservation = draft(limiter, &evaluation, estimate)?;
     let resolved = evaluation.rules.iter().map(|rule| &rule.resolved);
-    let keys: Vec<_> = resolved.map(|rule| (&rule.member.stored_rule, &rule.key)).collect();
+    let keys: Vec<_> = resolved.map(|rule| (&rule.member.identity.rule, &rule.key)).collect();
     let id = match estimate.id {
-        Some(id) => Id::of(&encoding::encode(
-            &(&limiter.stored.rule_set, limiter.stored.generation, keys, id),
-            Vec::new(),
-        )),
+        Some(id) => Id::of(&encoding::encode(&(limiter.identity.set(), keys, id), Vec::new())),
         None => Id(session::random()),
     };
     let clock = Clock::current()?;
@@ -66,8 +64,12 @@ pub fn reserve(
         (reservation.charges, reservation.receipts) =
             charged.map(|rule| (charge(rule), rule.verdict.receipt)).unzip();
         journal_attempts(&evaluation)?;
-        let (rule_set, generation) = (limiter.stored.rule_set.clone(), limiter.stored.generation);
-        slot.put(&ReservationRow { rule_set, generation, reservation });
+        let set = limiter.identity.set();
+        slot.put(&ReservationRow {
+            rule_set: set.name.to_owned(),
+            generation: set.generation,
+            reservation,
+        });
         Ok(answer)
     })
 }
@@ -117,14 +119,15 @@ fn draft(
 }
 
 fn charge(Applying { resolved, claim, verdict, .. }: &ApplyingRule<'_>) -> Charge {
-    let member = resolved.member;
+    let (member, identity) = (resolved.member, &resolved.member.identity);
+    let counter = identity.counter(&resolved.key, claim.policy.shape);
     Charge {
-        rule_set: member.stored.rule_set.clone(),
-        generation: member.stored.generation,
-        rule: member.counted_as.clone(),
+        rule_set: counter.rule_set.to_owned(),
+        generation: counter.generation,
+        rule: counter.rule.to_owned(),
         key: resolved.key.clone(),
-        first_storage: member.storages.first.usage,
-        storage: member.storages.current.usage,
+        first_storage: identity.storages.first.usage,
+        storage: identity.storages.current.usage,
         policy: claim.policy,
         shadow: claim.shadow,
         cost: claim.cost,

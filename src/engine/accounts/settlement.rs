@@ -14,7 +14,6 @@ use crate::engine::limiter::Limiter;
 use crate::ledger::{Placement, Target};
 use crate::pg::acl;
 use crate::store::Schema;
-use crate::store::generations::counted_for;
 use crate::store::reservations::{self, ReservationRow, RowSlot};
 
 pub struct Settlement {
@@ -91,9 +90,9 @@ fn with_reservation<T>(
     let token = Token::parse(token).ok_or_else(unknown)?;
     reservations::with(&Schema::current()?, token.id, |row, slot| {
         let row = row.filter(|row| token.opens(&row.reservation)).ok_or_else(unknown)?;
-        let name = Limiter::name_of(&row.rule_set, row.generation)?.ok_or_else(unknown)?;
+        let name = Limiter::name_of(row.set())?.ok_or_else(unknown)?;
         let limiter = Limiter::get(&name, acl::current_user(), Right::Use)?;
-        if limiter.stored.generation != row.generation {
+        if limiter.identity.set() != row.set() {
             return Err(unknown());
         }
         body(&limiter, row, slot)
@@ -107,10 +106,11 @@ fn pin(limiter: &Limiter, reservation: &Reservation) -> Result<(PinnedCounters, 
     let database = pinned.database.clone();
     for (index, charge) in reservation.charges.iter().enumerate() {
         let (mut identity, shape) = (charge.identity(), charge.policy.shape);
-        let stored = (identity.rule_set, identity.generation, counted_for(identity.rule));
-        let rule = limiter.members.iter().find(|member| member.stored_name() == stored);
-        let cleared = rule.filter(|rule| rule.has_cleared(&identity));
-        identity.rule = cleared.map_or(identity.rule, |rule| &rule.counted_as);
+        let rule = limiter.members.iter().find(|member| member.identity.is_rule_of(&identity));
+        let cleared = rule.filter(|rule| rule.identity.has_cleared(&identity));
+        if let Some(rule) = cleared {
+            identity.rule = rule.identity.counter(&charge.key, shape).rule;
+        }
         let today = rule.filter(|rule| rule.owns(&identity));
         let placement = today.map_or(Placement::wherever_found(charge.storage), |today| {
             today.target(&charge.key, shape).placement

@@ -1,4 +1,10 @@
 //! One call, from its context to its decision.
+//!
+//! [`resolving`] finds the overrides and works out what each rule asks. [`evaluation`] pins and
+//! locks the counters, and has the core judge and charge them. [`recording`] then counts the call
+//! and logs it.
 
+mod blocks;
 pub mod evaluation;
-mod events;
+mod recording;
+mod resolving;

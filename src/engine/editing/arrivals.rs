@@ -5,10 +5,10 @@ use std::collections::BTreeSet;
 
 use rate_limit_core::Result;
 
-use crate::catalog::edit;
+use crate::catalog::{edit, plain_sql};
 use crate::engine::limiter::LIMITERS;
 use crate::flush;
-use crate::pg::relation::{Access, Range, Sees};
+use crate::pg::relation::{Access, Range};
 use crate::pg::trigger::Trigger;
 use crate::pg::{Backend, Row};
 use crate::store::{Schema, TableName};
@@ -27,9 +27,7 @@ pub fn follow_statement(schema: &Schema, table: TableName, trigger: &Trigger<'_>
         // table.
         TableName::Generations => {
             edit::begin()?;
-            let table = schema.open(table, Access::Write)?;
-            let places = table.collect(Range::All, Sees::Newest, |found| Ok(found.place))?;
-            places.into_iter().for_each(|place| table.delete(place));
+            schema.open(table, Access::Write)?.delete(Range::All, |_| true)?;
         }
         _ => {}
     }
@@ -52,7 +50,7 @@ pub fn follow_row(table: TableName, trigger: &Trigger<'_>, row: Row<'_>) -> Resu
     }
     match (operation, table) {
         ("INSERT", Rules) => {
-            edit::make_room(row, |rule_set| {
+            plain_sql::make_room(row, |rule_set| {
                 COPIED
                     .with(|copied| copied.as_mut().is_some_and(|sets| sets.insert(rule_set.into())))
             })?;

@@ -3,7 +3,7 @@
 use rate_limit_core::{ErrorKind, Result};
 
 use super::arrivals;
-use crate::catalog::{edit, is_grant_to_nobody, overrides};
+use crate::catalog::{edit, is_grant_to_nobody, overrides, plain_sql};
 use crate::engine::limiter::LIMITERS;
 use crate::flush;
 use crate::ledger::TRANSACTION;
@@ -12,7 +12,7 @@ use crate::pg::relation::{Access, Range, Sees};
 use crate::pg::replication;
 use crate::pg::trigger::Trigger;
 use crate::pg::{Value, session};
-use crate::store::{Schema, TableName, generations, rules};
+use crate::store::{STATE, Schema, TableName, generations, rules};
 
 /// Has the counters and statistics that no rule owns any more freed, after the commit.
 pub fn note_rules_edit() -> Result<()> {
@@ -32,21 +32,18 @@ pub fn prepare(rule_set: &str) -> Result<()> {
 /// Tells the transaction which rules a set has before an edit, so that it knows the new ones.
 fn note_old_rules(rule_set: &str) -> Result<()> {
     let (schema, owner) = (Schema::current()?, session::subtransaction());
-    let stored = generations::of(&schema, rule_set)?;
-    let name = (&*stored.rule_set, stored.generation);
+    let identity = generations::of(&schema, rule_set)?;
     // A tool that applies rows without statement triggers makes no calls.
-    if TRANSACTION.with(|open| !open.edited_rules || open.new_rules.has_noted(name, owner)) {
+    if TRANSACTION.with(|open| !open.edited_rules || open.undo_log.has_edit(identity.set(), owner))
+    {
         return Ok(());
     }
     let table = schema.open(TableName::Rules, Access::Read)?;
-    let rules = table.collect(Range::Equal(Value::Text(rule_set)), Sees::Newest, |found| {
-        Ok(found
-            .row
-            .text(rules::NAME)
-            .map(|rule| [generations::never_cleared(stored.rule(&rule)), stored.counted_as(&rule)]))
-    })?;
-    let rules = rules.into_iter().flatten().flatten().collect();
-    TRANSACTION.with(|open| open.new_rules.note_edit(name, owner, rules));
+    let range = Range::Equal(Value::Text(rule_set));
+    let names = table
+        .collect(range, Sees::Newest, |found| Ok(found.row.text(rules::NAME).map(String::from)))?;
+    let rules = names.iter().flatten().map(|name| identity.series(name));
+    TRANSACTION.with(|open| open.undo_log.note_edit(identity.set(), owner, rules));
     Ok(())
 }
 
@@ -70,29 +67,43 @@ pub fn follow(trigger: &Trigger<'_>) -> Result<Output> {
         }
         (Rules, Some(row)) => {
             for row in trigger.updated_row().into_iter().chain([row]) {
-                note_old_rules(&edit::touch(row)?)?;
+                note_old_rules(&plain_sql::touch(row)?)?;
             }
             if trigger.operation() != "DELETE" {
-                return edit::complete(trigger, row);
+                return plain_sql::complete(trigger, row);
             }
-            edit::begin()?;
+            plain_sql::remove(row)?;
         }
         (Rules, None) if trigger.is_after() => {
-            edit::finish()?;
+            plain_sql::finish()?;
             // The statement may have loaded a rule set before its renames were recorded.
             LIMITERS.clear();
         }
         (Rules | Generations, None) => {
-            edit::start()?;
+            plain_sql::start()?;
             note_rules_edit()?;
+            if table == Rules && trigger.operation() == "TRUNCATE" && !is_applying {
+                plain_sql::remove_all()?;
+            }
         }
         (TableName::Overrides, _) => return overrides::edit::follow(trigger),
-        (Grants, None) => edit::start()?,
+        (Grants, None) => plain_sql::start()?,
         (Grants | Generations, Some(_)) => _ = edit::begin()?,
         (UnloggedCounters | LoggedCounters | Journal, None) => {
             flush::note_table_edit(table, trigger.operation() == "TRUNCATE")?;
         }
         _ => {}
+    }
+    if let Some(row) = trigger.row()
+        && trigger.operation() != "DELETE"
+    {
+        if table == Journal {
+            flush::admit_record(row)?;
+        } else if table == LoggedCounters
+            && let Some(state) = flush::admit_row(row)?
+        {
+            return Ok(trigger.proceed(&[(STATE, Value::Bytes(&state))]));
+        }
     }
     Ok(trigger.proceed(&[]))
 }

@@ -12,11 +12,12 @@ use crate::engine::limiter::Limiter;
 use crate::engine::member::ANY_KEY;
 use crate::engine::scan;
 use crate::flush;
-use crate::ledger::events::{self, Slot};
+use crate::ledger::events::{self, LoggedEvent};
 use crate::ledger::{Database, Placement, Target};
 use crate::pg::relation::Access;
 use crate::pg::{Jsonb, session};
 use crate::shmem::partition_of;
+use crate::store::counters::CounterRow;
 use crate::store::reservations::{self, ReservationRow};
 use crate::store::{TableName, counters, journal, stripe};
 
@@ -38,7 +39,7 @@ pub fn forget(limiter: &Limiter, context: Jsonb<'_>) -> Result<i64> {
 }
 
 fn forget_reservations(database: &Database, subject: &Subject<'_>) -> Result<usize> {
-    let own = &subject.limiter.stored;
+    let own = subject.limiter.identity.set();
     let is_in_texts = |reservation: &Reservation| {
         let parse = |text: &str| serde_json::from_str::<Json>(text).unwrap_or_default();
         // A rule that has charged nothing still has its key in the answer.
@@ -51,7 +52,7 @@ fn forget_reservations(database: &Database, subject: &Subject<'_>) -> Result<usi
             || answer["rules"].as_array().is_some_and(|rules| rules.iter().any(is_in_rule))
     };
     reservations::delete(&database.schema, |row: &ReservationRow| {
-        let is_own = row.rule_set == own.rule_set && row.generation == own.generation;
+        let is_own = row.set() == own;
         row.reservation.charges.iter().any(|charge| subject.is_in_counter(&charge.identity()))
             || (is_own && is_in_texts(&row.reservation))
     })
@@ -97,20 +98,17 @@ fn empty(identity: Identity<'_>, storage: Storage) -> Result<bool> {
 /// Deletes a counter's rows and journal records. Returns whether there were any.
 fn delete_stored(database: &Database, id: Id) -> Result<bool> {
     let locked = || ErrorKind::InUse.error("another transaction has locked a row of the counter");
-    let had_any = std::cell::Cell::new(false);
+    let mut had_any = false;
     for name in counters::TABLES {
         let table = database.schema.open(name, Access::Write)?;
-        let row = counters::find(&table, id)?.ok_or_else(locked)?;
-        had_any.set(had_any.get() || row.exists());
-        counters::delete(&table, row);
+        had_any |= CounterRow::find(&table, id)?.ok_or_else(locked)?.delete();
     }
     let table = database.schema.open(TableName::Journal, Access::Write)?;
-    let every = |_| {
-        had_any.set(true);
-        true
-    };
-    let is_deleted = journal::try_delete(&table, id, Sequence::MIN, every)?;
-    is_deleted.then(|| had_any.get()).ok_or_else(locked)
+    had_any |= journal::first(&table, id)?.is_some();
+    if !journal::try_delete(&table, id, Sequence::MIN, |_| true)? {
+        return Err(locked());
+    }
+    Ok(had_any)
 }
 
 /// An event has the names of its time, which may be cut short. If in doubt it goes.
@@ -122,7 +120,7 @@ fn forget_events(database: &Database, subject: &Subject<'_>) -> usize {
             || called.member(rule).is_ok_and(|member| shares(member.stored_name()))
     };
     let mut chosen = events::read(database.key);
-    chosen.retain(|slot: &Slot| {
+    chosen.retain(|slot: &LoggedEvent| {
         let [rule_set, rule, key] = slot.names().map(Option::unwrap_or_default);
         (slot.is_cut || subject.is_in_named(rule, key)) && is_own(rule_set, rule)
     });

@@ -7,7 +7,7 @@ use serde_json::Value as Json;
 use crate::engine::limiter::Limiter;
 use crate::engine::member::Member;
 use crate::pg::Jsonb;
-use crate::store::generations::counted_for;
+use crate::store::SetName;
 
 /// The values that are to be erased from a rule set.
 pub struct Subject<'a> {
@@ -33,13 +33,11 @@ impl<'a> Subject<'a> {
     /// Whether a counter is the rule set's, and has one of the values in its key. One whose rule
     /// has been removed or cleared is still stored, and so counts.
     pub fn is_in_counter(&self, counter: &Identity<'_>) -> bool {
-        let name = (counter.rule_set, counter.generation, counted_for(counter.rule));
-        let rule = self.rules.iter().position(|(member, _)| member.stored_name() == name);
-        let set = (counter.rule_set, counter.generation);
-        let own = (&*self.limiter.stored.rule_set, self.limiter.stored.generation);
-        (set == own
-            || self.rules.iter().any(|(it, _)| (&*it.stored.rule_set, it.stored.generation) == set))
-            && self.is_in_key(rule, counter.key)
+        let set = SetName::of(counter);
+        let is_of_set = set == self.limiter.identity.set()
+            || self.rules.iter().any(|(member, _)| member.identity.set() == set);
+        let rule = self.rules.iter().position(|(member, _)| member.identity.is_rule_of(counter));
+        is_of_set && self.is_in_key(rule, counter.key)
     }
 
     /// The same for the key of a rule that is known by its name.

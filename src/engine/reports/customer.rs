@@ -2,9 +2,8 @@
 
 use rate_limit_core::counter::{Cells, CounterMut, Reading};
 use rate_limit_core::host::Context;
-use rate_limit_core::local::LocalCounter;
 use rate_limit_core::overrides::{Override, Overrides};
-use rate_limit_core::rule::{Counts, Storage};
+use rate_limit_core::rule::Storage;
 use rate_limit_core::time::Instant;
 use rate_limit_core::{Amount, Identity, Policy, Result, Shape, encoding};
 
@@ -14,9 +13,8 @@ use crate::engine::limiter::Limiter;
 use crate::engine::member::Member;
 use crate::engine::scan;
 use crate::flush;
-use crate::ledger::{Denials, Entries, TRANSACTION, Target};
+use crate::ledger::{Denials, Reader, Remarks, Target};
 use crate::pg::{Postgres, session};
-use crate::shmem::Locking;
 
 pub struct KeyUsage {
     /// `None` unless the rule is a quota.
@@ -80,8 +78,7 @@ pub fn usage(
     };
     let counters: Vec<_> =
         shapes(member, key, context)?.into_iter().map(read).collect::<Result<_>>()?;
-    let is_blockable =
-        rule.blocks() || member.may_block(&*flush::database()?, Clock::current()?)?;
+    let is_blockable = rule.blocks() || member.may_block(&flush::database()?, Clock::current()?)?;
     let block = is_blockable.then(|| read(Shape::Block)).transpose()?;
     let given = rule.known_policy(context);
     let called = counters.iter().filter(|counter| counter.called_at > 0);
@@ -123,31 +120,26 @@ fn read(
     credit: Amount,
     now: Instant,
 ) -> Result<Counted> {
-    fn look(
-        counter: &mut CounterMut<'_, impl Cells>,
-        (shape, limit, credit): (Shape, Option<Amount>, Amount),
-        denials: Denials,
-        now: Instant,
-    ) -> Counted {
-        let reading = counter.read(&Policy::new(shape, limit, None).with_credit(credit), now);
-        Counted { shape, called_at: counter.time(0), limit, reading, denials }
-    }
     if target.placement.storage == Storage::Unlogged && session::in_recovery() {
         return Err(not_on_standby(&target));
     }
-    let (database, owner) = (flush::database()?, session::subtransaction());
-    let (id, shape) = (target.identity.id(), target.identity.shape);
-    if let Some(mut entry) = Entries::lock_for(id).find(id, |entry| entry.is_current(&database)) {
-        let (limit, denials) = (limit.or(entry.value.limit()), entry.value.denials());
-        return Ok(TRANSACTION.with(|open| {
-            open.operate(&database, &mut entry, Counts::Commits, owner, |counter| {
-                look(counter, (shape, limit, credit), denials, now)
-            })
-        }));
+    target.look(&flush::database()?, Question { shape: target.identity.shape, limit, credit, now })
+}
+
+struct Question {
+    shape: Shape,
+    limit: Option<Amount>,
+    credit: Amount,
+    now: Instant,
+}
+
+impl Reader for Question {
+    type Output = Counted;
+
+    fn read(self, counter: &mut CounterMut<'_, impl Cells>, remarks: Remarks) -> Counted {
+        let (shape, limit) = (self.shape, self.limit.or(remarks.limit));
+        let reading =
+            counter.read(&Policy::new(shape, limit, None).with_credit(self.credit), self.now);
+        Counted { shape, called_at: counter.time(0), limit, reading, denials: remarks.denials }
     }
-    let stored = target.read(&database, id)?;
-    let limit = limit.or(stored.as_ref().and_then(|stored| stored.limit));
-    let state = stored.as_ref().map(|stored| &stored.state);
-    let mut counter = LocalCounter::restore(shape, state)?;
-    Ok(counter.with(|counter| look(counter, (shape, limit, credit), Denials::NONE, now)))
 }

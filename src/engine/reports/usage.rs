@@ -15,11 +15,11 @@ use serde::{Deserialize, Serialize};
 
 use crate::engine::limiter::{Limiter, LimiterRef};
 use crate::engine::member::{ANY_KEY, Member};
-use crate::ledger::{Database, Entries};
+use crate::ledger::{Database, Entries, each_entry};
 use crate::pg::{error, session, sort};
-use crate::shmem::{Entry, Locking, PARTITIONS};
-use crate::store::generations::{Generations, StoredNames};
-use crate::store::{counters, journal};
+use crate::shmem::Locking;
+use crate::store::generations::Generations;
+use crate::store::{SetName, counters, journal};
 use crate::{catalog, flush};
 
 pub struct Usage<'a> {
@@ -33,7 +33,7 @@ pub struct Usage<'a> {
 /// Visits each counter that has usage at `now`, and each blocked key that has none: of all rule
 /// sets, or of those that are stored under one name.
 pub fn for_each(
-    only: Option<&StoredNames>,
+    only: Option<SetName<'_>>,
     now: Instant,
     mut visit: impl FnMut(Usage<'_>),
 ) -> Result<()> {
@@ -54,7 +54,9 @@ pub fn for_each(
             policy = policy.with_credit(member.credit(identity.key, now)?);
         }
         let mut reading = counter.with(|counter| counter.read(&policy, now));
-        blocked_until.inspect(|&until| reading.block(until));
+        if let Some(until) = blocked_until {
+            reading.block(until);
+        }
         visit(Usage { identity, limit, reading, blocked_until });
         Ok(())
     };
@@ -108,7 +110,7 @@ fn owner(
     generations: &Generations,
     identity: &Identity<'_>,
 ) -> Result<Option<(LimiterRef, usize)>> {
-    let name = generations.name_of(identity.rule_set, identity.generation);
+    let name = generations.name_of(SetName::of(identity));
     let exists = |name: &&str| rules.binary_search_by_key(name, |(rule_set, _)| rule_set).is_ok();
     // A rule set that does not compile limits nobody either: its calls fail, and say why.
     let Some(Ok(limiter)) = name.filter(exists).map(Limiter::find) else {
@@ -151,7 +153,7 @@ fn item(identity: &Identity<'_>, order: u64, part: &Part) -> Vec<u8> {
 /// Visits each counter once, with its encoded identity. A key's counters follow its block.
 fn each_counter(
     database: &Database,
-    only: Option<&StoredNames>,
+    only: Option<SetName<'_>>,
     mut visit: impl FnMut(Vec<u8>, StoredCounter) -> Result<()>,
 ) -> Result<()> {
     // The counter in hand, and whether its entry has been seen.
@@ -163,9 +165,10 @@ fn each_counter(
     };
     sort::sorted(
         |add| {
-            let collected = match session::in_recovery() {
-                true => session::with_latest_snapshot(|| collect(database, only, add)),
-                false => collect(database, only, add),
+            let collected = if session::in_recovery() {
+                session::with_latest_snapshot(|| collect(database, only, add))
+            } else {
+                collect(database, only, add)
             };
             collected.map(|count| corrupt.set(count))
         },
@@ -199,52 +202,29 @@ fn each_counter(
 /// Returns how many of either could not be read.
 fn collect(
     database: &Database,
-    only: Option<&StoredNames>,
+    only: Option<SetName<'_>>,
     add: &mut dyn FnMut(&[u8]),
 ) -> Result<usize> {
-    let only = only.map(|stored| (&*stored.rule_set, stored.generation));
-    let is_wanted =
-        |of: &Identity<'_>| only.is_none_or(|only| only == (of.rule_set, of.generation));
-    for partition in 0..PARTITIONS {
-        let mut ids = Vec::new();
-        let mut note = |entry: &mut Entry<'_, Entries>| {
-            ids.extend(entry.is_current(database).then(|| entry.id()));
-        };
-        match only.map(|(rule_set, generation)| database.key.group(rule_set, generation)) {
-            Some(group) => Entries::lock_one(partition).for_each_in(group, note),
-            None => {
-                Entries::lock_one(partition).retain(|entry| {
-                    note(entry);
-                    true
-                });
-            }
-        }
-        for id in ids {
-            session::check_for_interrupts();
-            let mut locked = Entries::lock_one(partition);
-            let Some(mut entry) = locked.find(id, |entry| entry.is_current(database)) else {
-                continue;
-            };
-            let identity = encoding::decode(entry.label())?;
-            if !is_wanted(&identity) {
-                continue;
-            }
-            let item = item(&identity, 0, &Part::Entry(entry.live_state(&identity)));
-            drop(locked);
-            add(&item);
-        }
-    }
-    let rows = counters::for_each(
-        &database.schema,
-        only.map(|(rule_set, _)| rule_set),
-        |identity, row| {
-            // A counter that has moved is in the logged table only once it has been saved there.
-            let order = if row.storage == Storage::Logged { 2 } else { 1 };
+    let is_wanted = |of: &Identity<'_>| only.is_none_or(|only| only == SetName::of(of));
+    each_entry(
+        only.map(|set| database.key.group(set)),
+        |entry| entry.is_current(database),
+        |pin| {
+            let identity = encoding::decode(pin.label())?;
             if is_wanted(&identity) {
-                add(&item(&identity, order, &Part::Row(row.clone())));
+                let state = Entries::lock_one(pin.partition()).get(&pin).live_state(&identity);
+                add(&item(&identity, 0, &Part::Entry(state)));
             }
+            Ok(())
         },
     )?;
+    let rows = counters::for_each(&database.schema, only.map(|set| set.name), |identity, row| {
+        // A counter that has moved is in the logged table only once it has been saved there.
+        let order = if row.storage == Storage::Logged { 2 } else { 1 };
+        if is_wanted(&identity) {
+            add(&item(&identity, order, &Part::Row(row.clone())));
+        }
+    })?;
     let records = journal::for_each(&database.schema, |identity, sequence, record| {
         if is_wanted(&identity) {
             let order = 3 + sequence.max(0) as u64;

@@ -3,12 +3,11 @@
 use std::sync::atomic::Ordering::SeqCst;
 
 use rate_limit_core::Result;
-use rate_limit_core::rule::Storage;
-use rate_limit_core::time::Span;
+use rate_limit_core::time::{Instant, Span};
 
 use crate::engine::limiter::Limiter;
-pub use crate::ledger::events::Slot as LoggedEvent;
-use crate::ledger::stats::{Offers, Outcome, Subject};
+pub use crate::ledger::events::LoggedEvent;
+use crate::ledger::stats::{Offers, Outcome, StatsKey};
 use crate::ledger::{Backlog, Entries, events, stats};
 use crate::pg::session;
 use crate::shmem::{self, Locking, PARTITIONS};
@@ -28,8 +27,8 @@ pub fn stats(mut visit: impl FnMut(&str, &str, RuleStats)) -> Result<()> {
     let database = flush::database()?;
     let (generations, offers) = (Generations::load(&database.schema)?, Offers::load(database.key));
     for (rule_set, rule) in catalog::all_rules()? {
-        let stored = generations.stored(&rule_set, &rule);
-        let pin = stats::find(database.key, &Subject::Rule(stored));
+        let stored = (generations.set(&rule_set), generations.rule(&rule_set, &rule));
+        let pin = stats::find(database.key, &StatsKey::Rule(stored));
         let counts = pin.as_ref().map(|pin| pin.fixed());
         let calls = counts.map_or([0; _], |counts| {
             let [allowed, denied, shadow_denied, errors] =
@@ -53,8 +52,8 @@ pub fn calls(mut visit: impl FnMut(&str, [u64; 3])) -> Result<()> {
     let database = flush::database()?;
     let generations = Generations::load(&database.schema)?;
     for rule_set in catalog::all_rule_sets()? {
-        let (stored, generation, _) = generations.stored(&rule_set, "");
-        if let Some(pin) = stats::find(database.key, &Subject::RuleSet(stored, generation)) {
+        if let Some(pin) = stats::find(database.key, &StatsKey::RuleSet(generations.set(&rule_set)))
+        {
             let outcomes = [Outcome::Allowed, Outcome::Denied, Outcome::Error];
             visit(&rule_set, outcomes.map(|outcome| pin.fixed().total(outcome)));
         }
@@ -86,27 +85,38 @@ pub struct Health {
 
 pub fn health() -> Result<Health> {
     let database = flush::database()?;
-    let (mut unsaved, mut oldest) = (0, None);
-    for (backlog, storage) in
-        [(Backlog::Urgent, Storage::Logged), (Backlog::Unlogged, Storage::Unlogged)]
-    {
-        for partition in database.queue(backlog).occupied().iter() {
-            database.queue(backlog).retain(&mut Entries::lock_one(partition), partition, |entry| {
+    let (mut unsaved, mut oldest, mut records) = (0, Instant::MAX, 0);
+    for backlog in Backlog::ALL {
+        let (queue, is_urgent) =
+            (database.queue(backlog), matches!(backlog, Backlog::Urgent | Backlog::Flood));
+        for partition in queue.occupied().iter() {
+            session::check_for_interrupts();
+            queue.retain(&mut Entries::lock_one(partition), partition, |entry| {
+                // An urgent entry may be in another backlog too.
+                let is_counted = !is_urgent && database.queue(Backlog::Urgent).is_linked(entry);
                 let pending = entry.value.pending;
-                if pending.is_unsaved() && entry.value.storage == storage && entry.is_in(&database)
-                {
-                    unsaved += 1;
-                    oldest = Some(pending.since.min(oldest.unwrap_or(pending.since)));
+                if entry.is_in(&database) && !is_counted {
+                    records += pending.records as usize;
+                    if pending.is_unsaved() {
+                        unsaved += 1;
+                        oldest = oldest.min(pending.since);
+                    }
                 }
                 true
             });
         }
     }
-    let last_error = database.with_progress(|progress| progress.last_error);
+    // A scan would also pass all the deleted records that vacuum has to keep.
+    let journal_rows = if session::in_recovery() || database.may_have_orphans() {
+        journal::count(&database.schema)?
+    } else {
+        records + database.folding.load(SeqCst) as usize
+    };
+    let last_error = database.with_housekeeping(|housekeeping| housekeeping.last_error);
     Ok(Health {
         unsaved,
-        oldest_unsaved: oldest.map(|since| (session::clock() - since).max(0)),
-        journal_rows: journal::count(&database.schema)?,
+        oldest_unsaved: (unsaved > 0).then(|| (session::clock() - oldest).max(0)),
+        journal_rows,
         worker_pid: Some(database.activity.worker.load(SeqCst)).filter(|&pid| pid != 0),
         last_error: last_error.map(|error| error.message().to_owned()),
     })

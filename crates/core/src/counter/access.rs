@@ -217,9 +217,11 @@ impl<'a, C: Cells> CounterMut<'a, C> {
         }
         self.check_room(cost)?;
         let held = self.counter.holders > 0;
-        match self.counter.level {
+        match &mut self.counter.level {
             Level::Bucket(_) | Level::Tally => Ok(None),
-            Level::Window(_) => Window::open(self.cells, policy.shape, expires_at, held).map(Some),
+            Level::Window(window) => {
+                window.open(self.cells, policy.shape, expires_at, held).map(Some)
+            }
         }
     }
 

@@ -9,8 +9,8 @@ use num_integer::{Integer, div_ceil};
 
 use super::change::{Change, rescale};
 use crate::amount::Amount;
+use crate::fraction::Fraction;
 use crate::rate::{MAX_SCALE, Rate};
-use crate::share::Share;
 use crate::time::{Instant, NEVER, Span, instant};
 
 /// Packed, as are a window and the estimates, so that a counter in shared memory has no padding.
@@ -104,8 +104,8 @@ impl Bucket {
     /// whether what is final now drains differently.
     pub fn speed_up(&mut self, rate: Rate) -> bool {
         let is_slower = || {
-            let own = Share::new(self.rate, self.scale());
-            Share::new(rate.millionths, rate.micros).is_below(own)
+            let own = Fraction::new(self.rate, self.scale());
+            Fraction::new(rate.millionths, rate.micros).is_below(own)
         };
         !self.has_rate(rate)
             && (self.shaper || self.live_level() == 0 || !is_slower())

@@ -16,6 +16,9 @@ use crate::amount::Amount;
 use crate::policy::Shape;
 use crate::time::{Instant, NEVER};
 
+/// A window with fewer cells is as quickly saved whole.
+const FEWEST_CELLS_FOR_TAIL: usize = 64;
+
 /// One commit's change to one counter. Its size depends on what the transaction did, not on what
 /// the counter holds. Stored by position: see [`crate::encoding`].
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -37,6 +40,8 @@ enum LevelChange {
     Window(SmallVec<[(Instant, i128, i128); 1]>),
     /// What is added to each line.
     Tally(Vec<(Heading, i128)>),
+    /// These cells replace all of a window that expire at `from` or later.
+    Tail { from: Instant, cells: Vec<(Instant, i128)> },
 }
 
 impl<C: Cells> CounterMut<'_, C> {
@@ -67,6 +72,27 @@ impl<C: Cells> CounterMut<'_, C> {
         let estimates = self.committed_estimates().stored();
         Delta { at: self.counter.at, change, estimates, wiped: self.wiped() }
     }
+
+    /// For whoever is about to save the counter: the cells of a long window that have changed since
+    /// it was last saved. `None` if the counter is to be saved whole.
+    pub fn take_tail(&mut self) -> Option<Delta> {
+        let Level::Window(window) = &mut self.counter.level else { return None };
+        let from = window.changed_from;
+        window.changed_from = NEVER;
+        // A holder's record may come before this one, which would then replace what that adds.
+        if self.counter.holders > 0 || self.cells.count() < FEWEST_CELLS_FOR_TAIL {
+            return None;
+        }
+        let changed =
+            self.cells.iter_back(self.cells.back()).map(|(_, cell)| (cell.expires_at, cell.kept));
+        let cells: Vec<_> = changed.take_while(|&(expires_at, _)| expires_at >= from).collect();
+        if cells.len() > self.cells.count() / 2 {
+            return None;
+        }
+        let (change, estimates) =
+            (LevelChange::Tail { from, cells }, self.counter.estimates.stored());
+        Some(Delta { at: self.counter.at, change, estimates, wiped: 0 })
+    }
 }
 
 impl Delta {
@@ -94,6 +120,12 @@ impl Delta {
                     (1..=NEVER).contains(&expires_at) && (0..=Amount::MAX_USAGE).contains(&least)
                 };
                 shape.is_window() && (0..=NEVER).contains(&self.at) && steps.iter().all(is_sound)
+            }
+            LevelChange::Tail { ref cells, .. } => {
+                let is_sound = |&(expires_at, amount): &(Instant, i128)| {
+                    (0..=NEVER).contains(&expires_at) && (0..=Amount::MAX_USAGE).contains(&amount)
+                };
+                shape.is_window() && (0..=NEVER).contains(&self.at) && cells.iter().all(is_sound)
             }
             LevelChange::Tally(ref postings) => {
                 let is_sound = postings.iter().all(|(heading, _)| heading.is_sound());
@@ -180,8 +212,12 @@ impl Replay {
                     let amount = self.cells.entry(expires_at).or_default();
                     *amount = Change { add, mark, ..Change::NONE }.apply(*amount, 1);
                 }
-                while let Some(first) = self.cells.first_entry().filter(|cell| *cell.key() <= now) {
-                    first.remove();
+            }
+            LevelChange::Tail { from, ref cells } => {
+                self.cells.split_off(&from);
+                for &(expires_at, amount) in cells {
+                    let total = self.cells.entry(expires_at).or_default();
+                    *total = total.saturating_add(amount);
                 }
             }
             LevelChange::Tally(ref postings) => {
@@ -190,6 +226,9 @@ impl Replay {
                     *line = (heading, Amount(line.1.0.saturating_add(add).max(0)));
                 }
             }
+        }
+        while let Some(first) = self.cells.first_entry().filter(|cell| *cell.key() <= now) {
+            first.remove();
         }
         self.estimates.merge(&delta.estimates.unwrap_or_default(), delta.wiped, late);
         self.at = now;

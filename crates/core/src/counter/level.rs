@@ -77,6 +77,10 @@ impl Counter {
         self.at.max(now)
     }
 
+    pub fn is_held(&self) -> bool {
+        self.holders > 0
+    }
+
     /// The time of the latest call, if more than one has been charged.
     pub fn reused_at(&self) -> Option<Instant> {
         (self.commits > 1).then_some(self.at)

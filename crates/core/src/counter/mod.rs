@@ -6,6 +6,7 @@
 
 mod access;
 mod bucket;
+mod catch_up;
 mod cells;
 mod change;
 mod corrections;

@@ -161,7 +161,12 @@ impl<C: Cells> CounterMut<'_, C> {
                     total += amount.0;
                     self.cells.push(Cell { expires_at, kept: amount.0, held: 0 })?;
                 }
-                Level::Window(Window { total, charged_until: expires_at, ..Window::default() })
+                Level::Window(Window {
+                    total,
+                    charged_until: expires_at,
+                    changed_from: NEVER,
+                    ..Window::default()
+                })
             }
             KeptLevel::Tally(ref lines) => {
                 for &(heading, amount) in lines {

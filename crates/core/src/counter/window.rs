@@ -17,6 +17,8 @@ pub(super) struct Window {
     /// All cells that expire later are empty. Refunds can leave many such at the back.
     pub charged_until: Instant,
     pub versions: Versions,
+    /// What is final of the cells that expire sooner is as it was last saved.
+    pub changed_from: Instant,
 }
 
 impl Window {
@@ -40,6 +42,7 @@ impl Window {
     /// The cell for a charge that counts until `expires_at`. Where the charge has to share a
     /// cell, the later expiry wins. No usage is added, so a failure later in the call is harmless.
     pub fn open<C: Cells>(
+        &mut self,
         cells: &mut C,
         shape: Shape,
         expires_at: Instant,
@@ -56,6 +59,7 @@ impl Window {
                 || (crowded && shape.are_neighbours(cell.expires_at, expires_at))
                 || cells.count() > 2 * EXACT_CELLS
             {
+                self.changed_from = self.changed_from.min(cell.expires_at);
                 cells.set(back, Cell { expires_at, ..cell });
                 return Ok(back);
             }
@@ -85,6 +89,9 @@ impl Window {
             cell.kept = change.apply(cell.kept, 1);
             cell.held -= change.gross;
         });
+        if let Some(cell) = cells.get(at) {
+            self.changed_from = self.changed_from.min(cell.expires_at);
+        }
         self.versions.refunds = self.versions.refunds.wrapping_add(change.refunds.into());
     }
 

@@ -192,8 +192,7 @@ impl World {
         let act = call.act;
         let (is_empty, is_within) =
             (!self.is_above(Amount::ZERO), !self.is_above(self.policy.limit.unwrap()));
-        let (claim, now) =
-            (Claim { policy: self.policy, cost, block_for: None, shadow: false }, self.now);
+        let now = self.now;
         let mut ask = |act| self.ask(transaction, Call { act, ..call }, cost, now);
         let (peeked, _) = ask(Act::Peek);
         let (decision, last) = ask(act);
@@ -278,7 +277,15 @@ impl World {
         let (shape, state, horizon) =
             (self.policy.shape, self.counter(0).state(), self.next_sequence);
         let (first_storage, storage) = (Storage::Logged, Storage::Logged);
-        let row = StoredCounter { shape, first_storage, storage, limit: None, state, horizon };
+        let row = StoredCounter {
+            shape,
+            first_storage,
+            storage,
+            limit: None,
+            state,
+            horizon,
+            first_record: 0,
+        };
         self.row = Some(encoding::seal(&row).into_vec());
         self.journal.clear();
     }

@@ -28,8 +28,16 @@ fn used(shape: Shape) -> (LocalCounter, Verdict) {
 fn row(shape: Shape) -> Vec<u8> {
     let (state, limit) = (used(shape).0.with(|counter| counter.state()), policy_of(shape).limit);
     let (first_storage, storage) = (Logged, Logged);
-    encoding::seal(&StoredCounter { shape, first_storage, storage, limit, state, horizon: 5 })
-        .into_vec()
+    encoding::seal(&StoredCounter {
+        shape,
+        first_storage,
+        storage,
+        limit,
+        state,
+        horizon: 5,
+        first_record: 3,
+    })
+    .into_vec()
 }
 
 fn record(shape: Shape) -> Vec<u8> {

@@ -1,4 +1,4 @@
-"""rl_allow takes a shortcut for one plain rule, and must do there what rl_consume does."""
+"""rl_allow and rl_guard answer only yes or no, and otherwise do all that rl_consume does."""
 
 import random
 

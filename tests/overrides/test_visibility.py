@@ -1,4 +1,4 @@
-"""Calls find overrides in shared memory, which never lags behind the table."""
+"""A call sees each override from its commit on, and no sooner."""
 
 import random
 from ipaddress import IPv4Address, IPv4Network
@@ -18,7 +18,7 @@ WRONG = """
     WHERE (decision #>> '{rules,0,limit}')::int <> n"""
 
 
-def test_calls_stop_reading_the_table(db: Database, conn: Conn) -> None:
+def test_each_of_many_values_has_its_own(db: Database, conn: Conn) -> None:
     define_api(conn)
     conn.one(MANY, 1, 3000)
     put(conn, "override", OFFICE, factor=2)
@@ -27,7 +27,6 @@ def test_calls_stop_reading_the_table(db: Database, conn: Conn) -> None:
     other = db.connect()
     other.execute("BEGIN")
     assert other.one(WRONG, 3000) == 0
-    assert other.one("SELECT pg_stat_get_xact_numscans('rate_limit.overrides_pkey'::regclass)") == 0
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -165,10 +164,3 @@ def test_a_prepared_transaction_shows_at_its_commit(new_server: NewServer) -> No
     assert limits(reader) == limits(conn) == USUAL
     conn.execute("COMMIT PREPARED 'ban'")
     assert limits(reader) == limits(conn) == "banned"
-
-
-def test_overrides_that_do_not_fit_are_read_from_the_table(new_server: NewServer) -> None:
-    conn = new_server({**FROZEN, "rate_limit.max_memory": "2MB"}).create_database().connect()
-    define_api(conn)
-    conn.one(MANY, 1, 15_000)
-    assert conn.one(WRONG, 15_000) == 0

@@ -2,9 +2,9 @@
 
 /// A fraction whose terms are too large to multiply out.
 #[derive(Clone, Copy)]
-pub(crate) struct Share(i128, i128);
+pub(crate) struct Fraction(i128, i128);
 
-impl Share {
+impl Fraction {
     pub(crate) fn new(part: i128, whole: i128) -> Self {
         Self(part, whole.max(1))
     }

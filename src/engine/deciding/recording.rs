@@ -1,0 +1,78 @@
+//! Telling the statistics and the events of a decision.
+
+use rate_limit_core::{Applying, Decision, ErrorKind, Reason, Result};
+
+use crate::engine::member::ApplyingRule;
+use crate::engine::statistics::Statistics;
+use crate::ledger::events::{self, Event};
+use crate::ledger::stats::Outcome;
+use crate::pg::settings::{self, LogEvents};
+use crate::{flush, shmem};
+
+/// How often an event looks for room before it is lost.
+const TRIES: usize = 4;
+
+/// For what is not worth failing a call whose counters are in memory.
+pub fn unless_full<T>(result: Result<T>) -> Result<Option<T>> {
+    match result {
+        Err(error) if matches!(error.kind, ErrorKind::Full | ErrorKind::OverShare) => Ok(None),
+        result => result.map(Some),
+    }
+}
+
+/// A rule that passes a call which another denies counts it neither way.
+pub fn count(statistics: Option<&Statistics>, rules: &[ApplyingRule<'_>], decision: &Decision) {
+    if let Some(statistics) = statistics {
+        statistics.count(if decision.allowed() { Outcome::Allowed } else { Outcome::Denied });
+    }
+    for Applying { resolved, claim, verdict, .. } in rules {
+        resolved.member.count(match verdict.reason {
+            None if decision.allowed() => Outcome::Allowed,
+            None => continue,
+            Some(_) if claim.shadow => Outcome::ShadowDenied,
+            Some(_) => Outcome::Denied,
+        });
+    }
+}
+
+/// Logs the decision, and each denial that a shadow rule would have made, as the setting says.
+pub fn log(rule_set: &str, rules: &[ApplyingRule<'_>], decision: &Decision) -> Result<()> {
+    let setting = settings::log_events();
+    if setting == LogEvents::None {
+        return Ok(());
+    }
+    let event = |rule: Option<&ApplyingRule<'_>>, reason: Option<Reason>, shadow: bool| Event {
+        at: decision.now,
+        reason,
+        shadow,
+        remaining: rule.and_then(|rule| rule.verdict.reading.remaining),
+        cost: rule.map(|rule| rule.claim.cost),
+    };
+    if setting == LogEvents::All || !decision.allowed() {
+        let rule = decision.leading(rules).or(rules.first());
+        put(rule_set, rule, event(rule, decision.reason(rules), false))?;
+    }
+    for rule in rules {
+        if rule.claim.shadow && rule.verdict.reason.is_some() {
+            put(rule_set, Some(rule), event(Some(rule), rule.verdict.reason, true))?;
+        }
+    }
+    Ok(())
+}
+
+/// An event is not worth failing or stalling a call for, so it is lost if memory stays full.
+fn put(rule_set: &str, rule: Option<&ApplyingRule<'_>>, event: Event) -> Result<()> {
+    let database = flush::database()?;
+    let names = match rule {
+        Some(rule) => [rule_set, &rule.resolved.member.rule.name, &rule.resolved.key],
+        None => [rule_set, "", ""],
+    };
+    // Growing comes first: what expired counters leave free is of the wrong size for an event.
+    let make_room = || shmem::grow() || flush::make_some_room(&database);
+    for _ in 0..TRIES {
+        if events::put(&database, names, event).is_ok() || !make_room() {
+            break;
+        }
+    }
+    Ok(())
+}

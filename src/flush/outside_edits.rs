@@ -1,0 +1,70 @@
+//! Writes to the extension's tables that are not its own: plain SQL, restores and replication.
+
+use rate_limit_core::rule::Storage;
+use rate_limit_core::stored::{Sequence, StoredCounter};
+use rate_limit_core::{Result, encoding};
+
+use super::current::database;
+use super::replication;
+use crate::ledger::{Entries, TRANSACTION};
+use crate::pg::relation::{Access, Range};
+use crate::pg::{Row, session};
+use crate::shmem::{Entry, Locking};
+use crate::store::{self, TableName, counters, journal};
+
+/// Says that this transaction writes a table of counters or the journal by hand, or truncates it.
+pub fn note_table_edit(table: TableName, truncates: bool) -> Result<()> {
+    let (database, owner) = (database()?, session::subtransaction());
+    // This keeps background work off the table, so that neither waits for the other's rows.
+    database.schema.open(table, Access::WriteAlone)?;
+    let storage =
+        if table == TableName::UnloggedCounters { Storage::Unlogged } else { Storage::Logged };
+    if truncates && table == TableName::LoggedCounters {
+        let journal = database.schema.open(TableName::Journal, Access::WriteAlone)?;
+        journal.delete(Range::All, |_| true)?;
+    }
+    TRANSACTION.with(|transaction| {
+        transaction.edits.note(storage, truncates && table != TableName::Journal, owner);
+        transaction.join(&database);
+    });
+    Ok(())
+}
+
+/// Says that this transaction is about to apply a publisher's change to a counter's row or record.
+pub fn note_arrival(table: TableName, row: Row<'_>, deletes: bool) -> Result<()> {
+    replication::note_arrival(&database()?, table, row, deletes)
+}
+
+/// Comes before a journal record from outside is stored.
+pub fn admit_record(record: Row<'_>) -> Result<()> {
+    counters::admit_record(&database()?.schema, record, journal::sequence(record))
+}
+
+/// Comes before a logged row from outside is stored. It says which records it includes, but knows
+/// nothing of those made here. If there may be any, this returns a `state` that claims none.
+pub fn admit_row(row: Row<'_>) -> Result<Option<Vec<u8>>> {
+    let (database, id) = (database()?, store::id(row));
+    let Ok(counter @ StoredCounter { first_record: 1.., .. }) = counters::state(row) else {
+        return Ok(None);
+    };
+    // In this order: a commit keeps its hold until its record can be seen. Later ones follow the clock.
+    let is_held =
+        |entry: &Entry<'_, Entries>| entry.is_in(&database) && entry.value.counter.is_held();
+    let is_held = Entries::lock_for(id).find(id, is_held).is_some();
+    let first = journal::first(&database.schema.open(TableName::Journal, Access::Read)?, id)?;
+    let lowest = first.unwrap_or(Sequence::MAX).min(session::clock());
+    if !is_held && lowest >= counter.first_record {
+        return Ok(None);
+    }
+    Ok(Some(encoding::seal(&StoredCounter { first_record: 0, ..counter }).to_vec()))
+}
+
+/// Has what an edit of rules leaves behind in shared memory freed after its commit.
+pub fn note_rules_edit() -> Result<()> {
+    let database = database()?;
+    TRANSACTION.with(|transaction| {
+        transaction.edited_rules = true;
+        transaction.join(&database);
+    });
+    Ok(())
+}
