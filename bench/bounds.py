@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from harness import Conn, Server, eventually
+from harness.storage import wait_until_saved
 
 from .loads import PLENTY, overrides
 
@@ -180,7 +181,8 @@ def _time_to_save(connections: list[Conn], id: int) -> float:
     """From an `attempts` charge in each database until all are in their tables."""
     for conn in connections:
         conn.allow("tries", {"id": id})
-    saved = f"SELECT count(*) FROM rate_limit.logged_counters WHERE key = '{id}'"
+    saved = f"""SELECT count(*) FROM rate_limit.logged_counters
+                WHERE rule_set = 'tries' COLLATE "C" AND key = '{id}'"""
     return _seconds_until(lambda: all(conn.one(saved) for conn in connections))
 
 
@@ -209,6 +211,25 @@ def delays() -> Iterator[Bound]:
             waits.append(_time_to_save([conn], len(waits)))
         flooding.result()
         sentence = "Under 50,000 new unlogged keys a second, such a charge is saved after {} s"
+        yield Bound(sentence, max(waits), 1)
+
+    with Server() as server, ThreadPoolExecutor(4) as pool:
+        conn = connect(server, QUOTA, counts="attempts")
+        conn.define("tries", tries)
+
+        def flood_logged(client: int) -> None:
+            with Conn.connect(conn.info.dsn, autocommit=True) as own:
+                end, first = time.monotonic() + 10, client * 10**8
+                while time.monotonic() < end:
+                    own.execute(calls(500, first=first))
+                    first += 500
+
+        floods, waits = [pool.submit(flood_logged, client) for client in range(4)], [0.0]
+        while not floods[0].done():
+            waits.append(_time_to_save([conn], len(waits)))
+        for flooding in floods:
+            flooding.result()
+        sentence = "While 4 clients flood another set with new logged keys, it is saved after {} s"
         yield Bound(sentence, max(waits), 1)
 
     with Server() as server, ThreadPoolExecutor() as pool:
@@ -274,15 +295,14 @@ def many_overrides() -> Iterator[Bound]:
     yield Bound("A backend grows by {} kB from 100 of them to 100,000", max(large - small, 0), 1024)
 
 
-def wal() -> Iterator[Bound]:
+def _wal_per_call(counts: str, per_second: int, seconds: int) -> float:
     """The clock ticks once a call, so that one call leaves the log as another enters."""
-    size, per_second, seconds = 10_000, 200, 20
+    size = 10_000
     policy = {"algorithm": "sliding_window", "limit": size, "window": f"{size * 10} ms"}
     with Server() as server:
-        conn = connect(server, policy, "all", storage="logged")
+        conn = connect(server, policy, "all", storage="logged", counts=counts)
 
-        def position_once_folded() -> float:
-            eventually(lambda: conn.one("SELECT journal_rows = 0 FROM rate_limit.health"))
+        def position() -> float:
             return float(conn.one("SELECT pg_current_wal_insert_lsn() - '0/0'"))
 
         def call(tick: int) -> None:
@@ -292,14 +312,38 @@ def wal() -> Iterator[Bound]:
         with conn.transaction():
             for tick in range(size):
                 call(tick)
-        start = position_once_folded()
+        wait_until_saved(conn)
+        start = position()
         for tick in range(size, size + per_second * seconds):
             call(tick)
             time.sleep(1 / per_second)
-        written = (position_once_folded() - start) / (per_second * seconds)
-    yield Bound(
-        "At 200 calls a second, a logged log of 10,000 writes {} bytes of WAL a call", written, 1000
+        wait_until_saved(conn)
+        return (position() - start) / (per_second * seconds)
+
+
+def wal() -> Iterator[Bound]:
+    sentence = "At 200 calls a second, a logged log of 10,000 writes {} bytes of WAL a call"
+    yield Bound(sentence, _wal_per_call("commits", 200, 20), 1000)
+    sentence = "At 3 calls a second that count `attempts`, it writes {} bytes a call"
+    yield Bound(sentence, _wal_per_call("attempts", 3, 30), 1000)
+
+
+def old_snapshot() -> Iterator[Bound]:
+    records = 10**6
+    commits = (
+        f"DO $$ BEGIN FOR n IN 1..{records} LOOP PERFORM rl_allow('r'); COMMIT; END LOOP; END $$"
     )
+    with Server({"max_prepared_transactions": 1, "synchronous_commit": "off"}) as server:
+        conn = connect(server, QUOTA, "all")
+        conn.execute("BEGIN; SELECT pg_current_xact_id(); PREPARE TRANSACTION 'old'")
+        conn.execute(commits)
+        wait_until_saved(conn)
+        health = min(processor_seconds(conn, "TABLE rate_limit.health") for _ in range(ROUNDS))
+        replica = server.standby().database(conn.info.dbname).connect()
+        peek = min(processor_seconds(replica, "SELECT rl_peek('r')") for _ in range(ROUNDS))
+    beside = f"While an old snapshot keeps {records:,} folded records"
+    yield Bound(f"{beside}, a standby reads their key in {{}} ms", peek * 1000, 2)
+    yield Bound(f"{beside}, `health` takes {{}} ms", health * 1000, 5)
 
 
 BOUNDS: dict[str, Callable[[], Iterator[Bound]]] = {
@@ -309,4 +353,5 @@ BOUNDS: dict[str, Callable[[], Iterator[Bound]]] = {
     "many-overrides": many_overrides,
     "delays": delays,
     "wal": wal,
+    "old-snapshot": old_snapshot,
 }

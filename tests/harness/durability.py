@@ -2,7 +2,7 @@
 
 import subprocess
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 from .calls import define
 from .checks import eventually
@@ -11,6 +11,7 @@ from .installation import clean_environment
 from .rules import quota
 
 LIMIT = 10**9
+CLIENTS = 4
 #: A synchronous standby that is down. Only a transaction that asks for it waits.
 STANDBY_DOWN = {**FROZEN, "synchronous_standby_names": "absent", "synchronous_commit": "local"}
 NO_WORKERS = {"max_worker_processes": 0}
@@ -50,17 +51,16 @@ def create_orders(conn: Conn) -> None:
 
 
 @contextmanager
-def ordering(db: Database) -> Iterator[None]:
-    """Four clients order for a hot tenant and twenty others, and roll a quarter of that back."""
-    script = """\\set tenant random(1, 20)
-        BEGIN;
-        INSERT INTO orders VALUES (0), (:tenant);
-        \\if random(1, 4) = 1
-        ROLLBACK;
-        \\else
-        COMMIT;
-        \\endif"""
-    command = [db.server.bin("pgbench"), "-n", "--client=4", "--time=120", "--file=-", db.dsn]
+def running(db: Database, script: str) -> Iterator[None]:
+    """pgbench runs a script meanwhile."""
+    command = [
+        db.server.bin("pgbench"),
+        "-n",
+        f"--client={CLIENTS}",
+        "--time=120",
+        "--file=-",
+        db.dsn,
+    ]
     quiet = subprocess.DEVNULL
     with subprocess.Popen(
         command, env=clean_environment(), stdin=subprocess.PIPE, stdout=quiet, stderr=quiet
@@ -72,6 +72,19 @@ def ordering(db: Database) -> Iterator[None]:
             yield
         finally:
             load.kill()
+
+
+def ordering(db: Database) -> AbstractContextManager[None]:
+    """Four clients order for a hot tenant and twenty others, and roll a quarter of that back."""
+    script = """\\set tenant random(1, 20)
+        BEGIN;
+        INSERT INTO orders VALUES (0), (:tenant);
+        \\if random(1, 4) = 1
+        ROLLBACK;
+        \\else
+        COMMIT;
+        \\endif"""
+    return running(db, script)
 
 
 def orders(conn: Conn) -> int:

@@ -7,7 +7,7 @@ import pytest
 from harness import eventually
 from harness.calls import define, left
 from harness.replication import Link
-from harness.rules import bucket, quota, rule
+from harness.rules import COUNTING_ALGORITHMS, bucket, policies, quota, rule
 from harness.storage import journaled, stored, wait_until_saved
 
 POLICIES = {"quota": quota(100), "bucket": bucket(100, per="1 day")}
@@ -70,6 +70,28 @@ def test_a_charge_on_a_subscriber_that_is_behind_hides_none_of_the_publishers(li
     wait_until_saved(link.publisher)
     link.cut_over()
     assert [left(link.subscriber, rule_set=name) for name in POLICIES] == [65, 65]
+
+
+def test_an_arrival_counts_while_a_transaction_here_holds_the_key(link: Link) -> None:
+    for name, policy in policies(10, 86_400).items():
+        link.publisher.define(name, [rule(policy)])
+    link.subscribe()
+    holder = link.target.connect()
+    holder.execute("BEGIN")
+    for name in COUNTING_ALGORITHMS:
+        holder.consume(name)
+        link.publisher.consume(name, cost=9)
+
+    def admitting() -> list[str]:
+        return [name for name in COUNTING_ALGORITHMS if link.subscriber.allow(name)]
+
+    link.catch_up()
+    assert admitting() == []
+    wait_until_saved(link.publisher)
+    link.cut_over()
+    assert admitting() == []
+    holder.execute("ROLLBACK")
+    assert [admitting(), admitting()] == [COUNTING_ALGORITHMS, []]
 
 
 def test_a_record_that_arrives_late_is_not_hidden_by_a_newer_one_made_here(link: Link) -> None:
