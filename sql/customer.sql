@@ -21,6 +21,11 @@ CREATE FUNCTION rl_reset_key(rule_set text, key text, rule text DEFAULT NULL)
 COMMENT ON FUNCTION rl_reset_key(text, text, text) IS
   'Like rl_reset, for a key as the views show it.';
 
+CREATE FUNCTION rl_unblock_key(rule_set text, key text, rule text)
+  RETURNS boolean LANGUAGE c AS 'MODULE_PATHNAME';
+COMMENT ON FUNCTION rl_unblock_key(text, text, text) IS
+  'Ends the block of a key as the views show it, and returns whether it had one. Usage is kept.';
+
 CREATE FUNCTION rl_forget(rule_set text, context jsonb)
   RETURNS bigint LANGUAGE c AS 'MODULE_PATHNAME';
 COMMENT ON FUNCTION rl_forget(text, jsonb) IS

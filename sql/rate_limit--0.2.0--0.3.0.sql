@@ -5,3 +5,37 @@
 ALTER TABLE rate_limit.generations ADD removed jsonb;
 COMMENT ON COLUMN rate_limit.generations.removed IS
   'Where removed rules kept their counters, so that a rule that is put back finds them.';
+
+CREATE FUNCTION rl_unblock_key(rule_set text, key text, rule text)
+  RETURNS boolean LANGUAGE c AS 'MODULE_PATHNAME';
+COMMENT ON FUNCTION rl_unblock_key(text, text, text) IS
+  'Ends the block of a key as the views show it, and returns whether it had one. Usage is kept.';
+
+-- These views gain columns. They are replaced, not dropped, so that what users have built on them stays.
+ALTER FUNCTION rate_limit.usage_rows() RENAME TO old_usage_rows;
+ALTER FUNCTION rate_limit.event_rows() RENAME TO old_event_rows;
+DROP FUNCTION rate_limit.usage_rows(text);
+
+CREATE FUNCTION rate_limit.usage_rows()
+  RETURNS TABLE (rule_set text, rule text, key text, "limit" numeric, used numeric, remaining numeric,
+                 reset_at timestamptz, blocked_until timestamptz, denied bigint)
+  LANGUAGE c AS 'MODULE_PATHNAME', 'rl_usage_rows';
+CREATE OR REPLACE VIEW rate_limit.usage AS SELECT * FROM rate_limit.usage_rows();
+COMMENT ON FUNCTION rate_limit.usage_rows() IS 'The rows of rate_limit.usage.';
+
+CREATE FUNCTION rate_limit.usage_rows(of_rule_set text)
+  RETURNS TABLE (rule_set text, rule text, key text, "limit" numeric, used numeric, remaining numeric,
+                 reset_at timestamptz, blocked_until timestamptz, denied bigint)
+  LANGUAGE c AS 'MODULE_PATHNAME', 'rl_rule_set_usage_rows';
+COMMENT ON FUNCTION rate_limit.usage_rows(text) IS 'The rows of rate_limit.usage for one rule set.';
+
+CREATE FUNCTION rate_limit.event_rows()
+  RETURNS TABLE (id bigint, at timestamptz, rule_set text, rule text, key text, allowed boolean,
+                 remaining numeric, shadow boolean, reason text, cost numeric, count bigint,
+                 first_at timestamptz, key_digest bytea)
+  LANGUAGE c AS 'MODULE_PATHNAME', 'rl_event_rows';
+CREATE OR REPLACE VIEW rate_limit.events AS SELECT * FROM rate_limit.event_rows();
+COMMENT ON FUNCTION rate_limit.event_rows IS 'The rows of rate_limit.events.';
+
+DROP FUNCTION rate_limit.old_usage_rows, rate_limit.old_event_rows;
+GRANT EXECUTE ON FUNCTION rate_limit.usage_rows(), rate_limit.usage_rows(text), rate_limit.event_rows TO PUBLIC;

@@ -2,7 +2,7 @@
 
 CREATE FUNCTION rate_limit.usage_rows()
   RETURNS TABLE (rule_set text, rule text, key text, "limit" numeric, used numeric, remaining numeric,
-                 reset_at timestamptz, blocked_until timestamptz)
+                 reset_at timestamptz, blocked_until timestamptz, denied bigint)
   LANGUAGE c AS 'MODULE_PATHNAME', 'rl_usage_rows';
 CREATE VIEW rate_limit.usage AS SELECT * FROM rate_limit.usage_rows();
 COMMENT ON FUNCTION rate_limit.usage_rows() IS 'The rows of rate_limit.usage.';
@@ -10,7 +10,7 @@ COMMENT ON VIEW rate_limit.usage IS 'Each live counter, with what open transacti
 
 CREATE FUNCTION rate_limit.usage_rows(of_rule_set text)
   RETURNS TABLE (rule_set text, rule text, key text, "limit" numeric, used numeric, remaining numeric,
-                 reset_at timestamptz, blocked_until timestamptz)
+                 reset_at timestamptz, blocked_until timestamptz, denied bigint)
   LANGUAGE c AS 'MODULE_PATHNAME', 'rl_rule_set_usage_rows';
 COMMENT ON FUNCTION rate_limit.usage_rows(text) IS 'The rows of rate_limit.usage for one rule set.';
 
@@ -39,7 +39,8 @@ COMMENT ON VIEW rate_limit.calls IS 'The calls of each rule set since the server
 
 CREATE FUNCTION rate_limit.event_rows()
   RETURNS TABLE (id bigint, at timestamptz, rule_set text, rule text, key text, allowed boolean,
-                 remaining numeric, shadow boolean, reason text, cost numeric, count bigint)
+                 remaining numeric, shadow boolean, reason text, cost numeric, count bigint,
+                 first_at timestamptz, key_digest bytea)
   LANGUAGE c AS 'MODULE_PATHNAME', 'rl_event_rows';
 CREATE VIEW rate_limit.events AS SELECT * FROM rate_limit.event_rows();
 COMMENT ON FUNCTION rate_limit.event_rows IS 'The rows of rate_limit.events.';

@@ -14,7 +14,7 @@ use crate::pg::JsonbBuf;
 use crate::pg::Value::{self, Int8, Numeric, Text, Time};
 use crate::pg::function::{Args, Output, Rows};
 
-crate::sql_functions!(rl_usage, rl_key_usage, rl_reset_key, rl_forget, rl_clear);
+crate::sql_functions!(rl_usage, rl_key_usage, rl_reset_key, rl_unblock_key, rl_forget, rl_clear);
 
 fn rl_usage(args: &mut Args<'_>) -> Result<Output> {
     let rule_set = arguments::rule_set(args, Right::Use)?;
@@ -63,6 +63,11 @@ fn rl_reset_key(args: &mut Args<'_>) -> Result<Output> {
     let (rule_set, key) = (arguments::rule_set(args, Right::Manage)?, key(args)?);
     let (members, context) = (own_or_named(&rule_set, args)?, JsonbBuf::from_value(&json!({}))?);
     corrections::reset_key(&members, &key, &context.get()).map(Output::Int8)
+}
+
+fn rl_unblock_key(args: &mut Args<'_>) -> Result<Output> {
+    let (rule_set, key) = (arguments::rule_set(args, Right::Manage)?, key(args)?);
+    corrections::unblock(rule_set.member(&args.text("rule")?)?, &key).map(Output::Bool)
 }
 
 fn rl_forget(args: &mut Args<'_>) -> Result<Output> {

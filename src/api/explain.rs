@@ -47,7 +47,7 @@ impl<'a> Trial<'a> {
                 failures.push((member.rule.name.as_str(), error.clone()));
             })?;
         // The rules of a banned call are shown too.
-        let banned_until = evaluation.banned_until.take();
+        let banned_until = evaluation.ban.take().map(|ban| ban.until);
         evaluation.decide(Call::booking(Act::Peek), Clock::current()?)?;
         if let Some(until) = banned_until {
             for rule in &mut evaluation.rules {

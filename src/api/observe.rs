@@ -7,7 +7,7 @@ use crate::catalog::require_observer;
 use crate::engine::reports::usage::{self, Usage};
 use crate::engine::reports::views;
 use crate::engine::{Clock, Limiter};
-use crate::pg::Value::{self, Bool, Int4, Int8, Interval, Numeric, Text, Texts, Time};
+use crate::pg::Value::{self, Bool, Bytes, Int4, Int8, Interval, Numeric, Text, Texts, Time};
 use crate::pg::function::{Args, Output};
 
 crate::sql_functions!(
@@ -36,7 +36,7 @@ fn push_usage(args: &mut Args<'_>, only: Option<&Limiter>) -> Result<Output> {
     usage::for_each(
         only.map(|rule_set| rule_set.identity.set()),
         now,
-        |Usage { identity, limit, reading, blocked_until }| {
+        |Usage { identity, limit, reading, blocked_until, denied }| {
             rows.push(&[
                 Text(identity.rule_set),
                 Text(identity.rule),
@@ -49,6 +49,7 @@ fn push_usage(args: &mut Args<'_>, only: Option<&Limiter>) -> Result<Output> {
                 ),
                 Value::maybe(Some(reading.reset_at).filter(|&at| at < NEVER), Time),
                 Value::maybe(blocked_until, Time),
+                Int8(denied.into()),
             ]);
         },
     )?;
@@ -92,6 +93,8 @@ fn rl_event_rows(args: &mut Args<'_>) -> Result<Output> {
             Value::maybe(event.reason.map(Reason::name), Text),
             Value::maybe(event.cost, Numeric),
             Int8(slot.count as i64),
+            Time(slot.first_at),
+            Value::maybe(slot.key_digest.as_ref(), |digest| Bytes(&digest.0)),
         ]);
     }
     Ok(Output::Void)

@@ -67,12 +67,16 @@ shareable! {
         /// The latest of the events that share the slot, and its number.
         pub event: Event,
         pub id: u64,
+        /// When the earliest of them was.
+        pub first_at: Instant,
         /// How many share it. With none, the slot is free.
         pub count: u64,
         /// Of all that makes two denials the same, the whole of a long key included.
         digest: u64,
         /// Some name has been cut short.
         pub is_cut: bool,
+        /// Of the whole key, if that has been cut.
+        pub key_digest: Option<Id>,
         lengths: [u8; 3],
         text: [u8; WIDTHS[0] + WIDTHS[1] + WIDTHS[2]],
     }
@@ -84,7 +88,17 @@ fn cut(names: [&str; 3]) -> [&str; 3] {
 
 impl LoggedEvent {
     fn blank(event: Event) -> Self {
-        Self { event, id: 0, count: 0, digest: 0, is_cut: false, lengths: [0; _], text: [0; _] }
+        Self {
+            event,
+            id: 0,
+            first_at: event.at,
+            count: 0,
+            digest: 0,
+            is_cut: false,
+            key_digest: None,
+            lengths: [0; _],
+            text: [0; _],
+        }
     }
 
     fn set_names(&mut self, names: [&str; 3]) {
@@ -152,12 +166,13 @@ pub fn put(database: &SharedDatabase, names: [&str; 3], event: Event) -> Result<
         let Ring { head, hints, .. } = ring.fixed();
         let hints = event.reason.map_or(&[][..], |_| &hints[digest as usize % GROUPS]);
         let own = hints.iter().find(|hint| hint.load(Relaxed) % (1 << TAG_BITS) == tag);
-        let (mut count, mut moved_from) = (1, None);
+        let (mut count, mut first_at, mut moved_from) = (1, event.at, None);
         if let Some(position) = own.map(|hint| hint.load(Relaxed) >> TAG_BITS) {
             let id = slot_id(ring, position);
             let mut locked = Events::lock_for(id);
             if let Some(slot) = locked.find(id, |slot| slot.value.digest == digest) {
                 let slot = slot.value;
+                slot.first_at = slot.first_at.min(event.at);
                 // One that the head is about to reach moves, so a key that is still denied stays.
                 if head.load(Relaxed).saturating_sub(position) < SLOTS / 2 {
                     slot.count += 1;
@@ -167,12 +182,14 @@ pub fn put(database: &SharedDatabase, names: [&str; 3], event: Event) -> Result<
                     return Ok(());
                 }
                 count += std::mem::take(&mut slot.count);
-                moved_from = Some(id);
+                (first_at, moved_from) = (slot.first_at, Some(id));
             }
         }
         let position = head.fetch_add(1, Relaxed) + 1;
+        let key_digest = (names[2].len() > WIDTHS[2]).then(|| Id::of(names[2].as_bytes()));
         let fill = |slot: &mut LoggedEvent| {
             (slot.id, slot.event, slot.count, slot.digest) = (number, event, count, digest);
+            (slot.first_at, slot.key_digest) = (first_at, key_digest);
             slot.set_names(names);
         };
         let id = slot_id(ring, position);
@@ -211,7 +228,11 @@ pub fn read(database: DatabaseKey) -> Vec<LoggedEvent> {
     let (mut events, mut denials) = (Vec::<LoggedEvent>::new(), HashMap::<_, usize>::new());
     for slot in slots.iter().rev() {
         match slot.event.reason.map(|_| denials.entry((slot.digest, slot.names()))) {
-            Some(Entry::Occupied(later)) => events[*later.get()].count += slot.count,
+            Some(Entry::Occupied(later)) => {
+                let later = &mut events[*later.get()];
+                later.count += slot.count;
+                later.first_at = later.first_at.min(slot.first_at);
+            }
             first => {
                 first.map(|first| first.or_insert(events.len()));
                 events.push(*slot);

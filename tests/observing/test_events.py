@@ -1,11 +1,12 @@
 """How rate_limit.events shares and keeps its rows."""
 
+import hashlib
 from datetime import timedelta
 
 import pytest
 
 from harness import T0, Conn, Database, NewServer, in_parallel
-from harness.rules import per_user
+from harness.rules import per_minute, per_user, shared
 
 FLOOD = "SELECT count(rl_allow(%s, jsonb_build_object('id', n))) FROM generate_series(1, 3000) n"
 
@@ -16,6 +17,8 @@ def test_repeated_denials_share_a_row(conn: Conn, function: str):
     for second, (user, cost) in enumerate([(1, 2), (1, 1), (2, 3), (1, 1), (1, 2)]):
         conn.at(second)
         getattr(conn, function)("api", {"id": user}, cost)
+    first = conn.rows("SELECT first_at FROM rate_limit.events ORDER BY id")
+    assert first == [(T0 + timedelta(seconds=2),), (T0 + timedelta(seconds=1),)]
     assert conn.rows("SELECT key, reason, cost, count, at FROM rate_limit.events ORDER BY id") == [
         ("user:2", "cost", 3, 1, T0 + timedelta(seconds=2)),
         ("user:1", "limit", 2, 3, T0 + timedelta(seconds=4)),
@@ -43,19 +46,40 @@ def test_a_rule_set_cannot_push_out_anothers(conn: Conn):
 
 def test_a_key_that_is_still_denied_keeps_its_count_in_a_flood(conn: Conn):
     conn.define("api", [per_user(0)])
+    conn.allow("api", {"id": 0})
+    conn.at(600)
     conn.one(
         "SELECT count(rl_allow('api', jsonb_build_object('id', n * sign(mod(n, 10))::int)))"
         " FROM generate_series(1, 5000) n"
     )
-    assert conn.one("SELECT count FROM rate_limit.events WHERE key = 'user:0'") == 500
+    sql = "SELECT count, first_at FROM rate_limit.events WHERE key = 'user:0'"
+    assert conn.rows(sql) == [(501, T0)]
 
 
-def test_banned_calls_are_denials(conn: Conn):
-    conn.define("api", [per_user(5)])
-    conn.one("SELECT rl_ban('api', %s)", {"id": 1})
-    assert [conn.allow("api", {"id": 1}) for _ in range(2)] == [False, False]
-    sql = "SELECT allowed, reason, count FROM rate_limit.events"
-    assert conn.rows(sql) == [(False, "banned", 2)]
+@pytest.mark.parametrize(
+    ("match", "rule", "key"), [({"id": 1}, "user", "user:1"), ({"agent": "bot"}, "ip", "192.0.2.1")]
+)
+def test_a_banned_call_is_a_denial_with_the_callers_key(
+    conn: Conn, match: dict[str, object], rule: str, key: str
+):
+    conn.define("api", [shared(5), per_minute(5, "{ip|ip}", "ip"), per_user(5)])
+    conn.one("SELECT rl_ban('api', %s)", match)
+    context = {"id": 1, "ip": "192.0.2.1", "agent": "bot"}
+    assert [conn.allow("api", context) for _ in range(2)] == [False, False]
+    sql = "SELECT allowed, reason, rule, key, count FROM rate_limit.events"
+    assert conn.rows(sql) == [(False, "banned", rule, key, 2)]
+    conn.one("SELECT rl_forget('api', %s)", context)
+    assert conn.rows(sql) == []
+
+
+def test_a_key_that_is_cut_has_the_digest_of_all_of_it(conn: Conn):
+    conn.define("api", [per_minute(0, "{id}", "user")])
+    start = "k" * 189
+    for key in (start, f"{start}é"):
+        conn.allow("api", {"id": key})
+    digest = hashlib.sha256(f"{start}é".encode()).digest()[:16]
+    sql = "SELECT key, key_digest FROM rate_limit.events ORDER BY id"
+    assert conn.rows(sql) == [(start, None), (start, digest)]
 
 
 def test_no_event_is_lost_among_expired_counters(new_server: NewServer) -> None:

@@ -68,10 +68,13 @@ def test_no_trace_is_left(new_server: NewServer, restart: bool):
 
 def test_a_rollback_keeps_the_usage(conn: Conn):
     use(conn)
-    before = conn.rows("SELECT * FROM rate_limit.usage ORDER BY 2, 3")
+    before = conn.rows("SELECT rule, key, used, blocked_until FROM rate_limit.usage ORDER BY 1, 2")
     with conn.transaction(force_rollback=True):
         conn.one(FORGET, {"mail": ANN})
-    assert conn.rows("SELECT * FROM rate_limit.usage ORDER BY 2, 3") == before
+    assert (
+        conn.rows("SELECT rule, key, used, blocked_until FROM rate_limit.usage ORDER BY 1, 2")
+        == before
+    )
 
 
 def test_only_the_same_path_of_the_same_rule_set_is_erased(conn: Conn):

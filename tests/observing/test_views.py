@@ -20,8 +20,8 @@ def test_usage_shows_each_live_counter(conn: Conn, storage: str):
     conn.consume("api", {"id": 2}, 10)
     conn.peek("api", {"id": 3})
     assert conn.rows(USAGE) == [
-        ("api", "user", "user:1", 10, 2.5, 7.5, MINUTE, None),
-        ("api", "user", "user:2", 10, 10, 0, MINUTE, None),
+        ("api", "user", "user:1", 10, 2.5, 7.5, MINUTE, None, 0),
+        ("api", "user", "user:2", 10, 10, 0, MINUTE, None, 0),
     ]
     conn.at(60)
     assert conn.rows(USAGE) == []

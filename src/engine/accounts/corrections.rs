@@ -20,6 +20,11 @@ pub fn reset_key(members: &[&Member], key: &str, context: &impl Context<Postgres
     reset_with(members, |member| Ok((key.to_owned(), customer::shapes(member, key, context)?)))
 }
 
+/// Ends a key's block, and leaves its usage. Returns whether there was one.
+pub fn unblock(member: &Member, key: &str) -> Result<bool> {
+    Ok(reset_with(&[member], |_| Ok((key.to_owned(), Vec::new())))? > 0)
+}
+
 fn reset_with(
     members: &[&Member],
     key_and_shapes: impl Fn(&Member) -> Result<(String, Vec<Shape>)>,

@@ -26,8 +26,14 @@ pub struct Evaluation<'a> {
     pub rules: Vec<ApplyingRule<'a>>,
     /// A denial raises an error which ends a whole HTTP request.
     pub for_request: bool,
-    /// Set if the call is banned.
-    pub banned_until: Option<Instant>,
+    pub ban: Option<Ban<'a>>,
+}
+
+/// What denies a call before any rule is asked.
+pub struct Ban<'a> {
+    pub until: Instant,
+    /// For the log: the name of a rule, and the caller's key in it.
+    pub caller: Option<(&'a str, String)>,
 }
 
 /// What comes of one try at a decision.
@@ -43,7 +49,7 @@ enum Attempt {
 
 impl<'a> Evaluation<'a> {
     pub(super) fn new(rule_set: &'a str, rules: Vec<ApplyingRule<'a>>) -> Self {
-        Self { rule_set, statistics: None, rules, for_request: false, banned_until: None }
+        Self { rule_set, statistics: None, rules, for_request: false, ban: None }
     }
 
     pub fn counts(&self, rule: &ApplyingRule<'_>) -> Counts {
@@ -67,14 +73,14 @@ impl<'a> Evaluation<'a> {
         self.announce_blocks(decision.now)?;
         if !call.waits_for(&decision) {
             recording::count(self.statistics, &self.rules, &decision);
-            recording::log(self.rule_set, &self.rules, &decision)?;
+            recording::log(self.rule_set, &self.rules, self.ban.as_ref(), &decision)?;
         }
         Ok(decision)
     }
 
     fn reach_decision(&mut self, call: Call, clock: Clock) -> Result<Decision> {
         // What `rl_charge` is told of has already happened, so no ban stops it, as no block does.
-        if let Some(until) = self.banned_until
+        if let Some(Ban { until, .. }) = self.ban
             && call.act != Act::Charge
         {
             self.rules.clear();

@@ -2,6 +2,7 @@
 
 use rate_limit_core::{Applying, Decision, ErrorKind, Reason, Result};
 
+use super::evaluation::Ban;
 use crate::engine::member::ApplyingRule;
 use crate::engine::statistics::Statistics;
 use crate::ledger::events::{self, Event};
@@ -36,7 +37,12 @@ pub fn count(statistics: Option<&Statistics>, rules: &[ApplyingRule<'_>], decisi
 }
 
 /// Logs the decision, and each denial that a shadow rule would have made, as the setting says.
-pub fn log(rule_set: &str, rules: &[ApplyingRule<'_>], decision: &Decision) -> Result<()> {
+pub fn log(
+    rule_set: &str,
+    rules: &[ApplyingRule<'_>],
+    ban: Option<&Ban<'_>>,
+    decision: &Decision,
+) -> Result<()> {
     let setting = settings::log_events();
     if setting == LogEvents::None {
         return Ok(());
@@ -50,27 +56,34 @@ pub fn log(rule_set: &str, rules: &[ApplyingRule<'_>], decision: &Decision) -> R
     };
     if setting == LogEvents::All || !decision.allowed() {
         let rule = decision.leading(rules).or(rules.first());
-        put(rule_set, rule, event(rule, decision.reason(rules), false))?;
+        let banned =
+            ban.and_then(|ban| ban.caller.as_ref()).map(|(rule, key)| (*rule, key.as_str()));
+        put(
+            rule_set,
+            rule.map(rule_and_key).or(banned),
+            event(rule, decision.reason(rules), false),
+        )?;
     }
     for rule in rules {
         if rule.claim.shadow && rule.verdict.reason.is_some() {
-            put(rule_set, Some(rule), event(Some(rule), rule.verdict.reason, true))?;
+            put(rule_set, Some(rule_and_key(rule)), event(Some(rule), rule.verdict.reason, true))?;
         }
     }
     Ok(())
 }
 
+fn rule_and_key<'a>(rule: &'a ApplyingRule<'_>) -> (&'a str, &'a str) {
+    (&rule.resolved.member.rule.name, &rule.resolved.key)
+}
+
 /// An event is not worth failing or stalling a call for, so it is lost if memory stays full.
-fn put(rule_set: &str, rule: Option<&ApplyingRule<'_>>, event: Event) -> Result<()> {
+fn put(rule_set: &str, rule_and_key: Option<(&str, &str)>, event: Event) -> Result<()> {
     let database = flush::database()?;
-    let names = match rule {
-        Some(rule) => [rule_set, &rule.resolved.member.rule.name, &rule.resolved.key],
-        None => [rule_set, "", ""],
-    };
+    let (rule, key) = rule_and_key.unwrap_or_default();
     // Growing comes first: what expired counters leave free is of the wrong size for an event.
     let make_room = || shmem::grow() || flush::make_some_room(&database);
     for _ in 0..TRIES {
-        if events::put(&database, names, event).is_ok() || !make_room() {
+        if events::put(&database, [rule_set, rule, key], event).is_ok() || !make_room() {
             break;
         }
     }

@@ -1,12 +1,12 @@
 //! What a rule set makes of a context. All of it happens under no lock.
 
 use rate_limit_core::host::Context;
-use rate_limit_core::overrides::Overrides;
+use rate_limit_core::overrides::{Override, Overrides};
 use rate_limit_core::rule::resolve;
 use rate_limit_core::time::Instant;
 use rate_limit_core::{Amount, Error, Result};
 
-use super::evaluation::Evaluation;
+use super::evaluation::{Ban, Evaluation};
 use super::recording::unless_full;
 use crate::engine::clock::Clock;
 use crate::engine::limiter::Limiter;
@@ -121,9 +121,24 @@ impl Limiter {
         let members = (0..count).map(|n| &self.members[candidates.as_ref().map_or(n, |it| it[n])]);
         let rules = resolve(members, context, cost, overrides, failed)?;
         let mut evaluation = Evaluation::new(&self.name, rules);
-        if !overrides.is_empty() {
-            evaluation.banned_until = overrides.ban(&self.members, context).map(|(_, end)| end);
+        if !overrides.is_empty()
+            && let Some((ban, until)) = overrides.ban(&self.members, context)
+        {
+            evaluation.ban = Some(Ban { until, caller: self.banned_caller(ban, context) });
         }
         Ok(evaluation)
+    }
+
+    /// The first rule whose key has the banned value, or else any value, and that key.
+    fn banned_caller(
+        &self,
+        ban: &Override,
+        context: &impl Context<Postgres>,
+    ) -> Option<(&str, String)> {
+        let rules = self.members.iter().map(|member| &member.rule);
+        let supplied = rules.filter(|rule| rule.key_is_supplied(context));
+        let on_path =
+            supplied.clone().filter(|rule| rule.key_paths().any(|it| *it == ban.scope.path));
+        on_path.chain(supplied).find_map(|rule| Some((rule.name.as_str(), rule.key(context).ok()?)))
     }
 }

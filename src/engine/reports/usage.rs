@@ -28,6 +28,17 @@ pub struct Usage<'a> {
     pub limit: Option<Amount>,
     pub reading: Reading,
     pub blocked_until: Option<Instant>,
+    /// The calls that the counter and the key's block have denied while in shared memory.
+    pub denied: u32,
+}
+
+/// A key's block, which comes just before its counters.
+struct Block {
+    label: Vec<u8>,
+    until: Instant,
+    denied: u32,
+    /// Whether a counter has shown it.
+    is_shown: bool,
 }
 
 /// Visits each counter that has usage at `now`, and each blocked key that has none: of all rule
@@ -40,29 +51,31 @@ pub fn for_each(
     let (database, rules) = (flush::database()?, catalog::all_rules()?);
     let generations = Generations::load(&database.schema)?;
     let owner = |identity: &Identity<'_>| owner(&rules, &generations, identity);
-    let mut show = |label: &[u8], stored: Option<StoredCounter>, blocked_until: Option<Instant>| {
-        let identity: Identity<'_> = encoding::decode(label)?;
-        let Some((limiter, position)) = owner(&identity)? else { return Ok(()) };
-        let (member, rule) = (&limiter.members[position], &limiter.members[position].rule);
-        let identity = Identity { rule_set: &limiter.name, rule: &rule.name, ..identity };
-        let fixed_limit = limiter.fixed_limit(&limiter.members[position], identity.shape)?;
-        let limit = fixed_limit.or(stored.as_ref().and_then(|stored| stored.limit));
-        let mut counter =
-            LocalCounter::restore(identity.shape, stored.as_ref().map(|stored| &stored.state))?;
-        let mut policy = Policy::new(identity.shape, limit, None);
-        if identity.shape.is_quota() {
-            policy = policy.with_credit(member.credit(identity.key, now)?);
-        }
-        let mut reading = counter.with(|counter| counter.read(&policy, now));
-        if let Some(until) = blocked_until {
-            reading.block(until);
-        }
-        visit(Usage { identity, limit, reading, blocked_until });
-        Ok(())
-    };
-    // The latest block, until when it lasts, and whether a counter has shown it.
-    let mut block: Option<(Vec<u8>, Instant, bool)> = None;
-    each_counter(&database, only, |label, stored| {
+    let mut show =
+        |label: &[u8], stored: Option<StoredCounter>, denied: u32, block: Option<&Block>| {
+            let identity: Identity<'_> = encoding::decode(label)?;
+            let Some((limiter, position)) = owner(&identity)? else { return Ok(()) };
+            let (member, rule) = (&limiter.members[position], &limiter.members[position].rule);
+            let identity = Identity { rule_set: &limiter.name, rule: &rule.name, ..identity };
+            let fixed_limit = limiter.fixed_limit(&limiter.members[position], identity.shape)?;
+            let limit = fixed_limit.or(stored.as_ref().and_then(|stored| stored.limit));
+            let mut counter =
+                LocalCounter::restore(identity.shape, stored.as_ref().map(|stored| &stored.state))?;
+            let mut policy = Policy::new(identity.shape, limit, None);
+            if identity.shape.is_quota() {
+                policy = policy.with_credit(member.credit(identity.key, now)?);
+            }
+            let mut reading = counter.with(|counter| counter.read(&policy, now));
+            let blocked_until = block.map(|block| block.until);
+            if let Some(until) = blocked_until {
+                reading.block(until);
+            }
+            let denied = denied.saturating_add(block.map_or(0, |block| block.denied));
+            visit(Usage { identity, limit, reading, blocked_until, denied });
+            Ok(())
+        };
+    let mut block: Option<Block> = None;
+    each_counter(&database, only, |label, stored, denied| {
         let identity: Identity<'_> = encoding::decode(&label)?;
         let expires_at = stored.state.expires_at(stored.shape).filter(|&at| at > now);
         let Some(expires_at) =
@@ -72,18 +85,22 @@ pub fn for_each(
         };
         let is_other_key =
             |label: &[u8]| encoding::decode(label).is_ok_and(|of| key_of(&of) != key_of(&identity));
-        if let Some((label, until, false)) = block.take_if(|(label, ..)| is_other_key(label)) {
-            show(&label, None, Some(until))?;
+        if let Some(earlier) = block.take_if(|block| is_other_key(&block.label))
+            && !earlier.is_shown
+        {
+            show(&earlier.label, None, 0, Some(&earlier))?;
         }
         if identity.shape == Shape::Block {
-            block = Some((label, expires_at, false));
+            block = Some(Block { label, until: expires_at, denied, is_shown: false });
             return Ok(());
         }
-        block.iter_mut().for_each(|(.., is_shown)| *is_shown = true);
-        show(&label, Some(stored), block.as_ref().map(|&(_, until, _)| until))
+        if let Some(block) = &mut block {
+            block.is_shown = true;
+        }
+        show(&label, Some(stored), denied, block.as_ref())
     })?;
     match block {
-        Some((label, until, false)) => show(&label, None, Some(until)),
+        Some(last) if !last.is_shown => show(&last.label, None, 0, Some(&last)),
         _ => Ok(()),
     }
 }
@@ -95,7 +112,7 @@ pub fn for_each_key(
 ) -> Result<()> {
     let (database, rules) = (flush::database()?, catalog::all_rules()?);
     let generations = Generations::load(&database.schema)?;
-    each_counter(&database, None, |label, stored| {
+    each_counter(&database, None, |label, stored, _| {
         let identity: Identity<'_> = encoding::decode(&label)?;
         let found = (stored.shape == shape).then(|| owner(&rules, &generations, &identity));
         let Some((limiter, position)) = found.transpose()?.flatten() else { return Ok(()) };
@@ -128,8 +145,8 @@ fn key_of<'a>(identity: &Identity<'a>) -> (&'a str, i64, &'a str, &'a str) {
 /// One source of a counter's state.
 #[derive(Serialize, Deserialize)]
 enum Part {
-    /// Stands in for the others, and counts what open transactions hold.
-    Entry(StoredCounter),
+    /// Stands in for the others, and counts what open transactions hold. With its denials.
+    Entry(StoredCounter, u32),
     Row(StoredCounter),
     Record(Sequence, JournalRecord),
 }
@@ -150,18 +167,18 @@ fn item(identity: &Identity<'_>, order: u64, part: &Part) -> Vec<u8> {
     encoding::encode(&(&label[..], part), sort_key.concat())
 }
 
-/// Visits each counter once, with its encoded identity. A key's counters follow its block.
+/// Visits each counter once, with its encoded identity and its denials. A key's counters follow its block.
 fn each_counter(
     database: &Database,
     only: Option<SetName<'_>>,
-    mut visit: impl FnMut(Vec<u8>, StoredCounter) -> Result<()>,
+    mut visit: impl FnMut(Vec<u8>, StoredCounter, u32) -> Result<()>,
 ) -> Result<()> {
-    // The counter in hand, and whether its entry has been seen.
-    let mut current: Option<(Vec<u8>, Recovery, bool)> = None;
+    // The counter in hand, and its denials if its entry has been seen.
+    let mut current: Option<(Vec<u8>, Recovery, Option<u32>)> = None;
     let corrupt = Cell::new(0);
-    let mut finish = |(label, recovery, _): (_, Recovery, _)| {
+    let mut finish = |(label, recovery, denied): (_, Recovery, Option<u32>)| {
         let stored = recovery.finish().inspect_err(|_| corrupt.update(|count| count + 1));
-        stored.ok().flatten().map_or(Ok(()), |stored| visit(label, stored))
+        stored.ok().flatten().map_or(Ok(()), |stored| visit(label, stored, denied.unwrap_or(0)))
     };
     sort::sorted(
         |add| {
@@ -176,12 +193,12 @@ fn each_counter(
             session::check_for_interrupts();
             let (label, part): (&[u8], Part) = encoding::decode(&item[SORT_KEY..])?;
             current.take_if(|(own, ..)| own != label).map(&mut finish).transpose()?;
-            let start = |stored, has_entry| (label.to_vec(), Recovery::new(stored), has_entry);
+            let start = |stored, denied| (label.to_vec(), Recovery::new(stored), denied);
             match part {
-                Part::Entry(stored) => current = Some(start(Some(stored), true)),
-                Part::Row(stored) => _ = current.get_or_insert_with(|| start(Some(stored), false)),
+                Part::Entry(stored, denied) => current = Some(start(Some(stored), Some(denied))),
+                Part::Row(stored) => _ = current.get_or_insert_with(|| start(Some(stored), None)),
                 Part::Record(sequence, record) => {
-                    if let (_, recovery, false) = current.get_or_insert_with(|| start(None, false))
+                    if let (_, recovery, None) = current.get_or_insert_with(|| start(None, None))
                         && recovery.apply(sequence, record).is_err()
                     {
                         corrupt.update(|count| count + 1);
@@ -212,8 +229,12 @@ fn collect(
         |pin| {
             let identity = encoding::decode(pin.label())?;
             if is_wanted(&identity) {
-                let state = Entries::lock_one(pin.partition()).get(&pin).live_state(&identity);
-                add(&item(&identity, 0, &Part::Entry(state)));
+                let part = {
+                    let mut locked = Entries::lock_one(pin.partition());
+                    let mut entry = locked.get(&pin);
+                    Part::Entry(entry.live_state(&identity), entry.value.denials().count)
+                };
+                add(&item(&identity, 0, &part));
             }
             Ok(())
         },
