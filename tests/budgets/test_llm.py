@@ -111,6 +111,20 @@ def langchain(**details: int) -> dict[str, Any]:
     return {"type": "ai", "id": "run-1", "content": "Hi", "usage_metadata": usage}
 
 
+def interaction(id: str) -> list[Any]:
+    """A stream of Gemini's Interactions API. Only its first and last events have the id."""
+
+    def so_far(output: int) -> Any:
+        return {"total_input_tokens": 100, "total_output_tokens": output}
+
+    return [
+        {"event_type": "interaction.created", "interaction": {"id": id, "usage": so_far(0)}},
+        {"event_type": "step.stop", "index": 0, "usage": so_far(5)},
+        {"event_type": "step.stop", "index": 1, "usage": so_far(20)},
+        {"event_type": "interaction.completed", "interaction": {"id": id, "usage": so_far(20)}},
+    ]
+
+
 # What an API or SDK gives, and its input, output, cache-read and cache-write tokens.
 SAMPLES: dict[str, tuple[Any, tuple[int, int, int, int]]] = {
     "chat": (
@@ -243,6 +257,9 @@ SAMPLES: dict[str, tuple[Any, tuple[int, int, int, int]]] = {
         },
         (105, 27, 30, 0),
     ),
+    "gemini interaction stream": (interaction("a"), (100, 20, 0, 0)),
+    "gemini interaction stream, cut off": (interaction("a")[:-1], (100, 20, 0, 0)),
+    "gemini interaction streams": (interaction("a") + interaction("b"), (200, 40, 0, 0)),
     "cohere": ({"finish_reason": "COMPLETE", "usage": COHERE}, (5, 20, 0, 0)),
     "cohere event": ({"type": "message-end", "delta": {"usage": COHERE}}, (5, 20, 0, 0)),
     "cohere 1 event": ({"event_type": "stream-end", "response": {"meta": COHERE}}, (5, 20, 0, 0)),

@@ -38,6 +38,7 @@ impl Report {
 /// A usage object of a known shape.
 #[derive(Clone, Copy)]
 pub(super) struct Source<J> {
+    event: J,
     response: J,
     object: J,
     shape: &'static Shape,
@@ -49,19 +50,21 @@ pub(super) struct Source<J> {
 impl<J: Json> Source<J> {
     pub fn find(event: J) -> Option<Self> {
         let wrapped = WRAPPERS.iter().filter_map(|name| event.member(name));
-        iter::once(event).chain(wrapped).filter(|json| json.is_object()).find_map(Self::within)
+        let mut responses = iter::once(event).chain(wrapped).filter(|json| json.is_object());
+        responses.find_map(|response| Self::within(event, response))
     }
 
-    fn within(response: J) -> Option<Self> {
+    fn within(event: J, response: J) -> Option<Self> {
         PLACES.iter().find_map(|&(place, shapes)| {
             let object = at(response, place).filter(|object| object.is_object())?;
             let is_delta =
                 place == "usage" && text_at(response, "type").as_deref() == Some("message_delta");
-            let shape = match is_delta {
-                true => &MESSAGE_DELTA,
-                false => shapes.iter().find(|shape| fits(shape, object))?,
+            let shape = if is_delta {
+                &MESSAGE_DELTA
+            } else {
+                shapes.iter().find(|shape| fits(shape, object))?
             };
-            Some(Self { response, object, shape, place, is_delta })
+            Some(Self { event, response, object, shape, place, is_delta })
         })
     }
 
@@ -76,7 +79,19 @@ impl<J: Json> Source<J> {
             Repeats::Never => false,
             Repeats::UnderOneId => id(self).is_some_and(|own| Some(own) == id(earlier)),
             Repeats::UnlessIdsDiffer => id(self) == id(earlier),
+            Repeats::UntilCompleted => match (id(self), id(earlier)) {
+                (Some(own), Some(other)) => own == other,
+                (None, None) if !self.is_interim() => true,
+                _ => earlier.is_interim(),
+            },
         }
+    }
+
+    /// Whether this is an event of a Gemini interaction that has yet to complete.
+    fn is_interim(&self) -> bool {
+        let kind = text_at(self.event, "event_type").unwrap_or_default();
+        kind.starts_with("step.")
+            || (kind.starts_with("interaction.") && !kind.starts_with("interaction.complete"))
     }
 
     /// Gemini's early chunks can have a usage object with no count in it.
@@ -109,7 +124,8 @@ impl<J: Json> Source<J> {
         // An embedding generates nothing, and says so by a total equal to its input.
         let is_embedding = counts.total == counts.input
             && matches!(self.shape.total, Count::At(path) if at(self.object, path).is_some());
-        let needed = [self.shape.needs_input, self.shape.needs_output.filter(|_| !is_embedding)];
+        let needs_output = if is_embedding { None } else { self.shape.needs_output };
+        let needed = [self.shape.needs_input, needs_output];
         match needed.into_iter().flatten().find(|path| at(self.object, path).is_none()) {
             Some(path) => Err(Error::invalid(format!("response has no {}", self.name(path)))),
             None => Ok(()),
@@ -184,7 +200,10 @@ fn tokens(found: &Found<'_>) -> Option<Tokens> {
         Found::Integer(integer) => (*integer).into(),
         Found::Number(digits) => {
             let (whole, fraction) = digits.split_once('.').unwrap_or((digits, ""));
-            whole.parse().ok().filter(|_| fraction.bytes().all(|digit| digit == b'0'))?
+            if fraction.bytes().any(|digit| digit != b'0') {
+                return None;
+            }
+            whole.parse().ok()?
         }
         _ => return None,
     };

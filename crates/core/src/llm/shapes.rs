@@ -18,6 +18,8 @@ pub(super) enum Repeats {
     /// Chunks always have their response's id. What has none, such as an embedding, stands alone.
     UnderOneId,
     UnlessIdsDiffer,
+    /// Events before the last may lack the id that the last one has.
+    UntilCompleted,
 }
 
 pub(super) struct Shape {
@@ -175,7 +177,7 @@ const GEMINI_SNAKE: Shape = Shape {
 
 const GEMINI_INTERACTIONS: Shape = Shape {
     marks: &["total_input_tokens"],
-    repeats: Repeats::UnlessIdsDiffer,
+    repeats: Repeats::UntilCompleted,
     input: Sum(&[At("total_input_tokens"), At("total_tool_use_tokens")]),
     output: Sum(&[At("total_output_tokens"), At("total_thought_tokens")]),
     total: At("total_tokens"),

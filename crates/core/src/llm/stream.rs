@@ -32,17 +32,18 @@ fn of_response(response: impl Json) -> Result<Option<Usage>> {
 
 /// Reports add up, except those that restate earlier ones. `None` if no event has any.
 fn of_events<J: Json>(events: impl Iterator<Item = J>) -> Result<Option<Usage>> {
-    let mut tally = Tally { calls: None, steps: Usage::default(), open: None };
+    let mut stream = Stream { calls: None, steps: Usage::default(), open: None };
     for (index, event) in events.enumerate() {
         if let Some(source) = Source::find(event) {
-            tally.add(source).map_err(|error| error.within(format_args!("element {index}")))?;
+            stream.add(source).map_err(|error| error.within(format_args!("element {index}")))?;
         }
     }
-    tally.close();
-    Ok(tally.calls.map(|calls| calls + tally.steps))
+    stream.close();
+    Ok(stream.calls.map(|calls| calls + stream.steps))
 }
 
-struct Tally<J> {
+/// The events so far.
+struct Stream<J> {
     /// What has been closed by a sum over steps. `None` until something is reported.
     calls: Option<Usage>,
     /// The finished responses since then.
@@ -51,7 +52,7 @@ struct Tally<J> {
     open: Option<(Source<J>, Report)>,
 }
 
-impl<J: Json> Tally<J> {
+impl<J: Json> Stream<J> {
     fn add(&mut self, source: Source<J>) -> Result<()> {
         let report = match source.read() {
             Err(_) if source.is_blank()? => return Ok(()),
@@ -61,7 +62,7 @@ impl<J: Json> Tally<J> {
         if let Some((earlier, so_far)) = &mut self.open
             && source.restates(earlier)
         {
-            *so_far = so_far.max(report);
+            (*earlier, *so_far) = (source, so_far.max(report));
             return Ok(());
         }
         self.close();
