@@ -1,4 +1,4 @@
-"""Rules that 0.1.0 stored, and that are now refused or mean something else."""
+"""Rules that earlier versions stored, and that are now refused or mean something else."""
 
 import json
 from pathlib import Path
@@ -6,7 +6,7 @@ from typing import Any
 
 import pytest
 
-from harness import Conn, Database, Installation, Server
+from harness import Conn, Database, Installation, Server, raises
 from harness.releases import RELEASES, Release
 from harness.rules import quota
 
@@ -69,3 +69,42 @@ def test_a_dump_restores(db: Database, form: str) -> None:
             dump += f"INSERT INTO rate_limit.rules VALUES ({values});\n"
     db.run("psql", "--no-psqlrc", "--set=ON_ERROR_STOP=1", stdin=dump)
     check_acts_as_before(db.connect())
+
+
+def test_rules_past_a_limit_are_kept_until_they_are_corrected(scratch: Path) -> None:
+    rule = {"name": "n", "key": "k", "policy": quota(5)}
+    too_large: dict[str, list[Any]] = {
+        "key": [{**rule, "key": "{" + ".".join("a" * 200_000) + "}"}],
+        "path": [{**rule, "when": f'$.a == "{"x" * 300_000}"'}],
+        "row": [{**rule, "description": "x" * 3_000_000}],
+        "rows": [{**rule, "name": f"n{n}", "description": "x" * 800_000} for n in range(4)],
+        "values": [{**rule, "cost": [{"when": "true", "cost": 1}] * 34_000}],
+    }
+    long_name = "x" * 2000
+    installation = Release(RELEASES / "0.2.0").install(scratch)
+    with Server(installation=installation) as server:
+        db = server.create_database()
+        for name, rules in {**too_large, long_name: [{**rule, "name": long_name}]}.items():
+            db.connect().define(name, rules)
+        dump = db.run("pg_dump")
+        server.stop()
+        installation.copy_extension_from(Installation.staged())
+        updated = server.start().database(db.name).connect()
+        updated.execute("ALTER EXTENSION rate_limit UPDATE")
+        restored = server.create_database(extension=False)
+        restored.run("psql", "--no-psqlrc", "--set=ON_ERROR_STOP=1", stdin=dump)
+
+        for conn in (updated, restored.connect()):
+            assert conn.consume(long_name)["remaining"] == 4
+            for name in too_large:
+                with raises("54000"):
+                    conn.consume(name)
+            assert conn.one("SELECT rl_export('key')") == too_large["key"]
+            conn.execute("UPDATE rate_limit.rules SET key = 'k' WHERE rule_set = 'key'")
+            conn.execute("UPDATE rate_limit.rules SET description = NULL WHERE rule_set = 'row'")
+            for name in ("n3", "n2"):
+                conn.one("DELETE FROM rate_limit.rules WHERE name = %s", name)
+            conn.define("values", [rule])
+            conn.one("SELECT rl_drop('path')")
+            for name in ("key", "row", "rows", "values"):
+                assert conn.consume(name)["remaining"] == 4

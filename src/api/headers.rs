@@ -1,8 +1,10 @@
 //! The HTTP headers for a decision, whether it was just made or comes back as jsonb.
 
+use std::borrow::Cow;
+
 use rate_limit_core::host::{Found, Host};
 use rate_limit_core::http::{Allowance, Summary};
-use rate_limit_core::rule::check_count;
+use rate_limit_core::rule::{check_count, limits};
 use rate_limit_core::time::{Instant, NEVER};
 use rate_limit_core::{Amount, Decimal, Decision, Error, ErrorKind, Result};
 
@@ -95,8 +97,9 @@ impl Reported<'_> {
         // A rule has both times, and its headers need only the first. Parsing one is slow.
         let refill_at = self.instant("refill_at")?;
         let reset_at = if refill_at.is_none() { self.instant("reset_at")? } else { None };
+        let name = self.text(name, |name| limits::check_name(name).map(|()| name.to_owned()))?;
         Ok(Some(Allowance {
-            name: self.text(name, |name| Ok(name.to_owned().into()))?.unwrap_or("default".into()),
+            name: name.map_or("default".into(), Cow::Owned),
             limit,
             remaining,
             window: self.amount("window")?.map(|window| window.0),

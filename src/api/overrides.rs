@@ -1,31 +1,49 @@
 //! Overrides, exemptions, bans and pauses, which need a grant with `manage`.
 
 use rate_limit_core::overrides::{Effect, Match, Override};
-use rate_limit_core::rule::read_limit;
+use rate_limit_core::rule::{limits, read_limit};
 use rate_limit_core::time::NEVER;
 use rate_limit_core::{Error, Result};
 use serde_json::{Value as Json, json};
 
 use super::arguments::{self, require_writable};
 use super::json::{number, time};
-use crate::catalog::Right;
 use crate::catalog::overrides::OverrideFinder;
 use crate::catalog::overrides::edit::{self, Draft};
+use crate::catalog::{Right, require_observer};
 use crate::engine::{Clock, Limiter, LimiterRef};
 use crate::pg::function::{Args, Output};
-use crate::pg::{JsonbBuf, acl};
+use crate::pg::{Jsonb, JsonbBuf, acl};
 
 crate::sql_functions!(rl_override, rl_exempt, rl_ban, rl_lift, rl_pause, rl_resume);
 
-/// Takes `rule_set text, match jsonb`.
-fn subject(args: &mut Args<'_>, function: &str) -> Result<(LimiterRef, Match)> {
+/// Takes `rule_set text`, and keeps its names from changing until the transaction ends.
+fn rule_set_to_edit(args: &mut Args<'_>, function: &str) -> Result<LimiterRef> {
     let name = arguments::rule_set(args, Right::Manage)?.name.clone();
     require_writable(function)?;
-    let matches = Match::parse(&args.jsonb("match")?.to_value()?);
-    let matches = matches.and_then(|matches| matches.value().map(drop).map(|()| matches));
-    let matches = matches.map_err(|error| error.within("match"))?;
     edit::hold_names(&name);
-    Ok((Limiter::get(&name, acl::current_user(), Right::Manage)?, matches))
+    Limiter::get(&name, acl::current_user(), Right::Manage)
+}
+
+/// Whom an override is for.
+struct Subject {
+    rule_set: LimiterRef,
+    matches: Match,
+}
+
+/// Takes `rule_set text, match jsonb`.
+fn subject(args: &mut Args<'_>, function: &str) -> Result<Subject> {
+    let rule_set = rule_set_to_edit(args, function)?;
+    let matches = read_match(args.jsonb("match")?).map_err(|error| error.within("match"))?;
+    Ok(Subject { rule_set, matches })
+}
+
+fn read_match(document: Jsonb<'_>) -> Result<Match> {
+    let document = document.to_value()?;
+    limits::check_match(&document)?;
+    let matches = Match::parse(&document)?;
+    matches.value()?;
+    Ok(matches)
 }
 
 fn optional_text(args: &mut Args<'_>, name: &str) -> Result<Option<String>> {
@@ -35,7 +53,7 @@ fn optional_text(args: &mut Args<'_>, name: &str) -> Result<Option<String>> {
 /// Takes `until timestamptz, note text`.
 fn save(
     args: &mut Args<'_>,
-    (rule_set, matches): (LimiterRef, Match),
+    Subject { rule_set, matches }: Subject,
     effect: Effect,
     rule: Option<&str>,
 ) -> Result<Output> {
@@ -73,27 +91,30 @@ fn rl_ban(args: &mut Args<'_>) -> Result<Output> {
 }
 
 fn rl_lift(args: &mut Args<'_>) -> Result<Output> {
-    let ((rule_set, matches), rule) = (subject(args, "rl_lift")?, optional_text(args, "rule")?);
+    let Subject { rule_set, matches } = subject(args, "rl_lift")?;
+    let rule = optional_text(args, "rule")?;
     Ok(Output::Int8(rule_set.lift(&matches, rule.as_deref())? as i64))
 }
 
 fn rl_pause(args: &mut Args<'_>) -> Result<Output> {
-    let rule_set = arguments::rule_set(args, Right::Manage)?;
-    require_writable("rl_pause")?;
+    let rule_set = rule_set_to_edit(args, "rl_pause")?;
     let duration = args.interval("duration")?.span().map_err(|error| error.within("duration"))?;
     rule_set.pause(optional_text(args, "rule")?.as_deref(), Clock::current()?.now() + duration)?;
     Ok(Output::Void)
 }
 
 fn rl_resume(args: &mut Args<'_>) -> Result<Output> {
-    let rule_set = arguments::rule_set(args, Right::Manage)?;
-    require_writable("rl_resume")?;
+    let rule_set = rule_set_to_edit(args, "rl_resume")?;
     Ok(Output::Int8(rule_set.resume(optional_text(args, "rule")?.as_deref())? as i64))
 }
 
 /// An override as reports show it, with the columns of its row.
 pub fn to_json(found: &Override) -> Result<Json> {
     let (matches, note) = OverrideFinder::match_and_note(found)?;
+    // A grant on a set shows what its included sets do to a call, but not their managers' remarks.
+    let may_read_note = !found.scope.is_included
+        || require_observer().is_ok()
+        || Limiter::get(&found.scope.rule_set, acl::current_user(), Right::Use).is_ok();
     let (factor, to_limit) = match found.effect {
         Effect::Factor(factor) => (Some(factor), None),
         Effect::ToLimit(limit) => (None, Some(limit)),
@@ -107,7 +128,7 @@ pub fn to_json(found: &Override) -> Result<Json> {
         "factor": number(factor),
         "to_limit": number(to_limit),
         "until": time(found.until),
-        "note": note,
+        "note": if may_read_note { note } else { None },
     }))
 }
 

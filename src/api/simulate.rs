@@ -8,14 +8,15 @@ use super::arguments;
 use crate::catalog::overrides::OverrideFinder;
 use crate::catalog::{self, require_observer};
 use crate::pg::function::{Args, Output};
-use crate::pg::{Value, cursor};
+use crate::pg::{Value, cursor, settings};
 
 crate::sql_functions!(rl_simulate);
 
 fn rl_simulate(args: &mut Args<'_>) -> Result<Output> {
     require_observer()?;
     let rules = catalog::compile_document(&args.jsonb("rules")?.to_value()?)?;
-    let (finder, mut simulation) = (OverrideFinder::new(None, &rules), Simulation::new(rules));
+    let finder = OverrideFinder::new(None, &rules);
+    let mut simulation = Simulation::new(rules, settings::max_memory());
     let (query, mut rows, mut number) = (args.text("query")?, args.rows(), 0u64);
     cursor::each_timed_row(&query, |at, context| {
         number += 1;

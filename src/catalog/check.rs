@@ -20,16 +20,24 @@ pub(super) fn includers(schema: &Schema, rule_set: &str) -> Result<Vec<String>> 
     })
 }
 
+/// A rule set that an earlier version stored may be past the limit on size. It can still be
+/// restored, and its rows can be deleted.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Sizes {
+    Checked,
+    Ignored,
+}
+
 /// The caller holds the catalog's lock.
-pub(super) fn check(schema: &Schema, edited: BTreeSet<String>) -> Result<()> {
+pub(super) fn check(schema: &Schema, edited: BTreeSet<String>, sizes: Sizes) -> Result<()> {
     let rules = schema.open(TableName::Rules, Access::Read)?;
-    let mut outlines: HashMap<String, Vec<(Outline, ())>> = HashMap::new();
+    let mut outlines: HashMap<String, Vec<(Outline, usize)>> = HashMap::new();
     let load = &mut |rule_set: &str| {
         if !outlines.contains_key(rule_set) {
             let lines = rows::read(&rules, rule_set)?;
             outlines.insert(
                 rule_set.to_owned(),
-                lines.iter().map(|line| (line.outline(), ())).collect(),
+                lines.iter().map(|line| (line.outline(), line.size())).collect(),
             );
         }
         Ok(outlines[rule_set].clone())
@@ -40,12 +48,14 @@ pub(super) fn check(schema: &Schema, edited: BTreeSet<String>) -> Result<()> {
         session::check_for_interrupts();
         let lines = load(&name)?;
         let includers = includers(schema, &name)?;
-        if let Some(includer) = includers.first().filter(|_| lines.is_empty()) {
+        if lines.is_empty()
+            && let Some(includer) = includers.first()
+        {
             let message =
                 format!("cannot drop rule set \"{name}\" because \"{includer}\" includes it");
             return Err(ErrorKind::StillIncluded.error(message));
         }
-        expand(&name, lines, load)
+        expand(&name, lines, load, |&size| if sizes == Sizes::Checked { size } else { 0 })
             .map_err(|error| error.within(format_args!("rule set \"{name}\"")))?;
         pending.extend(includers.into_iter().filter(|includer| seen.insert(includer.clone())));
     }

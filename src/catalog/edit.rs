@@ -4,12 +4,12 @@
 
 use std::collections::BTreeSet;
 
-use rate_limit_core::rule::{self, Line};
+use rate_limit_core::rule::{self, Line, limits};
 use rate_limit_core::{Error, Result};
 use serde_json::Value as Json;
 
 use super::access::{Grant, Grants, Right};
-use super::check::{check, includers};
+use super::check::{Sizes, check, includers};
 use super::overrides::moves;
 use super::rows::{self, LineRow, no_such_rule_set};
 use crate::pg::lock::Lock;
@@ -38,11 +38,12 @@ pub(super) fn check_set_name(rule_set: &str) -> Result<()> {
     if rule_set.trim().is_empty() {
         return Err(Error::invalid("rule_set: a rule set's name cannot be empty"));
     }
-    Ok(())
+    limits::check_name(rule_set).map_err(|error| error.within("rule_set"))
 }
 
-/// A rule with such a name would share its counters with a rule that has been cleared.
 pub(super) fn check_rule_name(rule: &str) -> Result<()> {
+    limits::check_name(rule).map_err(|error| error.within("name"))?;
+    // A rule with such a name would share its counters with a rule that has been cleared.
     if Series::parse(rule).cleared_at.is_some() {
         let error =
             Error::invalid("name: an ending of \"#cleared:\" and a time is kept for rl_clear");
@@ -59,7 +60,7 @@ pub fn define(rule_set: &str, document: &Json) -> Result<()> {
         let find_old = |name: &str| old.iter().find(|old| old.text("name") == Some(name));
         let (mut renames, mut claimed, mut kept) = (Vec::new(), BTreeSet::new(), BTreeSet::new());
         for ((line, fields), position) in lines.into_iter().zip(1..) {
-            let mut row = LineRow { position, fields, storages: None };
+            let mut row = LineRow::new(position, fields, None);
             if let Line::Rule(rule) = &line {
                 check_rule_name(&rule.name)?;
                 let renamed_from = row.text("renamed_from");
@@ -87,7 +88,7 @@ pub fn define(rule_set: &str, document: &Json) -> Result<()> {
         });
         generations::remove_rules(schema, rule_set, removed)?;
         rename_rules(schema, rule_set, &renames)?;
-        check(schema, [rule_set.to_owned()].into())
+        check(schema, [rule_set.to_owned()].into(), Sizes::Checked)
     })
 }
 
@@ -142,7 +143,7 @@ pub fn drop(rule_set: &str) -> Result<()> {
         if !(had_lines || had_grants || had_overrides) {
             return Err(no_such_rule_set(rule_set));
         }
-        check(schema, [rule_set.to_owned()].into())?;
+        check(schema, [rule_set.to_owned()].into(), Sizes::Ignored)?;
         generations::advance(schema, rule_set)
     })
 }

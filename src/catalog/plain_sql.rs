@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use rate_limit_core::rule::{self, Line};
 use rate_limit_core::{Error, ErrorKind, Result};
 
-use super::check::check;
+use super::check::{Sizes, check};
 use super::edit::{begin, check_rule_name, check_set_name, rename_rules};
 use super::rows::{self, DEFAULT_STORAGE, INCLUDE, LineRow};
 use crate::pg::function::Output;
@@ -23,11 +23,15 @@ static EDITED: Backend<BTreeSet<String>> = Backend::new(BTreeSet::new());
 /// The rules that the current statement has renamed: by rule set, their old and new names.
 static RENAMED: Backend<BTreeMap<String, Vec<(String, String)>>> = Backend::new(BTreeMap::new());
 
+/// `Checked` once the current statement has saved a row that is not a restored one.
+static SIZES: Backend<Sizes> = Backend::new(Sizes::Ignored);
+
 /// Comes before a statement. A rollback repeats only the invalidations of finished commands, and
 /// the statement itself may read its half-done edit into the cache.
 pub fn start() -> Result<()> {
     begin()?;
     RENAMED.with(BTreeMap::clear);
+    SIZES.with(|sizes| *sizes = Sizes::Ignored);
     hooks::next_command();
     Ok(())
 }
@@ -57,14 +61,25 @@ pub fn remove_all() -> Result<()> {
 /// Checks a row that is being saved, and fills in what the extension maintains.
 pub fn complete(trigger: &Trigger<'_>, row: Row<'_>) -> Result<Output> {
     let (schema, rule_set, old) = (begin()?, touch(row)?, trigger.updated_row());
-    check_set_name(&rule_set)?;
+    let is_restored = old.is_none() && is_restored(row);
+    if !is_restored {
+        check_set_name(&rule_set)?;
+        SIZES.with(|sizes| *sizes = Sizes::Checked);
+    }
     let position = match row.int4(POSITION) {
         Some(position) => position,
         None => next_position(&schema, &rule_set)?,
     };
-    let mut fields = rows::fields(row)?;
-    let line = Line::<Postgres>::parse(&fields.clone().into(), position)?;
-    let is_restored = old.is_none() && is_restored(row);
+    let compiled = rows::fields(row, &mut 0).and_then(|fields| {
+        Ok((Line::<Postgres>::parse(&fields.clone().into(), position)?, fields))
+    });
+    let (line, mut fields) = match compiled {
+        Err(error) if is_restored && error.kind == ErrorKind::PastLimit => {
+            warn_of_limit(&rule_set, &error);
+            return Ok(trigger.proceed(&[]));
+        }
+        compiled => compiled?,
+    };
     let mut pitfalls = line.repair(&mut fields);
     if !pitfalls.is_empty() && !is_restored {
         return Err(pitfalls.swap_remove(0));
@@ -98,7 +113,7 @@ pub fn complete(trigger: &Trigger<'_>, row: Row<'_>) -> Result<Output> {
         };
         storages = Some(Storages::of(rule, earlier));
     }
-    LineRow { position, fields, storages }.with_values(&rule_set, |values| {
+    LineRow::new(position, fields, storages).with_values(&rule_set, |values| {
         trigger.proceed(&values.iter().copied().enumerate().collect::<Vec<_>>())
     })
 }
@@ -135,13 +150,19 @@ pub(super) fn warn_of_repairs(rule_set: &str, pitfalls: Vec<Error>) {
     }
 }
 
+pub(super) fn warn_of_limit(rule_set: &str, excess: &Error) {
+    error::warn(&format!(
+        "rule set \"{rule_set}\": {excess}; its calls fail until it is corrected"
+    ));
+}
+
 /// Checks what the statement has done.
 pub fn finish() -> Result<()> {
     let schema = begin()?;
     for (rule_set, renames) in RENAMED.with(std::mem::take) {
         rename_rules(&schema, &rule_set, &renames)?;
     }
-    check(&schema, EDITED.with(std::mem::take))
+    check(&schema, EDITED.with(std::mem::take), SIZES.with(|sizes| *sizes))
 }
 
 /// Deletes the lines that one from a publisher replaces: all of its rule set's if `is_whole` says

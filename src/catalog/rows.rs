@@ -2,8 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use rate_limit_core::rule::{Line, Outline};
-use rate_limit_core::{ErrorKind, Result};
+use rate_limit_core::rule::{Line, Outline, limits};
+use rate_limit_core::{Error, ErrorKind, Result};
 use serde_json::{Map, Number, Value as Json};
 
 use crate::pg::relation::{Access, Range, Relation, Sees};
@@ -39,16 +39,20 @@ pub(super) struct LineRow {
     pub fields: Map<String, Json>,
     /// `None` for an include, and for a rule that has yet to be stored.
     pub storages: Option<Storages>,
+    /// Earlier versions stored rows of any size. Of one that is past a limit, `fields` has only the
+    /// names. That is enough to drop or replace it, and anything else gets this error.
+    too_large: Option<Error>,
 }
 
 fn is_jsonb(field: &str) -> bool {
     matches!(field, "policy" | "cost")
 }
 
-/// A row as a line of a rule document.
-pub(super) fn fields(row: Row<'_>) -> Result<Map<String, Json>> {
+/// A row as a line of a rule document. `bytes` is the size of its rule set's lines so far.
+pub(super) fn fields(row: Row<'_>, bytes: &mut usize) -> Result<Map<String, Json>> {
     let mut fields = Map::new();
     for (field, column) in FIELDS {
+        limits::check_rule_set(*bytes)?;
         let value = match field {
             _ if is_jsonb(field) => row.jsonb(column).map(|jsonb| jsonb.to_value()).transpose()?,
             "block_for" => {
@@ -56,8 +60,12 @@ pub(super) fn fields(row: Row<'_>) -> Result<Map<String, Json>> {
             }
             _ => row.text(column).map(Json::from),
         };
-        fields.extend(value.map(|value| (field.to_owned(), value)));
+        if let Some(value) = value {
+            *bytes += limits::size(&value);
+            fields.insert(field.to_owned(), value);
+        }
     }
+    limits::check_rule_set(*bytes)?;
     Ok(fields)
 }
 
@@ -69,9 +77,39 @@ pub(super) fn storages(row: Row<'_>) -> Option<Storages> {
 }
 
 impl LineRow {
-    pub fn read(row: Row<'_>) -> Result<Self> {
-        let position = row.int4(POSITION).unwrap_or(0);
-        Ok(Self { position, fields: fields(row)?, storages: storages(row) })
+    pub fn new(position: i32, fields: Map<String, Json>, storages: Option<Storages>) -> Self {
+        Self { position, fields, storages, too_large: None }
+    }
+
+    /// `bytes` is the size of its rule set's lines so far.
+    fn read(row: Row<'_>, bytes: &mut usize) -> Result<Self> {
+        let mut line = Self::new(row.int4(POSITION).unwrap_or(0), Map::new(), storages(row));
+        match fields(row, bytes) {
+            Ok(fields) => line.fields = fields,
+            Err(error) if error.kind == ErrorKind::PastLimit => {
+                line.too_large = Some(error);
+                for (field, column) in [("name", NAME), ("include", INCLUDE)] {
+                    line.fields.extend(row.text(column).map(|it| (field.to_owned(), it.into())));
+                }
+            }
+            Err(error) => return Err(error),
+        }
+        Ok(line)
+    }
+
+    fn whole_fields(&self) -> Result<&Map<String, Json>> {
+        match &self.too_large {
+            Some(error) => Err(error.clone()),
+            None => Ok(&self.fields),
+        }
+    }
+
+    /// The bytes that it counts for in its rule set.
+    pub fn size(&self) -> usize {
+        match self.whole_fields() {
+            Ok(fields) => fields.values().map(limits::size).sum(),
+            Err(_) => limits::MAX_RULE_SET_BYTES + 1,
+        }
     }
 
     pub fn text(&self, field: &str) -> Option<&str> {
@@ -79,7 +117,7 @@ impl LineRow {
     }
 
     pub fn compile(&self) -> Result<Line<Postgres>> {
-        Line::parse(&self.fields.clone().into(), self.position)
+        Line::parse(&self.whole_fields()?.clone().into(), self.position)
     }
 
     /// Runs `body` on the values of all its columns.
@@ -90,7 +128,7 @@ impl LineRow {
     ) -> Result<T> {
         let mut owned = Vec::new();
         for (field, column) in FIELDS {
-            let Some(value) = self.fields.get(field) else { continue };
+            let Some(value) = self.whole_fields()?.get(field) else { continue };
             let jsonb = is_jsonb(field).then(|| JsonbBuf::from_value(value)).transpose()?;
             owned.push((
                 column,
@@ -126,7 +164,9 @@ impl LineRow {
 /// A rule set's own lines, in order.
 pub(super) fn read(rules: &Relation, rule_set: &str) -> Result<Vec<LineRow>> {
     let range = Range::Equal(Value::Text(rule_set));
-    let mut lines = rules.collect(range, Sees::Newest, |found| LineRow::read(found.row))?;
+    let mut bytes = 0;
+    let mut lines =
+        rules.collect(range, Sees::Newest, |found| LineRow::read(found.row, &mut bytes))?;
     lines.sort_by(|a, b| {
         (a.position, a.text("name"), a.text("include")).cmp(&(
             b.position,
@@ -151,8 +191,10 @@ pub(super) fn update(
     mut edit: impl FnMut(&mut LineRow) -> bool,
 ) -> Result<()> {
     let range = Range::Equal(Value::Text(rule_set));
-    let lines =
-        rules.collect(range, Sees::Newest, |found| Ok((LineRow::read(found.row)?, found.place)))?;
+    let mut bytes = 0;
+    let lines = rules.collect(range, Sees::Newest, |found| {
+        Ok((LineRow::read(found.row, &mut bytes)?, found.place))
+    })?;
     for (mut line, place) in lines {
         if edit(&mut line) {
             line.with_values(rule_set, |values| place.replace(values))?;
@@ -166,7 +208,7 @@ pub(super) fn outlined(rules: &Relation, rule_set: &str) -> Result<Vec<(Outline,
     Ok(read(rules, rule_set)?.into_iter().map(|line| (line.outline(), line)).collect())
 }
 
-pub(super) fn no_such_rule_set(name: &str) -> rate_limit_core::Error {
+pub(super) fn no_such_rule_set(name: &str) -> Error {
     ErrorKind::NotFound.error(format!("rule set \"{name}\" does not exist"))
 }
 
@@ -177,7 +219,7 @@ pub fn export(rule_set: &str) -> Result<Json> {
     if lines.is_empty() {
         return Err(no_such_rule_set(rule_set));
     }
-    Ok(lines.into_iter().map(|line| Json::from(line.fields)).collect())
+    lines.iter().map(|line| Ok(Json::from(line.whole_fields()?.clone()))).collect()
 }
 
 /// The rule set and name of every rule, in order.

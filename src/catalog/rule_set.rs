@@ -36,8 +36,10 @@ impl RuleSet {
         let (lines, identity, grants) = consistently(|| {
             let load = &mut |rule_set: &str| rows::outlined(&rules, rule_set);
             let with_names = |it: Expanded<_>| Ok((generations::of(schema, &it.rule_set)?, it));
-            let lines: Result<Vec<_>> =
-                expand(name, load(name)?, load)?.into_iter().map(with_names).collect();
+            let lines: Result<Vec<_>> = expand(name, load(name)?, load, LineRow::size)?
+                .into_iter()
+                .map(with_names)
+                .collect();
             Ok((lines?, generations::of(schema, name)?, Grants::read(schema, name)?))
         })?;
         let (mut rules, mut reads) = (Vec::new(), Reads::default());
@@ -71,8 +73,8 @@ pub fn compile_document(document: &Json) -> Result<Vec<Rule<Postgres>>> {
     let load = &mut |rule_set: &str| consistently(|| rows::outlined(&rules, rule_set));
     let own =
         rule::lines::<Postgres>(document)?.into_iter().zip(1..).map(|((_, fields), position)| {
-            let row = LineRow { position, fields, storages: None };
+            let row = LineRow::new(position, fields, None);
             (row.outline(), row)
         });
-    expand("", own.collect(), load)?.iter().map(compile).collect()
+    expand("", own.collect(), load, LineRow::size)?.iter().map(compile).collect()
 }

@@ -1,6 +1,7 @@
 //! Counting the calls of a rule set, at a cost that does not grow with the rules that they skip.
 
 use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::SeqCst;
 
 use rate_limit_core::Result;
@@ -20,7 +21,7 @@ pub struct Statistics {
     /// For the rules that can be skipped, if there are any.
     group: Option<Pin<Stats>>,
     /// What conditions read and this backend has yet to see, with the positions of their rules.
-    unseen: RefCell<Vec<(MemberPath, Vec<usize>)>>,
+    unseen: RefCell<BTreeMap<MemberPath, Vec<usize>>>,
 }
 
 impl Statistics {
@@ -30,14 +31,11 @@ impl Statistics {
         let database = flush::database()?;
         database.activity.is_in_use.store(true, SeqCst);
         let pin = |key| flush::retrying(Some(&database), || stats::pin(database.key, &key));
-        let mut unseen: Vec<(MemberPath, Vec<usize>)> = Vec::new();
+        let mut unseen: BTreeMap<_, Vec<_>> = BTreeMap::new();
         for (position, member) in members.iter().enumerate() {
             _ = member.stats.set(pin(StatsKey::Rule(member.stored_name()))?);
             for path in member.rule.tested_members() {
-                match unseen.iter_mut().find(|(known, _)| known == path) {
-                    Some((_, positions)) => positions.push(position),
-                    None => unseen.push((path.clone(), vec![position])),
-                }
+                unseen.entry(path.clone()).or_default().push(position);
             }
         }
         let skippable = members.iter().filter(|member| member.rule.can_be_skipped());
@@ -74,7 +72,7 @@ impl Statistics {
     pub fn note_supplied(&self, members: &[Member], context: &impl Context<Postgres>) {
         // Reading a trigger's row can run a cast, and that can call this rule set.
         let Ok(mut unseen) = self.unseen.try_borrow_mut() else { return };
-        unseen.retain(|(path, positions)| {
+        unseen.retain(|path, positions| {
             let is_supplied = context.member(&path.0) != Found::Nothing
                 || (path.0.len() > 1 && context.absence(&path.0) == Absence::InArray);
             if is_supplied {

@@ -1,5 +1,6 @@
 //! Postgres's SQL/JSON paths, intervals and calendar, for the core.
 
+use std::ffi::CStr;
 use std::ptr::{self, NonNull};
 
 use pgrx::pg_sys::{self, Datum};
@@ -13,6 +14,11 @@ use super::session::check_for_interrupts;
 use super::text::{from_cstring, to_cstring};
 use super::timestamp::{from_timestamp, to_timestamp};
 use super::varlena::Varlena;
+
+/// Quotes, spaces and escapes cannot make a path's canonical text this many times as long. Only
+/// numbers such as `1e100000` can, which are written out.
+const MAX_GROWTH: usize = 8;
+const ROOM_FOR_DIGITS: usize = 4096;
 
 pub struct Postgres;
 
@@ -42,12 +48,20 @@ impl Host for Postgres {
     type Zone = Zone;
 
     fn path(text: &str) -> Result<(Path, String), String> {
-        // SAFETY: these are the input and output functions of one varlena type.
-        catch_bad_input(|| unsafe {
+        check_for_interrupts();
+        // SAFETY: these are the input and output functions of one varlena type, and only copies of
+        // their results leave the scope.
+        let compile = || unsafe {
             let path = parse(pg_sys::jsonpath_in, text);
-            let canonical = from_cstring(call(pg_sys::jsonpath_out, [path]).cast_mut_ptr());
-            (Path(Varlena::copy_of(path)), canonical)
-        })
+            let canonical = call(pg_sys::jsonpath_out, [path]).cast_mut_ptr();
+            let length = CStr::from_ptr(canonical).count_bytes();
+            if length > MAX_GROWTH * text.len() + ROOM_FOR_DIGITS {
+                return Err("its numbers have too many digits".to_owned());
+            }
+            Ok((Path(Varlena::copy_of(path)), from_cstring(canonical)))
+        };
+        // SAFETY: as above.
+        unsafe { scoped(|| catch_bad_input(compile)?) }
     }
 
     fn can_store(text: &str) -> bool {
@@ -55,6 +69,7 @@ impl Host for Postgres {
     }
 
     fn interval(text: &str) -> Result<Interval, String> {
+        check_for_interrupts();
         // SAFETY: `interval_in` is an input function, and returns an interval.
         catch_bad_input(|| unsafe { interval(parse(pg_sys::interval_in, text)) })
     }
@@ -101,6 +116,10 @@ impl Host for Postgres {
         let args = [to_timestamp(wall_clock).into(), ptr::from_ref(&interval).into()];
         // SAFETY: these are a timestamp and an interval.
         from_timestamp(unsafe { call(pg_sys::timestamp_pl_interval, args) }.value() as i64)
+    }
+
+    fn check_for_interrupts() {
+        check_for_interrupts();
     }
 }
 

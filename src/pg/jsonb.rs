@@ -273,6 +273,11 @@ impl<'a> Jsonb<'a> {
         Absence::Missing
     }
 
+    pub fn to_owned(self) -> JsonbBuf {
+        // SAFETY: a jsonb is a varlena.
+        JsonbBuf(unsafe { Varlena::copy_of(self.datum()) })
+    }
+
     /// For a value that the extension has made. A user's can be 10,000 times as long in text.
     pub fn to_text(self) -> String {
         // SAFETY: `jsonb_out` takes a jsonb and returns a C string.

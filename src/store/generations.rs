@@ -80,7 +80,8 @@ struct Generation {
 
 /// A column that cannot be read counts as empty: one row must not stop cleanup, nor the views.
 fn read_map<T: DeserializeOwned>(row: Row<'_>, column: usize) -> BTreeMap<String, T> {
-    let parsed = row.jsonb(column).and_then(|map| serde_json::from_str(&map.to_text()).ok());
+    let parsed =
+        row.jsonb(column).and_then(|map| serde_json::from_value(map.to_value().ok()?).ok());
     parsed.unwrap_or_default()
 }
 

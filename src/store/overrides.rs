@@ -15,7 +15,7 @@ use super::override_ids::{OverrideId, Shared};
 use super::schema::{Schema, TableName};
 use crate::pg::lock::{self, Lock};
 use crate::pg::relation::{Access, Range, Relation, Sees};
-use crate::pg::{JsonbBuf, Row, Value, hooks, session};
+use crate::pg::{Jsonb, JsonbBuf, Row, Value, hooks, session};
 
 const ID: usize = 0;
 const CLASS: usize = 1;
@@ -73,10 +73,7 @@ impl OverrideRow {
         Ok(Self {
             terms: Terms::read(row)?,
             rule_set: row.text(RULE_SET).unwrap_or_default().into_owned(),
-            matches: row
-                .jsonb(MATCH)
-                .map(|it| JsonbBuf::from_value(&it.to_value()?))
-                .transpose()?,
+            matches: row.jsonb(MATCH).map(Jsonb::to_owned),
             note: row.text(NOTE).map(String::from),
         })
     }
@@ -108,10 +105,11 @@ impl OverrideRow {
 pub fn check(row: Row<'_>, old: Option<Row<'_>>) -> Result<()> {
     let OverrideRow { terms: Terms { id, rule, effect, .. }, rule_set, .. } =
         OverrideRow::read(row)?;
-    let shown = |row: Row<'_>| row.jsonb(MATCH).map(|it| it.to_text());
+    let shown = |row: Row<'_>| row.jsonb(MATCH).map(Jsonb::to_value).transpose();
+    let matches = shown(row)?;
     let is_sound = id == id.in_rule_set(&rule_set).of_kind(effect).for_rule(rule.as_deref())
         && row.bytes(CLASS) == Some(&id.class())
-        && old.is_none_or(|old| old.bytes(ID) != row.bytes(ID) || shown(old) == shown(row));
+        && old.is_none_or(|old| old.bytes(ID) != row.bytes(ID) || shown(old) == Ok(matches));
     is_sound.then_some(()).ok_or_else(|| {
         Error::invalid("the id of an override must agree with its rule_set, kind, rule and match")
             .hint("Use rl_override, rl_exempt, rl_ban and rl_pause.")

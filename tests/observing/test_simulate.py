@@ -9,7 +9,7 @@ from typing import Any
 import pytest
 
 from harness import ROOT, T0, Conn, Database, raises
-from harness.rules import per_user, shared
+from harness.rules import fixed, per_user, quota, rule, shared
 
 START = f"timestamptz '{T0}'"
 
@@ -124,3 +124,13 @@ def test_a_million_rows_take_no_more_memory_than_a_tenth(conn: Conn):
 
     tenth = peak_kb_after(100_000)
     assert peak_kb_after(1_000_000) - tenth < 8_000
+
+
+def test_only_live_counters_count_against_max_memory(conn: Conn) -> None:
+    conn.execute("SET rate_limit.max_memory = '1MB'")
+    replay = """SELECT timestamptz '2040-01-01' + n * interval '1 s', jsonb_build_object('id', n)
+                FROM generate_series(1, 20000) n"""
+    simulate = "SELECT count(*) FROM rl_simulate(%s, %s)"
+    assert conn.one(simulate, [rule(fixed(1), key="{id}")], replay) == 20_000
+    with raises("54000", "rate_limit.max_memory"):
+        conn.one(simulate, [rule(quota(1), key="{id}")], replay)

@@ -1,5 +1,6 @@
 """Overrides under transactions, renames, dumps, replication and privileges, and pauses."""
 
+from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -212,3 +213,56 @@ def test_a_standby_and_a_subscriber_follow(new_server: NewServer) -> None:
     all_see("banned")
     put(conn, "lift", OFFICE)
     all_see({"user": 30})
+
+
+@pytest.mark.parametrize(
+    ("rename", "pause"),
+    [
+        ("SELECT rl_rename('api', 'new')", "SELECT rl_pause('api', '1 hour')"),
+        ("SELECT rl_drop('api')", "SELECT rl_pause('api', '1 hour')"),
+        ("SELECT rl_rename('api', 'new')", "SELECT rl_resume('api')"),
+        (
+            "UPDATE rate_limit.rules SET name = 'new' WHERE name = 'ip'",
+            "SELECT rl_pause('api', '1 hour', 'ip')",
+        ),
+    ],
+)
+def test_a_pause_never_lands_under_a_name_that_is_going(
+    db: Database, conn: Conn, rename: str, pause: str
+) -> None:
+    define_api(conn)
+    other = db.connect()
+    is_waiting = "SELECT count(*) FROM pg_locks WHERE pid = %s AND NOT granted"
+    with ThreadPoolExecutor(1) as pool:
+        with conn.transaction():
+            conn.execute(rename)
+            pausing = pool.submit(other.execute, pause)
+            eventually(lambda: pausing.done() or conn.one(is_waiting, other.info.backend_pid))
+        with raises("42704"):
+            pausing.result()
+    assert rows(conn) == []
+
+
+@pytest.mark.parametrize(
+    "query",
+    [
+        "SELECT rule -> 'override' FROM jsonb_array_elements(rl_explain('outer', %s)) rule",
+        "SELECT override FROM rl_usage('outer', %s)",
+    ],
+)
+def test_a_note_is_for_those_with_a_grant_on_its_own_set(
+    db: Database, conn: Conn, query: str
+) -> None:
+    conn.define("inner", [IP])
+    conn.define("outer", [{"include": "inner"}, USER])
+    put(conn, "override", OFFICE, "inner", factor=2, note="suspected fraud")
+    put(conn, "override", ANN, "outer", factor=3, note="launch week")
+    conn.execute("CREATE ROLE app LOGIN; SELECT rl_grant('outer', 'app', manage => true)")
+    app = db.connect("app")
+
+    def seen_by(reader: Conn) -> list[tuple[int, str | None]]:
+        return [(override["factor"], override["note"]) for (override,) in reader.rows(query, CALL)]
+
+    assert seen_by(app) == [(2, None), (3, "launch week")]
+    conn.execute("SELECT rl_grant('inner', 'app')")
+    assert seen_by(app) == seen_by(conn) == [(2, "suspected fraud"), (3, "launch week")]

@@ -22,7 +22,7 @@ from harness.overrides import (
     put,
     rows,
 )
-from harness.rules import fixed, rule
+from harness.rules import Json, fixed, rule
 
 
 def test_values_compare_as_keys_do(conn: Conn) -> None:
@@ -107,6 +107,38 @@ def test_a_narrower_range_beats_any_kind(conn: Conn) -> None:
     assert conn.peek("api", CALL)["retry_after"] == 20
     put(conn, "ban", ANN, until=after(45))
     assert conn.peek("api", CALL)["retry_after"] == 50
+
+
+@pytest.mark.parametrize(
+    ("banned_on", "made_on", "function", "arguments", "is_lifted"),
+    [
+        ("outer", "outer", "exempt", {}, True),
+        ("inner", "inner", "exempt", {}, True),
+        ("inner", "middle", "exempt", {}, True),
+        ("inner", "outer", "exempt", {}, True),
+        ("outer", "inner", "exempt", {}, False),
+        ("middle", "inner", "exempt", {}, False),
+        ("inner", "beside", "exempt", {}, False),
+        ("outer", "outer", "exempt", {"rule": "ip"}, False),
+        ("outer", "inner", "override", {"factor": 0.5}, False),
+        ("outer", "outer", "override", {"factor": 0.5}, False),
+        ("inner", "outer", "override", {"to_limit": 1000, "rule": "ip"}, False),
+    ],
+)
+def test_what_lifts_a_ban_on_a_range(
+    conn: Conn, banned_on: str, made_on: str, function: str, arguments: Json, is_lifted: bool
+) -> None:
+    conn.define("inner", [IP])
+    conn.define("middle", [{"include": "inner"}])
+    conn.define("beside", [GLOBAL])
+    conn.define("outer", [{"include": "middle"}, {"include": "beside"}])
+    put(conn, "ban", {"ip": "10.0.0.0/8"}, banned_on)
+    put(conn, function, {"ip": "10.1.2.0/24"}, made_on, **arguments)
+    assert conn.allow("outer", {"ip": "10.1.2.3"}) == is_lifted
+    assert limits(conn, {"ip": "10.1.3.3"}, "outer") == "banned"
+    replay = """SELECT now(), '{"ip": "10.1.2.3"}'::jsonb"""
+    simulated = conn.one("SELECT allowed FROM rl_simulate(%s, %s)", [{"include": "outer"}], replay)
+    assert simulated == is_lifted
 
 
 def test_precedence_otherwise(conn: Conn) -> None:

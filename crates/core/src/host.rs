@@ -90,6 +90,8 @@ pub trait Host: 'static {
     fn instant(zone: Self::Zone, wall_clock: Instant) -> Instant;
     /// The same day of another month, or that month's last.
     fn add_months(wall_clock: Instant, months: i32) -> Instant;
+    /// Unwinds if the user has cancelled. For loops that can be long, and that hold no lock.
+    fn check_for_interrupts() {}
 }
 
 /// The JSON object that describes one call.

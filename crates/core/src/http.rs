@@ -15,6 +15,9 @@ pub const REMAINING: &str = "X-RateLimit-Remaining";
 /// The largest integer that a structured field can carry.
 const MAX_INTEGER: i128 = 999_999_999_999_999;
 
+const MOST_HEADERS: usize = 6;
+const USUAL_ITEM_BYTES: usize = 48;
+
 /// What the headers say about one limit.
 #[derive(Debug, Clone)]
 pub struct Allowance<'a> {
@@ -45,7 +48,7 @@ impl Summary<'_> {
     /// of the IETF's "RateLimit header fields for HTTP". A limit below 1 is left out, since as a
     /// whole number it would say that nothing is allowed.
     pub fn headers(&self) -> Vec<(&'static str, String)> {
-        let mut headers = Vec::with_capacity(6);
+        let mut headers = Vec::with_capacity(MOST_HEADERS);
         let rules = if self.rules.is_empty() { self.leading.as_slice() } else { &self.rules };
         let is_whole = |rule: &&Allowance| rule.limit >= Amount::ONE || rule.limit == Amount::ZERO;
         let rules = &rules.iter().filter(is_whole).collect::<Vec<_>>();
@@ -87,7 +90,7 @@ fn list(
     rules: &[&Allowance],
     parameters: impl Fn(&Allowance) -> [(&'static str, Option<i64>); 2],
 ) -> String {
-    let mut list = String::with_capacity(48 * rules.len());
+    let mut list = String::with_capacity(USUAL_ITEM_BYTES * rules.len());
     for rule in rules {
         list.push_str(if list.is_empty() { "\"" } else { ", \"" });
         for byte in rule.name.bytes() {
@@ -112,7 +115,10 @@ pub fn list_items(list: &str) -> impl Iterator<Item = (&str, &str)> {
     let starts = [0].into_iter().chain(list.match_indices(", \"").map(|(at, _)| at + 2));
     let mut next = 0;
     starts.filter_map(move |start| {
-        let rest = list.get(start..).filter(|_| start >= next)?;
+        if start < next {
+            return None;
+        }
+        let rest = list.get(start..)?;
         let mut escaped = false;
         let close = 1 + rest.strip_prefix('"')?.bytes().position(|byte| {
             let closes = byte == b'"' && !escaped;

@@ -12,6 +12,7 @@ use crate::host::{Context, Found, Host};
 use crate::member_path::MemberPath;
 use crate::names::choose;
 use crate::network::Network;
+use crate::rule::limits;
 
 /// Room for most keys, so that they are allocated once.
 const USUAL_LENGTH: usize = 48;
@@ -19,15 +20,18 @@ const MAX_KEY_BYTES: usize = 64 * 1024;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum Filter {
-    /// With the prefix lengths that IPv4 and IPv6 are counted by.
-    Ip(u8, u8),
+    /// With the prefix lengths that addresses are counted by.
+    Ip {
+        v4: u8,
+        v6: u8,
+    },
     Lower,
     Hash,
 }
 
 impl Filter {
     /// One customer has one IPv4 address, but a whole /64.
-    const IP: Self = Self::Ip(32, 64);
+    const IP: Self = Self::Ip { v4: 32, v6: 64 };
 
     fn parse(text: &str) -> Result<Self> {
         let (name, lengths) = text.split_once(':').map_or((text, None), |(a, b)| (a, Some(b)));
@@ -36,7 +40,7 @@ impl Filter {
         let Some(lengths) = lengths else { return Ok(filter) };
         let (v4, v6) = lengths.split_once(',').unwrap_or((lengths, "64"));
         match (filter, v4.trim().parse(), v6.trim().parse()) {
-            (Self::IP, Ok(v4 @ ..=32), Ok(v6 @ ..=128)) => Ok(Self::Ip(v4, v6)),
+            (Self::IP, Ok(v4 @ ..=32), Ok(v6 @ ..=128)) => Ok(Self::Ip { v4, v6 }),
             (Self::IP, ..) => Err(Error::invalid(format!(
                 "filter {} needs prefix lengths of at most 32 and 128, as in \"ip:24,48\"",
                 quoted(text)
@@ -74,6 +78,7 @@ impl Template {
     pub(crate) fn parse(text: &str) -> Result<Self> {
         let bad = |why: &str| Error::invalid(format!("{} {why}", quoted(text)));
         let text = text.trim();
+        limits::check_template(text)?;
         if text.starts_with("$.") {
             return Err(bad("is a path, but a key is a template such as \"{user.id}\""));
         }
@@ -92,7 +97,6 @@ impl Template {
         if prefix.contains('}') || placeholders.iter().any(|p| p.suffix.contains('}')) {
             return Err(bad("has an unmatched }"));
         }
-        check_length(prefix.len())?;
         let lookalike = if placeholders.is_empty() { MemberPath::parse(text) } else { None };
         let lookalike = lookalike.map(|(path, _)| path);
         Ok(Self { prefix: prefix.to_owned(), placeholders, lookalike })
@@ -102,12 +106,18 @@ impl Template {
         self.placeholders.iter().map(|placeholder| &placeholder.path)
     }
 
+    /// The paths whose values it puts in lower case.
+    pub(crate) fn lowered_paths(&self) -> impl Iterator<Item = &MemberPath> {
+        let lowered = self.placeholders.iter().filter(|it| it.filters.contains(&Filter::Lower));
+        lowered.map(|placeholder| &placeholder.path)
+    }
+
     /// Adds the filters that this template has on a path.
     pub(crate) fn note_filters(&self, path: &MemberPath, filters: &mut Filters) {
         let on_path = self.placeholders.iter().filter(|placeholder| placeholder.path == *path);
         for filter in on_path.flat_map(|placeholder| &placeholder.filters) {
             match filter {
-                Filter::Ip(..) => filters.ip = true,
+                Filter::Ip { .. } => filters.ip = true,
                 Filter::Lower => filters.lower = true,
                 Filter::Hash => filters.hash = true,
             }
@@ -170,7 +180,10 @@ fn storable_lowercase<H: Host>(text: &str) -> String {
     if H::can_store(&lower) {
         return lower;
     }
-    let storable = |c: &char| H::can_store(c.encode_utf8(&mut [0; 4]));
+    let storable = |c: &char| {
+        H::check_for_interrupts();
+        H::can_store(c.encode_utf8(&mut [0; 4]))
+    };
     text.chars().map(|c| c.to_lowercase().next().filter(storable).unwrap_or(c)).collect()
 }
 
@@ -188,11 +201,7 @@ impl Placeholder {
             return Err(Error::invalid(format!("{{{inside}}} is not a dotted path")));
         }
         let filters: Vec<_> = parts.map(Filter::parse).collect::<Result<_>>()?;
-        if filters
-            .iter()
-            .skip_while(|&&filter| filter != Filter::Hash)
-            .any(|&filter| filter != Filter::Hash)
-        {
+        if filters.windows(2).any(|pair| pair[0] == Filter::Hash && pair[1] != Filter::Hash) {
             return Err(Error::invalid(format!(
                 "in {{{inside}}}, \"hash\" must be the last filter"
             )));
@@ -214,6 +223,7 @@ impl Placeholder {
             other => return Err(unusable(other.describe())),
         };
         for &filter in &self.filters {
+            H::check_for_interrupts();
             if !value.is_empty() {
                 value = self.apply::<H>(filter, value)?;
             }
@@ -227,8 +237,8 @@ impl Placeholder {
             Filter::Lower => storable_lowercase::<H>(value.trim()),
             Filter::Hash => hash(&value),
             // This parser takes only the spelling that would be written.
-            Filter::Ip(32, _) if value.parse::<Ipv4Addr>().is_ok() => return Ok(value),
-            Filter::Ip(v4, v6) => {
+            Filter::Ip { v4: 32, .. } if value.parse::<Ipv4Addr>().is_ok() => return Ok(value),
+            Filter::Ip { v4, v6 } => {
                 network(&value, v4, v6).ok_or_else(|| self.not_an_address(&value))?
             }
         }))

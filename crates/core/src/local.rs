@@ -1,6 +1,6 @@
 //! Counters in a process's own memory, for simulations and for working copies.
 
-use crate::counter::{CellQueue, Counter, CounterMut, Hold, State};
+use crate::counter::{Cell, CellQueue, Cells, Counter, CounterMut, Hold, State};
 use crate::counters::{Counters, Handle};
 use crate::error::Result;
 use crate::policy::Shape;
@@ -31,6 +31,11 @@ impl LocalCounter {
         let result = operation(&mut counter);
         counter.commit();
         result
+    }
+
+    /// About how much memory it takes.
+    pub(crate) fn bytes(&self) -> usize {
+        size_of::<Self>() + self.cells.count() * size_of::<Cell>()
     }
 
     pub fn expires_at(&self) -> Instant {

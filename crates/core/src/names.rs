@@ -6,12 +6,14 @@ use crate::error::{Error, Result, quoted};
 
 /// Whether two names differ in nothing but letter case and separators.
 pub fn same(a: &str, b: &str) -> bool {
-    fn letters(name: &str) -> impl Iterator<Item = char> {
-        name.chars()
-            .filter(|&c| !matches!(c, '_' | '-') && !c.is_whitespace())
-            .flat_map(char::to_lowercase)
-    }
     letters(a).eq(letters(b))
+}
+
+/// What is left of a name without its letter case and separators.
+pub(crate) fn letters(name: &str) -> impl Iterator<Item = char> {
+    name.chars()
+        .filter(|&c| !matches!(c, '_' | '-') && !c.is_whitespace())
+        .flat_map(char::to_lowercase)
 }
 
 /// The choice that `name` stands for. `what` says what kind of name it is, for the error.

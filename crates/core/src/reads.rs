@@ -1,24 +1,25 @@
 //! Which parts of a context a rule reads.
 
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Bound::{Included, Unbounded};
+
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use crate::member_path::{MemberPath, string};
-use crate::names::same;
+use crate::names::letters;
 
 /// Members of the context, each as a chain of names. The empty chain is the whole context.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
-pub struct Reads(Vec<Vec<String>>);
+pub struct Reads(BTreeSet<Vec<String>>);
 
 impl Reads {
     pub(crate) fn add(&mut self, names: &[String]) {
-        if !self.0.iter().any(|known| known == names) {
-            self.0.push(names.to_vec());
-        }
+        self.0.insert(names.to_vec());
     }
 
     pub fn extend(&mut self, other: &Self) {
-        other.0.iter().for_each(|names| self.add(names));
+        self.0.extend(other.0.iter().cloned());
     }
 
     /// What an SQL/JSON path reads, from its canonical text. `None` if it uses a variable.
@@ -51,36 +52,58 @@ impl Reads {
 
     /// Whether any of the member at `names` is read.
     pub fn touches(&self, names: &[&str]) -> bool {
-        self.0.iter().any(|read| read.iter().zip(names).all(|(a, b)| a == b))
+        let names: Vec<_> = names.iter().map(|&name| name.to_owned()).collect();
+        self.has_part_of(&names) || (0..names.len()).any(|end| self.0.contains(&names[..end]))
+    }
+
+    /// Whether the member at `names`, or one within it, is among those that are read.
+    fn has_part_of(&self, names: &[String]) -> bool {
+        let next = self.0.range::<[String], _>((Included(names), Unbounded)).next();
+        next.is_some_and(|read| read.starts_with(names))
     }
 
     /// A member that is read but not among `given`, and the one there that is a near miss of it.
     pub fn near_miss<'a>(&'a self, given: &[&'a str]) -> Option<(&'a str, &'a str)> {
-        let read = self.0.iter().filter_map(|names| Some(names.first()?.as_str()));
-        read.filter(|read| !given.contains(read))
-            .find_map(|read| Some((read, *given.iter().find(|name| same(name, read))?)))
+        let mut missing: BTreeSet<_> =
+            self.0.iter().filter_map(|names| Some(names.first()?.as_str())).collect();
+        for name in given {
+            missing.remove(name);
+        }
+        let missing: BTreeMap<String, _> =
+            missing.into_iter().map(|read| (letters(read).collect(), read)).collect();
+        if missing.is_empty() {
+            return None;
+        }
+        given
+            .iter()
+            .find_map(|&name| Some((*missing.get(&letters(name).collect::<String>())?, name)))
     }
 
     /// A copy of `context` without the members that are not read.
     pub fn select(&self, context: &Map<String, Value>) -> Map<String, Value> {
-        self.select_below(context, &[])
+        self.select_below(context, &mut Vec::new())
     }
 
-    fn select_below(&self, object: &Map<String, Value>, above: &[&str]) -> Map<String, Value> {
+    /// `names` lead to `object`.
+    fn select_below(
+        &self,
+        object: &Map<String, Value>,
+        names: &mut Vec<String>,
+    ) -> Map<String, Value> {
+        if self.0.contains(names) {
+            return object.clone();
+        }
         let mut selected = Map::new();
         for (name, value) in object {
-            let names = [above, &[name]].concat();
-            if !self.touches(&names) {
-                continue;
+            names.push(name.clone());
+            if self.has_part_of(names) {
+                let part = match value {
+                    Value::Object(object) => self.select_below(object, names).into(),
+                    _ => value.clone(),
+                };
+                selected.insert(name.clone(), part);
             }
-            let whole = self.0.iter().any(|read| {
-                read.len() <= names.len() && read.iter().zip(&names).all(|(a, b)| a == b)
-            });
-            let part = match value {
-                Value::Object(object) if !whole => self.select_below(object, &names).into(),
-                _ => value.clone(),
-            };
-            selected.insert(name.clone(), part);
+            names.pop();
         }
         selected
     }

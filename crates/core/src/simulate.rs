@@ -1,6 +1,6 @@
 //! Replaying calls against rules, with counters of the simulation's own.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 
 use crate::amount::Amount;
 use crate::decide::{Act, Call, decide};
@@ -14,6 +14,9 @@ use crate::policy::{HeldBy, Shape};
 use crate::rule::{Rule, resolve};
 use crate::time::Instant;
 
+/// A sweep waits until the counters have grown by this much, or by a quarter if that is more.
+const BYTES_PER_SWEEP: usize = 256 * 1024;
+
 /// What a simulated call comes to.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Answer<'a> {
@@ -25,16 +28,30 @@ pub enum Answer<'a> {
 
 pub struct Simulation<H: Host> {
     rules: Vec<Rule<H>>,
-    counters: HashMap<Id, LocalCounter>,
+    counters: BTreeMap<[u8; 16], LocalCounter>,
     now: Instant,
-    /// How many counters there may be before the expired ones are dropped.
+    /// What the counters take, and may take.
+    bytes: usize,
+    max_bytes: usize,
+    /// The `bytes` at which the expired counters are next dropped.
     sweep_at: usize,
 }
 
 impl<H: Host> Simulation<H> {
     /// Shadow and paused rules are taken as enforced, since the question is whom they would stop.
-    pub fn new(rules: Vec<Rule<H>>) -> Self {
-        Self { rules, counters: HashMap::new(), now: 0, sweep_at: 0 }
+    pub fn new(rules: Vec<Rule<H>>, max_bytes: usize) -> Self {
+        Self { rules, counters: BTreeMap::new(), now: 0, bytes: 0, max_bytes, sweep_at: 0 }
+    }
+
+    fn sweep(&mut self) -> Result<()> {
+        self.counters.retain(|_, counter| counter.expires_at() > self.now);
+        self.bytes = self.counters.values().map(LocalCounter::bytes).sum();
+        self.sweep_at = self.bytes + BYTES_PER_SWEEP.max(self.bytes / 4);
+        if self.bytes > self.max_bytes {
+            return Err(Error::past_limit("the counters take more than rate_limit.max_memory")
+                .hint("Replay some of the keys at a time."));
+        }
+        Ok(())
     }
 
     pub fn call(
@@ -49,9 +66,8 @@ impl<H: Host> Simulation<H> {
             );
         }
         self.now = now;
-        if self.counters.len() > self.sweep_at {
-            self.counters.retain(|_, counter| counter.expires_at() > now);
-            self.sweep_at = 1024 + 2 * self.counters.len();
+        if self.bytes > self.sweep_at {
+            self.sweep()?;
         }
         let mut rules = resolve(&self.rules, context, Amount::ONE, overrides, |_, _| ())?;
         if overrides.ban(&self.rules, context).is_some() {
@@ -67,14 +83,17 @@ impl<H: Host> Simulation<H> {
             }
             let (member, key) = (rule.resolved.member, &rule.resolved.key);
             let mut take = |shape: Shape| {
-                let id = Id::of(&encode(&(&member.name, key, shape), Vec::new()));
+                let id = Id::of(&encode(&(&member.name, key, shape), Vec::new())).0;
                 ids.push(id);
-                counters.add(self.counters.remove(&id).unwrap_or_else(|| LocalCounter::new(shape)))
+                let known = self.counters.remove(&id);
+                self.bytes -= known.as_ref().map_or(0, LocalCounter::bytes);
+                counters.add(known.unwrap_or_else(|| LocalCounter::new(shape)))
             };
             rule.usage = rule.claim.policy.shape.counted().map(&mut take);
             rule.block = member.blocks().then(|| take(Shape::Block));
         }
         let decision = decide(&mut rules, &mut counters, Call::booking(Act::Consume), now)?;
+        self.bytes += counters.0.iter().map(LocalCounter::bytes).sum::<usize>();
         self.counters.extend(ids.into_iter().zip(counters.0));
         let failed = decision.failed.map(|failed| rules[failed].resolved.member.name.as_str());
         Ok(failed.map_or(Answer::Allowed, Answer::Denied))

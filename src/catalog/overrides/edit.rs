@@ -45,11 +45,7 @@ pub fn hold_names(rule_set: &str) {
 }
 
 /// Replaces the override of that kind on the same value and rule. `filters` are the keys' on its path.
-pub fn save(
-    rule_set: &str,
-    (matches, filters): (&Match, Filters),
-    draft: &Draft<'_>,
-) -> Result<()> {
+pub fn save(rule_set: &str, matches: &Match, filters: Filters, draft: &Draft<'_>) -> Result<()> {
     let (schema, on_path) = (Schema::current()?, OverrideId::first(rule_set).at(&matches.path));
     check_room(&schema, rule_set, on_path)?;
     let shown = JsonbBuf::from_value(&matches.shown(filters)?)?;
@@ -72,19 +68,19 @@ fn check_room(schema: &Schema, rule_set: &str, on_path: OverrideId) -> Result<()
         is_known = true;
         Ok(ControlFlow::Break(()))
     })?;
-    let own = || OverrideFinder::of_one(rule_set).summary();
-    match is_known || own()?.paths.len() < MAX_PATHS {
-        true => Ok(()),
-        false => {
-            Err(Error::past_limit("a rule set's overrides may match at most 64 different paths"))
-        }
+    if !is_known && OverrideFinder::of_one(rule_set).summary()?.paths.len() >= MAX_PATHS {
+        return Err(Error::past_limit(
+            "a rule set's overrides may match at most 64 different paths",
+        ));
     }
+    Ok(())
 }
 
 /// Removes the overrides on one value: those that name `rule`, or all. Returns how many.
 pub fn lift(
     rule_set: &str,
-    (matches, filters): (&Match, Filters),
+    matches: &Match,
+    filters: Filters,
     rule: Option<&str>,
 ) -> Result<usize> {
     let id = OverrideId::first(rule_set).at(&matches.path).of_value(&matches.value()?);
@@ -125,7 +121,9 @@ fn remove(place: (OverrideId, Shared), rule: Option<&str>) -> Result<usize> {
 
 /// Removes the overrides on the values of a context, but no wider range. Returns how many.
 pub fn erase(finder: &OverrideFinder, context: &impl Context<Postgres>) -> Result<usize> {
-    finder.rule_sets.iter().for_each(|(name, _)| hold_names(name));
+    for name in finder.rule_sets() {
+        hold_names(name);
+    }
     let summary = finder.summary()?;
     let erase = |(watched, value): (&Watched, _)| {
         remove((watched.first.of_value(&value), Shared::by_text(watched.ignores_case)), None)
@@ -135,7 +133,9 @@ pub fn erase(finder: &OverrideFinder, context: &impl Context<Postgres>) -> Resul
 
 /// The trigger on the table, which is how restored and replicated rows take effect.
 pub fn follow(trigger: &Trigger<'_>) -> Result<Output> {
-    if let Some(row) = trigger.row().filter(|_| trigger.operation() != "DELETE") {
+    if trigger.operation() != "DELETE"
+        && let Some(row) = trigger.row()
+    {
         overrides::check(row, trigger.updated_row())?;
     }
     if trigger.row().is_none() || trigger.is_after() {

@@ -1,14 +1,15 @@
 //! Finding the overrides that match a call.
 
 use std::cell::{Cell, RefCell};
+use std::collections::BTreeSet;
 use std::rc::Rc;
 
+use rate_limit_core::Result;
 use rate_limit_core::host::Context;
 use rate_limit_core::member_path::MemberPath;
 use rate_limit_core::overrides::{MatchValue, Override, Overrides};
 use rate_limit_core::rule::Rule;
 use rate_limit_core::time::Instant;
-use rate_limit_core::{Filters, Result};
 
 use super::search::search;
 use super::summary::{Summary, Watched, in_scope};
@@ -20,10 +21,11 @@ use crate::store::overrides;
 
 /// Finds the overrides of one rule set, and of those that it includes.
 pub struct OverrideFinder {
-    /// Each with whether it is included.
-    pub(super) rule_sets: Vec<(String, bool)>,
+    /// The rule set that is called. A document that is not saved has no name.
+    own: Option<String>,
+    included: BTreeSet<String>,
     /// The paths whose values some key puts in lower case.
-    lowered: Vec<MemberPath>,
+    lowered: BTreeSet<MemberPath>,
     /// [`hooks::override_changes`] before the summary was read.
     changes: Cell<Option<u64>>,
     is_empty: Cell<bool>,
@@ -31,20 +33,12 @@ pub struct OverrideFinder {
 }
 
 impl OverrideFinder {
-    /// A document that is not saved has no name.
     pub fn new<M: AsRef<Rule<Postgres>>>(rule_set: Option<&str>, members: &[M]) -> Self {
         let rules = members.iter().map(M::as_ref);
-        let included = rules.clone().flat_map(Rule::sources).map(|name| (name.to_owned(), true));
-        let mut rule_sets: Vec<_> =
-            included.chain(rule_set.map(|it| (it.to_owned(), false))).collect();
-        rule_sets.sort();
-        rule_sets.dedup();
-        let lowered = rules.flat_map(|rule| {
-            rule.key_paths().filter(move |path| Filters::on([rule].into_iter(), path).lower)
-        });
         Self {
-            rule_sets,
-            lowered: lowered.cloned().collect(),
+            own: rule_set.map(String::from),
+            included: rules.clone().flat_map(Rule::sources).map(String::from).collect(),
+            lowered: rules.flat_map(Rule::lowered_paths).cloned().collect(),
             changes: Cell::new(None),
             is_empty: Cell::new(true),
             summary: RefCell::default(),
@@ -54,6 +48,11 @@ impl OverrideFinder {
     /// For the overrides of a rule set itself.
     pub(super) fn of_one(rule_set: &str) -> Self {
         Self::new::<Rule<Postgres>>(Some(rule_set), &[])
+    }
+
+    /// The rule sets whose overrides it finds, in order.
+    pub(super) fn rule_sets(&self) -> BTreeSet<&str> {
+        self.included.iter().chain(&self.own).map(String::as_str).collect()
     }
 
     /// Whether there is no override at all, which is all that most calls ask.
@@ -67,8 +66,8 @@ impl OverrideFinder {
     fn refresh(&self) -> Result<()> {
         let (schema, changes) = (Schema::current()?, hooks::override_changes());
         let mut summary = Summary::default();
-        for (name, is_included) in &self.rule_sets {
-            summary.add(&schema, (name, *is_included), |path| self.ignores_case(path))?;
+        for name in self.rule_sets() {
+            summary.add(&schema, name, self.included.contains(name), &self.lowered)?;
         }
         self.is_empty.set(summary.paths.is_empty() && summary.pauses.is_empty());
         self.summary.replace(Rc::new(summary));
@@ -81,19 +80,8 @@ impl OverrideFinder {
         Ok(self.summary.borrow().clone())
     }
 
-    pub(super) fn ignores_case(&self, path: &MemberPath) -> bool {
-        self.lowered.contains(path)
-    }
-
     /// The paths at which overrides look.
     pub fn paths(&self) -> Result<Vec<MemberPath>> {
-        match self.is_empty()? {
-            true => Ok(Vec::new()),
-            false => self.copy_paths(),
-        }
-    }
-
-    fn copy_paths(&self) -> Result<Vec<MemberPath>> {
         Ok(self.summary()?.paths.iter().map(|it| it.scope.path.clone()).collect())
     }
 

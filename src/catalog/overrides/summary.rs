@@ -1,5 +1,6 @@
 //! What a backend keeps of a rule set's overrides: where they look, but not for which values.
 
+use std::collections::BTreeSet;
 use std::ops::ControlFlow::{Break, Continue};
 use std::rc::Rc;
 
@@ -48,12 +49,14 @@ pub(super) fn in_scope(scope: &Rc<Scope>, Terms { id, rule, effect, until }: Ter
 }
 
 impl Summary {
-    /// Adds a rule set. It reads one row of each class, and skips the rest.
+    /// Adds a rule set. It reads one row of each class, and skips the rest. `lowered` are the
+    /// paths whose values some key puts in lower case.
     pub fn add(
         &mut self,
         schema: &Schema,
-        (rule_set, is_included): (&str, bool),
-        ignores_case: impl Fn(&MemberPath) -> bool,
+        rule_set: &str,
+        is_included: bool,
+        lowered: &BTreeSet<MemberPath>,
     ) -> Result<()> {
         let scope = |path| Rc::new(Scope { rule_set: rule_set.to_owned(), is_included, path });
         let (table, first) = (overrides::open_by_class(schema)?, OverrideId::first(rule_set));
@@ -74,15 +77,18 @@ impl Summary {
                 return Ok(());
             }
             from = after;
-            let Some(matches) = matches.filter(|_| id.family() != Family::Pause) else {
-                self.add_pauses(schema, &scope(MemberPath(Vec::new())))?;
-                continue;
+            let matches = match matches {
+                Some(matches) if id.family() != Family::Pause => matches,
+                _ => {
+                    self.add_pauses(schema, &scope(MemberPath(Vec::new())))?;
+                    continue;
+                }
             };
             if !self.paths.last().is_some_and(|last| last.first.shares(Shared::Path, &id)) {
                 let path = Match::parse(&matches.get().to_value()?)?.path;
                 self.paths.push(Watched {
                     first: first.at(&path),
-                    ignores_case: ignores_case(&path),
+                    ignores_case: lowered.contains(&path),
                     scope: scope(path),
                     has_texts: false,
                     prefixes: Default::default(),

@@ -34,8 +34,7 @@ impl Limiter {
 
     /// The limit that every key's counter of this shape is under, if nothing can change it.
     pub fn fixed_limit(&self, member: &Member, shape: Shape) -> Result<Option<Amount>> {
-        let has_none = self.finder.paths()?.is_empty();
-        Ok(member.rule.fixed_limit(shape).filter(|_| has_none))
+        Ok(if self.finder.paths()?.is_empty() { member.rule.fixed_limit(shape) } else { None })
     }
 
     pub fn save_override(&self, matches: &Match, draft: &Draft<'_>) -> Result<()> {
@@ -44,7 +43,7 @@ impl Limiter {
         if draft.effect.scales() {
             self.check_scaling(matches, named, draft.effect)?;
         }
-        edit::save(&self.name, (matches, Filters::on(self.rules(), &matches.path)), draft)?;
+        edit::save(&self.name, matches, Filters::on(self.rules(), &matches.path), draft)?;
         flush::request_worker(&*flush::database()?);
         Ok(())
     }
@@ -72,11 +71,13 @@ impl Limiter {
     /// Returns how many rows it has removed. A rule that is gone can still be named.
     pub fn lift(&self, matches: &Match, rule: Option<&str>) -> Result<usize> {
         let filters = Filters::on(self.rules(), &matches.path);
-        self.unless_unknown(rule, edit::lift(&self.name, (matches, filters), rule)?)
+        self.unless_unknown(rule, edit::lift(&self.name, matches, filters, rule)?)
     }
 
     pub fn pause(&self, rule: Option<&str>, until: Instant) -> Result<()> {
-        rule.map(|rule| self.member(rule)).transpose()?;
+        if let Some(rule) = rule {
+            self.member(rule)?;
+        }
         edit::pause(&self.name, rule, until)
     }
 
@@ -85,7 +86,11 @@ impl Limiter {
     }
 
     fn unless_unknown(&self, rule: Option<&str>, removed: usize) -> Result<usize> {
-        rule.filter(|_| removed == 0).map(|rule| self.member(rule)).transpose()?;
+        if removed == 0
+            && let Some(rule) = rule
+        {
+            self.member(rule)?;
+        }
         Ok(removed)
     }
 

@@ -1,6 +1,6 @@
 //! Recognising a person's values in keys.
 
-use rate_limit_core::rule::Traces;
+use rate_limit_core::rule::{Traces, limits};
 use rate_limit_core::{Identity, Result};
 use serde_json::Value as Json;
 
@@ -22,6 +22,7 @@ impl<'a> Subject<'a> {
     pub fn new(limiter: &'a Limiter, context: Jsonb<'_>) -> Result<Self> {
         let rules = limiter.members.iter().map(|it| (it, it.rule.key_values(&context))).collect();
         let context = context.to_value()?;
+        limits::check_match(&context).map_err(|error| error.within("context"))?;
         Ok(Self { limiter, traces: Traces::of(&context), context, rules })
     }
 

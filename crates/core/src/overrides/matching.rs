@@ -10,7 +10,7 @@ use crate::key::{self, Filters};
 use crate::member_path::MemberPath;
 use crate::names::same;
 use crate::network::Network;
-use crate::rule::Rule;
+use crate::rule::{Rule, limits};
 
 /// A value in the form in which it is compared.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -53,10 +53,10 @@ impl Match {
         let (mut steps, mut rest) = (Vec::new(), document);
         loop {
             let (step, inner) = match rest {
-                Json::Object(object) => {
-                    let only = object.iter().next().filter(|_| object.len() == 1);
-                    only.map(|(name, inner)| (Step::Name(name.clone()), inner))
+                Json::Object(object) if object.len() == 1 => {
+                    object.iter().next().map(|(name, inner)| (Step::Name(name.clone()), inner))
                 }
+                Json::Object(_) => None,
                 _ if steps.is_empty() => None,
                 Json::Array(array) => {
                     let only = array.split_last().filter(|(_, all)| all.iter().all(Json::is_null));
@@ -91,7 +91,12 @@ impl Match {
         rules: impl Iterator<Item = &'a Rule<H>> + Clone,
     ) -> Result<()> {
         let (path, filters) = (&self.path, Filters::on(rules.clone(), &self.path));
-        if let (true, MatchValue::Text(text)) = (filters.ip, self.value()?) {
+        if let Json::Number(number) = &self.leaf {
+            limits::check_digits(number.as_str().bytes().filter(u8::is_ascii_digit).count())?;
+        }
+        if filters.ip
+            && let MatchValue::Text(text) = self.value()?
+        {
             let shown = if filters.hash { "the value".to_owned() } else { quoted(&text) };
             return Err(Error::invalid(format!("{shown} is not an IP address or a CIDR range")));
         }
@@ -116,11 +121,11 @@ impl Match {
                 "a key reads {key}, so a call has no value at {path}"
             )));
         }
-        match path.0.iter().any(|step| matches!(step, Step::Index(_))) {
-            true => Err(Error::invalid(format!("no rule reads {path}"))
-                .hint("An array in a match stands for a position, not for a list of values.")),
-            false => Ok(()),
+        if path.0.iter().any(|step| matches!(step, Step::Index(_))) {
+            return Err(Error::invalid(format!("no rule reads {path}"))
+                .hint("An array in a match stands for a position, not for a list of values."));
         }
+        Ok(())
     }
 
     /// As it is stored and shown: a value that a key hashes is hashed here too.

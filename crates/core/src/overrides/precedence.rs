@@ -45,6 +45,17 @@ impl Override {
     fn is_narrower_than(&self, other: &Self) -> bool {
         self.prefix > other.prefix && self.scope.path == other.scope.path
     }
+
+    /// Only a narrower exemption from the whole set does, and only if it was made on the ban's set
+    /// or on one that includes that. Whoever manages an included set has no say in the outer one.
+    fn lifts<H: Host>(&self, ban: &Self, members: &[impl AsRef<Rule<H>>]) -> bool {
+        let (own, banning) = (&self.scope.rule_set, &ban.scope.rule_set);
+        self.effect == Effect::Exempt
+            && self.rule.is_none()
+            && self.is_narrower_than(ban)
+            && (!self.scope.is_included
+                || members.iter().any(|member| member.as_ref().comes_through(banning, own)))
+    }
 }
 
 /// The overrides that match one call, and have not ended. Most calls have none.
@@ -63,15 +74,21 @@ impl Overrides {
         context: &impl Context<H>,
     ) -> Option<(&Override, Instant)> {
         // An included set has a say only in calls that it is enforced on.
-        let is_in_force = |it: &&Override| {
-            let brings = |member: &M| member.as_ref().is_enforced_from(&it.scope.rule_set, context);
-            !it.scope.is_included || members.iter().any(brings)
+        let is_in_force = |ban: &Override| {
+            let brings =
+                |member: &M| member.as_ref().is_enforced_from(&ban.scope.rule_set, context);
+            !ban.scope.is_included || members.iter().any(brings)
         };
+        let bans = self.0.iter().filter(|it| it.effect == Effect::Ban && is_in_force(it));
+        let bans: SmallVec<[_; 2]> = bans.collect();
         let longest_after = |instant: Instant| {
-            let live = || self.0.iter().filter(move |it| it.until > instant);
-            let bans = live().filter(|it| it.effect == Effect::Ban).filter(is_in_force);
-            bans.filter(|ban| !live().filter(is_in_force).any(|it| it.is_narrower_than(ban)))
-                .max_by_key(|ban| ban.until)
+            let is_lifted = |ban: &Override| {
+                H::check_for_interrupts();
+                self.0.iter().any(|it| it.until > instant && it.lifts(ban, members))
+            };
+            let standing =
+                bans.iter().copied().filter(|ban| ban.until > instant && !is_lifted(ban));
+            standing.max_by_key(|ban| ban.until)
         };
         let ban = longest_after(Instant::MIN)?;
         let mut end = ban.until;
@@ -87,7 +104,10 @@ impl Overrides {
             let is_on_terms = |it: &&Override| it.effect == Effect::Exempt || it.effect.scales();
             self.0.iter().filter(is_on_terms).filter(|it| it.reaches(rule))
         };
-        reaching().filter(move |it| !reaching().any(|other| other.is_narrower_than(it)))
+        reaching().filter(move |it| {
+            H::check_for_interrupts();
+            !reaching().any(|other| other.is_narrower_than(it))
+        })
     }
 
     pub fn exemption<H: Host>(&self, rule: &Rule<H>) -> Option<&Override> {

@@ -4,10 +4,14 @@
 use std::collections::BTreeSet;
 
 use crate::error::{Error, Result};
+use crate::host::Host;
 use crate::member_path::{MemberPath, string};
 
 /// The rest of this module, and a compiled predicate, recurse once for each level.
 const MAX_DEPTH: usize = 200;
+/// How many times as long [`absent_as_null`] may make a condition. A comparison grows up to ten
+/// times, and repeats whatever filters are nested in it.
+const MAX_GROWTH: usize = 20;
 
 /// Strict mode asks for an error where a value is absent.
 pub(super) fn is_strict(text: &str) -> bool {
@@ -67,13 +71,18 @@ pub(super) fn flatten(text: &str) -> Result<String> {
     }
     let kept = text.char_indices().filter(|(at, _)| !needless.contains(at));
     let flat: String = kept.map(|(_, character)| character).collect();
-    let depth = unquoted(&flat).try_fold(0usize, |depth, (_, byte)| match byte {
-        b'(' | b'[' => (depth < MAX_DEPTH).then_some(depth + 1),
-        b')' | b']' => Some(depth.saturating_sub(1)),
-        _ => Some(depth),
-    });
-    let too_deep = || Error::past_limit(format!("it may be nested at most {MAX_DEPTH} deep"));
-    depth.map(|_| flat).ok_or_else(too_deep)
+    let mut depth = 0usize;
+    for (_, byte) in unquoted(&flat) {
+        match byte {
+            b'(' | b'[' => depth += 1,
+            b')' | b']' => depth = depth.saturating_sub(1),
+            _ => {}
+        }
+        if depth > MAX_DEPTH {
+            return Err(Error::past_limit(format!("it may be nested at most {MAX_DEPTH} deep")));
+        }
+    }
+    Ok(flat)
 }
 
 /// The operands of `operator`, which has its spaces; just `text` if it is not at the top level.
@@ -92,7 +101,8 @@ pub(super) fn split<'a>(text: &'a str, operator: &str) -> Vec<&'a str> {
 /// What is between the parentheses, if `text` is `prefix` and one such group.
 pub(super) fn group<'a>(text: &'a str, prefix: &str) -> Option<&'a str> {
     let text = text.strip_prefix(prefix)?;
-    text.strip_prefix('(')?.strip_suffix(')').filter(|_| top_level(text).count() == 2)
+    let inner = text.strip_prefix('(')?.strip_suffix(')')?;
+    (top_level(text).count() == 2).then_some(inner)
 }
 
 /// The member, if `text` is nothing but `$` and names.
@@ -114,27 +124,33 @@ fn can_be_absent(text: &str) -> bool {
 }
 
 /// The same predicate, but with `==` and `!=` taking an absent value for null.
-pub(super) fn absent_as_null(text: &str) -> String {
+pub(super) fn absent_as_null<H: Host>(text: &str) -> Result<String> {
+    H::check_for_interrupts();
     for operator in [" || ", " && "] {
         if let operands @ [_, _, ..] = &split(text, operator)[..] {
-            let operands: Vec<_> = operands.iter().map(|text| absent_as_null(text)).collect();
-            return operands.join(operator);
+            let operands = operands.iter().map(|text| absent_as_null::<H>(text));
+            return Ok(operands.collect::<Result<Vec<_>>>()?.join(operator));
         }
     }
     let (mut rewritten, mut start) = (String::new(), 0);
     for (at, byte) in top_level(text) {
         match byte {
             b'(' => rewritten.push_str(&text[start..=at]),
-            b')' => rewritten.push_str(&(absent_as_null(&text[start..at]) + ")")),
+            b')' => rewritten.push_str(&(absent_as_null::<H>(&text[start..at])? + ")")),
             _ => continue,
         }
         start = at + 1;
     }
     rewritten.push_str(&text[start..]);
-    match &alternatives(text)[..] {
-        [] => rewritten,
-        more => format!("({rewritten} || {})", more.join(" || ")),
+    if let more @ [_, ..] = &alternatives(text)[..] {
+        rewritten = format!("({rewritten} || {})", more.join(" || "));
     }
+    if rewritten.len() > MAX_GROWTH * text.len() {
+        return Err(Error::past_limit(
+            "its comparisons are nested too deeply in each other's filters",
+        ));
+    }
+    Ok(rewritten)
 }
 
 /// The further ways for a comparison to hold, when an operand is absent.

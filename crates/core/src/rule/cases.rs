@@ -21,6 +21,7 @@ impl<H: Host, T> Cases<H, T> {
         read: impl Fn(&Value, &mut Reads) -> Result<T>,
     ) -> Result<Self> {
         let mut case = |case: &Value| {
+            H::check_for_interrupts();
             let body = read(case, reads)?;
             let when = case.as_object().and_then(|case| names::find(case, "when"));
             let when =

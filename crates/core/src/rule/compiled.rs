@@ -1,5 +1,7 @@
 //! A rule, compiled from its document.
 
+use std::collections::BTreeSet;
+
 use super::cases::{Cases, Cost};
 use super::condition::Condition;
 use super::options::{Counts, Mode, Storage};
@@ -46,7 +48,9 @@ pub(super) struct Source {
 impl Filters {
     pub fn on<'a, H: Host>(rules: impl Iterator<Item = &'a Rule<H>>, path: &MemberPath) -> Self {
         let mut filters = Self::default();
-        rules.for_each(|rule| rule.key.note_filters(path, &mut filters));
+        for rule in rules {
+            rule.key.note_filters(path, &mut filters);
+        }
         filters
     }
 }
@@ -74,13 +78,18 @@ impl<H: Host> Rule<H> {
         self.reads.extend(&include.reads);
     }
 
-    /// The included rule sets that it comes from.
+    /// The included rule sets that it comes from, innermost first.
     pub fn sources(&self) -> impl Iterator<Item = &str> {
         self.sources.iter().map(|source| source.rule_set.as_str())
     }
 
     pub(crate) fn comes_from(&self, rule_set: &str) -> bool {
         self.sources().any(|source| source == rule_set)
+    }
+
+    /// Whether it comes from `inner` by way of `outer`.
+    pub(crate) fn comes_through(&self, inner: &str, outer: &str) -> bool {
+        self.sources().skip_while(|&source| source != inner).any(|source| source == outer)
     }
 
     /// Whether it comes from a rule set by includes that are all enforced on a call.
@@ -96,6 +105,11 @@ impl<H: Host> Rule<H> {
 
     pub fn key_paths(&self) -> impl Iterator<Item = &MemberPath> {
         self.key.paths()
+    }
+
+    /// The paths whose values its key puts in lower case.
+    pub fn lowered_paths(&self) -> impl Iterator<Item = &MemberPath> {
+        self.key.lowered_paths()
     }
 
     /// The paths that its key and its conditions read.
@@ -135,12 +149,8 @@ impl<H: Host> Rule<H> {
     }
 
     /// The members that its conditions read, each once.
-    pub fn tested_members(&self) -> Vec<&MemberPath> {
-        let mut members = Vec::new();
-        for member in self.conditions().flat_map(|when| &when.path.members) {
-            members.extend((!members.contains(&member)).then_some(member));
-        }
-        members
+    pub fn tested_members(&self) -> BTreeSet<&MemberPath> {
+        self.conditions().flat_map(|when| &when.path.members).collect()
     }
 
     pub(super) fn policy(&self, context: &impl Context<H>) -> Result<(usize, spec::Built<H>)> {
@@ -167,6 +177,7 @@ impl<H: Host> Rule<H> {
         let applying = self.policy.choose(context).ok().map(|(case, _)| case);
         let mut shapes = Vec::new();
         for (case, spec) in self.policy.values().enumerate() {
+            H::check_for_interrupts();
             match spec.shape(Some(context)) {
                 Ok(shape) if shape == Shape::Unlimited || shapes.contains(&shape) => {}
                 Ok(shape) => shapes.push(shape),
@@ -182,7 +193,10 @@ impl<H: Host> Rule<H> {
     /// The limit that every key's counter of this shape is under, if no context can change it.
     pub fn fixed_limit(&self, shape: Shape) -> Option<Amount> {
         let mut cases = self.policy.values();
-        cases.next().filter(|_| cases.next().is_none())?.fixed_limit(shape)
+        match (cases.next(), cases.next()) {
+            (Some(only), None) => only.fixed_limit(shape),
+            _ => None,
+        }
     }
 
     /// Whether some context could give the rule a counter of this shape.

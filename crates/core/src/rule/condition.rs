@@ -23,11 +23,11 @@ impl<H: Host> Condition<H> {
             return Ok(Self { predicate: Predicate::Other, path });
         }
         let text = canonical::flatten(&text)?;
-        let rewritten = canonical::absent_as_null(&text);
+        let rewritten = canonical::absent_as_null::<H>(&text)?;
         if rewritten != text {
             path.compiled = H::path(&rewritten).map_err(Error::invalid)?.0;
         }
-        Ok(Self { predicate: Predicate::parse(&text), path })
+        Ok(Self { predicate: Predicate::parse::<H>(&text), path })
     }
 
     pub fn text(&self) -> &str {

@@ -6,6 +6,7 @@ use super::cases::{Cases, Cost};
 use super::compiled::{Include, Rule};
 use super::condition::Condition;
 use super::include::check_count;
+use super::limits;
 use super::options::{Counts, Mode, Storage};
 use super::param::Param;
 use super::pitfalls;
@@ -54,15 +55,19 @@ pub fn lines<H: Host>(document: &Value) -> Result<Vec<(Line<H>, Tidied)>> {
         return Err(Error::invalid("a rule set needs at least one rule"));
     }
     check_count(lines.len())?;
-    let line = |(line, position)| {
+    limits::check_rule_set(lines.iter().map(limits::size).sum())?;
+    let mut checked = Vec::new();
+    for (line, position) in lines.iter().zip(1..) {
         let compiled = Line::parse(line, position)?;
         let fields = Fields::new(line, &FIELDS)?;
         let mut fields: Tidied =
             fields.iter().map(|(name, value)| (name.to_owned(), value.clone())).collect();
-        let pitfall = compiled.repair(&mut fields).into_iter().next();
-        pitfall.map_or(Ok((compiled, fields)), Err)
-    };
-    lines.iter().zip(1..).map(line).collect()
+        if let Some(pitfall) = compiled.repair(&mut fields).into_iter().next() {
+            return Err(pitfall);
+        }
+        checked.push((compiled, fields));
+    }
+    Ok(checked)
 }
 
 impl<H: Host> Line<H> {
@@ -131,8 +136,12 @@ impl<H: Host> Line<H> {
         if rule.counts == Some(Counts::Attempts) && rule.policy.values().any(Spec::is_concurrency) {
             return Err(Error::invalid("counts: a rollback always frees a concurrency slot"));
         }
-        rule.key.paths().chain(&rule.key.lookalike).for_each(|path| rule.reads.add(&path.names()));
-        rule.cost.iter().for_each(|cost| rule.reads.extend(&cost.reads));
+        for path in rule.key.paths().chain(&rule.key.lookalike) {
+            rule.reads.add(&path.names());
+        }
+        if let Some(cost) = &rule.cost {
+            rule.reads.extend(&cost.reads);
+        }
         Ok(Self::Rule(Box::new(rule)))
     }
 }

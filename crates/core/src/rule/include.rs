@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 
+use super::limits;
 use crate::error::{Error, ErrorKind, Result};
 
 const MAX_RULES: usize = 256;
@@ -34,24 +35,31 @@ pub struct Expanded<T> {
 
 /// The rules that `lines` come to, in order.
 ///
-/// `load` gives the lines of an included rule set, none if there is no such set.
+/// `load` gives the lines of an included rule set, none if there is no such set. `size` gives the
+/// bytes that a line counts for. An include counts once for each rule, as each gets a copy of it.
 pub fn expand<T: Clone>(
     rule_set: &str,
     lines: Vec<(Outline, T)>,
     load: &mut impl FnMut(&str) -> Result<Vec<(Outline, T)>>,
+    size: impl Fn(&T) -> usize,
 ) -> Result<Vec<Expanded<T>>> {
-    let mut rules = Vec::new();
+    let (mut rules, mut bytes) = (Vec::new(), 0);
     let mut includes = Vec::new();
     let mut names = HashSet::new();
     let mut stack = vec![(rule_set.to_owned(), lines.into_iter())];
     while let Some((owner, lines)) = stack.last_mut() {
         match lines.next() {
-            None => drop((stack.pop(), includes.pop())),
+            None => {
+                stack.pop();
+                includes.pop();
+            }
             Some((Outline::Rule(name), rule)) => {
                 check_count(rules.len() + 1)?;
                 if let Some(name) = names.replace(name) {
                     return Err(Error::invalid("name: another rule has this name").in_rule(&name));
                 }
+                bytes += size(&rule) + includes.iter().map(&size).sum::<usize>();
+                limits::check_rule_set(bytes)?;
                 let includes = includes.iter().rev().cloned().collect();
                 rules.push(Expanded { rule_set: owner.clone(), line: rule, includes });
             }

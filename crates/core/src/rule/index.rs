@@ -28,20 +28,27 @@ impl RuleIndex {
         // A later condition cannot rule a rule out, as an earlier one may have an error to raise.
         let wanted: Vec<_> =
             rules.iter().map(|rule| rule.as_ref().when.first()?.wanted_texts()).collect();
-        let members = || wanted.iter().flatten().map(|&(member, _)| member);
-        let counted =
-            members().map(|member| (members().filter(|it| *it == member).count(), member));
-        let (count, member) = counted.max_by_key(|&(count, _)| count)?;
+        let mut counts = BTreeMap::new();
+        for &(member, _) in wanted.iter().flatten() {
+            *counts.entry(member).or_insert(0) += 1;
+        }
+        let (member, count) = counts.into_iter().max_by_key(|&(_, count)| count)?;
+        if count < FEWEST_RULES {
+            return None;
+        }
         let mut index =
             Self { member: member.clone(), by_text: BTreeMap::new(), others: Vec::new() };
         for (position, wanted) in wanted.iter().enumerate() {
             match wanted {
-                Some((tested, texts)) if *tested == member => (texts.iter())
-                    .for_each(|&text| index.by_text.entry(text.into()).or_default().push(position)),
+                Some((tested, texts)) if *tested == member => {
+                    for &text in texts {
+                        index.by_text.entry(text.into()).or_default().push(position);
+                    }
+                }
                 _ => index.others.push(position),
             }
         }
-        (count >= FEWEST_RULES).then_some(index)
+        Some(index)
     }
 
     /// The positions of the rules that may apply, in order. `None` if any of them may.

@@ -2,6 +2,7 @@
 
 use serde_json::Value;
 
+use super::limits;
 use crate::error::{Error, Result, quoted};
 use crate::host::{Context, Found, Host};
 use crate::member_path::MemberPath;
@@ -19,6 +20,7 @@ pub(super) struct Path<H: Host> {
 impl<H: Host> Path<H> {
     pub fn with_canonical_text(value: &Value, reads: &mut Reads) -> Result<(Self, String)> {
         let text = text(value)?;
+        limits::check_path(text)?;
         let bad = |why: &str| Error::invalid(format!("{} {why}", quoted(text)));
         let (compiled, canonical) = H::path(text).map_err(|why| {
             bad(&format!("is not an SQL/JSON path: {why}"))
@@ -32,9 +34,12 @@ impl<H: Host> Path<H> {
 
     /// Fails if the context spells one of the path's members in another way.
     pub fn check_spelling(&self, context: &impl Context<H>) -> Result<()> {
-        let mut absent =
-            self.members.iter().filter(|path| context.member(&path.0) == Found::Nothing);
-        absent.try_for_each(|path| path.absence(context).map(drop))
+        for path in &self.members {
+            if context.member(&path.0) == Found::Nothing {
+                path.absence(context)?;
+            }
+        }
+        Ok(())
     }
 }
 

@@ -17,8 +17,12 @@ impl<H: Host> Rule<H> {
     pub fn known_shapes(&self, context: &impl Context<H>) -> Option<Vec<Shape>> {
         let mut shapes = Vec::new();
         for spec in self.policy.values() {
-            let shape = spec.shape(Some(context)).ok()?.counted();
-            shapes.extend(shape.filter(|shape| !shapes.contains(shape)));
+            H::check_for_interrupts();
+            if let Some(shape) = spec.shape(Some(context)).ok()?.counted()
+                && !shapes.contains(&shape)
+            {
+                shapes.push(shape);
+            }
         }
         Some(shapes)
     }
@@ -36,7 +40,9 @@ impl<H: Host> Rule<H> {
                 Step::Name(name) if !object.is_string() => Some(&mut object[name]),
                 _ => None,
             });
-            member.into_iter().for_each(|member| *member = value.as_str().into());
+            if let Some(member) = member {
+                *member = value.into();
+            }
         }
         context
     }

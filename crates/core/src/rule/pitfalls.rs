@@ -31,10 +31,12 @@ fn cases(value: &mut Value, is_policy: bool) -> Vec<Error> {
     if reached < cases.len() {
         let message =
             format!("case {} is never reached, as case {reached} has no \"when\"", reached + 1);
-        pitfalls.push(Error::invalid(message).hint(match is_policy {
-            true => "Only the first case that holds is used. To enforce both, write two rules.",
-            false => "Only the first case that holds is used. Put the one with no \"when\" last.",
-        }));
+        let hint = if is_policy {
+            "Only the first case that holds is used. To enforce both, write two rules."
+        } else {
+            "Only the first case that holds is used. Put the one with no \"when\" last."
+        };
+        pitfalls.push(Error::invalid(message).hint(hint));
         cases.truncate(reached);
     }
     for (value, number) in cases.iter_mut().zip(1..) {
@@ -49,11 +51,12 @@ fn case(value: &mut Value, is_policy: bool) -> Vec<Error> {
     let mut pitfalls = Vec::new();
     fields.retain(|name, value| {
         let is_null = is_policy && value.is_null() && !same(name, "when");
-        let pitfall = match is_null {
-            true => Some(
+        let pitfall = if is_null {
+            Some(
                 Error::invalid("must not be null").hint("Give it a value, or leave the field out."),
-            ),
-            false => escapes(value),
+            )
+        } else {
+            escapes(value)
         };
         pitfalls.extend(pitfall.map(|error| error.within(name)));
         !is_null

@@ -33,16 +33,17 @@ pub(super) enum Test {
 }
 
 impl Predicate {
-    pub fn parse(canonical: &str) -> Self {
-        let each = |operands: &[&str]| operands.iter().map(|text| Self::parse(text)).collect();
+    pub fn parse<H: Host>(canonical: &str) -> Self {
+        H::check_for_interrupts();
+        let each = |operands: &[&str]| operands.iter().map(|text| Self::parse::<H>(text)).collect();
         if let operands @ [_, _, ..] = &split(canonical, " || ")[..] {
             Self::Any(each(operands))
         } else if let operands @ [_, _, ..] = &split(canonical, " && ")[..] {
             Self::All(each(operands))
         } else if let Some(inner) = group(canonical, "") {
-            Self::parse(inner)
+            Self::parse::<H>(inner)
         } else if let Some(inner) = group(canonical, "!") {
-            Self::Not(Box::new(Self::parse(inner)))
+            Self::Not(Box::new(Self::parse::<H>(inner)))
         } else {
             Test::parse(canonical).map_or(Self::Other, |(path, test)| Self::Test(path, test))
         }
@@ -54,11 +55,13 @@ impl Predicate {
             Self::Test(member, Test::Equals(Found::Text(text))) => Some((member, vec![text])),
             Self::All(operands) => operands.first()?.wanted_texts(),
             Self::Any(operands) => {
-                let (member, _) = operands.first()?.wanted_texts()?;
-                let each = operands.iter().map(|operand| {
-                    operand.wanted_texts().filter(|&(it, _)| it == member).map(|(_, texts)| texts)
-                });
-                Some((member, each.collect::<Option<Vec<_>>>()?.concat()))
+                let (first, others) = operands.split_first()?;
+                let (member, mut texts) = first.wanted_texts()?;
+                for operand in others {
+                    let (_, more) = operand.wanted_texts().filter(|&(it, _)| it == member)?;
+                    texts.extend(more);
+                }
+                Some((member, texts))
             }
             _ => None,
         }

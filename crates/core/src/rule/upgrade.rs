@@ -55,5 +55,6 @@ fn departs_from_jsonpath<H: Host>(when: &Condition<H>) -> bool {
     let Ok((_, text)) = H::path(when.text()) else { return false };
     let Ok(text) = canonical::flatten(&text) else { return false };
     !canonical::is_strict(&text)
-        && (canonical::absent_as_null(&text) != text || canonical::member(&text).is_some())
+        && (canonical::absent_as_null::<H>(&text).as_ref() != Ok(&text)
+            || canonical::member(&text).is_some())
 }

@@ -78,6 +78,11 @@ fn key_templates() {
 }
 
 #[test]
+fn rule_documents() {
+    check_damaged(targets::rule_document, &specimens::rule_documents());
+}
+
+#[test]
 #[ignore = "gives the fuzzers something to start from"]
 fn seed_the_fuzzers() {
     let pairs = specimens::rows().into_iter().zip(specimens::records());
@@ -87,6 +92,7 @@ fn seed_the_fuzzers() {
         ("journal", journals.collect()),
         ("reservation", specimens::reservations()),
         ("key_template", specimens::key_templates()),
+        ("rule_document", specimens::rule_documents()),
     ] {
         let folder = Path::new("fuzz/corpus").join(target);
         fs::create_dir_all(&folder).unwrap();

@@ -7,6 +7,7 @@ use rate_limit_core::rule::Storage::Logged;
 use rate_limit_core::stored::{JournalRecord, StoredCounter};
 use rate_limit_core::time::{HOUR, SECOND};
 use rate_limit_core::{Amount, Shape, Verdict, encoding};
+use serde_json::json;
 
 use crate::targets::{Journal, NOW, call, policy_of};
 
@@ -102,4 +103,31 @@ pub fn key_templates() -> Vec<Vec<u8>> {
     let templates =
         ["all", "acc:{user.id}", "{email|lower|hash}:{ip|ip}", r#"{jwt."a\u00e9/b"}é{hops[0].id}"#];
     templates.map(Vec::from).into()
+}
+
+/// Paths are in the form that Postgres writes, since the host here leaves them as they are.
+pub fn rule_documents() -> Vec<Vec<u8>> {
+    let policies = [
+        json!({"algorithm": "fixed_window", "limit": 5, "window": 60, "start": "first_call"}),
+        json!({"algorithm": "sliding_log", "limit": r#"$."n""#, "window": "0.5"}),
+        json!({"algorithm": "sliding_window_counter", "limit": 5, "window": 60, "slices": 6}),
+        json!({"algorithm": "token-bucket", "capacity": 1e3, "refillRate": 0.25, "per": 7}),
+        json!({"algorithm": "shaping_leaky_bucket", "leak_rate": r#"$."n""#, "burst": 2}),
+        json!({"algorithm": "gcra", "burst": 3, "interval": 2}),
+        json!({"algorithm": "quota", "limit": "unlimited"}),
+        json!([{"when": r#"($."a" > 1)"#, "algorithm": "unlimited"},
+               {"algorithm": "concurrency", "limit": 2, "held_by": "transaction"}]),
+    ];
+    let conditions = [
+        r#"((($."a" == "7" || $."a" == "b") || $."a"."b" != null) && !(exists ($."c")))"#,
+        r#"($."a"[0]?(@."b" == $."c") == 1 || $."p" starts with "/é\n")"#,
+        r#"strict ($."p" like_regex "^/a")"#,
+    ];
+    let document = |(policy, when)| {
+        let cost = json!([{"when": r#"$."big""#, "cost": 10}, {"cost": r#"$."n""#}]);
+        let rule = json!({"name": "n", "key": "{a|lower}:{b.c[0]|hash}", "policy": policy,
+                          "when": when, "cost": cost, "block_for": 9, "storage": "logged"});
+        json!([rule, {"include": "other", "mode": "shadow"}]).to_string().into_bytes()
+    };
+    policies.into_iter().zip(conditions.into_iter().cycle()).map(document).collect()
 }

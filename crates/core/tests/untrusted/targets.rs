@@ -1,11 +1,13 @@
-//! What the extension does with stored state and key templates, for any bytes at all. Each function
+//! What the extension does with stored state and rule documents, for any bytes at all. Each function
 //! may fail, but must not panic. The property test and the fuzzers in `fuzz/` both run these.
 
 use rate_limit_core::counter::{Amendment, Reserving};
 use rate_limit_core::host::{Absence, Context, Found, Host, Step};
 use rate_limit_core::local::{LocalCounter, LocalCounters};
+use rate_limit_core::overrides::Overrides;
 use rate_limit_core::reservation::Reservation;
-use rate_limit_core::rule::Line;
+use rate_limit_core::rule::{Line, RuleIndex, lines, upgrade};
+use rate_limit_core::simulate::Simulation;
 use rate_limit_core::stored::{JournalRecord, Recovery, Sequence, StoredCounter};
 use rate_limit_core::time::{DAY, HOUR, Instant, Interval, SECOND};
 use rate_limit_core::{
@@ -65,6 +67,26 @@ pub fn key_template(bytes: &[u8]) -> Result<(), Error> {
     let Line::<Bare>::Rule(rule) = Line::parse(&line, 1)? else { panic!("it is no include") };
     for value in ["2001:db8::1", " İ\\|%", &text] {
         assert!(rule.key(&Echo(value)).map_or(0, |key| key.len()) <= 64 * 1024);
+    }
+    Ok(())
+}
+
+/// Reads a document as `rl_define` does, and then calls its rules.
+pub fn rule_document(bytes: &[u8]) -> Result<(), Error> {
+    let document = serde_json::from_slice(bytes).map_err(|why| Error::invalid(why.to_string()))?;
+    let mut rules = Vec::new();
+    for (line, fields) in lines::<Bare>(&document)? {
+        assert!(lines::<Bare>(&fields.into()).is_ok(), "what is saved can be read again");
+        if let Line::Rule(rule) = line {
+            upgrade::changes_of_meaning(&rule, "{id}", &upgrade::KnownMembers::default());
+            _ = (rule.forgets_soon(), rule.context_of_key("7:7"), rule.shapes(&Echo("7")));
+            rules.push(*rule);
+        }
+    }
+    RuleIndex::new(&rules).and_then(|index| index.candidates(&Echo("7")));
+    let mut simulation = Simulation::new(rules, usize::MAX);
+    for (now, value) in [(NOW, "7"), (NOW, "7"), (NOW + HOUR, "0.000001"), (NOW + DAY, "1e15")] {
+        _ = simulation.call(now, &Echo(value), &Overrides::default());
     }
     Ok(())
 }
