@@ -11,6 +11,8 @@ const MIN_SHARE = 16;
 const MAX_BATCH = 1000;
 /** During a stall, the waiting calls are gone through at most once in so many milliseconds. */
 const EXPIRY_STEP = 10;
+/** JSON of so many characters cannot nest too deeply for the server's stack. */
+const MAX_SHALLOW_LENGTH = 500;
 
 export type Answer = Decision | { readonly error: string; readonly code: string };
 
@@ -27,6 +29,14 @@ function isWaiting(waiter: Waiter): boolean {
   return !waiter.timedOut;
 }
 
+/**
+ * The server parses a call that is in a string by itself, so that one which jsonb cannot hold fails
+ * alone. That costs a tenth of the speed. A short call with no escaped character cannot be such a one.
+ */
+function toElement(call: string): string {
+  return call.length <= MAX_SHALLOW_LENGTH && !call.includes("\\u") ? call : JSON.stringify(call);
+}
+
 export class Batcher {
   private queue: Waiter[] = [];
   /** Not a Set, whose outgrown tables keep finished batches alive through collections. */
@@ -40,7 +50,7 @@ export class Batcher {
     private readonly statement: string,
   ) {}
 
-  /** `call` is one call's JSON text. The server reads each by itself, so that a bad one fails alone. */
+  /** `call` is one call, as `toJson` writes it. */
   submit(call: string, now: number): Promise<Answer> {
     const { timeout } = this.database;
     return new Promise((resolve, reject) => {
@@ -109,7 +119,7 @@ export class Batcher {
   /** Returns whether the server has answered the batch as a whole. */
   private async send(batch: Waiter[]): Promise<boolean> {
     try {
-      const calls = JSON.stringify(batch.map(({ call }) => call));
+      const calls = `[${batch.map(({ call }) => toElement(call)).join()}]`;
       const answers = await this.database.query<Answer[]>(this.statement, [calls]);
       batch.forEach(({ resolve }, index) => resolve(answers[index]!));
       return true;

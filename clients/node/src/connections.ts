@@ -20,6 +20,8 @@ export class Connections {
   /** The index of the pool that gave the latest connection. */
   private current = 0;
   private readonly releasedAt = new WeakMap<PoolClient, number>();
+  /** Released in this turn of the event loop. Under load the next batch takes one, and skips the pool. */
+  private readonly spares: PoolClient[] = [];
 
   constructor(
     connection: Connection,
@@ -37,6 +39,10 @@ export class Connections {
 
   /** Throws only `RateLimitUnavailable`. */
   async acquire(): Promise<PoolClient> {
+    const spare = this.spares.pop();
+    if (spare && this.isTrusted(spare)) return spare;
+    // A process can be frozen in the middle of a turn, as on AWS Lambda.
+    spare?.release();
     const connecting = this.fromAnyHost();
     try {
       return await within(this.timeout, connecting);
@@ -48,7 +54,8 @@ export class Connections {
 
   release(client: PoolClient): void {
     this.releasedAt.set(client, performance.now());
-    client.release();
+    if (this.pools.some((pool) => pool.waitingCount > 0)) return client.release();
+    if (this.spares.push(client) === 1) setImmediate(this.returnSpares);
   }
 
   discard(client: PoolClient): void {
@@ -57,6 +64,14 @@ export class Connections {
 
   async close(): Promise<void> {
     if (!this.isBorrowed) await Promise.all(this.pools.map((pool) => pool.end()));
+  }
+
+  private readonly returnSpares = (): void => {
+    for (const client of this.spares.splice(0)) client.release();
+  };
+
+  private isTrusted(client: PoolClient): boolean {
+    return performance.now() - (this.releasedAt.get(client) ?? -Infinity) < TRUSTED_IDLE_TIME;
   }
 
   private async fromAnyHost(): Promise<PoolClient> {
@@ -77,9 +92,8 @@ export class Connections {
   private async fromPool(pool: Pool): Promise<PoolClient> {
     for (let hasLostOne = false; ; hasLostOne = true) {
       const client = await pool.connect();
-      const releasedAt = this.releasedAt.get(client);
-      if (releasedAt === undefined) return this.adopt(client);
-      if (performance.now() - releasedAt < TRUSTED_IDLE_TIME) return client;
+      if (!this.releasedAt.has(client)) return this.adopt(client);
+      if (this.isTrusted(client)) return client;
       // What has dropped one idle connection has dropped the others, and there is no time to ask each.
       if (!hasLostOne && (await this.answersPing(client))) return client;
       this.discard(client);

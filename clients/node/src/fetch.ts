@@ -4,6 +4,9 @@ import { type Awaitable, checkLimit, checkRequest, normalizePath, type RequestLi
 import type { RateLimiter } from "./limiter.js";
 import { withHeaders } from "./web.js";
 
+/** A request as the handler gets it. */
+export type LimitedRequest<R extends Request = Request> = R & { rateLimit?: Decision };
+
 /** Returns the response, to which the rate-limit headers are added. */
 type OnDenied<R> = (request: R, decision: Decision) => Awaitable<Response>;
 
@@ -11,7 +14,7 @@ type OnDenied<R> = (request: R, decision: Decision) => Awaitable<Response>;
 export function rateLimit<R extends Request = Request, Rest extends unknown[] = []>(
   limiter: RateLimiter,
   limit: RequestLimit<R, Response, OnDenied<R>>,
-  handler: (request: R & { rateLimit?: Decision }, ...rest: Rest) => Awaitable<Response>,
+  handler: (request: LimitedRequest<R>, ...rest: Rest) => Awaitable<Response>,
 ): (request: R, ...rest: Rest) => Promise<Response> {
   checkLimit(limit);
   if (typeof handler !== "function") throw new TypeError("the third argument must be the handler to limit");

@@ -87,7 +87,7 @@ export class RateLimiter {
   }
 
   /** Reserves an estimate, or throws `RateLimitExceeded`. It stands unless it is settled or cancelled. */
-  reserve(ruleSet: string, context: object, options?: ReserveOptions): Promise<Reservation>;
+  reserve(ruleSet: string, context?: object, options?: ReserveOptions): Promise<Reservation>;
   /** The same, and runs `work`. Its slots are renewed while it runs, and freed however it ends. */
   reserve<T>(
     ruleSet: string,
@@ -97,7 +97,7 @@ export class RateLimiter {
   ): Promise<T>;
   async reserve(
     ruleSet: string,
-    context: object,
+    context: object = {},
     options: ReserveOptions = {},
     work?: (reservation: Reservation) => unknown,
   ): Promise<unknown> {

@@ -5,7 +5,7 @@ import { beforeEach, test } from "node:test";
 import pg from "pg";
 import { RateLimiter, RateLimitExceeded, RateLimitUnavailable } from "pg-rate-limit";
 
-import { admin, eventually, left, one, open, url, user } from "./support.js";
+import { admin, directUrl, eventually, left, one, open, url, user } from "./support.js";
 
 beforeEach(() => admin.query("TRUNCATE spy.batches"));
 
@@ -62,16 +62,27 @@ test("sends a lone call alone, and concurrent ones together", async (t) => {
 
 test("a bad call fails alone, and is never allowed", async (t) => {
   const limiter = open(t, { allowWhenUnavailable: true });
-  const deep = JSON.parse(`${"[".repeat(2000)}${"]".repeat(2000)}`);
-  const users = [user, "\0", user, undefined, "\ud800", deep, user];
+  const users = [user, "\0", user, undefined, "\ud800", user];
   const outcomes = users.map((user) =>
     limiter.consume("three", { user }).then(
       (decision) => decision.remaining,
       (error) => error.code,
     ),
   );
-  assert.deepEqual(await Promise.all(outcomes), [2, "22023", 1, "22023", "22023", "22023", 0]);
+  assert.deepEqual(await Promise.all(outcomes), [2, "22023", 1, "22023", "22023", 0]);
   await assert.rejects(open(t, { schema: "nope" }).consume("three"), { code: "3F000" });
+});
+
+test("a call that nests too deeply for the server fails alone", async (t) => {
+  const limiter = open(t, {}, `${directUrl}?options=${encodeURIComponent("-c max_stack_depth=100kB")}`);
+  const outcomes = [200, 2500, 0].map((depth) => {
+    const nested = JSON.parse(`${"[".repeat(depth)}0${"]".repeat(depth)}`);
+    return limiter.consume("three", { user, nested }).then(
+      (decision) => decision.remaining,
+      (error) => error.name,
+    );
+  });
+  assert.deepEqual(await Promise.all(outcomes), [2, "RateLimitError", 1]);
 });
 
 test("remembers a denial of the same call, for a second or until it ends", async (t) => {
@@ -127,6 +138,15 @@ test("a slow database times out, and is left with no waiting backend or late cha
   await admin.query("SELECT pg_advisory_unlock(1)");
   assert.equal(await left("three"), 3);
   await eventually(async () => !(await lenient.consume("thousand", { user })).unavailable);
+});
+
+test("in a long stall, calls that keep timing out leave few backends waiting", async (t) => {
+  const limiter = open(t, { schema: "spy", timeout: 100, allowWhenUnavailable: true });
+  await admin.query("SELECT pg_advisory_lock(1)");
+  for (let calls = 0; calls < 12; calls++) await limiter.consume("three", { user });
+  const waiting = await one("TABLE spy.waiting");
+  await admin.query("SELECT pg_advisory_unlock(1)");
+  assert.ok(waiting <= 4, `${waiting} are waiting`);
 });
 
 test("a call that is late before it leaves is not charged", async () => {
