@@ -48,4 +48,4 @@ class Build:
         shutil.copytree(self.clients / "node", package, ignore=built)
         (package / "node_modules").symlink_to(ROOT / "node_modules")
         run([str(ROOT / "node_modules/.bin/tsc"), "--noCheck"], cwd=package)
-        return str(shutil.copy(ROOT / "bench/drivers/node.js", package))
+        return str(shutil.copy(ROOT / "bench/drivers/node.mjs", package))

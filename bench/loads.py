@@ -174,6 +174,12 @@ TOKEN_BUCKET_LUA = Command.script("token_bucket.lua", f"1000 {1000 / REFILL_SECO
 
 #: These run only when they are named.
 EXTRA_LOADS = {
+    "node-plain": package(
+        "Node, one call at a time",
+        NODE,
+        replace(ours(Package("node", "plain"), WINDOW), label="node-postgres"),
+        1,
+    ),
     "overrides": Load(
         "100,000 overrides and 100,000 banned networks, and one more in each turn",
         Side(

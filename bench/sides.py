@@ -74,7 +74,7 @@ class Native:
 
 @dataclass(frozen=True)
 class Package:
-    """One of the limiters of drivers/node.js or drivers/python.py."""
+    """One of the limiters of drivers/node.mjs or drivers/python.py."""
 
     language: Literal["node", "python"]
     limiter: str

@@ -1,4 +1,4 @@
-// Usage: node.js LIMITER IN_FLIGHT KEYS POSTGRES_URL REDIS_URL
+// Usage: node.mjs LIMITER IN_FLIGHT KEYS POSTGRES_URL REDIS_URL
 // Keeps so many calls in flight, in the turns of turns.py. A denial ends the program.
 
 import { createInterface } from "node:readline";
@@ -30,6 +30,19 @@ const limiters = {
   ours() {
     const limiter = new RateLimiter(postgresUrl, { timeout: 30_000 });
     return async (id) => (await limiter.enforce("bench", { id })).headers;
+  },
+
+  /** The statement that ours sends for a lone call, prepared, through node-postgres's own pool. */
+  plain() {
+    const pool = new pg.Pool({ connectionString: postgresUrl });
+    const text = "SELECT rl_batch_text($1, true)";
+    return async (id) => {
+      const values = [JSON.stringify([{ rule_set: "bench", context: { id }, headers: true, book: false }])];
+      const { rows } = await pool.query({ name: "plain", text, values, rowMode: "array" });
+      const [decision] = JSON.parse(rows[0][0]);
+      if (!decision.allowed) throw new Error(rows[0][0]);
+      return decision.headers;
+    };
   },
 
   redis() {
