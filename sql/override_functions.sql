@@ -22,6 +22,11 @@ CREATE FUNCTION rl_lift(rule_set text, match jsonb, rule text DEFAULT NULL)
 COMMENT ON FUNCTION rl_lift(text, jsonb, text) IS
   'Removes the overrides, exemptions and bans that have this match, and returns how many.';
 
+CREATE FUNCTION rl_lift_one(rule_set text, match jsonb, kind text, rule text DEFAULT NULL)
+  RETURNS boolean LANGUAGE c AS 'MODULE_PATHNAME';
+COMMENT ON FUNCTION rl_lift_one(text, jsonb, text, text) IS
+  'Removes the one override with this match, kind and rule, and returns whether there was one.';
+
 CREATE FUNCTION rl_pause(rule_set text, duration interval, rule text DEFAULT NULL)
   RETURNS void LANGUAGE c AS 'MODULE_PATHNAME';
 COMMENT ON FUNCTION rl_pause(text, interval, text) IS
@@ -31,3 +36,12 @@ CREATE FUNCTION rl_resume(rule_set text, rule text DEFAULT NULL)
   RETURNS bigint LANGUAGE c AS 'MODULE_PATHNAME';
 COMMENT ON FUNCTION rl_resume(text, text) IS
   'Ends the pause of a rule, or every pause of the rule set, and returns how many.';
+
+-- For administrators and pg_monitor.
+
+CREATE FUNCTION rl_overrides(rule_set text, context jsonb)
+  RETURNS TABLE (rule_set text, kind text, match jsonb, rule text, factor numeric, to_limit numeric,
+                 until timestamptz, note text, exact boolean)
+  LANGUAGE c AS 'MODULE_PATHNAME';
+COMMENT ON FUNCTION rl_overrides(text, jsonb) IS
+  'Every override that matches the context, whether or not it wins.';

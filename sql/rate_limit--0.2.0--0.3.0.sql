@@ -39,3 +39,15 @@ COMMENT ON FUNCTION rate_limit.event_rows IS 'The rows of rate_limit.events.';
 
 DROP FUNCTION rate_limit.old_usage_rows, rate_limit.old_event_rows;
 GRANT EXECUTE ON FUNCTION rate_limit.usage_rows(), rate_limit.usage_rows(text), rate_limit.event_rows TO PUBLIC;
+
+CREATE FUNCTION rl_lift_one(rule_set text, match jsonb, kind text, rule text DEFAULT NULL)
+  RETURNS boolean LANGUAGE c AS 'MODULE_PATHNAME';
+COMMENT ON FUNCTION rl_lift_one(text, jsonb, text, text) IS
+  'Removes the one override with this match, kind and rule, and returns whether there was one.';
+
+CREATE FUNCTION rl_overrides(rule_set text, context jsonb)
+  RETURNS TABLE (rule_set text, kind text, match jsonb, rule text, factor numeric, to_limit numeric,
+                 until timestamptz, note text, exact boolean)
+  LANGUAGE c AS 'MODULE_PATHNAME';
+COMMENT ON FUNCTION rl_overrides(text, jsonb) IS
+  'Every override that matches the context, whether or not it wins.';

@@ -1,21 +1,32 @@
 //! Overrides, exemptions, bans and pauses, which need a grant with `manage`.
 
-use rate_limit_core::overrides::{Effect, Match, Override};
+use rate_limit_core::host::Context;
+use rate_limit_core::names::choose;
+use rate_limit_core::overrides::{Effect, Match, MatchValue, Override, Overrides};
 use rate_limit_core::rule::{limits, read_limit};
 use rate_limit_core::time::NEVER;
-use rate_limit_core::{Error, Result};
+use rate_limit_core::{Amount, Error, Result};
 use serde_json::{Value as Json, json};
 
 use super::arguments::{self, require_writable};
 use super::json::{number, time};
 use crate::catalog::overrides::OverrideFinder;
-use crate::catalog::overrides::edit::{self, Draft};
+use crate::catalog::overrides::edit::{self, Choice, Draft};
 use crate::catalog::{Right, require_observer};
 use crate::engine::{Clock, Limiter, LimiterRef};
 use crate::pg::function::{Args, Output};
-use crate::pg::{Jsonb, JsonbBuf, acl};
+use crate::pg::{Jsonb, JsonbBuf, Value, acl};
 
-crate::sql_functions!(rl_override, rl_exempt, rl_ban, rl_lift, rl_pause, rl_resume);
+crate::sql_functions!(
+    rl_override,
+    rl_exempt,
+    rl_ban,
+    rl_lift,
+    rl_lift_one,
+    rl_pause,
+    rl_resume,
+    rl_overrides
+);
 
 /// Takes `rule_set text`, and keeps its names from changing until the transaction ends.
 fn rule_set_to_edit(args: &mut Args<'_>, function: &str) -> Result<LimiterRef> {
@@ -93,7 +104,15 @@ fn rl_ban(args: &mut Args<'_>) -> Result<Output> {
 fn rl_lift(args: &mut Args<'_>) -> Result<Output> {
     let Subject { rule_set, matches } = subject(args, "rl_lift")?;
     let rule = optional_text(args, "rule")?;
-    Ok(Output::Int8(rule_set.lift(&matches, rule.as_deref())? as i64))
+    Ok(Output::Int8(rule_set.lift(&matches, Choice { kind: None, rule: rule.as_deref() })? as i64))
+}
+
+fn rl_lift_one(args: &mut Args<'_>) -> Result<Output> {
+    let Subject { rule_set, matches } = subject(args, "rl_lift_one")?;
+    let kinds = ["ban", "exempt", "scale"].map(|kind| (kind, kind));
+    let kind = Some(choose("kind", &args.text("kind")?, &kinds)?);
+    let rule = optional_text(args, "rule")?;
+    Ok(Output::Bool(rule_set.lift(&matches, Choice { kind, rule: rule.as_deref() })? > 0))
 }
 
 fn rl_pause(args: &mut Args<'_>) -> Result<Output> {
@@ -108,6 +127,46 @@ fn rl_resume(args: &mut Args<'_>) -> Result<Output> {
     Ok(Output::Int8(rule_set.resume(optional_text(args, "rule")?.as_deref())? as i64))
 }
 
+/// For observers, who may read the whole table.
+fn rl_overrides(args: &mut Args<'_>) -> Result<Output> {
+    require_observer()?;
+    let (rule_set, context) = (Limiter::find(&args.text("rule_set")?)?, arguments::context(args)?);
+    let Overrides(mut all) = rule_set.finder.find(&context, Clock::current()?.now())?;
+    // A search can come upon a range twice.
+    all.sort_by(|a, b| a.id.cmp(&b.id));
+    all.dedup_by(|a, b| a.id == b.id);
+    let mut rows = args.rows();
+    for found in &all {
+        // A pause has no match, and neither has a row that has just gone.
+        let (Some(matches), note) = OverrideFinder::match_and_note(found)? else { continue };
+        let is_exact = match MatchValue::of(Context::member(&context, &found.scope.path.0)) {
+            Some(MatchValue::Network(network)) => network.prefix == found.prefix,
+            _ => true,
+        };
+        let (factor, to_limit) = factor_and_limit(found.effect);
+        rows.push(&[
+            Value::Text(&found.scope.rule_set),
+            Value::Text(found.effect.kind()),
+            Value::Jsonb(matches.get()),
+            Value::maybe(found.rule.as_deref(), Value::Text),
+            Value::maybe(factor, Value::Numeric),
+            Value::maybe(to_limit, Value::Numeric),
+            Value::maybe((found.until < NEVER).then_some(found.until), Value::Time),
+            Value::maybe(note.as_deref(), Value::Text),
+            Value::Bool(is_exact),
+        ]);
+    }
+    Ok(Output::Void)
+}
+
+fn factor_and_limit(effect: Effect) -> (Option<Amount>, Option<Amount>) {
+    match effect {
+        Effect::Factor(factor) => (Some(factor), None),
+        Effect::ToLimit(limit) => (None, Some(limit)),
+        _ => (None, None),
+    }
+}
+
 /// An override as reports show it, with the columns of its row.
 pub fn to_json(found: &Override) -> Result<Json> {
     let (matches, note) = OverrideFinder::match_and_note(found)?;
@@ -115,11 +174,7 @@ pub fn to_json(found: &Override) -> Result<Json> {
     let may_read_note = !found.scope.is_included
         || require_observer().is_ok()
         || Limiter::get(&found.scope.rule_set, acl::current_user(), Right::Use).is_ok();
-    let (factor, to_limit) = match found.effect {
-        Effect::Factor(factor) => (Some(factor), None),
-        Effect::ToLimit(limit) => (None, Some(limit)),
-        _ => (None, None),
-    };
+    let (factor, to_limit) = factor_and_limit(found.effect);
     Ok(json!({
         "kind": found.effect.kind(),
         "rule_set": found.scope.rule_set,

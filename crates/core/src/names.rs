@@ -17,7 +17,7 @@ pub(crate) fn letters(name: &str) -> impl Iterator<Item = char> {
 }
 
 /// The choice that `name` stands for. `what` says what kind of name it is, for the error.
-pub(crate) fn choose<T: Copy>(what: &str, name: &str, choices: &[(&str, T)]) -> Result<T> {
+pub fn choose<T: Copy>(what: &str, name: &str, choices: &[(&str, T)]) -> Result<T> {
     match choices.iter().find(|(known, _)| same(known, name)) {
         Some(&(_, choice)) => Ok(choice),
         None => {

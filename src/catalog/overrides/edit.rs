@@ -76,23 +76,43 @@ fn check_room(schema: &Schema, rule_set: &str, on_path: OverrideId) -> Result<()
     Ok(())
 }
 
-/// Removes the overrides on one value: those that name `rule`, or all. Returns how many.
+/// Which of the overrides on one value are meant.
+#[derive(Clone, Copy)]
+pub struct Choice<'a> {
+    /// With a kind, this is one override, and no rule means the one that names none.
+    pub kind: Option<&'a str>,
+    pub rule: Option<&'a str>,
+}
+
+impl Choice<'_> {
+    const ALL: Self = Self { kind: None, rule: None };
+
+    fn takes(self, terms: &Terms) -> bool {
+        let has_rule = terms.rule.as_deref() == self.rule;
+        match self.kind {
+            Some(kind) => has_rule && terms.effect.kind() == kind,
+            None => has_rule || self.rule.is_none(),
+        }
+    }
+}
+
+/// Removes the chosen overrides on one value. Returns how many.
 pub fn lift(
     rule_set: &str,
     matches: &Match,
     filters: Filters,
-    rule: Option<&str>,
+    choice: Choice<'_>,
 ) -> Result<usize> {
     let id = OverrideId::first(rule_set).at(&matches.path).of_value(&matches.value()?);
-    match remove((id, Shared::by_text(filters.lower)), rule)? {
-        0 if filters.hash => lift_by_digest(id, matches, rule),
+    match remove(id, Shared::by_text(filters.lower), choice)? {
+        0 if filters.hash => lift_by_digest(id, matches, choice),
         removed => Ok(removed),
     }
 }
 
 /// The table shows only the digest of a hashed value, and that must be enough to lift its row.
 /// An id cannot be made from it, so this reads every row on the path of `on_path`.
-fn lift_by_digest(on_path: OverrideId, matches: &Match, rule: Option<&str>) -> Result<usize> {
+fn lift_by_digest(on_path: OverrideId, matches: &Match, choice: Choice<'_>) -> Result<usize> {
     let (schema, wanted) = (Schema::current()?, matches.shown(Filters::default())?);
     let end = on_path.end(Shared::Path);
     let range = Range::Between(on_path.start(Shared::Path), end.bytes());
@@ -101,7 +121,7 @@ fn lift_by_digest(on_path: OverrideId, matches: &Match, rule: Option<&str>) -> R
         let shown = matches.map(|it| it.get().to_value()).transpose()?;
         Ok((shown.as_ref() == Some(&wanted)).then_some(terms.id))
     })?;
-    ids.into_iter().flatten().map(|id| remove((id, Shared::Spelling), rule)).sum()
+    ids.into_iter().flatten().map(|id| remove(id, Shared::Spelling, choice)).sum()
 }
 
 pub fn pause(rule_set: &str, rule: Option<&str>, until: Instant) -> Result<()> {
@@ -111,12 +131,11 @@ pub fn pause(rule_set: &str, rule: Option<&str>, until: Instant) -> Result<()> {
 
 /// Ends the pause that names `rule`, or all of the rule set's. Returns how many.
 pub fn resume(rule_set: &str, rule: Option<&str>) -> Result<usize> {
-    remove((OverrideId::first(rule_set), Shared::Value), rule)
+    remove(OverrideId::first(rule_set), Shared::Value, Choice { kind: None, rule })
 }
 
-fn remove(place: (OverrideId, Shared), rule: Option<&str>) -> Result<usize> {
-    let is_chosen = |old: &Terms| rule.is_none() || old.rule.as_deref() == rule;
-    Ok(overrides::replace(&Schema::current()?, place, is_chosen, None)?.len())
+fn remove(id: OverrideId, shared: Shared, choice: Choice<'_>) -> Result<usize> {
+    Ok(overrides::replace(&Schema::current()?, (id, shared), |old| choice.takes(old), None)?.len())
 }
 
 /// Removes the overrides on the values of a context, but no wider range. Returns how many.
@@ -126,7 +145,7 @@ pub fn erase(finder: &OverrideFinder, context: &impl Context<Postgres>) -> Resul
     }
     let summary = finder.summary()?;
     let erase = |(watched, value): (&Watched, _)| {
-        remove((watched.first.of_value(&value), Shared::by_text(watched.ignores_case)), None)
+        remove(watched.first.of_value(&value), Shared::by_text(watched.ignores_case), Choice::ALL)
     };
     values(&summary, context).map(erase).sum()
 }

@@ -6,7 +6,7 @@ use rate_limit_core::rule::{Rule, resolve_one};
 use rate_limit_core::time::Instant;
 use rate_limit_core::{Amount, Error, Filters, Result, Shape};
 
-use crate::catalog::overrides::edit::{self, Draft};
+use crate::catalog::overrides::edit::{self, Choice, Draft};
 use crate::engine::limiter::Limiter;
 use crate::engine::member::Member;
 use crate::flush;
@@ -69,9 +69,9 @@ impl Limiter {
     }
 
     /// Returns how many rows it has removed. A rule that is gone can still be named.
-    pub fn lift(&self, matches: &Match, rule: Option<&str>) -> Result<usize> {
+    pub fn lift(&self, matches: &Match, choice: Choice<'_>) -> Result<usize> {
         let filters = Filters::on(self.rules(), &matches.path);
-        self.unless_unknown(rule, edit::lift(&self.name, matches, filters, rule)?)
+        self.unless_unknown(choice.rule, edit::lift(&self.name, matches, filters, choice)?)
     }
 
     pub fn pause(&self, rule: Option<&str>, until: Instant) -> Result<()> {
