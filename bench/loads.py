@@ -205,4 +205,10 @@ EXTRA_LOADS = {
         keys=MANY_KEYS,
         calls=DEPTH,
     ),
+    "async-driver": package(
+        "Async Python, one call at a time",
+        ASYNC,
+        Side("The same query through psycopg", Package("python", "async-psycopg"), WINDOW),
+        clients=1,
+    ),
 }

@@ -5,6 +5,7 @@ gives something true if the call is allowed.
 """
 
 import asyncio
+import json
 import sys
 from collections.abc import Awaitable, Callable
 from random import randrange
@@ -12,6 +13,7 @@ from time import perf_counter
 
 import limits
 import limits.aio
+import psycopg
 
 from pg_rate_limit import AsyncRateLimiter, RateLimiter
 
@@ -31,7 +33,7 @@ def sync_limiter() -> Callable[[int], object]:
     return lambda id: peer.hit(WINDOW, str(id)) and peer.get_window_stats(WINDOW, str(id))
 
 
-def async_limiter() -> Callable[[int], Awaitable[object]]:
+async def async_limiter() -> Callable[[int], Awaitable[object]]:
     if NAME == "async-ours":
         ours = AsyncRateLimiter(POSTGRES_URL, timeout=30)
 
@@ -39,6 +41,16 @@ def async_limiter() -> Callable[[int], Awaitable[object]]:
             return (await ours.enforce("bench", {"id": id})).headers
 
         return headers
+    if NAME == "async-psycopg":
+        conn = await psycopg.AsyncConnection.connect(POSTGRES_URL, autocommit=True)
+
+        async def query(id: int) -> object:
+            calls = json.dumps([{"rule_set": "bench", "context": {"id": id}, "headers": True}])
+            cursor = await conn.execute("SELECT rl_batch_text(%s, true)", [calls], prepare=True)
+            [(answers,)] = await cursor.fetchall()
+            return json.loads(answers)[0]["headers"]
+
+        return query
     storage = limits.aio.storage.RedisStorage(f"async+{REDIS_URL}", implementation="redispy")
     peer = limits.aio.strategies.FixedWindowRateLimiter(storage)
     return lambda id: peer.hit(WINDOW, str(id))
@@ -60,7 +72,7 @@ def play_sync() -> None:
 
 
 async def play_async() -> None:
-    call = async_limiter()
+    call = await async_limiter()
 
     async def caller(end: float, latencies: list[float]) -> None:
         while (before := perf_counter()) < end:
