@@ -1,32 +1,21 @@
-"""The installed Python package limits a real application of each framework, over HTTP."""
+"""Python applications keep their limits through a restart of the database, and behind PgBouncer."""
 
-import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager
 
 import pytest
 
-from harness import ROOT, Database, NewServer
-from harness.examples import serving
+from harness import Database, NewServer
 from harness.http import Reply, fetch
-from harness.installation import clean_environment
-from harness.packages import load_client_rules, python_site
+from harness.packages import load_client_rules
 from harness.pgbouncer import pgbouncer
-
-PYTHON = ["fastapi", "django-wsgi", "django-asgi"]
-
-
-def application(framework: str, dsn: str, rule_set: str) -> AbstractContextManager[str]:
-    command = [sys.executable, str(ROOT / "tests/clients/python/app.py")]
-    env = clean_environment() | {"PYTHONPATH": str(python_site())}
-    return serving([*command, framework, dsn, rule_set], env)
+from harness.python_apps import python_app
 
 
-@pytest.mark.parametrize("framework", PYTHON)
+@pytest.mark.parametrize("framework", ["fastapi", "django-wsgi", "django-asgi"])
 def test_limits_before_and_after_an_outage(new_server: NewServer, framework: str) -> None:
     db = load_client_rules(new_server().create_database().freeze())
-    with application(framework, db.dsn, "web") as url:
+    with python_app("newest", "app.py", framework, db.dsn, "web") as url:
 
         def get(user: str, path: str = "/") -> Reply:
             return fetch(url, "GET", path, headers={"X-User": user})
@@ -62,14 +51,14 @@ def test_limits_before_and_after_an_outage(new_server: NewServer, framework: str
         assert thrown.status == 429 and thrown.headers["RateLimit-Policy"].endswith('"three";q=3')
 
 
-@pytest.mark.parametrize("framework", ["fastapi"])
+@pytest.mark.parametrize("framework", ["fastapi", "django-gevent"])
 def test_two_processes_behind_pgbouncer_share_one_limit(
     client_db: Database, framework: str
 ) -> None:
     with (
         pgbouncer(client_db) as dsn,
-        application(framework, dsn, "thousand") as first,
-        application(framework, dsn, "thousand") as second,
+        python_app("newest", "app.py", framework, dsn, "thousand") as first,
+        python_app("newest", "app.py", framework, dsn, "thousand") as second,
         ThreadPoolExecutor(100) as clients,
     ):
         urls = [(first, second)[n % 2] for n in range(1001)]
