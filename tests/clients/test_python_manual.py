@@ -1,4 +1,4 @@
-"""The examples of docs/clients.md and of the package's README, run as they are written."""
+"""The examples of docs/python.md and of the package's README, run as they are written."""
 
 import json
 import socket
@@ -20,7 +20,7 @@ from harness.packages import PYTHON_ENDS, python_environment
 from harness.python_apps import code_block
 from pg_rate_limit import STORES_SQL, RateLimiter
 
-MANUAL = ROOT / "docs/clients.md"
+MANUAL = ROOT / "docs/python.md"
 README = ROOT / "clients/python/README.md"
 both_ends = pytest.mark.parametrize("end", PYTHON_ENDS)
 
