@@ -69,8 +69,8 @@ fn rl_enforce_request(args: &mut Args<'_>) -> Result<Output> {
     let rule_set = arguments::rule_set(args, Right::Use)?;
     let (context, cost) = (arguments::context(args)?, arguments::cost(args)?);
     let context = request(&[])?.get().merge(context);
-    let earlier = response_headers()?;
-    let mut evaluation = rule_set.resolve(&context.get(), cost).map_err(explain_address)?;
+    let (context, earlier) = (context.get(), response_headers()?);
+    let mut evaluation = rule_set.resolve(&context, cost).map_err(explain_address)?;
     evaluation.for_request = true;
     let decision = evaluation.decide(Call::immediate(), Clock::current()?)?;
     let summary = headers::summarize(&evaluation, &decision);

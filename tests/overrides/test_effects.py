@@ -250,3 +250,78 @@ def test_slots_and_unlimited_quotas_can_be_given_other_limits(conn: Conn) -> Non
     conn.define("free", [rule(quota("unlimited"), key="{id}")])
     put(conn, "override", ONE, "free", to_limit=5)
     assert [conn.allow("free", ONE, 5), conn.allow("free", ONE)] == [True, False]
+
+
+HOUR = 3600
+DAILY = {**quota(40), "period": "day"}
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("scaling", [{"factor": 0}, {"factor": 0.25}, {"factor": 2}], ids=str)
+@pytest.mark.parametrize("end", [0.01, 3, 40, 500])
+def test_available_at_is_the_first_moment_that_a_scaled_call_passes(
+    solo: Conn, algorithm: str, scaling: dict[str, float], end: float
+) -> None:
+    define(solo, policies(8)[algorithm], key="{id}")
+    put(solo, "override", ONE, "r", until=after(end), **scaling)
+    calls = [{"rule_set": "r", "context": ONE, "book": False}] * 17
+    denial = solo.one("SELECT rl_batch(%s)", calls)[-1]
+    assert not denial["allowed"]
+    assert denial["rules"][0]["available_at"] == denial["available_at"]
+
+    def passes_at(instant: float) -> bool:
+        solo.at(instant)
+        with solo.transaction(force_rollback=True):
+            return bool(solo.allow("r", ONE))
+
+    if denial["retry_after"] is None:
+        assert not passes_at(10**6)
+    else:
+        assert passes_at(denial["retry_after"])
+        assert not passes_at(denial["retry_after"] - 0.000001)
+
+
+@pytest.mark.parametrize(
+    ("query", "used"),
+    [
+        ("SELECT (rl_consume('r', %s) -> 'retry_after')::int", 10),
+        ("SELECT (rl_peek('r', %s) -> 'retry_after')::int", 39),
+        ("SELECT (rl_reserve('r', %s) -> 'retry_after')::int", 10),
+        ("SELECT (rl_wait('r', %s) -> 'retry_after')::int", 10),
+        ("SELECT (rl_headers(rl_consume('r', %s)) ->> 'Retry-After')::int", 10),
+    ],
+)
+def test_a_lowered_quota_is_available_when_the_override_ends(
+    solo: Conn, query: str, used: int
+) -> None:
+    define(solo, DAILY, key="{id}")
+    solo.at(10 * HOUR)
+    solo.consume("r", ONE, used)
+    put(solo, "override", ONE, "r", to_limit=10, until=after(14 * HOUR))
+    assert solo.one(query, ONE) == 4 * HOUR
+    solo.one("SELECT rl_charge('r', %s, %s)", ONE, 40 - used)
+    assert solo.one(query, ONE) == 14 * HOUR
+
+
+@pytest.mark.parametrize("relief", ["exempt", "pause", "ban"])
+def test_available_at_counts_a_rule_that_comes_back(solo: Conn, relief: str) -> None:
+    solo.define("r", [rule(DAILY, name="day", key="{id}"), rule(fixed(40, 60), name="minute")])
+    solo.consume("r", ONE, 40)
+
+    def retry_after_relief_of(duration: int) -> Any:
+        if relief == "pause":
+            solo.one("SELECT rl_pause('r', %s * interval '1 s', 'day')", duration)
+        else:
+            rule_name = {"rule": "day"} if relief == "exempt" else {}
+            put(solo, relief, ONE, "r", until=after(duration), **rule_name)
+        return solo.consume("r", ONE)["retry_after"]
+
+    assert retry_after_relief_of(60) == 24 * HOUR
+    assert retry_after_relief_of(61) == (24 * HOUR if relief == "ban" else 60)
+
+
+def test_a_block_outlasts_the_override_that_caused_it(solo: Conn) -> None:
+    define(solo, DAILY, key="{id}", block_for=100)
+    solo.consume("r", ONE, 10)
+    put(solo, "override", ONE, "r", to_limit=10, until=after(30))
+    assert [call("r", ONE)["retry_after"] for call in (solo.peek, solo.consume)] == [100, 100]

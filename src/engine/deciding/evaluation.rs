@@ -9,6 +9,8 @@ use rate_limit_core::{
     Act, Applying, Call, Counters, Decision, Handle, Reason, Result, Shape, decide,
 };
 
+use super::ban::Ban;
+use super::endings::Endings;
 use super::recording::{self, unless_full};
 use crate::engine::clock::Clock;
 use crate::engine::counters::{Intent, LockedCounters, PinnedCounters, not_on_standby};
@@ -27,13 +29,8 @@ pub struct Evaluation<'a> {
     /// A denial raises an error which ends a whole HTTP request.
     pub for_request: bool,
     pub ban: Option<Ban<'a>>,
-}
-
-/// What denies a call before any rule is asked.
-pub struct Ban<'a> {
-    pub until: Instant,
-    /// For the log: the name of a rule, and the caller's key in it.
-    pub caller: Option<(&'a str, String)>,
+    /// Set if any of the call's overrides has an end.
+    pub(super) endings: Option<Endings<'a>>,
 }
 
 /// What comes of one try at a decision.
@@ -49,7 +46,7 @@ enum Attempt {
 
 impl<'a> Evaluation<'a> {
     pub(super) fn new(rule_set: &'a str, rules: Vec<ApplyingRule<'a>>) -> Self {
-        Self { rule_set, statistics: None, rules, for_request: false, ban: None }
+        Self { rule_set, statistics: None, rules, for_request: false, ban: None, endings: None }
     }
 
     pub fn counts(&self, rule: &ApplyingRule<'_>) -> Counts {
@@ -62,7 +59,7 @@ impl<'a> Evaluation<'a> {
 
     /// Decides, and has the statistics and events tell of it.
     pub fn decide(&mut self, call: Call, clock: Clock) -> Result<Decision> {
-        let decision = self.reach_decision(call, clock);
+        let decision = self.reach_decision(call, clock).map(|it| self.look_ahead(it, call, clock));
         if call.act != Act::Consume {
             return decision;
         }
@@ -96,6 +93,21 @@ impl<'a> Evaluation<'a> {
         } else {
             self.decide_on_entries(call, clock)
         }
+    }
+
+    fn look_ahead(&mut self, mut decision: Decision, call: Call, clock: Clock) -> Decision {
+        if !decision.allowed()
+            && let Some(endings) = &self.endings
+        {
+            let peek = Call { act: Act::Peek, wait_until: None, ..call };
+            endings.correct(&mut decision, &mut self.rules, |rules| {
+                let mut later =
+                    Self { for_request: self.for_request, ..Self::new(self.rule_set, rules) };
+                later.reach_decision(peek, clock)?;
+                Ok(later.rules)
+            });
+        }
+        decision
     }
 
     /// Pins the counters, locks them, reads the clock and decides.

@@ -4,7 +4,9 @@
 //! locks the counters, and has the core judge and charge them. [`recording`] then counts the call
 //! and logs it.
 
+mod ban;
 mod blocks;
+mod endings;
 pub mod evaluation;
 mod recording;
 mod resolving;

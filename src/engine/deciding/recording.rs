@@ -2,7 +2,7 @@
 
 use rate_limit_core::{Applying, Decision, ErrorKind, Reason, Result};
 
-use super::evaluation::Ban;
+use super::ban::Ban;
 use crate::engine::member::ApplyingRule;
 use crate::engine::statistics::Statistics;
 use crate::ledger::events::{self, Event};

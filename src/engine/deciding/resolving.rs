@@ -6,7 +6,9 @@ use rate_limit_core::rule::resolve;
 use rate_limit_core::time::Instant;
 use rate_limit_core::{Amount, Error, Result};
 
-use super::evaluation::{Ban, Evaluation};
+use super::ban::Ban;
+use super::endings::{Endings, Later};
+use super::evaluation::Evaluation;
 use super::recording::unless_full;
 use crate::engine::clock::Clock;
 use crate::engine::limiter::Limiter;
@@ -31,11 +33,11 @@ impl Limiter {
 
     /// What the applying rules make of a call that is about to be decided, and that the statistics
     /// count.
-    pub fn resolve(
-        &self,
-        context: &impl Context<Postgres>,
+    pub fn resolve<'a>(
+        &'a self,
+        context: &'a impl Context<Postgres>,
         cost: Amount,
-    ) -> Result<Evaluation<'_>> {
+    ) -> Result<Evaluation<'a>> {
         let Some(statistics) = self.statistics()? else {
             return self.resolve_uncounted(context, cost, |_, _| ());
         };
@@ -60,15 +62,16 @@ impl Limiter {
     fn resolve_counted<'a>(
         &'a self,
         statistics: &'a Statistics,
-        context: &impl Context<Postgres>,
+        context: &'a impl Context<Postgres>,
         cost: Amount,
     ) -> Result<Evaluation<'a>> {
         statistics.note_supplied(&self.members, context);
         let (overrides, mut failed) = (self.overrides(context)?, Vec::new());
-        let mut evaluation = self.resolve_under(&overrides, context, cost, |member, _| {
-            member.count(Outcome::Error);
-            failed.push(member);
-        })?;
+        let mut evaluation =
+            self.resolve_with_endings(&overrides, context, cost, |member, _| {
+                member.count(Outcome::Error);
+                failed.push(member);
+            })?;
         let applying = evaluation.rules.iter().map(|rule| rule.resolved.member);
         statistics.count_skipped(applying.chain(failed));
         if !overrides.is_empty() {
@@ -82,29 +85,52 @@ impl Limiter {
     /// worked out.
     pub fn resolve_uncounted<'a>(
         &'a self,
-        context: &impl Context<Postgres>,
+        context: &'a impl Context<Postgres>,
         cost: Amount,
         failed: impl FnMut(&'a Member, &Error),
     ) -> Result<Evaluation<'a>> {
-        self.resolve_under(&self.overrides(context)?, context, cost, failed)
+        self.resolve_with_endings(&self.overrides(context)?, context, cost, failed)
     }
 
     /// Works a waiting call out again as of `now`, since overrides start and end meanwhile.
     pub fn resolve_again<'a>(
         &'a self,
         earlier: &Evaluation<'a>,
-        context: &impl Context<Postgres>,
+        context: &'a impl Context<Postgres>,
         cost: Amount,
         now: Instant,
     ) -> Result<Evaluation<'a>> {
         hooks::catch_up();
         let overrides = self.finder.find(context, now)?;
-        let mut evaluation = self.resolve_under(&overrides, context, cost, |_, _| ())?;
+        let mut evaluation = self.resolve_with_endings(&overrides, context, cost, |_, _| ())?;
         evaluation.statistics = earlier.statistics;
         Ok(evaluation)
     }
 
     /// The same as [`Self::resolve_uncounted`], with the overrides already found.
+    pub fn resolve_with_endings<'a>(
+        &'a self,
+        overrides: &Overrides,
+        context: &'a impl Context<Postgres>,
+        cost: Amount,
+        failed: impl FnMut(&'a Member, &Error),
+    ) -> Result<Evaluation<'a>> {
+        let mut evaluation = self.resolve_under(overrides, context, cost, failed)?;
+        if overrides.ends().next().is_some() {
+            let (times, overrides) = (overrides.ends().collect(), overrides.clone());
+            let resolve_after = Box::new(move |end| {
+                let later = self.resolve_under(&overrides.after(end), context, cost, |_, _| ())?;
+                Ok(match later.ban {
+                    Some(ban) => Later::BannedUntil(ban.until),
+                    None => Later::Rules(later.rules),
+                })
+            });
+            evaluation.endings = Some(Endings { times, resolve_after });
+        }
+        Ok(evaluation)
+    }
+
+    /// The same, as if the overrides never ended.
     pub fn resolve_under<'a>(
         &'a self,
         overrides: &Overrides,

@@ -59,12 +59,22 @@ impl Override {
 }
 
 /// The overrides that match one call, and have not ended. Most calls have none.
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 pub struct Overrides(pub Vec<Override>);
 
 impl Overrides {
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
+    }
+
+    /// When each one ends that does.
+    pub fn ends(&self) -> impl Iterator<Item = Instant> {
+        self.0.iter().map(|it| it.until).filter(|&until| until < NEVER)
+    }
+
+    /// Those that have not ended by then.
+    pub fn after(&self, instant: Instant) -> Self {
+        Self(self.0.iter().filter(|it| it.until > instant).cloned().collect())
     }
 
     /// The ban that denies the call, and when none will any more.
