@@ -96,20 +96,20 @@ pub(super) fn refusal(rule_set: &str, right: Right) -> Error {
 }
 
 pub fn require_administrator() -> Result<()> {
-    match is_administrator(acl::current_user())? {
-        true => Ok(()),
-        false => Err(ErrorKind::NotPermitted
-            .error("permission denied to administer rate limits")
-            .hint("Administrators have INSERT, UPDATE and DELETE on rate_limit.rules.")),
+    if is_administrator(acl::current_user())? {
+        return Ok(());
     }
+    Err(ErrorKind::NotPermitted
+        .error("permission denied to administer rate limits")
+        .hint("Administrators have INSERT, UPDATE and DELETE on rate_limit.rules."))
 }
 
 pub fn require_observer() -> Result<()> {
     let role = acl::current_user();
-    match acl::is_monitor(role) || is_administrator(role)? {
-        true => Ok(()),
-        false => Err(ErrorKind::NotPermitted
-            .error("permission denied to observe rate limits")
-            .hint("Administrators and members of pg_monitor may.")),
+    if acl::is_monitor(role) || is_administrator(role)? {
+        return Ok(());
     }
+    Err(ErrorKind::NotPermitted
+        .error("permission denied to observe rate limits")
+        .hint("Administrators and members of pg_monitor may."))
 }

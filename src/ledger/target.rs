@@ -138,7 +138,7 @@ impl Target<'_> {
         id: Id,
     ) -> Result<(Pin<Entries>, bool)> {
         let storage = self.placement.storage;
-        let label = encoding::encode_short(&self.identity);
+        let label = self.identity.label();
         let state = EntryState {
             counter: Counter::new(self.identity.shape),
             limit: NO_LIMIT,

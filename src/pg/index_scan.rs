@@ -72,7 +72,9 @@ impl<'a> IndexScan<'a> {
                 2,
                 keys.as_mut_ptr(),
             );
-            keys.iter_mut().for_each(|key| key.sk_attno = 1);
+            for key in keys.iter_mut() {
+                key.sk_attno = 1;
+            }
             Self { index, scan, keys, snapshot, table: PhantomData }
         }
     }

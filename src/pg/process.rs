@@ -41,7 +41,9 @@ pub fn number_and_count() -> (usize, usize) {
 /// Asks for a worker. False if `max_worker_processes` has no free slot.
 pub fn start_worker(argument: u64) -> bool {
     fn put(field: &mut [c_char], text: &CStr) {
-        field.iter_mut().zip(text.to_bytes()).for_each(|(to, &from)| *to = from as c_char);
+        for (to, &from) in field.iter_mut().zip(text.to_bytes()) {
+            *to = from as c_char;
+        }
     }
     let mut worker = pg_sys::BackgroundWorker {
         bgw_flags: (pg_sys::BGWORKER_SHMEM_ACCESS | pg_sys::BGWORKER_BACKEND_DATABASE_CONNECTION)

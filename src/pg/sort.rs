@@ -2,12 +2,11 @@
 
 use std::ptr;
 
-use pgrx::IntoDatum;
 use pgrx::pg_sys::{self, Oid};
 use rate_limit_core::Result;
 
 use super::context::MemoryContext;
-use super::varlena::payload;
+use super::varlena::{palloc, payload};
 
 /// `<` on bytea, from pg_operator.dat.
 const BYTEA_LESS: Oid = Oid::from_u32(1957);
@@ -42,10 +41,8 @@ pub fn sorted(
         pg_sys::ExecStoreAllNullTuple(input);
         let mut result = fill(&mut |bytes| {
             scratch.run(|| {
-                bytes.into_datum().map(|datum| {
-                    (*(*input).tts_values, *(*input).tts_isnull) = (datum, false);
-                    pg_sys::tuplesort_puttupleslot(sort, input);
-                })
+                (*(*input).tts_values, *(*input).tts_isnull) = (palloc(bytes), false);
+                pg_sys::tuplesort_puttupleslot(sort, input);
             });
             scratch.reset();
         });
@@ -62,7 +59,8 @@ pub fn sorted(
             result = visit(bytes);
             scratch.reset();
         }
-        [input, output].into_iter().for_each(|slot| pg_sys::ExecDropSingleTupleTableSlot(slot));
+        pg_sys::ExecDropSingleTupleTableSlot(input);
+        pg_sys::ExecDropSingleTupleTableSlot(output);
         pg_sys::tuplesort_end(sort);
         result
     }

@@ -6,7 +6,6 @@
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use smallvec::SmallVec;
 
 use crate::error::{Error, ErrorKind, Result};
 
@@ -30,25 +29,13 @@ pub fn encode(value: &impl Serialize, bytes: Vec<u8>) -> Vec<u8> {
     postcard::to_extend(value, bytes).expect("stored types have no sequence of unknown length")
 }
 
-/// Takes no memory from the heap for a value of the usual size.
-pub type Short = SmallVec<[u8; 128]>;
-
-/// A value, with no version.
-pub fn encode_short(value: &impl Serialize) -> Short {
-    let mut bytes = [0; _];
-    match postcard::to_slice(value, &mut bytes).map(|used| used.len()) {
-        Ok(length) => Short::from_buf_and_len(bytes, length),
-        Err(_) => Short::from_vec(encode(value, Vec::new())),
-    }
-}
-
 pub fn decode<'a, T: Deserialize<'a>>(bytes: &'a [u8]) -> Result<T> {
     postcard::from_bytes(bytes).map_err(|_| corrupt())
 }
 
 /// The contents of a column.
-pub fn seal<T: Versioned>(value: &T) -> Short {
-    encode_short(&(T::VERSION, value))
+pub fn seal<T: Versioned>(value: &T) -> Box<[u8]> {
+    encode(&(T::VERSION, value), Vec::new()).into()
 }
 
 pub fn open<T: Versioned>(bytes: &[u8]) -> Result<T> {

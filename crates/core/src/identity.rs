@@ -7,6 +7,9 @@ use crate::encoding;
 use crate::policy::Shape;
 use crate::rule::Storage;
 
+/// Room for most identities, so that they are allocated once.
+const USUAL_LABEL_BYTES: usize = 128;
+
 /// The first half of a SHA-256 digest. Keys come from the public, so nothing weaker will do.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Id(pub [u8; 16]);
@@ -36,7 +39,12 @@ pub struct Identity<'a> {
 
 impl Identity<'_> {
     pub fn id(&self) -> Id {
-        Id::of(&encoding::encode_short(self))
+        Id::of(&self.label())
+    }
+
+    /// Its encoding, which an entry keeps.
+    pub fn label(&self) -> Vec<u8> {
+        encoding::encode(self, Vec::with_capacity(USUAL_LABEL_BYTES))
     }
 }
 

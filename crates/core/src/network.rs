@@ -63,9 +63,10 @@ impl Network {
 
 impl fmt::Display for Network {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.is_v6 {
-            true => Ipv6Addr::from_bits(self.bits).fmt(f)?,
-            false => Ipv4Addr::from_bits((self.bits >> MAPPED_PREFIX) as u32).fmt(f)?,
+        if self.is_v6 {
+            Ipv6Addr::from_bits(self.bits).fmt(f)?;
+        } else {
+            Ipv4Addr::from_bits((self.bits >> MAPPED_PREFIX) as u32).fmt(f)?;
         }
         if self.prefix < self.width() { write!(f, "/{}", self.prefix) } else { Ok(()) }
     }
