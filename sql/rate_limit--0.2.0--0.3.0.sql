@@ -51,3 +51,21 @@ CREATE FUNCTION rl_overrides(rule_set text, context jsonb)
   LANGUAGE c AS 'MODULE_PATHNAME';
 COMMENT ON FUNCTION rl_overrides(text, jsonb) IS
   'Every override that matches the context, whether or not it wins.';
+
+-- Stored rules. This comes last, since the library needs all its tables.
+
+DO $$
+DECLARE
+  name text;
+BEGIN
+  FOR name IN SELECT DISTINCT rule_set FROM rate_limit.rules ORDER BY 1 LOOP
+    BEGIN
+      PERFORM FROM rl_simulate(rl_export(name), 'SELECT now(), NULL::jsonb LIMIT 0');
+    EXCEPTION
+      WHEN program_limit_exceeded THEN
+        RAISE WARNING 'rule set "%": %; its calls fail until it is corrected', name, SQLERRM;
+      -- A rule that is already broken, say by a change of time zones, must not stop the update.
+      WHEN OTHERS THEN NULL;
+    END;
+  END LOOP;
+END $$;

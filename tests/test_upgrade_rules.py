@@ -76,7 +76,7 @@ def test_rules_past_a_limit_are_kept_until_they_are_corrected(scratch: Path) -> 
     too_large: dict[str, list[Any]] = {
         "key": [{**rule, "key": "{" + ".".join("a" * 200_000) + "}"}],
         "path": [{**rule, "when": f'$.a == "{"x" * 300_000}"'}],
-        "row": [{**rule, "description": "x" * 3_000_000}],
+        "row": [{**rule, "description": "x" * 34_000_000}],
         "rows": [{**rule, "name": f"n{n}", "description": "x" * 800_000} for n in range(4)],
         "values": [{**rule, "cost": [{"when": "true", "cost": 1}] * 34_000}],
     }
@@ -89,8 +89,10 @@ def test_rules_past_a_limit_are_kept_until_they_are_corrected(scratch: Path) -> 
         dump = db.run("pg_dump")
         server.stop()
         installation.copy_extension_from(Installation.staged())
-        updated = server.start().database(db.name).connect()
+        updated, warnings = server.start().database(db.name).connect(), []
+        updated.add_notice_handler(lambda it: warnings.append(str(it.message_primary)))
         updated.execute("ALTER EXTENSION rate_limit UPDATE")
+        assert [warning.split('"')[1] for warning in warnings] == sorted(too_large)
         restored = server.create_database(extension=False)
         restored.run("psql", "--no-psqlrc", "--set=ON_ERROR_STOP=1", stdin=dump)
 

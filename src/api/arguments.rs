@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use rate_limit_core::rule::read_cost;
+use rate_limit_core::rule::{limits, read_cost};
 use rate_limit_core::{Amount, Error, ErrorKind, Result};
 
 use crate::catalog::Right;
@@ -21,10 +21,11 @@ pub fn context<'a>(args: &mut Args<'a>) -> Result<Jsonb<'a>> {
 }
 
 pub fn object(context: Jsonb<'_>) -> Result<Jsonb<'_>> {
-    if !context.is_object() {
+    let Some(members) = context.member_count() else {
         return Err(Error::invalid("context: must be a JSON object")
             .hint("If it is a string of JSON, it has been encoded twice."));
-    }
+    };
+    limits::check_context(members)?;
     Ok(context)
 }
 

@@ -52,7 +52,8 @@ fn is_jsonb(field: &str) -> bool {
 pub(super) fn fields(row: Row<'_>, bytes: &mut usize) -> Result<Map<String, Json>> {
     let mut fields = Map::new();
     for (field, column) in FIELDS {
-        limits::check_rule_set(*bytes)?;
+        let text = if is_jsonb(field) { None } else { row.text_length(column) };
+        limits::check_rule_set(*bytes + text.unwrap_or(0))?;
         let value = match field {
             _ if is_jsonb(field) => row.jsonb(column).map(|jsonb| jsonb.to_value()).transpose()?,
             "block_for" => {

@@ -6,6 +6,8 @@ use std::panic::AssertUnwindSafe;
 use pgrx::PgTryBuilder;
 use pgrx::pg_sys::panic::CaughtError;
 use pgrx::pg_sys::{Datum, FunctionCallInfo, Oid};
+use rate_limit_core::Error;
+use rate_limit_core::rule::limits;
 
 use super::text::{check_encodable, from_server, server_is_utf8, to_cstring};
 
@@ -66,9 +68,14 @@ pub fn encodable(text: &str) -> Cow<'_, str> {
     }
 }
 
-/// Not all text has an equivalent in UTF-8: SQL_ASCII takes any bytes, and WIN1252 has gaps.
-pub(super) fn try_from_server(bytes: &[u8]) -> Result<Cow<'_, str>, String> {
-    if server_is_utf8() { Ok(from_server(bytes)) } else { catch_bad_input(|| from_server(bytes)) }
+/// Text can be too long, or have no equivalent in UTF-8: SQL_ASCII takes any bytes, and WIN1252
+/// has gaps.
+pub(super) fn try_from_server(bytes: &[u8]) -> Result<Cow<'_, str>, Error> {
+    limits::check_text(bytes.len())?;
+    if server_is_utf8() {
+        return Ok(from_server(bytes));
+    }
+    catch_bad_input(|| from_server(bytes)).map_err(Error::invalid)
 }
 
 /// Data exceptions, syntax errors, unsupported features, and what is too large or too deep.

@@ -3,6 +3,7 @@
 //! A copy can be far larger than its source: `1e100000` takes 12 bytes as jsonb, and 100 kB as
 //! text. The server aborts if Rust runs out of memory, so a copy has limits.
 
+use rate_limit_core::rule::limits;
 use rate_limit_core::{Error, Result};
 use serde_json::{Map, Value};
 
@@ -12,7 +13,6 @@ use super::text::from_server;
 
 const MAX_DEPTH: usize = 100;
 const MAX_VALUES: usize = 100_000;
-const MAX_BYTES: usize = 32 * 1024 * 1024;
 
 /// How much of a document has been copied.
 #[derive(Default)]
@@ -67,9 +67,6 @@ impl Copied {
 
     fn add_text(&mut self, bytes: usize) -> Result<()> {
         self.bytes += bytes;
-        if self.bytes > MAX_BYTES {
-            return Err(Error::past_limit("a JSON document may have at most 32 MB of text"));
-        }
-        Ok(())
+        limits::check_text(self.bytes)
     }
 }

@@ -200,8 +200,8 @@ impl<'a> Jsonb<'a> {
         })
     }
 
-    /// The members of an object; none if this is not one. A name that has no equivalent in UTF-8
-    /// gets replacement characters.
+    /// The members of an object; none if this is not one. A name that cannot be read as text
+    /// is given as the replacement character.
     pub fn members(self) -> impl Iterator<Item = (Cow<'a, str>, Self)> {
         let mut iterator = match self.container(pg_sys::JB_FOBJECT) {
             // SAFETY: this is a container.
@@ -225,7 +225,7 @@ impl<'a> Jsonb<'a> {
                 (self.part(name), self.part(value))
             };
             let Stored::String(name) = name.stored() else { unreachable!("a name is a string") };
-            Some((try_from_server(name).unwrap_or_else(|_| String::from_utf8_lossy(name)), value))
+            Some((try_from_server(name).unwrap_or(Cow::Borrowed("\u{FFFD}")), value))
         })
     }
 
@@ -235,7 +235,7 @@ impl<'a> Jsonb<'a> {
             Stored::Bool(flag) => Found::Bool(flag),
             Stored::String(bytes) => match try_from_server(bytes) {
                 Ok(text) => Found::Text(text),
-                Err(why) => Found::Unreadable(Error::invalid(why)),
+                Err(error) => Found::Unreadable(error),
             },
             // SAFETY: this is a numeric.
             Stored::Number(number) => unsafe { numeric::read(number.as_ptr().into()) },

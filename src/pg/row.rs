@@ -80,6 +80,12 @@ impl<'a> Row<'a> {
         self.datum(column, pg_sys::TEXTOID).map(|datum| from_server(unsafe { payload(datum) }))
     }
 
+    /// The bytes of a text, which may be too many to read.
+    pub fn text_length(self, column: usize) -> Option<usize> {
+        // SAFETY: text is a varlena.
+        self.datum(column, pg_sys::TEXTOID).map(|datum| unsafe { payload(datum) }.len())
+    }
+
     pub fn jsonb(self, column: usize) -> Option<Jsonb<'a>> {
         // SAFETY: the type is checked, and `new` vouches for the lifetime.
         self.datum(column, pg_sys::JSONBOID).map(|datum| unsafe { Jsonb::from_datum(datum) })

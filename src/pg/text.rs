@@ -3,7 +3,8 @@
 use std::borrow::Cow;
 use std::ffi::{CStr, c_char, c_int};
 
-use pgrx::pg_sys;
+use pgrx::{PgSqlErrorCode, pg_sys};
+use rate_limit_core::rule::limits;
 
 use super::unguarded::GetDatabaseEncoding;
 
@@ -28,7 +29,11 @@ pub(super) fn server_is_utf8() -> bool {
     GetDatabaseEncoding() == UTF8
 }
 
+/// All text comes into Rust through here, where it is copied into keys, messages and reports.
 pub(super) fn from_server(bytes: &[u8]) -> Cow<'_, str> {
+    if let Err(error) = limits::check_text(bytes.len()) {
+        pgrx::ereport!(ERROR, PgSqlErrorCode::ERRCODE_PROGRAM_LIMIT_EXCEEDED, error.to_string());
+    }
     if bytes.is_ascii() {
         // SAFETY: ASCII is UTF-8.
         unsafe { str::from_utf8_unchecked(bytes) }.into()

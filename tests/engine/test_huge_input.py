@@ -47,7 +47,7 @@ DOCUMENTS = {
     "deep array": "[" * 5000 + "]" * 5000,
     "deep object": '{"a":' * 5000 + "1" + "}" * 5000,
     "wide array": json.dumps([0] * 300_000),
-    "wide object": json.dumps({f"k{n}": n for n in range(150_000)}),
+    "wide object": json.dumps({f"k{n}": n for n in range(99_000)}),
     "many objects": json.dumps([{"cost": 1}] * 45_000),
     "many cases": json.dumps([{"when": "$.a", **fixed(1, n + 1)} for n in range(12_000)]),
     "long name": json.dumps({"k" * 5_000_000: 1}),
@@ -87,6 +87,7 @@ ORDINARY: dict[str, Any] = {
     "role": "pg_monitor",
     "key": "7",
     "context": CONTEXT,
+    "kind": "ban",
     "match": {"id": 7},
     "calls": [{"rule_set": "r", "context": CONTEXT, "cost": 1, "headers": True}],
     "decision": {"allowed": False, "retry_after": 1, "rules": [ALLOWANCE], **ALLOWANCE},
@@ -289,6 +290,21 @@ def test_headers_of_huge_limits_are_refused(backend: Backend, rules: int, cause:
         backend.conn.one("SELECT rl_headers(%s)", '{"allowed": true, "rules": [' + each + "]}")
 
 
+@pytest.mark.parametrize(
+    "call",
+    [
+        "rl_allow(long)",
+        "rl_allow('r', jsonb_build_object('id', long))",
+        "rl_ban('r', '{\"id\": 1}', note => long)",
+        "rl_headers(jsonb_build_object('allowed', true, 'available_at', long))",
+        "set_config('request.path', long, true), rl_request()",
+    ],
+)
+def test_text_that_would_not_fit_if_it_were_copied(backend: Backend, call: str) -> None:
+    with raises("54000", "32 MB"):
+        backend.conn.one(f"SELECT {call} FROM (SELECT repeat(repeat('x', 1000), 100000)) _ (long)")
+
+
 def test_a_batch_of_huge_keys(backend: Backend) -> None:
     conn = backend.conn
     conn.define("many", [rule(fixed(1000), name=f"n{n}", key="{k}") for n in range(256)])
@@ -341,4 +357,6 @@ def test_the_limits_of_a_rule_set(solo: Conn) -> None:
         solo.one("SELECT rl_ban('outer', %s)", {"id": "x" * 140_000})
     with raises("54000", "match", "1,000 digits"):
         solo.one("SELECT rl_ban('outer', %s)", '{"id": 1e1000}')
+    with raises("54000", "context", "100,000"):
+        solo.consume("outer", {f"k{n}": n for n in range(100_001)})
     assert solo.allow("outer")

@@ -17,8 +17,8 @@ pub enum Found<'a> {
     Number(Cow<'a, str>),
     Text(Cow<'a, str>),
     ObjectOrArray,
-    /// A number with too many digits, or text that has no equivalent in UTF-8. It is an error
-    /// only for what needs its value.
+    /// A number with too many digits, or text that is too long or has no equivalent in UTF-8. It
+    /// is an error only for what needs its value.
     Unreadable(Error),
 }
 

@@ -8,6 +8,8 @@ use crate::error::{Error, Result};
 const KB: usize = 1024;
 
 const MAX_DIGITS: usize = 1000;
+const MAX_TEXT_BYTES: usize = 32 * KB * KB;
+const MAX_CONTEXT_MEMBERS: usize = 100_000;
 const MAX_NAME_BYTES: usize = KB;
 const MAX_TEMPLATE_BYTES: usize = 4 * KB;
 const MAX_PATH_BYTES: usize = 256 * KB;
@@ -20,6 +22,15 @@ const BYTES_PER_VALUE: usize = 8;
 /// For a number in a context. Postgres stores `1e100000` in 12 bytes.
 pub fn check_digits(digits: usize) -> Result<()> {
     check(digits <= MAX_DIGITS, "a number may have at most 1,000 digits")
+}
+
+/// For any text that is read: an argument, a setting, a string, or all the text of a document.
+pub fn check_text(bytes: usize) -> Result<()> {
+    check(bytes <= MAX_TEXT_BYTES, "text may be at most 32 MB")
+}
+
+pub fn check_context(members: usize) -> Result<()> {
+    check(members <= MAX_CONTEXT_MEMBERS, "context: may have at most 100,000 members")
 }
 
 /// For the name of a rule or a rule set.
