@@ -29,6 +29,7 @@ pgrx::extension_sql_file!(
     requires = ["llm", "quotas", "customer", "override_functions"]
 );
 pgrx::extension_sql_file!("../sql/overrides.sql", name = "overrides", requires = ["tables"]);
+pgrx::extension_sql_file!("../sql/allocations.sql", name = "allocations", requires = ["tables"]);
 pgrx::extension_sql_file!("../sql/views.sql", name = "views", requires = ["tables"]);
 pgrx::extension_sql_file!("../sql/privileges.sql", name = "privileges", finalize);
 

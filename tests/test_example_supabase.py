@@ -59,3 +59,23 @@ def test_a_request_that_fails_is_charged(supabase: PostgREST) -> None:
     for jwt, expected in [(None, (20, 18)), (user("u1"), (60, 58))]:
         assert supabase.get("missing", jwt=jwt).status >= 400
         assert allowance(supabase, jwt) == expected
+
+
+def test_a_plan_limits_the_projects_that_a_user_has(
+    empty_db: Database, supabase: PostgREST
+) -> None:
+    def create(name: str, count: int = 1) -> int:
+        return supabase.post("projects", [{"name": "x"}] * count, jwt=user(name)).status
+
+    ann, bob = (f"00000000-0000-0000-0000-00000000000{n}" for n in (1, 2))
+    conn = empty_db.connect()
+    conn.execute("""CREATE SCHEMA auth; GRANT USAGE ON SCHEMA auth TO authenticated;
+        CREATE FUNCTION auth.uid() RETURNS uuid
+        RETURN (current_setting('request.jwt.claims')::jsonb ->> 'sub')::uuid""")
+    load(empty_db, "supabase/projects.sql")
+    assert [create(ann, 3), create(ann), create(bob)] == [201, 429, 201]
+    conn.execute("DELETE FROM projects WHERE id = 1")
+    load(empty_db, "supabase/projects.sql")
+    assert [create(ann), create(ann)] == [201, 429]
+    conn.one("INSERT INTO private.plans VALUES (%s, 'pro')", ann)
+    assert [create(ann, 47), create(ann)] == [201, 429]

@@ -43,6 +43,7 @@ fn rl_refund(args: &mut Args<'_>) -> Result<Output> {
         )?],
         None => rule_set.resolve_uncounted(&context, cost, |_, _| ())?.rules,
     };
+    rules.iter().try_for_each(|rule| rule.resolved.member.rule.refuse_allocation())?;
     corrections::refund(&mut rules).map(|()| Output::Void)
 }
 
@@ -51,6 +52,7 @@ fn rl_block(args: &mut Args<'_>) -> Result<Output> {
     let context = arguments::context(args)?;
     let duration = args.interval("duration")?.span().map_err(|error| error.within("duration"))?;
     let member = rule_set.member(&args.text("rule")?)?;
+    member.rule.refuse_allocation()?;
     member.block(&member.rule.key(&context)?, Clock::current()?.now(), duration)?;
     Ok(Output::Void)
 }

@@ -33,17 +33,18 @@ fn rl_explain(args: &mut Args<'_>) -> Result<Output> {
     } else {
         arguments::rule_set(args, Right::Use)?
     };
-    let trial = Trial::run(&rule_set, arguments::context(args)?, arguments::cost(args)?)?;
+    let context = arguments::context(args)?;
+    let trial = Trial::run(&rule_set, &context, arguments::cost(args)?)?;
     let rules = rule_set.members.iter().map(|member| JsonbBuf::from_value(&trial.explain(member)?));
     Encoder::build_array(rules).map(Output::Jsonb)
 }
 
 impl<'a> Trial<'a> {
-    fn run(rule_set: &'a Limiter, context: Jsonb<'a>, cost: Amount) -> Result<Self> {
+    fn run(rule_set: &'a Limiter, context: &'a Jsonb<'a>, cost: Amount) -> Result<Self> {
         let mut failures = Vec::new();
-        let overrides = rule_set.overrides(&context)?;
+        let overrides = rule_set.overrides(context)?;
         let mut evaluation =
-            rule_set.resolve_under(&overrides, &context, cost, |member, error| {
+            rule_set.resolve_with_endings(&overrides, context, cost, |member, error| {
                 failures.push((member.rule.name.as_str(), error.clone()));
             })?;
         // The rules of a banned call are shown too.
@@ -55,7 +56,7 @@ impl<'a> Trial<'a> {
                 rule.verdict.available_at = rule.verdict.available_at.max(until);
             }
         }
-        Ok(Self { rule_set, context, overrides, evaluation, failures })
+        Ok(Self { rule_set, context: *context, overrides, evaluation, failures })
     }
 
     fn explain(&self, member: &Member) -> Result<Json> {
@@ -120,6 +121,7 @@ fn parameters(rule: &ApplyingRule<'_>) -> Json {
         Shape::SlidingLog { .. } => ("sliding_window", "limit", ""),
         Shape::SlidingCounter { .. } => ("sliding_window_counter", "limit", ""),
         Shape::Quota { .. } => ("quota", "limit", ""),
+        Shape::Allocation => ("allocation", "limit", ""),
         Shape::TokenBucket => ("token_bucket", "capacity", "refill_rate"),
         Shape::LeakyBucket => ("leaky_bucket", "capacity", "leak_rate"),
         Shape::Shaper => ("shaping_leaky_bucket", "capacity", "leak_rate"),
@@ -159,7 +161,9 @@ fn parameters(rule: &ApplyingRule<'_>) -> Json {
         Shape::FirstCallWindow { .. } => object["start"] = "first_call".into(),
         Shape::Concurrency { held_by } => object["held_by"] = held_by.name().into(),
         Shape::Shaper if policy.burst > Amount::ZERO => object["burst"] = number(policy.burst),
-        Shape::Quota { .. } if policy.limit.is_none() => object["limit"] = "unlimited".into(),
+        Shape::Quota { .. } | Shape::Allocation if policy.limit.is_none() => {
+            object["limit"] = "unlimited".into()
+        }
         _ => {}
     }
     if let Some(until) = rule.accounts.kept_until {

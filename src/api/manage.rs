@@ -4,6 +4,7 @@ use rate_limit_core::{ErrorKind, Result};
 
 use super::arguments::require_writable;
 use crate::catalog::{self, edit, require_administrator};
+use crate::engine::allocations::{rule_edits, tracking};
 use crate::engine::editing::edits;
 use crate::pg::function::{Args, Output};
 use crate::pg::{JsonbBuf, Oid, acl};
@@ -28,8 +29,10 @@ fn rl_define(args: &mut Args<'_>) -> Result<Output> {
     administer("rl_define", || {
         let rule_set = args.text("rule_set")?;
         edits::prepare(&rule_set)?;
+        let before = rule_edits::Before::edit();
         edit::define(&rule_set, &args.jsonb("rules")?.to_value()?)?;
-        edits::note_rules_edit()
+        edits::note_rules_edit()?;
+        before.count_changed()
     })
 }
 
@@ -40,14 +43,18 @@ fn rl_export(args: &mut Args<'_>) -> Result<Output> {
 
 fn rl_drop(args: &mut Args<'_>) -> Result<Output> {
     administer("rl_drop", || {
-        edit::drop(&args.text("rule_set")?)?;
+        let rule_set = args.text("rule_set")?;
+        tracking::refuse_tracked(&rule_set)?;
+        edit::drop(&rule_set)?;
         edits::note_rules_edit()
     })
 }
 
 fn rl_rename(args: &mut Args<'_>) -> Result<Output> {
     administer("rl_rename", || {
-        edit::rename(&args.text("rule_set")?, &args.text("new_name")?)?;
+        let rule_set = args.text("rule_set")?;
+        tracking::refuse_tracked(&rule_set)?;
+        edit::rename(&rule_set, &args.text("new_name")?)?;
         edits::note_rules_edit()
     })
 }

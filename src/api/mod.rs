@@ -20,3 +20,4 @@ mod request;
 mod retired;
 mod simulate;
 mod tables;
+mod tracking;

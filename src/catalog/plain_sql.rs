@@ -143,6 +143,11 @@ fn is_restored(row: Row<'_>) -> bool {
             || is(c"session_replication_role", "replica"))
 }
 
+/// The same for a row of a dump, which also has the rule's counters.
+pub fn is_from_dump(row: Row<'_>) -> bool {
+    is_restored(row) && session::setting(c"check_function_bodies").as_deref() == Some("off")
+}
+
 pub(super) fn warn_of_repairs(rule_set: &str, pitfalls: Vec<Error>) {
     for pitfall in pitfalls {
         let repair = "the rule has been rewritten to say what it did";

@@ -4,6 +4,7 @@
 //! the clock. Each folder has one use of those.
 
 pub mod accounts;
+pub mod allocations;
 mod clock;
 mod counters;
 mod deciding;
@@ -12,6 +13,7 @@ pub mod erasure;
 mod limiter;
 mod member;
 pub mod reports;
+mod row_context;
 mod scan;
 mod statistics;
 
@@ -19,3 +21,4 @@ pub use clock::Clock;
 pub use deciding::evaluation::Evaluation;
 pub use limiter::{Limiter, LimiterRef};
 pub use member::{ApplyingRule, Member};
+pub use row_context::{RL, RowContext};

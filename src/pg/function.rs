@@ -175,6 +175,14 @@ impl<'a> Args<'a> {
         self.next(name, pg_sys::NUMERICOID).map(|datum| unsafe { numeric::read(datum) })
     }
 
+    pub fn regclass(&mut self, name: &str) -> Result<Oid> {
+        self.next(name, pg_sys::REGCLASSOID).map(|datum| Oid::from(datum.value() as u32))
+    }
+
+    pub fn regproc(&mut self, name: &str) -> Result<Oid> {
+        self.next(name, pg_sys::REGPROCOID).map(|datum| Oid::from(datum.value() as u32))
+    }
+
     /// An infinite time is far before or after all others.
     pub fn time(&mut self, name: &str) -> Result<Instant> {
         Ok(from_timestamp(self.next(name, pg_sys::TIMESTAMPTZOID)?.value() as i64))

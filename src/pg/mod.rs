@@ -8,6 +8,7 @@ pub mod acl;
 mod backend;
 mod builtin;
 mod context;
+pub mod context_function;
 pub mod cursor;
 pub mod error;
 pub mod exact;
@@ -36,6 +37,7 @@ mod timestamp;
 pub mod transaction;
 pub mod trigger;
 pub mod unguarded;
+pub mod user_table;
 mod value;
 mod varlena;
 

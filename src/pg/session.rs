@@ -78,6 +78,12 @@ pub fn setting(name: &CStr) -> Option<String> {
     }
 }
 
+/// `maintenance_work_mem`, in bytes.
+pub fn maintenance_memory() -> usize {
+    // SAFETY: reads a setting.
+    unsafe { pg_sys::maintenance_work_mem as usize * 1024 }
+}
+
 /// `SET LOCAL`, with an ordinary user's rights.
 pub fn set_local(name: &CStr, value: &str) {
     set(name, value, pg_sys::GucAction::GUC_ACTION_LOCAL);

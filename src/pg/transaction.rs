@@ -1,4 +1,5 @@
-//! Transactions and subtransactions for background work, whose errors are returned, not raised.
+//! Transactions and subtransactions: their ids, and running them for background work, whose errors
+//! are returned, not raised.
 
 use std::ffi::c_int;
 use std::ptr;
@@ -69,5 +70,35 @@ fn impatiently<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
         let result = body();
         pg_sys::AtEOXact_GUC(true, level);
         result
+    }
+}
+
+/// A transaction or subtransaction of this backend. It tags what no rollback callback cleans up.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Writer {
+    transaction: u64,
+    own: pg_sys::TransactionId,
+}
+
+impl Writer {
+    pub fn current() -> Self {
+        // SAFETY: both give the transaction an id if it has none, or raise an error.
+        unsafe {
+            let transaction = pg_sys::GetTopFullTransactionId().value;
+            Self { transaction, own: pg_sys::GetCurrentTransactionId() }
+        }
+    }
+
+    /// Whether it is part of the open transaction, rolled back or not.
+    pub fn is_of_this_transaction(self) -> bool {
+        // SAFETY: reads the backend's state.
+        self.transaction == unsafe { pg_sys::GetTopFullTransactionIdIfAny() }.value
+    }
+
+    /// Whether it is part of the open transaction, and has not been rolled back.
+    pub fn is_live(self) -> bool {
+        // SAFETY: reads the backend's state.
+        self.is_of_this_transaction()
+            && unsafe { pg_sys::TransactionIdIsCurrentTransactionId(self.own) }
     }
 }

@@ -1,32 +1,36 @@
 //! What a trigger function is told, and the columns of an arbitrary table as JSON.
 
 use std::borrow::Cow;
-use std::ffi::{CStr, c_void};
+use std::ffi::CStr;
 use std::ptr;
 
-use pgrx::PgList;
-use pgrx::pg_sys::ffi::pg_guard_ffi_boundary;
 use pgrx::pg_sys::{self, Datum, Oid};
 use rate_limit_core::host::Found;
 use rate_limit_core::{ErrorKind, Result};
 use smallvec::SmallVec;
 
+use super::context_function::{ContextFunction, Prepared};
 use super::function::{Args, Output, TriggerResult};
 use super::jsonb::JsonbBuf;
 use super::row::Row;
-use super::text::{from_cstring, from_server};
+use super::text::from_server;
+use super::user_table::UserTable;
 use super::value::{Value, borrow_columns};
 use super::varlena::Varlena;
 use super::{scalar, session};
 
-pub struct Trigger<'a>(&'a pg_sys::TriggerData);
+pub struct Trigger<'a> {
+    data: &'a pg_sys::TriggerData,
+    function: *mut pg_sys::FmgrInfo,
+}
 
 impl<'a> Args<'a> {
     pub fn trigger(&self) -> Result<Trigger<'a>> {
         // SAFETY: the context is null or a node, and a `TriggerData` lasts for the call.
         unsafe {
             if pgrx::called_as_trigger(self.fcinfo) {
-                return Ok(Trigger(&*(*self.fcinfo).context.cast()));
+                let call = &*self.fcinfo;
+                return Ok(Trigger { data: &*call.context.cast(), function: call.flinfo });
             }
         }
         Err(ErrorKind::BadTrigger.error("this function can only be called as a trigger"))
@@ -35,7 +39,7 @@ impl<'a> Args<'a> {
 
 impl<'a> Trigger<'a> {
     pub fn operation(&self) -> &'static str {
-        match self.0.tg_event & pg_sys::TRIGGER_EVENT_OPMASK {
+        match self.data.tg_event & pg_sys::TRIGGER_EVENT_OPMASK {
             pg_sys::TRIGGER_EVENT_INSERT => "INSERT",
             pg_sys::TRIGGER_EVENT_UPDATE => "UPDATE",
             pg_sys::TRIGGER_EVENT_DELETE => "DELETE",
@@ -44,71 +48,114 @@ impl<'a> Trigger<'a> {
     }
 
     pub fn is_after(&self) -> bool {
-        self.0.tg_event & pg_sys::TRIGGER_EVENT_TIMINGMASK == pg_sys::TRIGGER_EVENT_AFTER
+        self.data.tg_event & pg_sys::TRIGGER_EVENT_TIMINGMASK == pg_sys::TRIGGER_EVENT_AFTER
     }
 
     pub fn table(&self) -> Oid {
         // SAFETY: the relation is open.
-        unsafe { (*self.0.tg_relation).rd_id }
+        unsafe { (*self.data.tg_relation).rd_id }
     }
 
     pub fn table_owner(&self) -> Oid {
         // SAFETY: the relation is open.
-        unsafe { (*(*self.0.tg_relation).rd_rel).relowner }
+        unsafe { (*(*self.data.tg_relation).rd_rel).relowner }
+    }
+
+    fn user_table(&self) -> UserTable {
+        UserTable::find(self.table()).expect("an open table exists")
     }
 
     /// For a trigger that a partition has inherited, the name of the partitioned table.
     pub fn table_name(&self) -> String {
-        unsafe extern "C-unwind" {
-            fn get_partition_ancestors(table: Oid) -> *mut pg_sys::List;
-        }
-        // SAFETY: the ancestors are a list of OIDs, whose tables exist while a partition is open.
+        let table = self.user_table();
+        // SAFETY: the trigger lasts for the call.
+        let is_inherited = unsafe { (*self.data.tg_trigger).tgisclone };
+        let root = if is_inherited { table.with_ancestors().pop() } else { None };
+        root.unwrap_or(table).name()
+    }
+
+    /// The arguments in CREATE TRIGGER.
+    pub fn arguments(&self) -> SmallVec<[Cow<'a, str>; 2]> {
+        // SAFETY: there are `tgnargs` C strings, which last for the call.
         unsafe {
-            let ancestors = (*self.0.tg_trigger).tgisclone.then(|| {
-                PgList::<c_void>::from_pg(pg_guard_ffi_boundary(|| {
-                    get_partition_ancestors(self.table())
-                }))
-            });
-            let root = ancestors.and_then(|ancestors| ancestors.iter_oid().last());
-            let name = pg_sys::get_rel_name(root.unwrap_or(self.table()));
-            if name.is_null() { String::new() } else { from_cstring(name) }
+            let trigger = &*self.data.tg_trigger;
+            let texts =
+                (0..trigger.tgnargs as usize).map(|n| CStr::from_ptr(*trigger.tgargs.add(n)));
+            texts.map(|text| from_server(text.to_bytes())).collect()
         }
     }
 
-    /// The argument in CREATE TRIGGER, if there is exactly one.
-    pub fn argument(&self) -> Option<Cow<'a, str>> {
-        // SAFETY: there are `tgnargs` C strings, which last for the call.
+    /// What the [`ContextFunction`] of this name, which is the same in each call of one trigger,
+    /// returns for [`Self::row`]. The caller must raise an `Err`.
+    pub fn context(&self, function: &str) -> Result<Option<JsonbBuf>> {
+        let Some(row) = self.row() else {
+            return Err(ErrorKind::BadTrigger.error("a context function needs FOR EACH ROW"));
+        };
+        // SAFETY: a statement has one `FmgrInfo` for each trigger of each table, and keeps the table
+        // open for as long. Nothing else uses its `fn_extra`.
         unsafe {
-            let trigger = &*self.0.tg_trigger;
-            (trigger.tgnargs == 1).then(|| from_server(CStr::from_ptr(*trigger.tgargs).to_bytes()))
+            let info = self.function;
+            if (*info).fn_extra.is_null() {
+                let function = ContextFunction::find(function, self.user_table())?;
+                (*info).fn_extra = Prepared::new(function, row, (*info).fn_mcxt).cast();
+            }
+            (*(*info).fn_extra.cast::<Prepared>()).call(row)
         }
+    }
+
+    /// Whether this DELETE is the first half of an UPDATE that moves a row to another partition.
+    pub fn moves_row(&self) -> bool {
+        /// What such a row has in place of a pointer to its next version. From itemptr.h.
+        const MOVED_PARTITIONS_OFFSET: u16 = 0xfffd;
+        // SAFETY: a row trigger's tuple lasts for the call.
+        let next = self.old_row().map(|row| unsafe { (*(*row.tuple).t_data).t_ctid });
+        next.is_some_and(|next| next.ip_posid == MOVED_PARTITIONS_OFFSET)
+    }
+
+    /// Whether this transaction wrote [`Self::old_row`].
+    pub fn is_old_row_own(&self) -> bool {
+        // SAFETY: a row trigger's tuple lasts for the call.
+        self.old_row().is_some_and(|row| unsafe {
+            let inserter = (*(*row.tuple).t_data).t_choice.t_heap.t_xmin;
+            pg_sys::TransactionIdIsCurrentTransactionId(inserter)
+        })
     }
 
     fn row_of(&self, tuple: pg_sys::HeapTuple) -> Option<Row<'a>> {
-        let for_row = self.0.tg_event & pg_sys::TRIGGER_EVENT_ROW != 0;
+        let for_row = self.data.tg_event & pg_sys::TRIGGER_EVENT_ROW != 0;
         // SAFETY: a row trigger's tuples are the relation's, and last for the call.
-        for_row.then(|| unsafe { Row::new(tuple, (*self.0.tg_relation).rd_att) })
+        for_row.then(|| unsafe { Row::new(tuple, (*self.data.tg_relation).rd_att) })
     }
 
     /// The new row, or the old one for DELETE. A statement trigger has none.
     pub fn row(&self) -> Option<Row<'a>> {
         self.row_of(if self.operation() == "UPDATE" {
-            self.0.tg_newtuple
+            self.data.tg_newtuple
         } else {
-            self.0.tg_trigtuple
+            self.data.tg_trigtuple
         })
+    }
+
+    /// The row that an UPDATE or a DELETE takes away.
+    pub fn old_row(&self) -> Option<Row<'a>> {
+        if self.operation() == "INSERT" { None } else { self.row_of(self.data.tg_trigtuple) }
+    }
+
+    /// The row that an INSERT or an UPDATE writes.
+    pub fn new_row(&self) -> Option<Row<'a>> {
+        if self.operation() == "DELETE" { None } else { self.row() }
     }
 
     /// The row as it was before an UPDATE.
     pub fn updated_row(&self) -> Option<Row<'a>> {
-        if self.operation() == "UPDATE" { self.row_of(self.0.tg_trigtuple) } else { None }
+        if self.operation() == "UPDATE" { self.row_of(self.data.tg_trigtuple) } else { None }
     }
 
     /// Deletes the row that has the primary key of the one that is about to be inserted. Waits for
     /// whoever is writing it.
     pub fn delete_row_with_same_key(&self) {
         assert!(self.operation() == "INSERT" && !self.is_after() && self.row().is_some());
-        let (table, mode) = (self.0.tg_relation, pg_sys::LockTupleMode::LockTupleExclusive);
+        let (table, mode) = (self.data.tg_relation, pg_sys::LockTupleMode::LockTupleExclusive);
         // SAFETY: such a trigger's slot has the new row, and the statement has locked the table
         // for writing. The search is the one that logical replication makes, and locks its find.
         unsafe {
@@ -117,7 +164,7 @@ impl<'a> Trigger<'a> {
                 return;
             }
             let (new, old) =
-                (self.0.tg_trigslot, pg_sys::table_slot_create(table, ptr::null_mut()));
+                (self.data.tg_trigslot, pg_sys::table_slot_create(table, ptr::null_mut()));
             pg_sys::slot_getallattrs(new);
             if pg_sys::RelationFindReplTupleByIndex(table, index, mode, new, old) {
                 pg_sys::simple_heap_delete(table, &raw mut (*old).tts_tid);

@@ -5,22 +5,23 @@
 //! takes a number, and says in its process's slot which partitions it has yet to finish.
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicI64, AtomicPtr, AtomicU64};
+use std::sync::atomic::{AtomicI64, AtomicPtr, AtomicU32, AtomicU64};
 use std::{ptr, slice};
 
-use pgrx::pg_sys::{LWLock, LWLockMode};
+use pgrx::pg_sys::{self, LWLock, LWLockMode, TransactionId};
 use rate_limit_core::stored::Sequence;
 
 use super::declare::Shareable;
 use super::partition::{AtomicPartitions, Partitions};
 use crate::pg::unguarded::{LWLockAcquire, LWLockRelease};
-use crate::pg::{process, session};
+use crate::pg::{lock, process, session};
 
 /// Written only by its own process.
 #[repr(C)]
 pub(super) struct CommitSlot {
     journal: AtomicU64,
     sequence: AtomicI64,
+    transaction: AtomicU32,
     unfinished: AtomicPartitions,
 }
 
@@ -83,6 +84,8 @@ impl Sequencer {
     /// keep rising across restarts.
     pub fn begin(&self, partitions: Partitions) -> Sequence {
         let slot = own_slot();
+        // SAFETY: the transaction is about to write records, so it may have an id.
+        slot.transaction.store(unsafe { pg_sys::GetTopTransactionId() }.into_inner(), SeqCst);
         self.skip_to(session::clock());
         locked(|| {
             let sequence = self.next.fetch_add(1, SeqCst);
@@ -108,6 +111,18 @@ impl Sequencer {
             slot.unfinished.load().contains(partition) && slot.journal.load(SeqCst) == self.journal
         });
         Finished { horizon, except: unfinished.map(|slot| slot.sequence.load(SeqCst)).collect() }
+    }
+}
+
+/// Lets the commits that others can already see become final in a partition. Those have only their
+/// callback left to run. One that waits for a disk or a standby is not visible, and is not waited for.
+pub fn await_visible(partition: u32) {
+    for slot in slots().iter().filter(|slot| slot.unfinished.load().contains(partition)) {
+        let transaction = TransactionId::from_inner(slot.transaction.load(SeqCst));
+        // SAFETY: takes any id of a recent transaction.
+        if !unsafe { pg_sys::TransactionIdIsInProgress(transaction) } {
+            lock::wait_for_transaction(transaction);
+        }
     }
 }
 

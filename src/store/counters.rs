@@ -105,6 +105,11 @@ impl<'t> CounterRow<'t> {
         })
     }
 
+    /// For a counter that only this transaction can know of, and that has no row. It needs no stripe.
+    pub fn absent(table: &'t Relation, id: Id) -> Self {
+        Self { table, id, old: None }
+    }
+
     /// Returns whether there was a row.
     pub fn delete(self) -> bool {
         self.old.map(Place::delete).is_some()

@@ -125,6 +125,7 @@ impl RuleIdentity {
 fn fixed_storage(shape: Shape) -> Option<Storage> {
     match shape {
         Shape::Concurrency { held_by: HeldBy::Transaction } => Some(Storage::Memory),
+        Shape::Allocation => Some(Storage::Logged),
         _ if shape.is_account() => Some(Storage::Logged),
         _ => None,
     }

@@ -105,6 +105,10 @@ ORDINARY: dict[str, Any] = {
 #: What SQL cannot call directly, and a statement that reaches it with a text or a document.
 INDIRECT = {
     "rl_guard": "INSERT INTO guarded VALUES (%(text)s, %(json)s::jsonb, 100)",
+    "rl_track": "SELECT rl_define(%(text)s, rl_export('seats')), rl_track(%(text)s, 'tracked')",
+    "rl_untrack": "SELECT rl_untrack(%(text)s, 'tracked')",
+    "follow_row": "INSERT INTO tracked VALUES (%(text)s, %(json)s::jsonb); DELETE FROM tracked",
+    "follow_truncate": "INSERT INTO tracked VALUES (%(text)s, '{}'); TRUNCATE tracked",
     "follow_edit": """SET LOCAL check_function_bodies = off;
         INSERT INTO rate_limit.rules (rule_set, position, name, key, policy, "when")
         VALUES ('plain', 1, 'n', 'k', %(json)s::jsonb, %(text)s); SELECT rl_allow('plain')""",
@@ -242,7 +246,12 @@ def test_the_functions_that_sql_does_not_call(backend: Backend) -> None:
     chance = random.Random(2)
     backend.conn.execute("""
         CREATE TABLE guarded (id text, n jsonb, "limit" integer);
-        CREATE TRIGGER guard AFTER INSERT ON guarded FOR EACH ROW EXECUTE FUNCTION rl_guard('r')""")
+        CREATE TRIGGER guard AFTER INSERT ON guarded FOR EACH ROW EXECUTE FUNCTION rl_guard('r');
+        CREATE TABLE tracked (id text, n jsonb);
+        CREATE FUNCTION context_of(tracked) RETURNS jsonb RETURN $1.n""")
+    seats = rule({"algorithm": "allocation", "limit": 5}, key="{id}", when="$.n.gone == null")
+    backend.conn.define("seats", [seats])
+    backend.conn.one("SELECT rl_track('seats', 'tracked', 'context_of')")
     for name, sql in INDIRECT.items():
         for about, document in DOCUMENTS.items():
             values = {"text": TEXTS.get(about, "$.a"), "json": document}

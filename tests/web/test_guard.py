@@ -237,7 +237,13 @@ def test_before_row_trigger_says_to_use_after(conn: Conn) -> None:
 
 
 @pytest.mark.parametrize(
-    ("arguments", "sqlstate"), [("", "39P01"), ("'posts', 'more'", "39P01"), ("'typo'", "42704")]
+    ("arguments", "sqlstate"),
+    [
+        ("", "39P01"),
+        ("'posts', 'a', 'b'", "39P01"),
+        ("'posts', 'more'", "22023"),
+        ("'typo'", "42704"),
+    ],
 )
 def test_bad_trigger_arguments_refuse_the_write(conn: Conn, arguments: str, sqlstate: str) -> None:
     conn.execute(

@@ -58,7 +58,7 @@ pub struct Filters {
     pub hash: bool,
 }
 
-#[derive(Debug)]
+#[derive(Debug, PartialEq)]
 struct Placeholder {
     path: MemberPath,
     filters: Vec<Filter>,
@@ -66,7 +66,7 @@ struct Placeholder {
     suffix: String,
 }
 
-#[derive(Debug)]
+#[derive(Debug, PartialEq)]
 pub(crate) struct Template {
     prefix: String,
     placeholders: Vec<Placeholder>,

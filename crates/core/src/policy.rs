@@ -48,6 +48,8 @@ pub enum Shape {
     Credit,
     /// What a key has used of a quota in each period.
     History,
+    /// What a key's rows hold. It is counted like a quota with no period.
+    Allocation,
 }
 
 /// What keeps a concurrency limit's slots taken. Stored and hashed by position.

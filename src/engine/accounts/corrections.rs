@@ -30,7 +30,7 @@ fn reset_with(
     key_and_shapes: impl Fn(&Member) -> Result<(String, Vec<Shape>)>,
 ) -> Result<i64> {
     let (mut pinned, mut counters) = (PinnedCounters::new(Intent::Change)?, Vec::new());
-    for member in members {
+    for member in members.iter().filter(|member| !member.rule.is_allocation()) {
         let (key, shapes) = key_and_shapes(member)?;
         for shape in shapes.into_iter().chain([Shape::Block]) {
             let handle =

@@ -28,6 +28,8 @@ pub struct Evaluation<'a> {
     pub rules: Vec<ApplyingRule<'a>>,
     /// A denial raises an error which ends a whole HTTP request.
     pub for_request: bool,
+    /// The call is a tracked table's, and so may charge allocations.
+    pub for_tracked_row: bool,
     pub ban: Option<Ban<'a>>,
     /// Set if any of the call's overrides has an end.
     pub(super) endings: Option<Endings<'a>>,
@@ -46,7 +48,15 @@ enum Attempt {
 
 impl<'a> Evaluation<'a> {
     pub(super) fn new(rule_set: &'a str, rules: Vec<ApplyingRule<'a>>) -> Self {
-        Self { rule_set, statistics: None, rules, for_request: false, ban: None, endings: None }
+        Self {
+            rule_set,
+            statistics: None,
+            rules,
+            for_request: false,
+            for_tracked_row: false,
+            ban: None,
+            endings: None,
+        }
     }
 
     pub fn counts(&self, rule: &ApplyingRule<'_>) -> Counts {
@@ -84,6 +94,9 @@ impl<'a> Evaluation<'a> {
             return Ok(Decision::banned(clock.now(), until));
         }
         for rule in &mut self.rules {
+            if call.act != Act::Peek && !self.for_tracked_row {
+                rule.resolved.member.rule.refuse_allocation()?;
+            }
             let name = &rule.resolved.member.rule.name;
             call.check_can_release(&rule.claim).map_err(|error| error.in_rule(name))?;
             rule.set_period(|| clock.now());

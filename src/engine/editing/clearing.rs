@@ -7,8 +7,13 @@ use crate::engine::member::Member;
 use crate::pg::hooks;
 use crate::store::{Schema, generations};
 
-/// Cleanup removes the old counters once this has committed.
+/// Passes over allocations, which change only with their rows.
 pub fn clear(members: &[&Member]) -> Result<()> {
+    start_series(&Vec::from_iter(members.iter().copied().filter(|it| !it.rule.is_allocation())))
+}
+
+/// Cleanup removes the old counters once this has committed.
+pub fn start_series(members: &[&Member]) -> Result<()> {
     for of_set in members.chunk_by(|a, b| a.rule_set == b.rule_set) {
         let rule_set = &of_set[0].rule_set;
         edits::prepare(rule_set)?;

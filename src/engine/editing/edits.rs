@@ -20,11 +20,17 @@ pub fn note_rules_edit() -> Result<()> {
     flush::note_rules_edit()
 }
 
-/// Comes before a function edits a rule set, and waits for other editors.
-pub fn prepare(rule_set: &str) -> Result<()> {
+/// Waits for other editors, and keeps them out until the transaction ends.
+pub fn lock() -> Result<()> {
     // The table's lock comes first, as it does for plain SQL.
     Schema::current()?.open(TableName::Rules, Access::Write)?;
     edit::begin()?;
+    Ok(())
+}
+
+/// Comes before a function edits a rule set.
+pub fn prepare(rule_set: &str) -> Result<()> {
+    lock()?;
     note_rules_edit()?;
     note_old_rules(rule_set)
 }

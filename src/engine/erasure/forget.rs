@@ -59,8 +59,11 @@ fn forget_reservations(database: &Database, subject: &Subject<'_>) -> Result<usi
 }
 
 fn forget_counters(database: &Database, subject: &Subject<'_>) -> Result<usize> {
-    let (found, corrupt) =
-        scan::find(database, |it| it.key != ANY_KEY && subject.is_in_counter(it))?;
+    // An allocation goes with its rows.
+    let is_allocated = |it: &Identity<'_>| subject.limiter.allocations().any(|rule| rule.owns(it));
+    let (found, corrupt) = scan::find(database, |it| {
+        it.key != ANY_KEY && subject.is_in_counter(it) && !is_allocated(it)
+    })?;
     // A row that cannot be read may be the subject's.
     if corrupt > 0 {
         return Err(encoding::corrupt());

@@ -136,6 +136,7 @@ impl<H: Host> Line<H> {
         if rule.counts == Some(Counts::Attempts) && rule.policy.values().any(Spec::is_concurrency) {
             return Err(Error::invalid("counts: a rollback always frees a concurrency slot"));
         }
+        rule.check_allocation()?;
         for path in rule.key.paths().chain(&rule.key.lookalike) {
             rule.reads.add(&path.names());
         }

@@ -1,5 +1,6 @@
 //! A rule, compiled from its document, and what it makes of a context.
 
+mod allocation;
 mod canonical;
 mod cases;
 mod compiled;

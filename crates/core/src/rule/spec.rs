@@ -26,6 +26,7 @@ enum Algorithm {
     Shaper,
     Gcra,
     Quota,
+    Allocation,
     Concurrency,
     Unlimited,
 }
@@ -33,7 +34,7 @@ enum Algorithm {
 type Names = &'static [&'static str];
 
 /// Each algorithm's name, its required parameters and its optional ones.
-const ALGORITHMS: [(&str, (Algorithm, Names, Names)); 11] = [
+const ALGORITHMS: [(&str, (Algorithm, Names, Names)); 12] = [
     ("fixed_window", (Algorithm::FixedWindow, &["limit", "window"], &["start"])),
     ("sliding_window", (Algorithm::SlidingLog, &["limit", "window"], &[])),
     ("sliding_log", (Algorithm::SlidingLog, &["limit", "window"], &[])),
@@ -43,6 +44,7 @@ const ALGORITHMS: [(&str, (Algorithm, Names, Names)); 11] = [
     ("shaping_leaky_bucket", (Algorithm::Shaper, &["leak_rate"], &["per", "capacity", "burst"])),
     ("gcra", (Algorithm::Gcra, &["burst", "interval"], &[])),
     ("quota", (Algorithm::Quota, &["limit"], &["period", "time_zone", "anchor", "keep"])),
+    ("allocation", (Algorithm::Allocation, &["limit"], &[])),
     ("concurrency", (Algorithm::Concurrency, &["limit"], &["held_by"])),
     ("unlimited", (Algorithm::Unlimited, &[], &[])),
 ];
@@ -174,7 +176,7 @@ impl<H: Host> Spec<H> {
             _ => (&["limit", "capacity", "burst"], &[]),
         };
         let read_limit: Reader<_> = match algorithm {
-            Algorithm::Quota => value::quota_limit,
+            Algorithm::Quota | Algorithm::Allocation => value::quota_limit,
             _ => |found| value::limit(found).map(Some),
         };
         let mut spec = Self {
@@ -224,6 +226,7 @@ impl<H: Host> Spec<H> {
                 Shape::SlidingCounter { window, slices }
             }
             Algorithm::Quota => Shape::Quota { period: get(&self.period, context)? },
+            Algorithm::Allocation => Shape::Allocation,
             Algorithm::TokenBucket => Shape::TokenBucket,
             Algorithm::LeakyBucket => Shape::LeakyBucket,
             Algorithm::Shaper => Shape::Shaper,
@@ -282,6 +285,10 @@ impl<H: Host> Spec<H> {
         }
     }
 
+    pub fn is_allocation(&self) -> bool {
+        self.algorithm == Algorithm::Allocation
+    }
+
     pub fn is_concurrency(&self) -> bool {
         self.algorithm == Algorithm::Concurrency
     }
@@ -295,7 +302,7 @@ impl<H: Host> Spec<H> {
         let span = || get(&self.span, NO_CONTEXT).ok().flatten().map(i128::from);
         match self.algorithm {
             Algorithm::Unlimited => Some(0),
-            Algorithm::Quota => None,
+            Algorithm::Quota | Algorithm::Allocation => None,
             Algorithm::Concurrency => {
                 (self.shape(NO_CONTEXT).ok()?.held_by()? == HeldBy::Transaction).then_some(0)
             }

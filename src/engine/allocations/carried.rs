@@ -1,0 +1,86 @@
+//! What one row's trigger leaves for a later one of the same statement.
+
+use std::collections::{BTreeMap, HashMap};
+
+use rate_limit_core::{Amount, Id};
+
+use super::holding::Holding;
+use crate::pg::Backend;
+use crate::pg::transaction::Writer;
+
+/// Postgres reports an UPDATE that moves a row to another partition as a DELETE and then an INSERT.
+/// This is what the DELETE has given back.
+pub(super) struct Move {
+    writer: Writer,
+    amounts: Vec<(Id, Amount)>,
+}
+
+/// By rule set.
+static MOVES: Backend<BTreeMap<String, Move>> = Backend::new(BTreeMap::new());
+
+impl Move {
+    pub fn begin(rule_set: &str, given_back: &[Holding<'_>]) {
+        let amounts = given_back.iter().map(|holding| (holding.id(), holding.amount)).collect();
+        let begun = Self { writer: Writer::current(), amounts };
+        MOVES.with(|moves| moves.insert(rule_set.to_owned(), begun));
+    }
+
+    /// The move that an INSERT completes, if any.
+    pub fn end(rule_set: &str) -> Option<Self> {
+        MOVES.with(|moves| moves.remove(rule_set)).filter(|begun| begun.writer.is_live())
+    }
+
+    /// Whether the row held at least this much before it moved.
+    pub fn covers(&self, holding: &Holding<'_>) -> bool {
+        let id = holding.id();
+        self.amounts.iter().any(|&(own, amount)| own == id && amount >= holding.amount)
+    }
+}
+
+/// A statement's triggers fire once all its rows are written. So a trigger on its first row can
+/// delete its second, which then gives back what it has yet to take. A counter cannot go below 0,
+/// so the difference waits here.
+struct EarlyReturns {
+    /// Any part of the transaction that they are of.
+    transaction: Writer,
+    by_counter: HashMap<Id, Vec<(Writer, Amount)>>,
+}
+
+static EARLY_RETURNS: Backend<Option<EarlyReturns>> = Backend::new(None);
+
+fn forget_earlier_transactions() {
+    EARLY_RETURNS.with(|early| early.take_if(|early| !early.transaction.is_of_this_transaction()));
+}
+
+pub(super) fn note_early_return(counter: Id, amount: Amount) {
+    forget_earlier_transactions();
+    let writer = Writer::current();
+    EARLY_RETURNS.with(|early| {
+        let none = || EarlyReturns { transaction: writer, by_counter: HashMap::new() };
+        early
+            .get_or_insert_with(none)
+            .by_counter
+            .entry(counter)
+            .or_default()
+            .push((writer, amount));
+    });
+}
+
+/// Lowers what a row is about to take by what has been given back too early.
+pub(super) fn deduct_early_returns(holding: &mut Holding<'_>) {
+    forget_earlier_transactions();
+    EARLY_RETURNS.with(|early| {
+        let returns = early.as_mut().and_then(|early| early.by_counter.get_mut(&holding.id()));
+        let Some(returns) = returns else { return };
+        while holding.amount > Amount::ZERO
+            && let Some((writer, amount)) = returns.pop()
+        {
+            if writer.is_live() {
+                let deducted = amount.min(holding.amount);
+                holding.amount.0 -= deducted.0;
+                returns
+                    .extend((amount > deducted).then_some((writer, Amount(amount.0 - deducted.0))));
+            }
+        }
+    });
+}

@@ -1,0 +1,133 @@
+//! Following the write of one row.
+
+use rate_limit_core::host::Context;
+use rate_limit_core::{Amount, Call, Decision, Result};
+
+use super::carried::{self, Move};
+use super::holding::Holding;
+use crate::engine::clock::Clock;
+use crate::engine::deciding::evaluation::Evaluation;
+use crate::engine::limiter::Limiter;
+use crate::engine::member::{ApplyingRule, Member};
+use crate::pg::Postgres;
+
+/// The write of one row. An INSERT has no old row, and a DELETE no new one.
+pub struct Write<C> {
+    pub old: Option<C>,
+    pub new: Option<C>,
+    /// This transaction wrote the old row.
+    pub is_old_own: bool,
+    /// This is a DELETE, and the row is about to be inserted into another partition.
+    pub is_move: bool,
+}
+
+/// What is left of a write once all is done that cannot be refused.
+pub struct Demand<'a> {
+    limiter: &'a Limiter,
+    /// What the row takes beyond what it held.
+    wanted: Vec<Holding<'a>>,
+    /// The rules that are no allocations are asked too.
+    is_insert: bool,
+}
+
+impl<C: Context<Postgres>> Write<C> {
+    /// Gives back what the row holds no longer. `None` if there is nothing to decide.
+    pub fn follow<'a>(&self, limiter: &'a Limiter) -> Result<Option<Demand<'a>>> {
+        let (mut returned, mut wanted, mut is_unreadable) = (Vec::new(), Vec::new(), false);
+        for member in limiter.allocations() {
+            let (old, new) = (holding(member, &self.old), holding(member, &self.new));
+            // A row that a rule cannot read holds nothing. Deciding raises the error for a row that
+            // becomes such, unless the rule is not enforced.
+            is_unreadable |= new.is_err() && old.is_ok();
+            let (less, more) = difference(old.unwrap_or_default(), new.unwrap_or_default());
+            returned.extend(less);
+            wanted.extend(more);
+        }
+        self.give_back(&returned)?;
+        if self.is_move {
+            Move::begin(&limiter.name, &returned);
+        }
+
+        let moved = if self.old.is_none() { Move::end(&limiter.name) } else { None };
+        wanted.iter_mut().for_each(carried::deduct_early_returns);
+        wanted.retain(|holding| holding.amount > Amount::ZERO);
+        if let Some(moved) = &moved {
+            for holding in wanted.extract_if(.., |holding| moved.covers(holding)) {
+                holding.take()?;
+            }
+        }
+        let is_insert = self.old.is_none() && moved.is_none();
+        let has_other_rules = limiter.members.iter().any(|member| !member.rule.is_allocation());
+        let must_decide = !wanted.is_empty() || is_unreadable || (is_insert && has_other_rules);
+        Ok(must_decide.then_some(Demand { limiter, wanted, is_insert }))
+    }
+
+    fn give_back(&self, returned: &[Holding<'_>]) -> Result<()> {
+        for holding in returned {
+            let missing = holding.give_back()?;
+            if missing > Amount::ZERO && self.is_old_own {
+                carried::note_early_return(holding.id(), missing);
+            }
+        }
+        Ok(())
+    }
+}
+
+fn holding<'a>(
+    member: &'a Member,
+    row: &Option<impl Context<Postgres>>,
+) -> Result<Option<Holding<'a>>> {
+    row.as_ref().map_or(Ok(None), |row| Holding::of(member, row))
+}
+
+/// What is given back, and what is taken.
+fn difference<'a>(
+    old: Option<Holding<'a>>,
+    new: Option<Holding<'a>>,
+) -> (Option<Holding<'a>>, Option<Holding<'a>>) {
+    match (old, new) {
+        (Some(old), Some(new)) if old.key == new.key => {
+            let growth = new.amount.0 - old.amount.0;
+            let change = Holding { amount: Amount(growth.abs()), ..new };
+            match growth {
+                ..0 => (Some(change), None),
+                0 => (None, None),
+                1.. => (None, Some(change)),
+            }
+        }
+        on_other_keys => on_other_keys,
+    }
+}
+
+impl<'a> Demand<'a> {
+    /// `context` has the new row, and what the policies need besides. The caller must raise an
+    /// error for a denial, which undoes what has been given back.
+    pub fn decide(self, context: &'a impl Context<Postgres>) -> Result<(Evaluation<'a>, Decision)> {
+        let mut evaluation = self.limiter.resolve(context, Amount::ONE)?;
+        evaluation.for_tracked_row = true;
+        evaluation.rules.retain_mut(|rule| {
+            let Some(holding) = self.wanted.iter().find(|holding| is_for(rule, holding)) else {
+                return self.is_insert && !rule.resolved.member.rule.is_allocation();
+            };
+            rule.resolved.key.clone_from(&holding.key);
+            rule.claim.cost = holding.amount;
+            true
+        });
+        let decision = evaluation.decide(Call::immediate(), Clock::current()?)?;
+        if !decision.allowed() {
+            return Ok((evaluation, decision));
+        }
+        // The row is there, and so counts, also if it is exempt or past a limit that is not enforced.
+        for holding in &self.wanted {
+            let has_passed = |rule: &ApplyingRule<'_>| rule.verdict.reason.is_none();
+            if !evaluation.rules.iter().any(|rule| is_for(rule, holding) && has_passed(rule)) {
+                holding.take()?;
+            }
+        }
+        Ok((evaluation, decision))
+    }
+}
+
+fn is_for(rule: &ApplyingRule<'_>, holding: &Holding<'_>) -> bool {
+    std::ptr::eq(rule.resolved.member, holding.member)
+}

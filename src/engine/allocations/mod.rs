@@ -1,0 +1,13 @@
+//! Allocations: counters that equal what the rows of some tables hold.
+//!
+//! [`holding`] says what one row holds, and [`changes`] follows a write. [`totals`] sums what all
+//! rows hold. Those three know contexts and counters, and no table. [`tracking`] has the tables and
+//! their triggers, [`counting`] reads them, and [`rule_edits`] has that done again after an edit.
+
+mod carried;
+pub mod changes;
+pub mod counting;
+pub mod holding;
+pub mod rule_edits;
+mod totals;
+pub mod tracking;

@@ -1,0 +1,1 @@
+"""Allocations: limits on what a customer has."""
