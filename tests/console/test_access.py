@@ -14,9 +14,24 @@ PATHS = [
     "/api/overrides?rule_set=api",
     "/api/rights?rule_set=api",
 ]
-LOOKUPS = ["events", "customer", "explain"]
-ACTIONS = ["reset", "block", "override", "exempt", "ban", "lift", "credit", "pause", "resume"]
-CALL = {"rule_set": "api", "context": '{"id": 1}', "cost": "1"}
+LOOKUPS = ["events", "customer", "explain", "peek", "whole_key", "replaced", "traffic"]
+ACTIONS = [
+    "reset",
+    "block",
+    "unblock",
+    "override",
+    "exempt",
+    "ban",
+    "lift",
+    "credit",
+    "pause",
+    "resume",
+]
+#: Has what each of them needs.
+CALL = {
+    **{"rule_set": "api", "context": '{"id": 1}', "cost": "1", "match": '{"id": 1}'},
+    **{"step": 1, "series": {"rule_set": "api"}, "rules": []},
+}
 
 
 @pytest.fixture(autouse=True)

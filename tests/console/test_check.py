@@ -96,7 +96,7 @@ def test_waiting_requests_share_a_batch_and_each_gets_its_own_answer(new_server:
         def ask_together(paths: list[str]) -> list[HTTPResponse]:
             """While the console's one connection is stopped."""
             assert console.request("/check/s0").status == 429
-            pid = conn.one("SELECT pid FROM pg_stat_activity WHERE application_name ~ 'console'")
+            pid = conn.one("SELECT pid FROM pg_stat_activity WHERE query ~ '^SELECT rl_batch'")
             clients = [HTTPConnection("127.0.0.1", console.port) for _ in paths]
             os.kill(pid, signal.SIGSTOP)
             try:

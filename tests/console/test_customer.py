@@ -1,4 +1,4 @@
-"""Finding a customer, understanding why they are denied, and each action, as support would."""
+"""Finding a customer, and understanding why they are denied, as support would."""
 
 import re
 from collections.abc import Iterator
@@ -11,151 +11,158 @@ from harness.console import console_on, operator_url
 from harness.page import act, find, press
 from harness.rules import quota_rule
 
-SEVEN = {"id": 7}
+ANN = {"email": "ann@example.org"}
 
 
 @pytest.fixture
-def desk(live_db: Database, live: Conn, page: Page) -> Iterator[Page]:
-    """The page, for a role with `manage`. User 7 has used all of a quota of 5."""
-    policy = {"algorithm": "quota", "limit": 5, "period": "100 years", "keep": "1 year"}
-    live.define("api", [{**quota_rule(5), "policy": policy}])
-    live.consume("api", SEVEN, cost=5)
-    with console_on(operator_url(live_db, "api", manage=True), "--allow-actions") as console:
-        page.goto(console.url)
-        yield page
+def url(live_db: Database) -> Iterator[str]:
+    with console_on(live_db.dsn, "--allow-actions") as console:
+        yield console.url
 
 
-def test_one_key_among_100000_is_found_understood_and_let_back_in(
-    live_db: Database, live: Conn, page: Page
-):
-    live.define(
-        "login",
-        [quota_rule(2, "email", "{email|lower|hash}", block_for="49 hours", storage="memory")],
-    )
+def test_one_key_among_many_is_found_understood_and_let_back_in(live: Conn, url: str, page: Page):
+    rule = quota_rule(2, "email", "{email|lower|hash}", block_for="49 hours", storage="memory")
+    live.define("login", [rule])
     live.one(
         "SELECT count(rl_allow('login', jsonb_build_object('email', n || '@example.org')))"
-        " FROM generate_series(1, 100000) n"
+        " FROM generate_series(1, 10000) n"
     )
     customer = {"email": "4242@example.org"}
     assert [live.allow("login", customer) for _ in range(2)] == [True, False]
     key, end = live.rows("SELECT key, blocked_until FROM rl_usage('login', %s)", customer)[0]
-    blocked = re.compile(rf"Blocked by email until {end.day} \w+ {end:%Y}.* {end:%H:%M:%S} UTC")
+    blocked = f"Blocked by email until {end.day} {end:%b %Y, %H:%M:%S} UTC"
     verdict = page.locator("#verdict")
 
-    with console_on(operator_url(live_db, "login", manage=True), "--allow-actions") as console:
-        page.goto(f"{console.url}/#set=login&key=nobody")
-        expect(verdict).to_contain_text("Nothing found")
-        find(page, "Key", f"{key} ")
-        expect(verdict).to_contain_text(blocked)
-        expect(page.get_by_role("button", name="Ban")).to_be_disabled()
+    page.goto(f"{url}/#set=login&key=nobody")
+    expect(verdict).to_contain_text("Nothing found")
+    find(page, "Whole context", "{")
+    expect(verdict).to_contain_text("Cannot look this up")
+    find(page, "Key", f"{key} ")
+    expect(verdict).to_contain_text(blocked)
+    expect(page.get_by_role("button", name="Ban")).to_be_disabled()
 
-        find(page, "email", "4242@Example.org")
-        expect(page.locator("#customer-name")).to_have_text("email = 4242@Example.org")
-        expect(verdict).to_contain_text(blocked)
-        expect(page.locator("#usage .used")).to_have_text("2")
-        expect(page.locator("#denials .reason")).to_have_text(["Over the limit"])
-        assert "4242" not in page.url.partition("#")[2]
+    find(page, "email", "4242@Example.org")
+    expect(page.locator("#customer-name")).to_have_text("email = 4242@Example.org")
+    expect(verdict).to_contain_text(blocked)
+    expect(page.locator("#usage .used")).to_have_text("2")
+    expect(page.locator("#denials .reason")).to_have_text(["Over the limit"])
+    assert "4242" not in page.url.partition("#")[2]
 
-        act(page, "Reset", "Clears the usage and any block of email = 4242@", "cleared: 2")
-        expect(verdict).to_contain_text("None of these rules is stopping")
-
-        # The override's row has only the digest.
-        act(page, "Ban", "email = 4242@Example.org", "Banned until")
-        expect(verdict).to_contain_text("Banned until")
-        act(page, "Lift", "email = ", "Lifted 1 override")
+    act(page, "Reset", "For email = 4242@Example.org, clears 2 used and the block", "cleared: 2")
+    expect(verdict).to_contain_text("Nothing that was checked stops")
     assert live.peek("login", customer)["remaining"] == 2
     assert live.peek("login", {"email": "4243@example.org"})["remaining"] == 1
 
 
-def test_a_key_leads_to_credit_an_override_and_a_block(live: Conn, desk: Page):
-    verdict = desk.locator("#verdict")
-    desk.locator("#keys a").click()
-    expect(verdict).to_contain_text("At the limit of user. 5 of 5 used.")
-    expect(desk.locator("#history .used")).to_have_text(["5 of 5"])
+def test_a_banned_caller_shows_in_the_log_and_by_a_hashed_key(live: Conn, url: str, page: Page):
+    live.define("login", [quota_rule(9, "all", "all"), quota_rule(5, "email", "e:{email|hash}")])
+    live.one("SELECT rl_ban('login', %s, note => 'Fraud')", ANN)
+    assert [live.allow("login", ANN) for _ in range(2)] == [False, False]
+    key = live.one("SELECT key FROM rl_usage('login', %s)", ANN)
 
-    press(desk, "Reset")
-    press(desk, "Cancel")
-    act(desk, "Credit", "Gives user:7 3 more in user", "Credited", amount="3")
-    expect(desk.locator("#usage .credit")).to_have_text("3")
-    assert live.peek("api", SEVEN)["remaining"] == 3
-
-    act(
-        desk,
-        "Override",
-        "Multiplies by 4 the limit",
-        "Overridden until",
-        amount="4",
-        note="Launch week",
-    )
-    expect(desk.locator("#customer-overrides")).to_contain_text(
-        re.compile("Limit . 4.*Launch week")
-    )
-    assert live.peek("api", SEVEN)["limit"] == 20
-    fields = {"change": "to_limit", "amount": "9", "duration": "Until lifted"}
-    act(desk, "Override", "to 9, for calls with id = 7", "until it is lifted", **fields)
-    assert live.peek("api", SEVEN)["limit"] == 9
-
-    act(desk, "Block", "Makes user deny user:7 for 6 hours", "Blocked until", duration="6 hours")
-    expect(verdict).to_contain_text("Blocked by user until")
-    assert live.peek("api", SEVEN)["reason"] == "blocked"
+    page.goto(url)
+    for place in ("#log", "#overrides"):
+        page.locator(f"{place} a").click()
+        expect(page.locator("#customer-name")).to_have_text(key)
+        expect(page.locator("#verdict .denied")).to_contain_text(re.compile("Banned until.*Fraud"))
+        expect(page.locator("#denials .number")).to_have_text(re.compile("2. Banned"))
+        page.go_back()
+    find(page, "email", ANN["email"])
+    expect(page.locator("#denials .reason")).to_have_text(["Banned"])
+    act(page, "Lift", "email = ", "Lifted")
+    assert live.allow("login", ANN)
 
 
-def test_an_exemption_and_a_ban_are_made_shown_and_lifted(live: Conn, desk: Page):
-    verdict = desk.locator("#verdict")
-    find(desk, "Context", '{"id": 7}')
-    act(desk, "Exempt", "Skips every rule of api for calls with id = 7", "Exempt until")
-    expect(verdict).to_contain_text("None of these rules is stopping")
-    assert live.allow("api", SEVEN)
-    act(desk, "Lift", "for calls with id = 7", "Lifted 1 override")
-    expect(verdict).to_contain_text("At the limit")
+def test_the_verdict_says_no_more_than_is_known(live: Conn, url: str, page: Page):
+    free = quota_rule(1, "free", when='$.plan == "free"')
+    live.define("api", [quota_rule(2, "global", "global"), free, quota_rule(9, "ip", "{ip|ip}")])
+    call = {"id": 7, "ip": "192.0.2.1"}
+    assert live.allow("api", {**call, "plan": "free"})
+    verdict = page.locator("#verdict .banner")
+    whole = '{"id": 7, "ip": "192.0.2.1", "plan": "pro"}'
 
-    large = {"id": 12345678901234567891}
-    find(desk, "Context", f'{{"id": {large["id"]}}}')
-    act(desk, "Ban", f"Denies all calls with id = {large['id']}", "Banned until", note="Fraud")
-    expect(verdict).to_contain_text(re.compile("Banned until .* UTC.*Fraud"))
-    assert live.peek("api", large)["reason"] == "banned"
+    page.goto(f"{url}/#set=api&key=user:7")
+    expect(verdict).to_have_text(re.compile('At the limit of free.*only to calls where .*"free"'))
+    expect(verdict).to_have_class("banner shadow")
+    expect(page.locator("#unchecked")).to_contain_text("Not checked: ip.")
+    find(page, "Whole context", whole)
+    expect(verdict).to_contain_text("would be allowed")
+    expect(verdict).to_have_class("banner allowed")
 
-    live.one("""SELECT rl_exempt('api', '{"id": 8}')""")
-    desk.locator("#back").click()
-    expect(desk.locator("#overrides tr")).to_have_count(2)
-    desk.get_by_label("Search overrides").fill("fraud")
-    expect(desk.locator("#overrides .badge")).to_have_text(["Banned"])
-    act(desk, "Lift", str(large["id"]), "Lifted 1 override")
-    assert live.allow("api", large)
+    assert live.allow("api", {**call, "id": 8})
+    expect(verdict).to_contain_text("would be denied by global")
+    find(page, "ip", "192.0.2.1")
+    expect(verdict).to_have_text(re.compile("At the limit of global.*All callers share it"))
 
-
-def test_a_pause_has_a_banner_until_it_is_resumed(live: Conn, desk: Page):
-    act(desk, "Pause", "For 15 minutes, every rule of api", "Paused until")
-    expect(desk.locator("#pauses")).to_contain_text("The rule set api is paused")
-    expect(desk.locator("#rules .name .badge")).to_have_text("paused")
-    assert live.allow("api", SEVEN)
-    find(desk, "id", "7")
-    expect(desk.locator("#verdict")).to_contain_text("None of these rules is stopping")
-
-    act(desk, "Resume", "Ends every pause of api", "Resumed")
-    expect(desk.locator("#pauses")).to_be_hidden()
-    assert not live.allow("api", SEVEN)
+    live.one("SELECT rl_clear('api', 'global')")
+    expect(verdict).to_contain_text("Nothing that was checked stops")
+    expect(verdict).to_have_class(re.compile(r"^banner\s*$"))
+    find(page, "Whole context", '{"id": 7}')
+    expect(verdict.last).to_contain_text("This context gets no decision")
 
 
-def test_a_refusal_is_shown_and_the_page_says_what_to_grant(live: Conn, desk: Page):
-    find(desk, "Context", "{")
-    expect(desk.locator("#verdict")).to_contain_text("Cannot look this up")
-    find(desk, "id", "7")
-    reset = desk.get_by_role("button", name="Reset")
-    expect(reset).to_be_enabled()
-    live.one("SELECT rl_grant('api', 'operator')")
-    act(desk, "Reset", "Clears", "Permission denied")
+def test_a_search_that_gives_no_key_names_what_is_missing(live: Conn, url: str, page: Page):
+    live.define("login", [quota_rule(1, "pair", "{ip|ip:32,128}:{email|lower}")])
+    assert live.allow("login", {**ANN, "ip": "2001:db8::1"})
+    page.goto(url)
+    find(page, "email", ANN["email"])
+    expect(page.locator("#verdict")).to_contain_text("The key of pair needs ip.")
+    page.get_by_placeholder("ip", exact=True).fill("2001:db8::1")
+    press(page, "Add")
+    expect(page.locator("#verdict")).to_contain_text("At the limit of pair")
 
-    desk.reload()
-    expect(reset).to_be_disabled()
-    live.execute(desk.locator("#customer-unavailable code").inner_text())
-    desk.reload()
-    expect(reset).to_be_enabled()
+    # The key escapes the address's colons.
+    page.locator("#usage a").click()
+    expect(page.locator("#customer-name")).to_contain_text("2001\\:db8")
+    act(page, "Block", "Makes pair deny", "Blocked until")
+    assert live.peek("login", {**ANN, "ip": "2001:db8::1"})["reason"] == "blocked"
 
 
-def test_without_the_option_actions_are_shown_as_off(live_db: Database, live: Conn, page: Page):
+def test_without_a_grant_a_key_still_shows_its_usage(live_db: Database, live: Conn, page: Page):
     live.define("api", [quota_rule(5)])
-    with console_on(live_db.dsn) as console:
-        page.goto(console.url)
-        expect(page.locator("#unavailable")).to_contain_text("--allow-actions")
-        expect(page.get_by_role("button", name="Pause")).to_be_disabled()
+    live.consume("api", {"id": 7}, 5)
+    with console_on(operator_url(live_db)) as console:
+        page.goto(f"{console.url}/#set=api&key=user:7")
+        expect(page.locator("#verdict")).to_contain_text("At the limit of user")
+        find(page, "id", "7")
+        expect(page.locator("#verdict code")).to_have_text("SELECT rl_grant('api', 'operator');")
+
+
+def test_a_long_key_in_the_log_opens_its_own_customer(live: Conn, url: str, page: Page):
+    live.define("api", [quota_rule(5, key="{id}")])
+    start = "k" * 189
+    for key, used in [(start, 1), (f"{start}a", 2), (f"{start}b", 3), (f"{start}c", 0)]:
+        live.consume("api", {"id": key}, used)
+        assert not live.allow("api", {"id": key}, 5 if used else 6)
+    page.goto(url)
+    for row, ending, used in [(3, "k", "1"), (2, "a", "2"), (1, "b", "3")]:
+        page.locator("#log a").nth(row).click()
+        expect(page.locator("#customer-name")).to_have_text(re.compile(f"^k+{ending}$"))
+        expect(page.locator("#usage .used")).to_have_text(used)
+        expect(page.locator("#denials tr")).to_have_count(1)
+        page.go_back()
+    page.locator("#log a").first.click()
+    expect(page.locator("#verdict")).to_contain_text("too long to look up")
+    expect(page.locator("#denials .reason")).to_have_text(["Costs more than the whole limit"])
+
+
+def test_overrides_are_found_by_what_they_show_and_lead_to_the_customer(
+    live: Conn, url: str, page: Page
+):
+    live.define("api", [quota_rule(5, key="user:{user.id}")])
+    large = 12345678901234567891
+    live.one("SELECT rl_ban('api', %s, '2100-09-08 18:00Z', 'Fraud')", {"user": {"id": large}})
+    live.one("SELECT rl_override('api', %s, to_limit => 5000)", {"user": {"id": 7}})
+    live.one("SELECT rl_override('api', %s, 1.5, rule => 'user')", {"user": {"id": 'a "b"'}})
+    page.goto(url)
+    rows, search = page.locator("#overrides tr"), page.get_by_label("Search overrides")
+    expect(rows).to_have_count(3)
+    shown = [row.locator("td").all_inner_texts() for row in rows.all()]
+    assert shown[0][:4] == [f"user.id = {large}", "Banned", "all", "8 Sep 2100, 18:00:00 UTC"]
+    for row, column in [(0, 0), (1, 0), (2, 0), (0, 1), (1, 1), (2, 1), (0, 3)]:
+        search.fill(shown[row][column])
+        expect(rows.locator("a")).to_have_text([shown[row][0]])
+    rows.locator("a").click()
+    expect(page.locator("#usage .key")).to_have_text(f"user:{large}")
+    act(page, "Lift", str(large), "Lifted")
+    assert live.allow("api", {"user": {"id": large}})

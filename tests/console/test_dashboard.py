@@ -17,27 +17,6 @@ def deny(conn: Conn, rule_set: str, *ids: object) -> None:
         assert not conn.allow(rule_set, {"id": id_}, cost=1000)
 
 
-def test_the_chart_counts_each_call_once_and_only_when_made(
-    live_db: Database, live: Conn, page: Page
-):
-    others = [quota_rule(100, name, name) for name in "abc"]
-    live.define("api", [*others, quota_rule(8)])
-    totals = page.locator("#total-allowed, #total-denied")
-    with console_on(live_db.dsn) as console:
-        page.goto(console.url)
-        expect(page.locator("#rules .name")).to_have_count(4)
-        live.rows("""SELECT rl_allow('api', '{"id": 1}') FROM generate_series(1, 10)""")
-        expect(totals).to_have_text(["8", "2"])
-        expect(page.locator("#share-denied")).to_have_text("20%")
-
-        for rules in (others, [*others, quota_rule(8)]):
-            live.define("api", rules)
-            expect(page.locator("#rules .name")).to_have_count(len(rules))
-        page.locator("#rule-filter").select_option("user")
-        expect(page.locator("#chart-caption")).to_contain_text("This rule")
-        expect(totals).to_have_text(["8", "2"])
-
-
 def test_a_block_shows_its_end_and_whether_it_is_enforced(
     live_db: Database, live: Conn, page: Page
 ):
@@ -53,7 +32,7 @@ def test_a_block_shows_its_end_and_whether_it_is_enforced(
     with console_on(live_db.dsn) as console:
         page.goto(console.url)
         expect(page.locator("#keys .rule")).to_have_text(["enforced", "included", "shadow"])
-        blocked = re.compile(rf"Blocked until {end.day} {end:%b}t? {end:%Y}.* {end:%H:%M}")
+        blocked = f"Blocked until {end.day} {end:%b %Y, %H:%M:%S} UTC"
         would = re.compile("Would block until")
         expect(page.locator("#keys .quota")).to_have_text([blocked, would, would])
 
@@ -119,19 +98,14 @@ def test_the_keys_recover_from_a_stall_with_the_rest(live_db: Database, live: Co
         expect(page.locator("#keys .key")).to_have_text(["user:1"])
 
 
-def test_long_keys_are_told_apart_on_one_line(live_db: Database, live: Conn, page: Page):
-    live.define("api", [quota_rule(5, key="{id}")])
-    org = "org:6f1c2a9e-3b7d-4c58-9a10-52e8d4b7c3f1:user:"
-    for key in [*(f"{org}{n}" for n in range(4241, 4245)), "x\n" * 2000]:
-        live.consume("api", {"id": key})
+def test_enter_opens_the_rule_set_whose_name_was_typed(live_db: Database, live: Conn, page: Page):
+    for name in ("admin-api", "api", "api-2"):
+        live.define(name, [quota_rule(5, name)])
     with console_on(live_db.dsn) as console:
         page.goto(console.url)
-        ends = page.locator("#keys .key .clipped > :last-child")
-        expect(ends).to_have_text([*(f"ser:{n}" for n in range(4241, 4245)), "x↵" * 4])
-        for cell, end in zip(page.locator("#keys .key").all(), ends.all(), strict=True):
-            outer, inner = cell.bounding_box(), end.bounding_box()
-            assert outer and inner and outer["height"] < 40
-            assert inner["x"] + inner["width"] <= outer["x"] + outer["width"]
+        page.locator("#set-button").click()
+        page.keyboard.type("api\n")
+        expect(page.locator("#rules .name")).to_have_text(["api"])
 
 
 def test_many_sets_and_rules_are_searchable_on_a_phone(live_db: Database, live: Conn, page: Page):

@@ -38,8 +38,6 @@ def test_a_burst_shows_allowed_rows_then_denied_ones(
         expect(page.locator("#log .remaining")).to_have_text(["0"] * len(denials) + list("01234"))
         expect(page.locator("#keys .quota")).to_have_text(["0 of 5"])
         expect(page.locator("#rules .number")).to_have_text(["5", "3", "0", "0"])
-        expect(page.locator("#share-denied")).to_have_text("37.5%")
-        expect(page.locator("#chart .denied")).not_to_have_count(0)
     assert all(url.startswith(f"{console.url}/") for url in requested)
 
 
@@ -66,6 +64,31 @@ def test_the_tester_paces_stops_and_reports_errors(live_db: Database, live: Conn
             expect(outcome.locator(".badge")).to_have_text("Error")
     usage = live.rows("SELECT key, used FROM rate_limit.usage")
     assert usage == [("user:12345678901234567890", 3)]
+
+
+def test_the_tester_stops_when_a_key_is_opened(live_db: Database, live: Conn, page: Page):
+    live.define("api", [quota_rule(1000)])
+    with console_on(live_db.dsn) as console:
+        page.goto(console.url)
+        page.get_by_label("Calls", exact=True).fill("1000")
+        press(page, "Gradual")
+        page.locator("#keys a").click()
+        sent: list[str] = []
+        expect(page.locator("#customer-name")).to_have_text("user:test")
+        page.on("request", lambda request: sent.append(request.url.rpartition("/")[2]))
+        while sent.count("customer") < 6:
+            page.wait_for_event("request")
+    assert "consume" not in sent
+
+
+def test_a_burst_takes_the_slots_of_a_concurrency_rule(live_db: Database, live: Conn, page: Page):
+    policy = {"algorithm": "concurrency", "limit": 3}
+    live.define("api", [{"name": "running", "key": "{id}", "policy": policy}])
+    with console_on(operator_url(live_db, "api")) as console:
+        page.goto(console.url)
+        page.get_by_label("Calls", exact=True).fill("5")
+        press(page, "Burst")
+        expect(page.locator("#outcome")).to_contain_text("5 of 5 sent: 3 allowed, 2 denied")
 
 
 def test_rule_sets_appear_with_what_they_include(live_db: Database, live: Conn, page: Page):

@@ -1,4 +1,4 @@
-"""Real nginx, Caddy and Traefik, each with the configuration that examples/proxies gives."""
+"""Real nginx, Caddy and Traefik, and Envoy's requests, as examples/proxies configures each."""
 
 import json
 import os
@@ -6,10 +6,11 @@ import re
 import shutil
 import subprocess
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from typing import Any
 
 import pytest
 
@@ -149,3 +150,36 @@ def test_a_proxy_limits_as_the_manual_says(
     assert (received["path"], received["body"]) == ("/orders?n=1", "hi")
     assert "Authorization: customer" in received["headers"]
     assert conn.rows("SELECT key FROM rate_limit.usage") == [("127.0.0.1 POST /orders customer",)]
+
+
+def test_envoys_configuration_passes_on_all_that_check_needs(db: Database, conn: Conn):
+    """Envoy is not packaged for the tests' systems, so this sends what its manual says it would."""
+    manual = (ROOT / "examples/proxies/README.md").read_text()
+    text = re.findall(r"```json\n(.*?)```", manual, re.S)[0].replace("CHECK_TOKEN", CHECK_TOKEN)
+    listener = json.loads(text)["static_resources"]["listeners"][0]
+    manager = listener["filter_chains"][0]["filters"][0]["typed_config"]
+    authz = manager["http_filters"][0]["typed_config"]
+    service = authz["http_service"]
+
+    def chosen(matcher: dict[str, Any], headers: Iterable[tuple[str, str]]) -> dict[str, str]:
+        names = [pattern["exact"] for pattern in matcher["patterns"]]
+        return {name.lower(): value for name, value in headers if name.lower() in names}
+
+    # Only with this setting does Envoy add its client's address to what the client wrote.
+    assert manager["use_remote_address"]
+    sent = {
+        "host": "shop.example",
+        **chosen(authz["allowed_headers"], [("x-forwarded-for", "198.51.100.1,203.0.113.9")]),
+        **{it["key"]: it["value"] for it in service["authorization_request"]["headers_to_add"]},
+    }
+    conn.define("web", [per_minute(1, "{ip|ip} {method} {path}", "user")])
+    options = ["--trusted-proxies=1", "--check-token", CHECK_TOKEN]
+    with console_on(operator_url(db, "web"), *options) as console:
+        path = f"{service['path_prefix']}/orders?n=1"
+        replies = [console.request(path, sent, method="POST") for _ in range(2)]
+
+    assert [reply.status for reply in replies] == [200, 429]
+    assert conn.rows("SELECT key FROM rate_limit.usage") == [("203.0.113.9 POST /orders",)]
+    on_success = service["authorization_response"]["allowed_client_headers_on_success"]
+    assert set(chosen(on_success, replies[0].headers.items())) == {it.lower() for it in HEADERS}
+    assert authz["status_on_error"] == {"code": "ServiceUnavailable"}

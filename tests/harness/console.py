@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from .checks import eventually
 from .client import Database
 from .http import Reply, send
 
@@ -60,6 +61,18 @@ def console_on(*args: str, **variables: str) -> Iterator[Console]:
             yield Console(int(line.rpartition(":")[2]))
         finally:
             process.kill()
+
+
+def wait_for_samples(console: Console, after: int = 0) -> None:
+    """Until the chart has a whole second later than `after`, and so will have the next call."""
+    question = {"step": 1, "series": {"rule_set": ""}, "rules": []}
+
+    def is_sampling() -> bool:
+        # The latest seconds are never called a gap.
+        bars = console.post("traffic", question).json["bars"][:-4]
+        return any(bar["start"] > after and not bar["gap"] for bar in bars)
+
+    eventually(is_sampling)
 
 
 def refusal_to_start(*args: str, **variables: str) -> str:

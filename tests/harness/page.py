@@ -4,7 +4,7 @@ import shutil
 from collections.abc import Iterator
 
 import pytest
-from playwright.sync_api import Browser, Page, expect, sync_playwright
+from playwright.sync_api import Browser, Locator, Page, expect, sync_playwright
 
 expect.set_options(timeout=30_000)
 
@@ -46,14 +46,25 @@ def find(page: Page, by: str, value: str) -> None:
     press(page, "Find")
 
 
-def act(page: Page, action: str, says: str, result: str, **fields: str) -> None:
-    """Fills in an action's dialog, reads what it will do, confirms, and reads the result."""
-    press(page, action)
-    dialog = page.get_by_role("dialog")
+def ask(place: Page | Locator, action: str, **fields: str) -> Locator:
+    """Opens an action's dialog, and fills it in."""
+    place.get_by_role("button", name=action, exact=True).click()
+    dialog = (place.page if isinstance(place, Locator) else place).get_by_role("dialog")
     for name, value in fields.items():
         field = dialog.locator(f"[name={name}]")
-        (field.fill if name in ("amount", "note") else field.select_option)(value)
-    expect(dialog.locator("#action-summary")).to_contain_text(says)
-    dialog.get_by_role("button", name=action).click()
+        is_choice = name in ("path", "rule", "change", "way", "unit")
+        (field.select_option if is_choice else field.fill)(value)
+    return dialog
+
+
+def confirm(dialog: Locator, result: str) -> None:
+    dialog.locator("#action-confirm").click()
     expect(dialog.get_by_role("status")).to_contain_text(result)
-    page.keyboard.press("Escape")
+
+
+def act(place: Page | Locator, action: str, says: str, result: str, **fields: str) -> None:
+    """Fills in an action's dialog, reads what it will do, confirms, and reads the result."""
+    dialog = ask(place, action, **fields)
+    expect(dialog).to_contain_text(says)
+    confirm(dialog, result)
+    dialog.page.keyboard.press("Escape")

@@ -25,7 +25,6 @@
  * @property {boolean} paused
  * @property {Stats | null} stats
  *
- * @typedef {{name: string, allowed: number, denied: number, errors: number}} RuleSet
  * @typedef {{rule_set: string, rule: string | null, until: string}} Pause
  * @typedef {"all" | "denied" | "none"} LogEvents
  * @typedef {object} Health
@@ -41,7 +40,7 @@
  * @property {LogEvents} log_events
  * @property {{counters: number, used_bytes: number}} memory
  * @property {Health} health
- * @property {RuleSet[]} rule_sets
+ * @property {string[]} rule_sets
  * @property {Rule[]} rules
  * @property {Pause[]} pauses
  *
@@ -49,9 +48,11 @@
  * @property {string} rule
  * @property {string} key
  * @property {number | null} limit
+ * @property {number} used
  * @property {number | null} remaining
  * @property {string | null} reset_at
  * @property {string | null} blocked_until
+ * @property {number} denied
  *
  * @typedef {object} Override
  * @property {string} rule_set
@@ -64,11 +65,10 @@
  * @property {string | null} note
  *
  * @typedef {object} Standing What `rl_usage` has besides.
- * @property {number} used
  * @property {number | null} credit
- * @property {number | null} denied
  * @property {string | null} last_denied_at
  * @property {Override | null} override The one that applies.
+ * @typedef {Usage & Standing} KeyUsage
  *
  * @typedef {object} Period
  * @property {string} rule
@@ -77,24 +77,33 @@
  * @property {number | null} limit
  * @property {number} used
  * @property {number} credit_used
+ * @property {number} [overage]
  *
  * @typedef {object} Customer
  * @property {string} at
- * @property {(Usage & Standing)[]} usage
+ * @property {KeyUsage[]} usage
+ * @property {KeyUsage[]} shared Of the keys that all callers share.
+ * @property {Override[]} overrides
  * @property {Period[]} history
- * @property {string[]} matches Each value of the context, as an override's `match`.
  *
  * @typedef {"limit" | "blocked" | "cost" | "banned"} Reason
  * @typedef {object} LogEvent
+ * @property {number} id
+ * @property {string} first_at
  * @property {string} at
  * @property {string} rule_set The one that was called.
  * @property {string | null} rule Null if no rule applied, as is the key.
  * @property {string | null} key
+ * @property {string | null} key_digest Set if `key` is only the start of the key.
  * @property {boolean} allowed
  * @property {boolean} shadow
  * @property {number | null} remaining
  * @property {Reason | null} reason
  * @property {number} count
+ * @typedef {{events: LogEvent[], total: number, rest: number}} EventPage `rest` counts this page and the later ones.
+ *
+ * @typedef {{allowed: number, denied: number, shadow: number, errors: number}} Counts
+ * @typedef {Counts & {start: number, gap: boolean}} Bar
  *
  * @typedef {object} Verdict
  * @property {string} name
@@ -127,10 +136,10 @@
  * @property {boolean} manage
  * @property {{observe: string, use: string, manage: string}} grants The SQL that gives each right.
  *
- * @typedef {{rule_set: string, context: string, cost: string}} Request
+ * @typedef {{rule_set: string, context: string, cost: string, hold?: string}} Request
  * @typedef {{decision: Decision, at: string, log_events: LogEvents}} Call
  * @typedef {{rule_set: string, rule?: string}} Scope
- * @typedef {{result: unknown, until: string | null}} Outcome
+ * @typedef {{result?: unknown, until?: string | null, replaced?: Override[]}} Outcome
  */
 
 const TOKEN = "rate-limit-console-token";
@@ -171,14 +180,26 @@ export const rights = (rule_set) => get("rights", rule_set === undefined ? {} : 
 /** @type {(scope: Scope, signal: AbortSignal) => Promise<{keys: Usage[], at: string, seconds: number}>} */
 export const keys = (scope, signal) => get("keys", scope, signal, SCAN_PATIENCE_MS);
 
-/** @type {(ruleSet: string, search: string, signal: AbortSignal) => Promise<Override[]>} */
-export const overrides = (rule_set, search, signal) => get("overrides", { rule_set, search }, signal);
+/** @type {(question: Record<string, string>, signal: AbortSignal) => Promise<Override[]>} */
+export const overrides = (question, signal) => get("overrides", question, signal);
 
-/** @type {(scope: Scope & {keys?: string[]}, signal: AbortSignal) => Promise<LogEvent[]>} */
-export const events = (scope, signal) => post("events", scope, signal);
+/** @type {(question: object, signal: AbortSignal) => Promise<{bars: Bar[], rules: Counts[]}>} */
+export const traffic = (question, signal) => post("traffic", question, signal);
 
-/** @type {(who: {rule_set: string, key?: string, context?: string}, signal: AbortSignal) => Promise<Customer>} */
-export const customer = (who, signal) => post("customer", who, signal);
+/** @type {(question: object, signal: AbortSignal) => Promise<EventPage>} */
+export const events = (question, signal) => post("events", question, signal);
+
+/** @type {(question: object, signal: AbortSignal) => Promise<Customer>} */
+export const customer = (question, signal) => post("customer", question, signal);
+
+/** @type {(question: object, signal: AbortSignal) => Promise<Decision>} */
+export const peek = (question, signal) => post("peek", question, signal);
+
+/** @type {(question: object, signal: AbortSignal) => Promise<{key: string | null}>} */
+export const wholeKey = (question, signal) => post("whole_key", question, signal, SCAN_PATIENCE_MS);
+
+/** @type {(parameters: object, signal: AbortSignal) => Promise<Override[]>} */
+export const replaced = (parameters, signal) => post("replaced", parameters, signal);
 
 /** @type {(request: Request) => Promise<Call>} */
 export const consume = (request) => post("consume", request);
@@ -202,9 +223,10 @@ const get = (path, query, signal, patience) =>
  * @param {string} path
  * @param {object} body
  * @param {AbortSignal} [signal]
+ * @param {number} [patience]
  */
-const post = (path, body, signal) =>
-  request(path, { method: "POST", body: JSON.stringify(body), signal });
+const post = (path, body, signal, patience) =>
+  request(path, { method: "POST", body: JSON.stringify(body), signal }, patience);
 
 /**
  * Never returns once `options.signal` is aborted, so that no answer is drawn in the wrong place.

@@ -9,6 +9,7 @@ import { sentence } from "./format.js";
 import * as header from "./header.js";
 import * as keys from "./keys.js";
 import * as log from "./log.js";
+import * as lookup from "./lookup.js";
 import * as notices from "./notices.js";
 import * as overrides from "./overrides.js";
 import { poll } from "./poll.js";
@@ -21,49 +22,40 @@ const KEYS_REST = 4;
 
 const filter = find("rule-filter", HTMLSelectElement);
 
-let place = route.current();
+/** @type {route.Route} */
+let place = {};
 /** @type {api.Overview | undefined} Of the rule set in `place`. */
 let overview;
 /** @type {api.Rights | undefined} Asked for once, since a refusal goes into the server's log. */
 let rights;
 let failing = false;
 
-const isOnCustomer = () => (place.key ?? place.context) !== undefined;
-
-/** @returns {api.Scope | undefined} What the dashboard shows, if it is in view. */
-function scope() {
-  if (place.ruleSet === undefined || !overview?.rules.length || isOnCustomer()) return undefined;
-  return { rule_set: place.ruleSet, ...(filter.value && { rule: filter.value }) };
-}
-
 /** @param {AbortSignal} signal */
 async function refresh(signal) {
-  const { ruleSet } = place;
-  const next = await api.overview(ruleSet ?? "", signal);
-  const first = next.rule_sets[0]?.name;
-  if (ruleSet === undefined && first !== undefined) {
-    history.replaceState(null, "", route.href(first));
-    return move();
-  }
+  const { set } = place;
+  const next = await api.overview(set ?? "", signal);
+  if (set === undefined && next.rule_sets.length > 0) return route.change({ set: next.rule_sets[0] });
   if (next.rules.length > 0 && !rights) {
-    const asked = await api.rights(ruleSet);
+    const asked = await api.rights(set);
     signal.throwIfAborted();
     rights = asked;
     actions.setRights(rights);
   }
   const wasAway = failing || !overview?.rules.length;
   [overview, failing] = [next, false];
-  chart.record(overview);
-  header.draw(overview, ruleSet);
-  notices.draw(overview, ruleSet);
-  if (ruleSet === undefined || overview.rules.length === 0) {
-    notices.drawMissing(ruleSet);
+  header.draw(overview, set);
+  notices.draw(overview, set);
+  if (set === undefined || overview.rules.length === 0) {
+    notices.drawMissing(set);
     showView("missing");
-  } else if (isOnCustomer()) {
-    await customer.refresh({ ...place, ruleSet }, overview.rules, signal);
+  } else if (route.isCustomer(place)) {
+    await customer.refresh({ ...place, set }, overview.rules, signal);
     showView("customer");
+  } else if (place.rule !== undefined && !overview.rules.some(({ name }) => name === place.rule)) {
+    route.change({ rule: undefined });
   } else {
-    drawDashboard(ruleSet, overview);
+    drawDashboard(set, overview);
+    await chart.refresh({ ...place, set }, overview.rules, signal);
     showView("dashboard");
     if (wasAway) refreshLists();
   }
@@ -73,13 +65,11 @@ async function refresh(signal) {
  * @param {string} ruleSet
  * @param {api.Overview} overview
  */
-function drawDashboard(ruleSet, { rules: all }) {
-  const chosen = all.find(({ name }) => name === filter.value)?.name ?? "";
+function drawDashboard(ruleSet, { rules: all, pauses }) {
   const options = all.map(({ name }) => element("option", { value: name }, name));
   update(filter, [element("option", { value: "" }, "All rules"), ...options]);
-  if (filter.value !== chosen) filter.value = chosen;
-  rules.draw(all, ruleSet);
-  chart.draw({ rule_set: ruleSet, rule: chosen }, all);
+  if (filter.value !== (place.rule ?? "")) filter.value = place.rule ?? "";
+  rules.draw(all, ruleSet, pauses);
   tester.choose(ruleSet, all);
 }
 
@@ -97,49 +87,55 @@ async function fail(error) {
   if (locked || grant) showView(locked ? "sign-in" : "forbidden");
 }
 
+/**
+ * Polls one of the dashboard's lists, while the dashboard is in view.
+ * @param {(place: route.Route & {set: string}, overview: api.Overview, signal: AbortSignal) => Promise<number | void>} task
+ * @param {(message: string) => void} drawMessage
+ */
+const pollList = (task, drawMessage) =>
+  poll(async (signal) => {
+    if (place.set === undefined || !overview?.rules.length || route.isCustomer(place)) return undefined;
+    return task({ ...place, set: place.set }, overview, signal);
+  }, (error) => drawMessage(sentence(error)));
+
 const refreshOverview = poll(refresh, fail);
-const lists = [
-  poll(async (signal) => {
-    const asked = scope();
-    if (!asked) return;
-    const busiest = await api.keys(asked, signal);
-    keys.draw(busiest, asked.rule_set, overview?.rules ?? []);
-    return KEYS_REST * busiest.seconds * 1000;
-  }, (error) => keys.drawMessage(sentence(error))),
-  poll(async (signal) => {
-    const asked = scope();
-    if (asked) log.draw(await api.events(asked, signal), asked, overview?.log_events ?? "denied");
-  }, (error) => log.drawMessage(sentence(error))),
-  poll(async (signal) => {
-    const asked = scope();
-    if (asked) await overrides.refresh(asked.rule_set, signal);
-  }, (error) => overrides.drawMessage(sentence(error))),
-];
-const refreshLists = () => lists.forEach((refreshOne) => refreshOne());
+const refreshKeys = pollList(async ({ set, rule }, { rules }, signal) => {
+  const busiest = await api.keys({ rule_set: set, ...(rule && { rule }) }, signal);
+  keys.draw(busiest, set, rules);
+  return KEYS_REST * busiest.seconds * 1000;
+}, keys.drawMessage);
+const refreshLog = pollList((view, { log_events }, signal) => log.refresh(view, log_events, signal), log.drawMessage);
+const refreshOverrides = pollList(({ set }, { rules }, signal) => overrides.refresh(set, rules, signal), overrides.drawMessage);
+
+function refreshLists() {
+  refreshKeys();
+  refreshLog();
+  refreshOverrides();
+}
 
 function refreshAll() {
   refreshOverview();
   refreshLists();
 }
 
-function clearLists() {
-  keys.drawMessage("Loading");
-  log.clear();
-}
-
 /** Nothing of the last place stays on the page, even if the next cannot be loaded. */
 function move() {
   const next = route.current();
-  if (next.ruleSet !== place.ruleSet) {
+  if (next.set !== place.set) {
     [overview, rights] = [undefined, undefined];
-    filter.value = rules.search.value = overrides.search.value = "";
-    tester.stop();
-    clearLists();
+    rules.search.value = overrides.search.value = "";
+    log.clearFilters();
     overrides.drawMessage("Loading");
     notices.clear();
   }
+  if (next.set !== place.set || route.isCustomer(next) || route.isCustomer(place)) {
+    tester.stop();
+    showView(null);
+  }
   place = next;
-  showView(null);
+  keys.drawMessage("Loading");
+  log.clear();
+  lookup.forget();
   header.move(place);
   refreshAll();
 }
@@ -147,17 +143,15 @@ function move() {
 addEventListener("popstate", move);
 addEventListener("focus", () => (rights = undefined));
 document.addEventListener("visibilitychange", refreshAll);
-filter.addEventListener("change", () => {
-  clearLists();
-  refreshAll();
-});
-rules.search.addEventListener("input", () => rules.draw(overview?.rules ?? [], place.ruleSet ?? ""));
-overrides.search.addEventListener("input", () => lists.at(-1)?.());
+filter.addEventListener("change", () => route.change({ rule: filter.value || undefined }));
+rules.search.addEventListener("input", () => overview && drawDashboard(place.set ?? "", overview));
+overrides.search.addEventListener("input", refreshOverrides);
 find("token-form", HTMLFormElement).addEventListener("submit", (event) => {
   event.preventDefault();
   api.setToken(find("token", HTMLInputElement).value.trim());
   refreshAll();
 });
+log.start(refreshLog);
 tester.start({ onCall: log.record, onEnd: refreshAll });
 actions.start(refreshAll);
 move();

@@ -1,119 +1,129 @@
-// Calls over time: stacked bars, from the differences between polled totals.
+// Calls over time, as the console has sampled them. Choosing a bar narrows the totals and the log to its time.
 
-import { element, find, update } from "./dom.js";
-import { amount, compact } from "./format.js";
+import * as api from "./api.js";
+import { clipped, element, find, note, shape, show, update } from "./dom.js";
+import { amount, compact, duration, moment, roundUp, timeOfDay } from "./format.js";
+import * as route from "./route.js";
 
-/**
- * @typedef {import("./api.js").Rule} Rule
- * @typedef {{allowed: number, denied: number, shadow: number, errors: number}} Counts
- */
-
-const SECONDS = 120;
 const SERIES = /** @type {const} */ (["allowed", "shadow", "denied", "errors"]);
-/** @type {Counts} */
-const NONE = { allowed: 0, denied: 0, shadow: 0, errors: 0 };
 const SHARE = new Intl.NumberFormat("en", { style: "percent", maximumSignificantDigits: 3 });
+const USUAL_STEP = 10;
+const LOWEST_SCALE = 10;
+const DENYING_RULES_SHOWN = 4;
 
 const chart = find("chart", SVGSVGElement);
+const range = find("range", HTMLSelectElement);
+const peak = find("peak", HTMLButtonElement);
 
-/** @type {{time: number, totals: Map<string, Counts>}[]} */
-const samples = [];
+/** @type {api.Bar[]} */
+let bars = [];
 
-/** @param {{rule_set: string, name?: string}} counted A rule set, or one rule. */
-const identity = ({ rule_set, name }) => JSON.stringify([rule_set, name]);
+/** @param {route.Route} place */
+const stepOf = ({ step }) => ([...range.options].some(({ value }) => value === step) ? Number(step) : USUAL_STEP);
 
 /**
- * Keeps every total, so that a rule set or a rule has a history once it is chosen.
- * @param {import("./api.js").Overview} overview
+ * The time of the chosen bar, in milliseconds.
+ * @param {route.Route} place
  */
-export function record({ at, rule_sets, rules }) {
-  const time = Date.parse(at) / 1000;
-  const totals = new Map();
-  for (const set of rule_sets) totals.set(identity({ rule_set: set.name }), { ...NONE, ...set });
-  for (const { stats, ...rule } of rules) {
-    if (stats) totals.set(identity(rule), { ...stats, shadow: stats.shadow_denied });
-  }
-  samples.push({ time, totals });
-  while ((samples[1]?.time ?? time) < time - SECONDS) samples.shift();
+export function chosenTime(place) {
+  const start = Number(place.bar);
+  return start > 0 ? { since: start * 1000, until: (start + stepOf(place)) * 1000 } : undefined;
 }
 
 /**
- * @param {import("./api.js").Scope} scope
- * @param {Rule[]} rules
+ * @param {route.Route & {set: string}} place
+ * @param {api.Rule[]} rules
+ * @param {AbortSignal} signal
  */
-export function draw({ rule_set, rule }, rules) {
-  const chosen = rules.find(({ name }) => name === rule);
-  const seconds = perSecond(identity(chosen ?? { rule_set }));
-  const rates = seconds.map((counts) => sum(Object.values(counts)));
-  const top = roundUp(Math.max(...rates, 10));
+export async function refresh(place, rules, signal) {
+  /** @param {api.Rule} rule */
+  const seriesOf = ({ rule_set, name }) => ({ rule_set, rule: name });
+  const [step, rule] = [stepOf(place), rules.find(({ name }) => name === place.rule)];
+  const bar = chosenTime(place) && Number(place.bar);
+  const series = rule ? seriesOf(rule) : { rule_set: place.set };
+  const traffic = await api.traffic({ step, series, rules: rules.map(seriesOf), bar }, signal);
+  bars = traffic.bars;
 
-  chart.setAttribute("viewBox", `0 0 ${SECONDS} ${top}`);
-  update(chart, seconds.flatMap((counts, x) => bars(counts, x, top)));
-  const marks = [top, top / 2, 0].map((mark) => element("span", {}, compact(mark)));
-  update(find("chart-scale", HTMLElement), marks);
+  range.value = String(step);
+  const each = step === 1 ? "second" : duration(step);
+  show("chart-caption", `${rule ? "This rule's verdicts" : "Calls"} in each ${each}`);
+  drawBars(step, bar);
+  const counted = bars.filter(({ start }) => start === (bar ?? start));
+  drawTotals(counted, rule !== undefined);
+  const during = bar ? `In the ${duration(step)} from ${moment(bar * 1000)}` : `In the last ${range.selectedOptions[0]?.text}`;
+  const unseen = counted.length === 0 || counted.some(({ gap }) => gap) ? ", as far as it was seen" : "";
+  show("chart-period", during + unseen);
+  find("whole-range", HTMLElement).hidden = !bar;
+  peak.hidden = !bars.some(({ denied }) => denied > 0);
+  show("denying", ...denying(place, rules, traffic.rules));
+}
 
-  const totals = { ...NONE };
-  for (const series of SERIES) {
-    totals[series] = Math.round(sum(seconds.map((counts) => counts[series])));
-    update(find(`total-${series}`, HTMLElement), [amount(totals[series])]);
-  }
+/**
+ * @param {number} step
+ * @param {number | undefined} chosen
+ */
+function drawBars(step, chosen) {
+  const top = roundUp(Math.max(LOWEST_SCALE, ...bars.map((bar) => sum(SERIES.map((series) => bar[series])))));
+  const shapes = bars.flatMap((bar, x) => {
+    const marks = [bar.gap && "gap", bar.start === chosen && "chosen"].flatMap((mark) => mark || []);
+    const column = marks.map((mark) => shape("rect", { class: mark, x, y: 0, width: 1, height: top }));
+    let y = top;
+    for (const series of SERIES.filter((series) => bar[series] > 0)) {
+      y -= bar[series];
+      column.push(shape("rect", { class: series, x: x + 0.1, y, width: 0.8, height: bar[series] }));
+    }
+    return column;
+  });
+  chart.setAttribute("viewBox", `0 0 ${bars.length} ${top}`);
+  update(chart, shapes);
+  show("chart-scale", ...[top, top / 2, 0].map((mark) => element("span", {}, compact(mark))));
+  const first = bars[0]?.start ?? 0;
+  const times = [0, 0.25, 0.5, 0.75].map((part) => timeOfDay((first + part * step * bars.length) * 1000, step < 10));
+  show("chart-times", ...[...times, "now"].map((time) => element("span", {}, time)));
+}
+
+/**
+ * @param {api.Bar[]} counted
+ * @param {boolean} isOfRule
+ */
+function drawTotals(counted, isOfRule) {
+  /** @param {keyof api.Counts} series */
+  const total = (series) => Math.round(sum(counted.map((bar) => bar[series])));
+  for (const series of SERIES) show(`total-${series}`, amount(total(series)));
   // A call that a shadow rule would deny is allowed, so only that rule's own chart sets it apart.
-  find("shadow-total", HTMLElement).hidden = !chosen;
-  const share = totals.denied / sum(Object.values(totals));
-  update(find("share-denied", HTMLElement), share > 0 ? [SHARE.format(share)] : []);
-  update(find("chart-caption", HTMLElement), [
-    chosen ? "This rule's verdicts each second" : "Calls to this rule set each second",
-  ]);
+  find("shadow-total", HTMLElement).hidden = !isOfRule;
+  const share = total("denied") / sum(SERIES.map(total));
+  show("share-denied", ...(share > 0 ? [SHARE.format(share)] : []));
 }
 
 /**
- * What was counted in each second of the chart. Polls are uneven, so each one's news is spread over the time it covers.
- * @param {string} counted
+ * The rules that denied the most, each as a link to its own view.
+ * @param {route.Route} place
+ * @param {api.Rule[]} rules
+ * @param {api.Counts[]} totals
  */
-function perSecond(counted) {
-  const seconds = Array.from({ length: SECONDS }, () => ({ ...NONE }));
-  const origin = Math.ceil(samples.at(-1)?.time ?? 0) - SECONDS;
-  samples.forEach((after, index) => {
-    const before = samples[index - 1];
-    const [from, to] = [before?.totals.get(counted), after.totals.get(counted)];
-    // What has just appeared brings its whole past along, which did not happen just now.
-    if (!before || !from || !to) return;
-    const end = after.time - origin;
-    const start = Math.min(before.time - origin, end - 0.001);
-    seconds.forEach((counts, second) => {
-      const share = Math.max(Math.min(end, second + 1) - Math.max(start, second), 0) / (end - start);
-      // A total that fell started again from zero, as it does after a restart.
-      if (share > 0) for (const s of SERIES) counts[s] += share * (to[s] < from[s] ? to[s] : to[s] - from[s]);
-    });
-  });
-  return seconds;
-}
-
-/**
- * @param {Counts} counts
- * @param {number} x
- * @param {number} top
- */
-function bars(counts, x, top) {
-  let y = top;
-  return SERIES.filter((series) => counts[series] > 0).map((series) => {
-    const height = counts[series];
-    y -= height;
-    const bar = document.createElementNS("http://www.w3.org/2000/svg", "rect");
-    const attributes = { class: series, x, y, width: 0.8, height };
-    for (const [name, value] of Object.entries(attributes)) bar.setAttribute(name, String(value));
-    return bar;
-  });
+function denying(place, rules, totals) {
+  const links = rules
+    .map(({ name }, index) => ({ name, denied: Math.round(totals[index]?.denied ?? 0) }))
+    .filter(({ denied }) => denied > 0)
+    .sort((a, b) => b.denied - a.denied)
+    .slice(0, DENYING_RULES_SHOWN)
+    .map(({ name, denied }) =>
+      element("a", { href: route.href({ ...place, rule: name }) }, clipped(name), note(amount(denied))),
+    );
+  return links.length > 0 ? [note("Denied by"), ...links] : [];
 }
 
 /** @param {number[]} values */
 const sum = (values) => values.reduce((total, value) => total + value, 0);
 
-/**
- * The next round number with a round half.
- * @param {number} value
- */
-function roundUp(value) {
-  const power = 10 ** Math.floor(Math.log10(value));
-  return power * ([1, 2, 3, 4, 6, 8].find((step) => step * power >= value) ?? 10);
-}
+/** @param {api.Bar | undefined} bar */
+const choose = (bar) => route.change({ bar: bar && String(bar.start) });
+
+range.addEventListener("change", () => route.change({ step: range.value, bar: undefined }));
+chart.addEventListener("click", ({ clientX }) => {
+  const { left, width } = chart.getBoundingClientRect();
+  choose(bars[Math.floor(((clientX - left) / width) * bars.length)]);
+});
+peak.addEventListener("click", () => choose(bars.toSorted((a, b) => b.denied - a.denied)[0]));
+find("whole-range", HTMLElement).addEventListener("click", () => choose(undefined));

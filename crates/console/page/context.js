@@ -1,11 +1,12 @@
 // Guesses at contexts, from the text of rules. The database has the last word on each.
 
-import { words } from "./format.js";
+import { oneLine, words } from "./format.js";
 
 /**
  * @typedef {import("./api.js").Rule} Rule
  * @typedef {(string | number)[]} Path
  * @typedef {[Path, unknown]} Entry
+ * @typedef {{path: Path, value: string}} Field One value of a context. Keys and overrides compare values as text.
  */
 
 const STRING = String.raw`"(?:[^"\\]|\\.)*"`;
@@ -57,7 +58,7 @@ export const placeholders = (template) =>
  * A context of these values. Of two for one path, the first stays.
  * @param {Entry[]} entries
  */
-export function withValues(entries) {
+function withValues(entries) {
   // With no prototype, a path such as `__proto__.x` is a path like any other.
   const root = Object.create(null);
   for (const [path, value] of entries) {
@@ -72,20 +73,98 @@ export function withValues(entries) {
   return root;
 }
 
+/** @param {Field[]} fields */
+export const asContext = (fields) => JSON.stringify(withValues(fields.map(({ path, value }) => [path, value])));
+
 /**
- * The context that would give this key, unless the template hides it.
+ * The values in a context or a match. A long number keeps all its digits.
+ * @param {string} json
+ * @returns {Field[]}
+ */
+export function fieldsOf(json) {
+  /** @type {(name: string, value: unknown, parsed?: {source: string}) => unknown} */
+  const exactly = (_, value, parsed) => (typeof value === "number" && !Number.isSafeInteger(value) ? parsed?.source : value);
+  /** @type {(value: unknown, path: Path) => Field[]} */
+  function collect(value, path) {
+    if (value === null || value === undefined) return [];
+    if (typeof value !== "object") return [{ path, value: String(value) }];
+    return Object.entries(value).flatMap(([name, inner]) => collect(inner, [...path, Array.isArray(value) ? Number(name) : name]));
+  }
+  return collect(JSON.parse(json, exactly), []);
+}
+
+/** @param {Path} path */
+export const pathInWords = (path) =>
+  path.map((step, index) => (typeof step === "number" ? `[${step}]` : `${index > 0 ? "." : ""}${step}`)).join("");
+
+/** @param {Field} field */
+export const fieldInWords = ({ path, value }) => oneLine(`${pathInWords(path)} = ${value}`);
+
+/**
+ * An override's match, such as `{"user": {"id": 7}}`, as "user.id = 7".
+ * @param {string} match
+ */
+export const matchInWords = (match) => fieldsOf(match).map(fieldInWords).join();
+
+/** @param {Field} field */
+export const isRange = ({ value }) => /^([\d.]{7,}\/(?!32$)|[\da-f]*:[\da-f:.]*\/(?!128$))\d+$/i.test(value);
+
+/**
+ * One client has a whole IPv6 /64, so that is what an override on its address should match. Other text stays.
+ * @param {string} value
+ */
+export function networkOf(value) {
+  const address = URL.parse(`http://[${value.replace(/^\[|\](:\d+)?$/g, "")}]`)?.hostname.slice(1, -1);
+  // What starts with two colons is an IPv4 address in IPv6's spelling, or the loopback.
+  if (!address || address.startsWith("::")) return value;
+  const [start = [], end = []] = address.split("::").map((half) => half.split(":").filter(Boolean));
+  const groups = [...start, ...Array(8 - start.length - end.length).fill("0"), ...end];
+  return `${new URL(`http://[${groups.slice(0, 4).join(":")}::]`).hostname.slice(1, -1)}/64`;
+}
+
+/**
+ * The rules whose key needs more than these fields, each with what it lacks.
+ * @param {Rule[]} rules
+ * @param {Field[]} fields
+ */
+export function missingFields(rules, fields) {
+  const given = new Set(fields.map(({ path }) => JSON.stringify(path)));
+  return rules
+    .map(({ name, key }) => ({ rule: name, missing: placeholders(key).filter(({ path }) => !given.has(JSON.stringify(path))) }))
+    .filter(({ missing }) => missing.length > 0);
+}
+
+/**
+ * The text before, between and after a template's placeholders.
+ * @param {string} template
+ */
+export const textsOf = (template) => template.trim().split(PLACEHOLDER).filter((_, index) => index % 3 === 0);
+
+/**
+ * The values that a key was made of, and apart from them those of which it has only the digest.
+ * In each value but the last, the character that follows it in the template is escaped.
  * @param {string} template
  * @param {string} key
  */
-export function fromKey(template, key) {
-  const fields = placeholders(template);
-  const texts = template.split(PLACEHOLDER).filter((_, index) => index % 3 === 0);
-  const escaped = texts.map((text) => text.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&"));
-  const values = key.length < 1000 && new RegExp(`^${escaped.join("(.+?)")}$`, "s").exec(key);
-  if (!values || fields.length === 0 || fields.some(({ isHashed }) => isHashed)) return undefined;
-  // A network's key stands for many addresses, and an action on one of them would miss the rest.
-  if (fields.some(({ isAddress }, n) => isAddress && values[n + 1]?.includes("/"))) return undefined;
-  return JSON.stringify(withValues(fields.map(({ path }, index) => [path, values[index + 1]])));
+export function fieldsOfKey(template, key) {
+  const [prefix = "", ...suffixes] = textsOf(template);
+  /** @type {{fields: Field[], digests: Field[]}} */
+  const found = { fields: [], digests: [] };
+  let position = prefix.length;
+  for (const [index, { path, isHashed }] of placeholders(template).entries()) {
+    const isLast = index + 1 === suffixes.length;
+    const suffix = suffixes[index] || (isLast ? "" : "|");
+    const escape = suffix.startsWith("\\") ? "%" : "\\";
+    let value = isLast ? key.slice(position, key.length - suffix.length) : "";
+    while (!isLast && position < key.length && !key.startsWith(suffix, position)) {
+      if (key[position] === escape) position++;
+      value += key[position++] ?? "";
+    }
+    position += suffix.length;
+    if (value === "" || !key.startsWith(prefix)) return { fields: [], digests: [] };
+    (isHashed ? found.digests : found.fields).push({ path, value });
+  }
+  return found;
 }
 
 /**

@@ -2,19 +2,21 @@
 
 import { actionButton, grantNote } from "./actions.js";
 import * as api from "./api.js";
-import { fromKey } from "./context.js";
+import { asContext, fieldInWords, missingFields } from "./context.js";
 import { cell, clipped, element, find, labelled, note, row, show, strong, update, updateTable } from "./dom.js";
-import { amount, brief, counted, matchInWords, moment, sentence, wait } from "./format.js";
+import { amount, counted, moment, sentence } from "./format.js";
+import * as history from "./history.js";
 import { blocked, quota } from "./keys.js";
-import { result, source } from "./log.js";
+import { result, source, times } from "./log.js";
+import { lookUp } from "./lookup.js";
 import * as overrides from "./overrides.js";
-import { href } from "./route.js";
-import { isEnforced, isQuota, name } from "./rules.js";
+import * as route from "./route.js";
+import { hasAlgorithm, name } from "./rules.js";
+import { isSeen, verdict } from "./verdict.js";
 
 /**
- * @typedef {import("./route.js").Route & {ruleSet: string}} Place
- * @typedef {api.Customer & {context?: string}} Found
- * @typedef {api.Usage & api.Standing} Usage
+ * @typedef {import("./lookup.js").Place} Place
+ * @typedef {import("./lookup.js").Found} Found
  */
 
 const REASONS = {
@@ -24,174 +26,122 @@ const REASONS = {
   banned: "Banned",
 };
 
+const details = find("customer-details", HTMLElement);
+const more = find("more-fields", HTMLFormElement);
+
+/** @type {import("./context.js").Field[]} Of the customer in view. */
+let known = [];
+
 /**
  * @param {Place} place
  * @param {api.Rule[]} rules
  * @param {AbortSignal} signal
  */
 export async function refresh(place, rules, signal) {
-  const { ruleSet } = place;
   const back = find("back", HTMLAnchorElement);
-  back.href = href(ruleSet);
-  update(back, [`← ${ruleSet}`]);
+  back.href = route.href({ set: place.set });
+  update(back, [`← ${place.set}`]);
   try {
-    const found = await look(place, rules, signal);
-    const keys = found.usage.map(({ key }) => key);
-    draw(place, found, await api.events({ rule_set: ruleSet, keys }, signal), rules);
+    draw(place.set, await lookUp(place, rules, signal), rules);
   } catch (error) {
     if (!(error instanceof api.Failure) || error.status < 400 || error.status >= 500) throw error;
     const remedy = api.lacksGrant(error) ? [grantNote("use")] : [];
-    drawNothing(place, [element("p", {}, strong("Cannot look this up. "), sentence(error)), ...remedy]);
-  }
-}
-
-/** @type {Set<string>} Guesses that the database has refused, which would fill its log if repeated. */
-const refused = new Set();
-
-/**
- * Most actions take a context, so for a key it is guessed. It counts if it leads to the same counters.
- * @param {Place} place
- * @param {api.Rule[]} rules
- * @param {AbortSignal} signal
- * @returns {Promise<Found>}
- */
-async function look({ ruleSet: rule_set, key, context }, rules, signal) {
-  if (key === undefined) return { ...(await api.customer({ rule_set, context }, signal)), context };
-  const byKey = await api.customer({ rule_set, key }, signal);
-  const template = rules.find(({ name }) => name === byKey.usage[0]?.rule)?.key;
-  const guess = template && fromKey(template, key);
-  const attempt = JSON.stringify([rule_set, guess]);
-  if (!guess || refused.has(attempt)) return byKey;
-  try {
-    const found = await api.customer({ rule_set, context: guess }, signal);
-    /** @param {Usage} usage */
-    const isFound = ({ rule }) => found.usage.some((it) => it.rule === rule && it.key === key);
-    return byKey.usage.every(isFound) ? { ...found, context: guess } : byKey;
-  } catch (error) {
-    if (!(error instanceof api.Failure && error.status >= 400 && error.status < 500)) throw error;
-    refused.add(attempt);
-    return byKey;
+    const why = element("p", {}, strong("Cannot look this up. "), sentence(error));
+    show("customer-name", clipped(place.key ?? place.context ?? ""));
+    show("verdict", element("div", { className: "banner stacked" }, why, ...remedy));
+    show("customer-actions");
+    details.hidden = true;
   }
 }
 
 /**
- * @param {Place} place
- * @param {import("./dom.js").Child[]} why
- */
-function drawNothing({ key, context }, why) {
-  update(find("customer-name", HTMLElement), [clipped(key ?? context ?? "")]);
-  show("verdict", element("div", { className: "banner stacked" }, ...why));
-  show("customer-actions");
-  find("customer-details", HTMLElement).hidden = true;
-}
-
-/**
- * @param {Place} place
- * @param {Found} found
- * @param {api.LogEvent[]} denials
- * @param {api.Rule[]} rules
- */
-function draw(place, found, denials, rules) {
-  const { ruleSet: rule_set, key } = place;
-  const { context, matches, usage } = found;
-  if (usage.length === 0) {
-    const why = "No rule has such a key. Type it whole, or find the customer by a field.";
-    return drawNothing(place, [element("p", {}, strong("Nothing found. "), why)]);
-  }
-  /** @param {{rule: string}} usage */
-  const ruleOf = ({ rule }) => rules.find(({ name }) => name === rule);
-  const title = key ?? matches.map(matchInWords).join(", ");
-  update(find("customer-name", HTMLElement), [clipped(title)]);
-  show("verdict", ...verdict(found, ruleOf));
-
-  /** @param {Usage[]} rows */
-  const names = (rows) => [...new Set(rows.map(({ rule }) => rule))];
-  const counters = usage.map(({ rule, key }) => ({ rule, key }));
-  const subject = { rule_set, title, context, matches, counters, rules: names(usage) };
-  const quotas = names(usage.filter((it) => isQuota(ruleOf(it))));
-  const needsContext = context ? undefined : "Find this customer by a field or a context to do this";
-  const needsQuota = quotas.length > 0 ? undefined : "Only a quota takes credit";
-  show(
-    "customer-actions",
-    actionButton("reset", subject),
-    actionButton("credit", { ...subject, rules: quotas }, needsContext ?? needsQuota),
-    actionButton("override", subject, needsContext),
-    actionButton("exempt", subject, needsContext),
-    actionButton("block", subject, needsContext),
-    actionButton("ban", subject, needsContext),
-  );
-  const partial = "This key does not say whose it is. For history and the other actions, find the customer by a field.";
-  show("key-only", ...(context ? [] : [partial]));
-
-  find("customer-details", HTMLElement).hidden = false;
-  updateTable("usage", usage.map((it) => usageRow(it, ruleOf(it), rule_set)), "");
-  updateTable("customer-overrides", overrides.rows(applied(usage), rule_set), "None applies");
-  updateTable("denials", denials.map((event) => denialRow(event, rule_set)), "None in the log");
-  updateTable("history", found.history.map(periodRow), context ? "None. Only a quota with “keep” has one" : "Find them by a field to see it");
-}
-
-/**
- * Each override once, though it may apply to several rules.
- * @param {Usage[]} usage
- */
-function applied(usage) {
-  const all = usage.flatMap(({ override }) => override ?? []);
-  return [...new Map(all.map((override) => [JSON.stringify(override), override])).values()];
-}
-
-/**
- * @param {Found} found
- * @param {(usage: Usage) => api.Rule | undefined} ruleOf
- */
-function verdict({ at, usage }, ruleOf) {
-  /** @param {string} instant */
-  const time = (instant) => `${moment(instant)}, in ${wait(instant, at)}`;
-  /** @type {(tone: string, headline: string, detail: string) => HTMLElement} */
-  const banner = (tone, headline, detail) =>
-    element("div", { className: `banner ${tone}` }, element("p", {}, strong(headline), ` ${detail}`));
-
-  const bans = applied(usage).filter(({ kind }) => kind === "ban").map(({ match, until, note }) => {
-    const why = `Every call with ${matchInWords(match)} is denied.${note ? ` Note: ${note}` : ""}`;
-    return banner("denied", `Banned until ${until === null ? "the ban is lifted" : time(until)}.`, why);
-  });
-  const counted = usage.filter((it) => isEnforced(ruleOf(it)) && it.override?.kind !== "exempt");
-  const stops = counted.flatMap(({ rule, blocked_until, limit, used, remaining, reset_at }) => {
-    const spent = limit === null ? "" : `${amount(used)} of ${amount(limit)} used.`;
-    if (blocked_until !== null) {
-      return banner("denied", `Blocked by ${rule} until ${time(blocked_until)}.`, `${spent} A reset ends the block.`);
-    }
-    if (remaining === null || remaining > 0) return [];
-    const end = reset_at === null ? "It does not renew." : `All of it is back at ${time(reset_at)}.`;
-    return banner("denied", `At the limit of ${rule}.`, `${spent} ${limit === 0 ? "" : end}`);
-  });
-  if (bans.length + stops.length > 0) return [...bans, ...stops];
-  const denied = counted.filter(({ last_denied_at }) => last_denied_at !== null);
-  const [last] = denied.sort((a, b) => Date.parse(b.last_denied_at ?? "") - Date.parse(a.last_denied_at ?? ""));
-  const past = last?.last_denied_at
-    ? `${last.rule} last denied a call ${wait(at, last.last_denied_at)} ago, and now has room for a cost of ${amount(last.remaining)}.`
-    : "";
-  return [banner("allowed", "None of these rules is stopping this customer.", past)];
-}
-
-/**
- * @param {Usage} usage
- * @param {api.Rule | undefined} rule
  * @param {string} ruleSet
+ * @param {Found} found
+ * @param {api.Rule[]} rules
  */
-function usageRow(usage, rule, ruleSet) {
-  const { key, used, credit, reset_at, blocked_until, denied, last_denied_at, override } = usage;
-  const title = rule ? name(rule, ruleSet) : strong(usage.rule);
+function draw(ruleSet, found, rules) {
+  const { key, context, fields, usage, denials } = found;
+  const title = key === undefined ? fields.map(fieldInWords).join(", ") : key + (found.isCut ? "…" : "");
+  show("customer-name", clipped(title));
+  show("verdict", ...verdict(found, rules, ruleSet));
+  details.hidden = usage.length + fields.length + denials.total === 0;
+  show("customer-actions", ...(details.hidden ? [] : buttons({ rule_set: ruleSet, title }, found, rules)));
+  const keyOnly = "This key does not say whose it is. For history and the other actions, find the customer by a field.";
+  show("key-only", ...(usage.length > 0 && !context ? [keyOnly] : []));
+  drawMissing(found, rules);
+
+  updateTable("usage", usage.map((it) => usageRow(it, rules, { rule_set: ruleSet, title })), "No counter was found");
+  updateTable("customer-overrides", overrides.rows(found.overrides, ruleSet, rules), "None on the values that are known");
+  updateTable("denials", denials.events.map((event) => denialRow(event, ruleSet)), "None in the log");
+  history.draw(found.history);
+}
+
+/**
+ * @param {{rule_set: string, title: string}} customer
+ * @param {Found} found
+ * @param {api.Rule[]} rules
+ */
+function buttons(customer, found, rules) {
+  const { context, fields, usage } = found;
+  /** @param {string} algorithm */
+  const having = (algorithm) => usage.filter((it) => hasAlgorithm(rules.find(({ name }) => name === it.rule), algorithm));
+  const [quotas, allocations] = [having("quota"), having("allocation")];
+  // Whatever stops them comes first, and a quota, which a reset gives away, last among its equals.
+  /** @param {api.KeyUsage} it */
+  const urgency = (it) => (it.blocked_until ? 8 : 0) + (it.remaining === 0 ? 4 : 0) + (it.used > 0 ? 2 : 0) + (quotas.includes(it) ? 0 : 1);
+  const counters = usage.filter((it) => !allocations.includes(it)).sort((a, b) => urgency(b) - urgency(a));
+
+  const needsCounter = counters.length > 0 ? undefined : "No counter was found";
+  const needsContext = context ? undefined : "Find this customer by a field or a context to do this";
+  const needsValue = fields.length > 0 ? undefined : needsContext;
+  const needsQuota = quotas.length > 0 ? undefined : "Only a quota takes credit";
+  const matching = { ...customer, fields, rules };
+  return [
+    actionButton("reset", { ...customer, counters }, needsCounter),
+    actionButton("credit", { ...customer, context, counters: quotas, isUnseen: !isSeen(found) }, needsContext ?? needsQuota),
+    actionButton("override", matching, needsValue),
+    actionButton("exempt", matching, needsValue),
+    actionButton("block", { ...customer, context, counters }, needsContext ?? needsCounter),
+    actionButton("ban", matching, needsValue),
+  ];
+}
+
+/**
+ * Names the rules that could not be checked, and asks for what their keys need.
+ * @param {Found} found
+ * @param {api.Rule[]} rules
+ */
+function drawMissing({ fields, usage, decision }, rules) {
+  const unchecked = missingFields(rules, fields).filter(({ rule }) => !usage.some((it) => it.rule === rule));
+  const wanted = new Map(unchecked.flatMap(({ missing }) => missing).map(({ text, path }) => [JSON.stringify(path), text]));
+  known = fields;
+  more.hidden = unchecked.length === 0 || fields.length === 0 || decision !== undefined;
+  show("unchecked", `Not checked: ${unchecked.map(({ rule }) => rule).join(", ")}. To see them, add:`);
+  const inputs = [...wanted].map(([path, text]) => element("input", { name: path, placeholder: text, ariaLabel: text }));
+  show("missing-fields", ...inputs);
+}
+
+/**
+ * @param {api.KeyUsage} usage
+ * @param {api.Rule[]} rules
+ * @param {{rule_set: string, title: string}} customer
+ */
+function usageRow(usage, rules, customer) {
+  const { used, credit, reset_at, blocked_until, denied, last_denied_at, override } = usage;
+  const rule = rules.find(({ name }) => name === usage.rule);
+  const title = rule ? name(rule, customer.rule_set) : strong(usage.rule);
   if (override) title.append(overrides.effect(override));
   const description = rule?.description ? [element("p", { className: "note" }, rule.description)] : [];
-  const last = last_denied_at === null ? [] : [note(`, last ${brief(last_denied_at)}`)];
+  const last = last_denied_at === null ? [] : [element("p", { className: "note" }, `last ${moment(last_denied_at)}`)];
+  const unblock = actionButton("unblock", { ...customer, counters: [usage] });
   return row(
     cell("", title, ...description),
-    cell("key", clipped(key)),
-    blocked_until === null ? quota(usage) : cell("quota", blocked(blocked_until, rule)),
+    cell("key", route.keyLink(customer.rule_set, usage)),
+    blocked_until === null ? quota(usage) : cell("quota", blocked(blocked_until, rule), " ", unblock),
     labelled("Used", "number used", amount(used)),
-    labelled("Credit", `number credit ${credit ? "" : "zero"}`, amount(credit ?? 0)),
-    labelled("Resets", "number", used === 0 ? "–" : reset_at === null ? "never" : brief(reset_at)),
-    labelled("Denied", `number ${denied ? "denied" : "zero"}`, counted(denied ?? 0, "call"), ...last),
+    labelled("Credit", `number credit ${credit ? "" : "zero"}`, credit === null ? "–" : amount(credit)),
+    labelled("Resets", "number", used === 0 ? "–" : note(reset_at === null ? "never" : moment(reset_at))),
+    labelled("Denied", `number ${denied ? "denied" : "zero"}`, counted(denied, "call"), ...last),
   );
 }
 
@@ -201,17 +151,15 @@ function usageRow(usage, rule, ruleSet) {
  */
 const denialRow = (event, ruleSet) =>
   row(
-    cell("time", brief(event.at)),
     cell("", source(event, ruleSet)),
     cell("reason", event.reason ? REASONS[event.reason] : ""),
+    ...times(event),
     cell("number", ...result(event)),
   );
 
-/** @param {api.Period} period */
-const periodRow = ({ rule, period_start, period_end, limit, used, credit_used }) =>
-  row(
-    cell("", rule),
-    cell("note", `${brief(period_start)} – ${brief(period_end)}`),
-    labelled("Used", "number used", amount(used), note(` of ${amount(limit)}`)),
-    labelled("From credit", `number ${credit_used ? "" : "zero"}`, amount(credit_used)),
-  );
+more.addEventListener("submit", (event) => {
+  event.preventDefault();
+  const entered = [...new FormData(more)].map(([path, value]) => ({ path: JSON.parse(path), value: String(value).trim() }));
+  more.reset();
+  route.go({ set: route.current().set, context: asContext([...known, ...entered.filter(({ value }) => value)]) });
+});

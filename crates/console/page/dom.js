@@ -1,6 +1,6 @@
 // Builds the page from nodes. Nothing parses HTML, so a key is text whatever it contains.
 
-import { oneLine } from "./format.js";
+import { oneLine, shortened } from "./format.js";
 
 /** @typedef {Node | string} Child */
 
@@ -30,8 +30,19 @@ export function element(tag, properties, ...children) {
 }
 
 /**
+ * An element of a chart.
+ * @param {string} tag
+ * @param {Record<string, string | number>} attributes
+ */
+export function shape(tag, attributes) {
+  const made = document.createElementNS("http://www.w3.org/2000/svg", tag);
+  for (const [name, value] of Object.entries(attributes)) made.setAttribute(name, String(value));
+  return made;
+}
+
+/**
  * Replaces only the nodes that differ, so that a refresh keeps the focus and selected text.
- * A node that is kept keeps its listeners, so what is drawn this way must have none.
+ * A node that is kept takes over the new one's `onclick`. What is drawn this way must have no other listener.
  * @param {Node} parent
  * @param {Child[]} children
  */
@@ -40,8 +51,11 @@ export function update(parent, children) {
     const node = typeof child === "string" ? new Text(child) : child;
     const old = parent.childNodes[index];
     if (!old) parent.appendChild(node);
-    else if (old.cloneNode().isEqualNode(node.cloneNode())) update(old, [...node.childNodes]);
-    else old.replaceWith(node);
+    else if (!old.cloneNode().isEqualNode(node.cloneNode())) old.replaceWith(node);
+    else {
+      if (old instanceof HTMLElement && node instanceof HTMLElement) old.onclick = node.onclick;
+      update(old, [...node.childNodes]);
+    }
   });
   while (parent.childNodes.length > children.length) parent.lastChild?.remove();
 }
@@ -70,6 +84,36 @@ export function updateTable(id, rows, otherwise) {
 }
 
 /**
+ * A table whose rows hold still while the pointer or the keyboard is on them, so that a click hits what was aimed at.
+ * @param {string} id Of the table's body.
+ */
+export function steadyTable(id) {
+  const body = find(id, HTMLTableSectionElement);
+  let [isPointedAt, hasRows] = [false, false];
+  body.addEventListener("pointerenter", () => (isPointedAt = true));
+  body.addEventListener("pointerleave", () => (isPointedAt = false));
+  /**
+   * @param {HTMLTableRowElement[]} rows
+   * @param {string} otherwise
+   * @returns Whether they were drawn.
+   */
+  function draw(rows, otherwise) {
+    const isHeld = hasRows && (isPointedAt || body.querySelector(":focus-visible") !== null);
+    body.closest(".card")?.classList.toggle("held", isHeld);
+    if (isHeld) return false;
+    hasRows = rows.length > 0;
+    updateTable(id, rows, otherwise);
+    return true;
+  }
+  /** @param {string} message Stands in place of the rows. */
+  function drawMessage(message) {
+    hasRows = false;
+    draw([], message);
+  }
+  return { draw, drawMessage };
+}
+
+/**
  * @param {string} className
  * @param {Child[]} children
  */
@@ -91,15 +135,10 @@ export function labelled(label, className, ...children) {
 }
 
 /**
- * Text on one line. What does not fit is cut from the middle, since keys tend to differ at the end.
+ * A user's text, in one piece and in its own direction. The style sheet cuts what does not fit.
  * @param {string} text
  */
-export function clipped(text) {
-  const characters = [...oneLine(text)];
-  const tail = characters.length > 12 ? characters.splice(-8).join("") : "";
-  const parts = [characters.slice(0, 200).join(""), tail].map((part) => element("span", {}, part));
-  return element("span", { className: "clipped", title: text.slice(0, 1000) }, ...parts);
-}
+export const clipped = (text) => element("bdi", { className: "clipped", title: shortened(text) }, oneLine(text));
 
 /**
  * @param {string} kind

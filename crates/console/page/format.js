@@ -2,15 +2,12 @@
 
 const AMOUNT = new Intl.NumberFormat("en", { maximumFractionDigits: 6 });
 const COMPACT = new Intl.NumberFormat("en", { notation: "compact", maximumFractionDigits: 1 });
-const CLOCK = new Intl.DateTimeFormat("en-GB", {
-  hour: "2-digit",
-  minute: "2-digit",
-  second: "2-digit",
-  fractionalSecondDigits: 3,
-});
-const MOMENT = new Intl.DateTimeFormat("en-GB", { dateStyle: "medium", timeStyle: "long" });
-const MINUTE = new Intl.DateTimeFormat("en-GB", { dateStyle: "medium", timeStyle: "short" });
+const DAY = new Intl.DateTimeFormat("en-US", { day: "numeric", month: "short", year: "numeric" });
+const ZONE = new Intl.DateTimeFormat("en-GB", { timeZoneName: "short" });
+const MINUTE = new Intl.DateTimeFormat("en-GB", { timeStyle: "short" });
 const SECOND = new Intl.DateTimeFormat("en-GB", { timeStyle: "medium" });
+const CHARACTERS = new Intl.Segmenter();
+const LONGEST_QUOTE = 300;
 
 /** @type {[unit: string, seconds: number][]} */
 const UNITS = [
@@ -30,22 +27,30 @@ export const compact = (value) => COMPACT.format(value);
 export const bytes = (count) =>
   count < 2 ** 20 ? `${Math.ceil(count / 2 ** 10)} kB` : `${(count / 2 ** 20).toFixed(1)} MB`;
 
-/** @param {string} instant */
-export const clock = (instant) => CLOCK.format(new Date(instant));
+/**
+ * The next round number with a round half, for the top of a chart.
+ * @param {number} value
+ */
+export function roundUp(value) {
+  const power = 10 ** Math.floor(Math.log10(value));
+  return power * ([1, 2, 3, 4, 6, 8].find((step) => step * power >= value) ?? 10);
+}
+
+/** @type {(instant: number, withSeconds: boolean) => string} */
+export const timeOfDay = (instant, withSeconds) => (withSeconds ? SECOND : MINUTE).format(instant);
+
+/** @param {Date} date */
+export const zoneName = (date) => ZONE.formatToParts(date).find(({ type }) => type === "timeZoneName")?.value ?? "";
 
 /**
- * In full, with the time zone, to be passed on to a customer.
- * @param {string} instant
+ * In full, as "8 Jan 2027, 18:00:00 UTC", so that it can be passed on to a customer.
+ * @param {string | number} instant
  */
-export const moment = (instant) => MOMENT.format(new Date(instant));
-
-/**
- * For a table: the time alone if it is today.
- * @param {string} instant
- */
-export function brief(instant) {
+export function moment(instant) {
   const date = new Date(instant);
-  return (date.toDateString() === new Date().toDateString() ? SECOND : MINUTE).format(date);
+  if (Number.isNaN(date.getTime())) return String(instant);
+  const { day, month, year } = Object.fromEntries(DAY.formatToParts(date).map(({ type, value }) => [type, value]));
+  return `${day} ${month} ${year}, ${SECOND.format(date)} ${zoneName(date)}`;
 }
 
 /**
@@ -81,16 +86,18 @@ export const oneLine = (text) =>
   text.replace(/[\p{Cc}\p{Zl}\p{Zp}\p{Bidi_Control}]/gu, (sign) => (sign === "\n" ? "↵" : "�"));
 
 /**
- * An override's match, such as `{"user": {"id": 7}}`, as "user.id = 7".
- * @param {string} match
+ * For a sentence or a tooltip: cut between two characters, if it is long.
+ * @param {string} text
  */
-export function matchInWords(match) {
-  const names = [];
-  let rest = match;
-  for (let member; (member = /^\{("(?:[^"\\]|\\.)*"): (.*)\}$/su.exec(rest)); rest = member[2] ?? "") {
-    names.push(JSON.parse(member[1] ?? ""));
-  }
-  return oneLine(`${names.join(".")} = ${rest.startsWith('"') ? JSON.parse(rest) : rest}`);
+export function shortened(text) {
+  const cut = text.length > LONGEST_QUOTE ? CHARACTERS.segment(text).containing(LONGEST_QUOTE) : undefined;
+  return oneLine(cut ? `${text.slice(0, cut.index)}…` : text);
+}
+
+/** @param {{kind: string, factor: number | null, to_limit: number | null}} override */
+export function effectInWords({ kind, factor, to_limit }) {
+  if (kind === "scale") return factor === null ? `Limit ${amount(to_limit)}` : `Limit × ${amount(factor)}`;
+  return kind === "ban" ? "Banned" : "Exempt";
 }
 
 /**

@@ -1,187 +1,198 @@
 // What each action asks for, and how it words its effect and its result.
 
-import { element } from "./dom.js";
-import { counted, matchInWords, moment, oneLine } from "./format.js";
+import { matchInWords } from "./context.js";
+import { agreement, amountField, choice, endFields, endInWords, endOf, matchFields, matchOf, noteField, ruleField } from "./fields.js";
+import { amount, effectInWords, moment, shortened } from "./format.js";
 
 /**
+ * @typedef {import("./api.js").Override} Override
+ * @typedef {import("./api.js").Outcome} Outcome
+ * @typedef {import("./fields.js").Entered} Entered
+ *
  * @typedef {object} Subject What an action is about.
  * @property {string} rule_set
  * @property {string} [title] The customer, in words.
  * @property {string} [context]
- * @property {string[]} [matches]
- * @property {{rule: string, key: string}[]} [counters]
- * @property {string[]} [rules] To choose from.
+ * @property {import("./context.js").Field[]} [fields]
+ * @property {boolean} [isUnseen] No call of the customer's is known.
+ * @property {import("./api.js").KeyUsage[]} [counters] To choose from, the likeliest first.
+ * @property {{name: string, key: string}[]} [rules] To choose from.
+ * @property {Override} [override]
+ * @property {import("./api.js").Pause[]} [pauses] Those that the action may replace or end.
  * @property {string | null} [rule] Already chosen.
  *
- * @typedef {Record<string, string | undefined>} Entered
  * @typedef {object} Action
  * @property {string} label
  * @property {string} title
- * @property {boolean} [harsh] Whether it denies calls, or stops denying them for everybody.
+ * @property {boolean} [harsh] Whether it denies calls, takes something away, or stops denying for everybody.
+ * @property {boolean} [replaces] Whether the database is asked for the override that it would replace.
  * @property {(subject: Subject) => HTMLElement[]} fields
  * @property {(entered: Entered, subject: Subject) => string} summary
  * @property {(entered: Entered, subject: Subject) => object} parameters
- * @property {(outcome: import("./api.js").Outcome) => string} done
+ * @property {(outcome: Outcome) => string} done
  */
-
-const DURATIONS = ["5 minutes", "15 minutes", "1 hour", "6 hours", "1 day", "7 days", "30 days", "365 days"];
-
-/**
- * @param {string} label
- * @param {string} name
- * @param {[value: string, text: string][]} choices
- * @param {string} [chosen]
- */
-function choice(label, name, choices, chosen) {
-  const options = choices.map(([value, text]) => new Option(text, value, false, value === chosen));
-  const select = element("select", { name }, ...options);
-  return element("label", {}, label, select);
-}
-
-/** @type {(names: string[]) => [string, string][]} */
-const plain = (names) => names.map((name) => [name, name]);
-
-/** @type {(subject: Subject, all?: string) => HTMLElement} */
-const ruleField = ({ rules = [] }, all) =>
-  choice("Rule", "rule", all ? [["", all], ...plain(rules)] : plain(rules));
 
 /** @param {Subject} subject */
-const matchField = ({ matches = [] }) =>
-  choice("Calls with", "match", matches.map((match) => [match, matchInWords(match)]));
+const ruleNames = ({ counters, rules = [] }) => counters?.map(({ rule }) => rule) ?? rules.map(({ name }) => name);
 
-/** @type {(chosen: string, endless?: string) => HTMLElement} */
-const durationField = (chosen, endless) =>
-  choice("For", "duration", endless ? [...plain(DURATIONS), ["", endless]] : plain(DURATIONS), chosen);
-
-/**
- * @param {string} label
- * @param {string} value
- */
-function amountField(label, value) {
-  const input = element("input", { name: "amount", type: "number", min: "0", step: "any", required: true, value });
-  return element("label", {}, label, input);
-}
-
-function noteField() {
-  const input = element("input", { name: "note", placeholder: "Why, for whoever looks next" });
-  return element("label", { className: "wide" }, "Note", input);
-}
-
-/** @param {Entered} entered */
-const period = ({ duration }) => (duration ? `for ${duration}` : "until this is lifted");
+/** @param {Subject} subject */
+const matchField = ({ fields = [], rules = [] }) => matchFields(fields, rules.map(({ key }) => key));
 
 /** @param {string | undefined} match */
-const calls = (match) => `calls with ${matchInWords(match ?? "")}`;
+const calls = (match) => `calls with ${match ? shortened(matchInWords(match)) : "…"}`;
 
 /** @param {Subject} subject */
-const who = ({ title = "" }) => oneLine(title).slice(0, 200);
+const who = ({ title = "" }) => shortened(title);
+
+/** @type {(entered: Entered, subject: Subject) => import("./api.js").KeyUsage[]} */
+const chosenCounters = ({ rule }, { counters = [] }) => counters.filter((it) => it.rule === (rule ?? it.rule));
+
+/** @param {Override} override */
+export const overrideInWords = (override) => {
+  const { match, rule, until, note } = override;
+  const end = until === null ? "with no end" : `until ${moment(until)}`;
+  return `“${effectInWords(override)}” ${rule ? `in ${rule} ` : ""}for ${calls(match)}, ${end}${note ? ` (${shortened(note)})` : ""}`;
+};
+
+/** @param {import("./api.js").Pause} pause */
+const pauseInWords = ({ rule, rule_set, until }) => `the pause of ${rule ?? `all of ${rule_set}`}, which lasts until ${moment(until)}`;
 
 /** @type {(what: string, endless?: string) => Action["done"]} */
-const lasting = (what, endless = "until it is lifted") => ({ until }) =>
-  `${what} ${until === null ? endless : `until ${moment(until)}`}.`;
+const lasting = (what, endless = "until it is lifted") => ({ until, replaced = [] }) =>
+  `${what} ${until ? `until ${moment(until)}` : endless}.${replaced.map((old) => ` It replaced ${overrideInWords(old)}.`).join("")}`;
+
+/** @type {(kind: string) => (entered: Entered) => object} */
+const terms = (kind) => (entered) => ({ kind, match: matchOf(entered), rule: entered["rule"], note: entered["note"], ...endOf(entered) });
+
+const A_DAY = { length: "1", endless: "Until lifted" };
 
 /** @satisfies {Record<string, Action>} */
 const DEFINITIONS = {
   reset: {
     label: "Reset",
-    title: "Reset usage and blocks",
-    fields: (subject) => [ruleField(subject, "All that are shown")],
-    summary: ({ rule }, subject) =>
-      `Clears the usage and any block of ${who(subject)} in ${rule ?? subject.rules?.join(", ")}. ` +
-      "Credit and overrides stay. It cannot be undone.",
-    parameters: ({ rule }, { counters = [] }) => ({
-      counters: counters.filter((counter) => counter.rule === (rule ?? counter.rule)),
-    }),
+    title: "Reset usage",
+    fields(subject) {
+      const names = ruleNames(subject);
+      return [choice("Rule", "rule", [...names, ...(names.length > 1 ? [""] : [])].map((name) => [name, name || "All of these"]))];
+    },
+    summary(entered, subject) {
+      const cleared = chosenCounters(entered, subject).map(
+        ({ rule, used, blocked_until }) => `${amount(used)} used${blocked_until ? " and the block" : ""} in ${rule}`,
+      );
+      return `For ${who(subject)}, clears ${cleared.join("; ")}. Other rules, credit and overrides stay. It cannot be undone.`;
+    },
+    parameters: (entered, subject) => ({ counters: chosenCounters(entered, subject).map(({ rule, key }) => ({ rule, key })) }),
     done: ({ result }) => (result ? `Counters and blocks cleared: ${result}.` : "There was nothing to clear."),
   },
   credit: {
     label: "Credit",
     title: "Add credit",
-    fields: (subject) => [ruleField(subject), amountField("Amount", "100"), durationField("", "Ever")],
-    summary: ({ rule, amount = "0", duration }, subject) =>
-      `Gives ${who(subject)} ${amount} more in ${rule}, to be spent once the allowance is gone. ` +
-      `${duration ? `What is left expires in ${duration}` : "It never expires"}. It cannot be taken back.`,
-    parameters: (entered, { context }) => ({ ...entered, context }),
-    done: lasting("Credited, and good", "for ever"),
+    fields: (subject) => [
+      ruleField(ruleNames(subject)),
+      amountField("Amount", "100"),
+      ...endFields({ endless: "For ever" }),
+      ...(subject.isUnseen ? [agreement("No calls have been seen from this customer. I have checked the spelling.")] : []),
+    ],
+    summary: (entered, subject) =>
+      `Gives ${who(subject)} ${amount(Number(entered["amount"] ?? 0))} more in ${entered["rule"]}, to be spent once the ` +
+      `allowance is gone. It is good ${endInWords(entered, "for ever")}.`,
+    parameters: (entered, { context }) => ({ context, rule: entered["rule"], amount: entered["amount"], ...endOf(entered) }),
+    done: (outcome) =>
+      outcome.result ? lasting("Credited, and good", "for ever")(outcome) : "Nothing was added now: the earlier attempt had gone through.",
   },
   override: {
     label: "Override",
     title: "Override the limit",
+    replaces: true,
     fields: (subject) => [
-      matchField(subject),
-      ruleField(subject, "All that count by it"),
+      ...matchField(subject),
       choice("Change", "change", [["factor", "Multiply the limit by"], ["to_limit", "Set the limit to"]]),
       amountField("Value", "2"),
-      durationField("1 day", "Until lifted"),
+      ruleField(ruleNames(subject), "All that count by it"),
+      ...endFields(A_DAY),
       noteField(),
     ],
-    summary: (entered) => {
-      const { match, change, amount = "0", rule = "each rule that counts by that value" } = entered;
-      const limit = `the limit of ${rule}`;
-      const effect = change === "factor" ? `Multiplies by ${amount} ${limit}` : `Sets ${limit} to ${amount}`;
-      return `${effect}, for ${calls(match)}, ${period(entered)}. Usage is kept.`;
+    summary(entered) {
+      const [limit, value] = [`the limit of ${entered["rule"] ?? "each rule that counts by that value"}`, amount(Number(entered["amount"] ?? 0))];
+      const effect = entered["change"] === "factor" ? `Multiplies by ${value} ${limit}` : `Sets ${limit} to ${value}`;
+      return `${effect}, for ${calls(matchOf(entered))}, ${endInWords(entered)}. Usage is kept.`;
     },
-    parameters: ({ change = "factor", amount, ...rest }) => ({ ...rest, [change]: amount }),
+    parameters: (entered) => ({ ...terms("scale")(entered), [entered["change"] ?? "factor"]: entered["amount"] }),
     done: lasting("Overridden"),
   },
   exempt: {
     label: "Exempt",
     title: "Exempt from limits",
-    fields: (subject) => [matchField(subject), ruleField(subject, "The whole rule set"), durationField("1 day", "Until lifted"), noteField()],
+    replaces: true,
+    fields: (subject) => [...matchField(subject), ruleField(ruleNames(subject), "The whole rule set"), ...endFields(A_DAY), noteField()],
     summary: (entered, { rule_set }) =>
-      `Skips ${entered["rule"] ?? `every rule of ${rule_set}`} for ${calls(entered["match"])}, ` +
-      `${period(entered)}. They are neither limited nor counted there.`,
-    parameters: (entered) => entered,
+      `Skips ${entered["rule"] ?? `every rule of ${rule_set}`} for ${calls(matchOf(entered))}, ` +
+      `${endInWords(entered)}. They are neither limited nor counted there.`,
+    parameters: terms("exempt"),
     done: lasting("Exempt"),
-  },
-  block: {
-    label: "Block",
-    title: "Block in one rule",
-    harsh: true,
-    fields: (subject) => [ruleField(subject), durationField("1 hour")],
-    summary: ({ rule, duration }, subject) =>
-      `Makes ${rule} deny ${who(subject)} for ${duration}. Only a reset ends it sooner, and a longer block stays.`,
-    parameters: (entered, { context }) => ({ ...entered, context }),
-    done: ({ until }) => `Blocked until ${moment(until ?? "")} at least.`,
   },
   ban: {
     label: "Ban",
     title: "Ban from the rule set",
     harsh: true,
-    fields: (subject) => [matchField(subject), durationField("1 day", "Until lifted"), noteField()],
+    replaces: true,
+    fields: (subject) => [...matchField(subject), ...endFields(A_DAY), noteField()],
     summary: (entered, { rule_set }) =>
-      `Denies all ${calls(entered["match"])} in ${rule_set}, and in the rule sets that include it, ${period(entered)}.`,
-    parameters: (entered) => entered,
+      `Denies all ${calls(matchOf(entered))} in ${rule_set}, and in the rule sets that include it, ${endInWords(entered)}.`,
+    parameters: terms("ban"),
     done: lasting("Banned"),
   },
   lift: {
     label: "Lift",
     title: "Lift an override",
     fields: () => [],
-    summary: (_, { rule_set, matches = [], rule }) =>
-      `Removes ${rule ? `what overrides ${rule}` : "every ban, exemption and changed limit"} ` +
-      `for ${calls(matches[0])} in ${rule_set}. Usage is kept.`,
-    parameters: (_, { matches = [], rule }) => ({ match: matches[0], rule }),
-    done: ({ result }) => `Lifted ${counted(Number(result), "override")}.`,
+    summary: (_, { override }) => `Removes ${override && overrideInWords(override)}. Other overrides and usage stay.`,
+    parameters: (_, { override }) => ({ match: override?.match, rule: override?.rule, kind: override?.kind }),
+    done: ({ result }) => (result ? "Lifted." : "Nothing was lifted: it was already gone."),
+  },
+  block: {
+    label: "Block",
+    title: "Block in one rule",
+    harsh: true,
+    fields: (subject) => [ruleField(ruleNames(subject)), ...endFields({ length: "1", unit: "hours" })],
+    summary(entered, subject) {
+      const until = chosenCounters(entered, subject)[0]?.blocked_until;
+      const present = until ? ` They are already blocked until ${moment(until)}, and the later end holds.` : "";
+      return `Makes ${entered["rule"]} deny ${who(subject)} ${endInWords(entered)}.${present}`;
+    },
+    parameters: (entered, { context }) => ({ context, rule: entered["rule"], ...endOf(entered) }),
+    done: lasting("Blocked", "for a moment that has already passed"),
+  },
+  unblock: {
+    label: "Unblock",
+    title: "End a block",
+    fields: () => [],
+    summary: (_, subject) =>
+      `Ends the block of ${who(subject)} in ${ruleNames(subject)[0]}. Usage stays, so a key that is still at its limit ` +
+      "is denied again, and may be blocked again. A reset clears both.",
+    parameters: (_, { counters: [counter] = [] }) => ({ rule: counter?.rule, key: counter?.key }),
+    done: ({ result }) => (result ? "Unblocked." : "Nothing was changed: the block had already ended."),
   },
   pause: {
     label: "Pause",
     title: "Pause limiting",
     harsh: true,
-    fields: (subject) => [ruleField(subject, "The whole rule set"), durationField("15 minutes")],
-    summary: ({ rule, duration }, { rule_set }) =>
-      `For ${duration}, ${rule ?? `every rule of ${rule_set}`} goes on counting but denies nobody. Bans stay.`,
-    parameters: (entered) => entered,
+    fields: (subject) => [ruleField(ruleNames(subject), "The whole rule set"), ...endFields({ length: "15", unit: "minutes" })],
+    summary(entered, { rule_set, pauses = [] }) {
+      const old = pauses.find((it) => it.rule_set === rule_set && it.rule === (entered["rule"] ?? null));
+      const what = entered["rule"] ? `The rule ${entered["rule"]}` : `Every rule of ${rule_set}`;
+      return `${what} goes on counting but denies nobody, ${endInWords(entered)}. Bans stay.${old ? ` It replaces ${pauseInWords(old)}.` : ""}`;
+    },
+    parameters: (entered) => ({ rule: entered["rule"], ...endOf(entered) }),
     done: lasting("Paused"),
   },
   resume: {
     label: "Resume",
     title: "Resume limiting",
     fields: () => [],
-    summary: (_, { rule_set, rule }) =>
-      `Ends ${rule ? `the pause of ${rule}` : `every pause of ${rule_set}`} now. Whoever went over a limit meanwhile is denied.`,
+    summary: (_, { pauses = [] }) => `Ends ${pauses.map(pauseInWords).join(", and ")}. Whoever went over a limit meanwhile is denied.`,
     parameters: (_, { rule }) => ({ rule }),
-    done: () => "Resumed.",
+    done: ({ result }) => (result ? `Resumed. Pauses ended: ${result}.` : "Nothing was changed: the pause had already ended."),
   },
 };
 

@@ -1,6 +1,6 @@
 // The top bar: choosing a rule set, and finding a customer in it.
 
-import { placeholders, withValues } from "./context.js";
+import { asContext, placeholders } from "./context.js";
 import { clipped, element, find, note, update } from "./dom.js";
 import { amount, bytes } from "./format.js";
 import * as route from "./route.js";
@@ -16,7 +16,7 @@ const wanted = find("find-value", HTMLInputElement);
 let names = [];
 
 /** @param {route.Route} place */
-export function move({ ruleSet }) {
+export function move({ set: ruleSet }) {
   update(find("set-name", HTMLElement), [clipped(ruleSet ?? "Rule sets")]);
   document.title = `${ruleSet === undefined ? "" : `${ruleSet} · `}rate_limit console`;
   drawList();
@@ -29,25 +29,27 @@ export function move({ ruleSet }) {
 export function draw({ database, memory, rule_sets, rules }, ruleSet) {
   const facts = `${database} · ${amount(memory.counters)} counters in ${bytes(memory.used_bytes)}`;
   update(find("facts", HTMLElement), [facts]);
-  names = rule_sets.map(({ name }) => name);
+  names = rule_sets;
   find("set-button", HTMLElement).hidden = names.length === 0;
   drawList();
 
   form.hidden = ruleSet === undefined || rules.length === 0;
   const paths = new Map(rules.flatMap(({ key }) => placeholders(key)).map((it) => [it.text, it.path]));
   const fields = [...paths].map(([text, path]) => [JSON.stringify(path), text]);
-  const choices = [["key", "Key"], ...fields, ["context", "Context"]];
+  const choices = [["key", "Key"], ...fields, ["context", "Whole context"]];
   update(by, choices.map(([value, label]) => element("option", { value }, label ?? "")));
   hint();
 }
 
 function drawList() {
-  const { ruleSet } = route.current();
-  const links = names
-    .filter((name) => name.toLowerCase().includes(setSearch.value.toLowerCase()))
-    .map((name) =>
-      element("a", { href: route.href(name), ariaCurrent: String(name === ruleSet) }, clipped(name)),
-    );
+  const [{ set: current }, typed] = [route.current(), setSearch.value.trim()];
+  /** @param {string} name */
+  const place = (name) => name.toLowerCase().indexOf(typed.toLowerCase());
+  // Enter opens the first: the very name, or else the shortest of those that have the text earliest.
+  /** @type {(a: string, b: string) => number} */
+  const byLikeness = (a, b) => Number(b === typed) - Number(a === typed) || place(a) - place(b) || a.length - b.length;
+  const found = typed ? names.filter((name) => place(name) >= 0).sort(byLikeness) : names;
+  const links = found.map((set) => element("a", { href: route.href({ set }), ariaCurrent: String(set === current) }, clipped(set)));
   update(list, links.length > 0 ? links : [note("No rule set matches")]);
 }
 
@@ -69,8 +71,8 @@ menu.addEventListener("beforetoggle", () => {
 });
 form.addEventListener("submit", (event) => {
   event.preventDefault();
-  const [ruleSet = "", value] = [route.current().ruleSet, wanted.value.trim()];
-  if (by.value === "key") route.go({ ruleSet, key: value });
-  else if (by.value === "context") route.go({ ruleSet, context: value });
-  else route.go({ ruleSet, context: JSON.stringify(withValues([[JSON.parse(by.value), value]])) });
+  const [{ set }, value] = [route.current(), wanted.value.trim()];
+  if (by.value === "key") route.go({ set, key: value });
+  else if (by.value === "context") route.go({ set, context: value, whole: true });
+  else route.go({ set, context: asContext([{ path: JSON.parse(by.value), value }]) });
 });

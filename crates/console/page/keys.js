@@ -1,7 +1,7 @@
 // The busiest keys, with what each has left.
 
-import { badge, cell, clipped, element, labelled, note, row, updateTable } from "./dom.js";
-import { amount, brief, wait } from "./format.js";
+import { badge, cell, clipped, element, labelled, note, row, steadyTable } from "./dom.js";
+import { amount, moment, wait } from "./format.js";
 import { keyLink } from "./route.js";
 import { isEnforced } from "./rules.js";
 
@@ -10,8 +10,9 @@ import { isEnforced } from "./rules.js";
  * @typedef {import("./api.js").Rule} Rule
  */
 
-/** @param {string} message Stands in place of the keys. */
-export const drawMessage = (message) => updateTable("keys", [], message);
+const table = steadyTable("keys");
+
+export const { drawMessage } = table;
 
 /**
  * @param {{keys: Usage[], at: string}} busiest
@@ -21,15 +22,16 @@ export const drawMessage = (message) => updateTable("keys", [], message);
 export function draw({ keys, at }, ruleSet, rules) {
   const rows = keys.map((usage) => {
     const rule = rules.find(({ name }) => name === usage.rule);
-    const start = [cell("key", keyLink(ruleSet, usage.key)), cell("rule", clipped(usage.rule))];
-    if (usage.blocked_until !== null) {
-      const until = cell("quota", blocked(usage.blocked_until, rule));
-      return row(...start, Object.assign(until, { colSpan: 2 }));
-    }
-    const reset = usage.reset_at === null ? "never" : wait(usage.reset_at, at);
-    return row(...start, quota(usage), labelled("Resets", "number", reset));
+    const { blocked_until, reset_at, denied } = usage;
+    return row(
+      cell("key", keyLink(ruleSet, usage)),
+      cell("rule", clipped(usage.rule)),
+      blocked_until === null ? quota(usage) : cell("quota", blocked(blocked_until, rule)),
+      labelled("Denied", `number refused ${denied ? "denied" : "zero"}`, amount(denied)),
+      labelled("Resets in", "number", reset_at === null ? "never" : wait(reset_at, at)),
+    );
   });
-  updateTable("keys", rows, "No key is using its allowance");
+  table.draw(rows, "No key is using its allowance");
 }
 
 /**
@@ -38,8 +40,8 @@ export function draw({ keys, at }, ruleSet, rules) {
  */
 export const blocked = (until, rule) =>
   isEnforced(rule)
-    ? badge("denied", `Blocked until ${brief(until)}`)
-    : badge("shadow", `Would block until ${brief(until)}`);
+    ? badge("denied", `Blocked until ${moment(until)}`)
+    : badge("shadow", `Would block until ${moment(until)}`);
 
 /** @param {Usage} usage */
 export function quota({ limit, remaining }) {

@@ -25,7 +25,9 @@ export function draw({ at, health, pauses }, ruleSet) {
       strong(`${what} is paused${where}.`),
       ` It counts calls but denies none until ${moment(until)}, in ${wait(until, at)}.`,
     );
-    return element("div", { className: "banner shadow" }, text, actionButton("resume", { rule_set, rule }));
+    // Resuming a whole rule set ends the pauses of its rules too.
+    const ended = pauses.filter((it) => it.rule_set === rule_set && it.rule === (rule ?? it.rule));
+    return element("div", { className: "banner shadow" }, text, actionButton("resume", { rule_set, rule, pauses: ended }));
   });
   show("pauses", ...banners);
 }

@@ -2,11 +2,15 @@
 
 import { actionButton } from "./actions.js";
 import * as api from "./api.js";
+import { fieldsOf, matchInWords, placeholders, textsOf } from "./context.js";
 import { badge, cell, clipped, find, labelled, row, show, updateTable } from "./dom.js";
-import { amount, brief, matchInWords } from "./format.js";
+import { effectInWords, moment, zoneName } from "./format.js";
+import { link } from "./route.js";
 
+const TONES = /** @type {Record<string, string>} */ ({ ban: "denied", exempt: "allowed", scale: "accent" });
 /** The query returns one more, to say that there are more. */
 const SHOWN = 50;
+const NEW = /** @type {const} */ (["override", "exempt", "ban"]);
 
 export const search = find("override-search", HTMLInputElement);
 
@@ -15,12 +19,16 @@ export const drawMessage = (message) => updateTable("overrides", [], message);
 
 /**
  * @param {string} ruleSet
+ * @param {api.Rule[]} rules
  * @param {AbortSignal} signal
  */
-export async function refresh(ruleSet, signal) {
-  const found = await api.overrides(ruleSet, search.value, signal);
-  const none = search.value ? "No override matches" : "None. Find a customer to give them one";
-  updateTable("overrides", rows(found.slice(0, SHOWN), ruleSet), none);
+export async function refresh(ruleSet, rules, signal) {
+  const now = new Date();
+  const wanted = search.value.trim().replace(/\s+/g, " ").replaceAll("×", "x");
+  const reader = { offset: `${-now.getTimezoneOffset()} minutes`, zone: zoneName(now) };
+  const found = await api.overrides({ rule_set: ruleSet, search: wanted, ...reader }, signal);
+  updateTable("overrides", rows(found.slice(0, SHOWN), ruleSet, rules), wanted ? "No override matches" : "None");
+  show("override-actions", ...NEW.map((name) => actionButton(name, { rule_set: ruleSet, rules })));
   search.hidden = found.length === 0 && search.value === "";
   show("more-overrides", ...(found.length > SHOWN ? [`The first ${SHOWN}. Search for others.`] : []));
 }
@@ -28,24 +36,36 @@ export async function refresh(ruleSet, signal) {
 /**
  * @param {api.Override[]} overrides
  * @param {string} ruleSet
+ * @param {api.Rule[]} rules
  */
-export const rows = (overrides, ruleSet) =>
+export const rows = (overrides, ruleSet, rules) =>
   overrides.map((override) => {
     const { rule_set, match, rule, until, note } = override;
     const origin = rule_set === ruleSet ? "" : ` of ${rule_set}`;
+    const customer = customerOf(match, rules);
     return row(
-      cell("key", clipped(matchInWords(match))),
+      cell("key", customer ? link({ set: ruleSet, ...customer }, matchInWords(match)) : clipped(matchInWords(match))),
       cell("", effect(override)),
       labelled("Rule", "", (rule ?? "all") + origin),
-      labelled("Until", "", until === null ? "no end" : brief(until)),
+      labelled("Until", "time", until === null ? "no end" : moment(until)),
       cell("note", note ?? ""),
-      cell("number", actionButton("lift", { rule_set, matches: [match], rule })),
+      cell("number", actionButton("lift", { rule_set, override })),
     );
   });
 
-/** @param {api.Override} override */
-export function effect({ kind, factor, to_limit }) {
-  if (kind === "ban") return badge("denied", "Banned");
-  if (kind === "exempt") return badge("allowed", "Exempt");
-  return badge("accent", factor === null ? `Limit ${amount(to_limit)}` : `Limit × ${amount(factor)}`);
+/**
+ * Where a key hashes the value, a match has its digest. That leads to a customer only if it is all of a key.
+ * @param {string} match
+ * @param {api.Rule[]} rules
+ */
+function customerOf(match, rules) {
+  const [field] = fieldsOf(match);
+  /** @param {api.Rule} rule */
+  const hashes = ({ key }) => placeholders(key).some(({ path, isHashed }) => isHashed && String(path) === String(field?.path));
+  if (!field || !rules.some(hashes) || !/^[\da-f]{64}$/.test(field.value)) return { match };
+  const rule = rules.find((it) => hashes(it) && placeholders(it.key).length === 1);
+  return rule && { rule: rule.name, key: textsOf(rule.key).join(field.value) };
 }
+
+/** @param {api.Override} override */
+export const effect = (override) => badge(TONES[override.kind] ?? "", effectInWords(override));

@@ -21,8 +21,9 @@ export const search = find("rule-search", HTMLInputElement);
 /**
  * @param {Rule[]} rules
  * @param {string} ruleSet
+ * @param {import("./api.js").Pause[]} pauses
  */
-export function draw(rules, ruleSet) {
+export function draw(rules, ruleSet, pauses) {
   const wanted = search.value.toLowerCase();
   search.hidden = rules.length < MANY && wanted === "";
   const rows = rules
@@ -38,8 +39,7 @@ export function draw(rules, ruleSet) {
       ),
     );
   updateTable("rules", rows, "No rule matches");
-  const subject = { rule_set: ruleSet, rules: rules.map((rule) => rule.name) };
-  update(find("rule-actions", HTMLElement), [actionButton("pause", subject)]);
+  update(find("rule-actions", HTMLElement), [actionButton("pause", { rule_set: ruleSet, rules, pauses })]);
 }
 
 /**
@@ -91,8 +91,16 @@ const inWords = (written) =>
   Object.fromEntries(Object.entries(written).map(([name, value]) => [words(name), value]));
 
 /** @param {Rule | undefined} rule */
-export const isQuota = (rule) =>
-  [rule?.policy ?? []].flat().some((one) => words(String(inWords(one)["algorithm"])) === "quota");
+const cases = (rule) => [rule?.policy ?? []].flat().map(inWords);
+
+/** @type {(rule: Rule | undefined, algorithm: string) => boolean} */
+export const hasAlgorithm = (rule, algorithm) => cases(rule).some((one) => words(String(one["algorithm"])) === algorithm);
+
+/**
+ * Whether calls may go beyond the limit.
+ * @param {Rule} rule
+ */
+export const hasOverage = (rule) => cases(rule).some(({ overage = 0 }) => Number(overage) !== 0);
 
 /** @param {Case} written */
 function policy(written) {
@@ -109,8 +117,8 @@ function policy(written) {
 
 /** @param {Rule} rule */
 function details({ cost, conditions, block_for, counts, storage }) {
-  const cases = Array.isArray(cost) ? cost.map(inWords) : [{ cost, when: undefined }];
-  const costs = cases.map(({ cost, when }) => ({ cost, when }));
+  const written = Array.isArray(cost) ? cost.map(inWords) : [{ cost, when: undefined }];
+  const costs = written.map(({ cost, when }) => ({ cost, when }));
   /** @type {Record<string, string | number | undefined>[]} */
   const lines = [...costs, ...conditions.map((when) => ({ when })), { block_for, counts, storage }];
   return lines

@@ -3,8 +3,12 @@
 import { grantNote } from "./actions.js";
 import * as api from "./api.js";
 import { example } from "./context.js";
-import { badge, clipped, element, find, note, strong } from "./dom.js";
+import { badge, clipped, element, find, note, show, strong } from "./dom.js";
 import { amount, duration, sentence } from "./format.js";
+import { hasAlgorithm } from "./rules.js";
+
+/** How long a call keeps its slot of a concurrency rule. */
+const HOLD = "10 seconds";
 
 const form = find("tester", HTMLFormElement);
 const context = find("context", HTMLTextAreaElement);
@@ -14,7 +18,7 @@ const restore = find("restore", HTMLButtonElement);
 
 /** @type {Map<string, string>} What the user typed, by rule set. */
 const edits = new Map();
-let [ruleSet, suggestion] = ["", ""];
+let [ruleSet, suggestion, takesSlots] = ["", "", false];
 /** @type {api.Request | null} The run in progress, which ends when this changes. */
 let current = null;
 
@@ -44,7 +48,8 @@ export function start({ onCall, onEnd }) {
     event.preventDefault();
     if (current) return;
     const pace = event.submitter?.id;
-    const request = { rule_set: ruleSet, context: context.value, cost: find("cost", HTMLInputElement).value };
+    const cost = find("cost", HTMLInputElement).value;
+    const request = { rule_set: ruleSet, context: context.value, cost, hold: takesSlots ? HOLD : undefined };
     const calls = pace === "single" ? 1 : find("calls", HTMLInputElement).valueAsNumber;
     const gap = pace === "gradual" ? find("gap", HTMLInputElement).valueAsNumber : 0;
     setRun(request);
@@ -66,6 +71,8 @@ export function start({ onCall, onEnd }) {
 export function choose(name, rules) {
   if (name !== ruleSet) outcome.replaceChildren(note("No calls yet"));
   [ruleSet, suggestion] = [name, JSON.stringify(example(rules), null, 2)];
+  takesSlots = rules.some((rule) => rule.mode !== "off" && hasAlgorithm(rule, "concurrency"));
+  show("tester-caption", takesSlots ? `A call holds its slot for ${HOLD}` : "All but Explain are charged");
   fill();
 }
 

@@ -11,37 +11,65 @@ use crate::dashboard::{Arguments, answer, from_body};
 use crate::database::Database;
 use crate::failure::Failure;
 
-/// The answer has what the function returned, and when its effect ends.
-macro_rules! action {
-    ($name:literal, $call:literal) => {
-        (
-            concat!("/api/actions/", $name),
-            concat!(
-                "SELECT jsonb_build_object('result', ",
-                $call,
-                r#", 'until', until)
-                FROM jsonb_to_record($1) AS arguments (
-                       rule_set text, rule text, context text, match text, counters jsonb, duration interval,
-                       factor numeric, to_limit numeric, amount numeric, id text, note text),
-                     LATERAL (SELECT now() + duration) AS ends (until)"#
-            ),
-        )
+/// Ends the query that `action.sql` starts.
+macro_rules! select {
+    ($rest:literal) => {
+        concat!(include_str!("queries/action.sql"), "SELECT ", $rest)
     };
 }
 
+/// Each answer has what happened: the `result`, `until` when it lasts, and what it has `replaced`.
 const ACTIONS: &[(&str, &str)] = &[
-    action!(
+    (
         "reset",
-        "(SELECT sum(rl_reset_key(rule_set, it ->> 'key', it ->> 'rule')) FROM jsonb_array_elements(counters) AS it)"
+        select!(
+            "jsonb_build_object('result', sum(rl_reset_key(rule_set, it ->> 'key', it ->> 'rule')))
+             FROM given, jsonb_array_elements(counters) AS it"
+        ),
     ),
-    action!("block", "rl_block(rule_set, context::jsonb, duration, rule)"),
-    action!("override", "rl_override(rule_set, match::jsonb, factor, to_limit, rule, until, note)"),
-    action!("exempt", "rl_exempt(rule_set, match::jsonb, rule, until, note)"),
-    action!("ban", "rl_ban(rule_set, match::jsonb, until, note)"),
-    action!("lift", "rl_lift(rule_set, match::jsonb, rule)"),
-    action!("credit", "rl_credit(rule_set, context::jsonb, amount, rule, id, until)"),
-    action!("pause", "rl_pause(rule_set, duration, rule)"),
-    action!("resume", "rl_resume(rule_set, rule)"),
+    (
+        "block",
+        select!(
+            "jsonb_build_object('until', (
+               SELECT blocked_until FROM rl_usage(rule_set, context) AS usage WHERE usage.rule = given.rule))
+             FROM given, rl_block(rule_set, context, duration, rule)"
+        ),
+    ),
+    ("unblock", select!("jsonb_build_object('result', rl_unblock_key(rule_set, key, rule)) FROM given")),
+    (
+        "override",
+        select!(
+            "jsonb_build_object('result', rl_override(rule_set, match, factor, to_limit, rule, until, note),
+                                'until', until, 'replaced', replaced) FROM given, earlier"
+        ),
+    ),
+    (
+        "exempt",
+        select!(
+            "jsonb_build_object('result', rl_exempt(rule_set, match, rule, until, note),
+                                'until', until, 'replaced', replaced) FROM given, earlier"
+        ),
+    ),
+    (
+        "ban",
+        select!(
+            "jsonb_build_object('result', rl_ban(rule_set, match, until, note),
+                                'until', until, 'replaced', replaced) FROM given, earlier"
+        ),
+    ),
+    ("lift", select!("jsonb_build_object('result', rl_lift_one(rule_set, match, kind, rule)) FROM given")),
+    (
+        "credit",
+        select!(
+            "jsonb_build_object('result', rl_credit(rule_set, context, amount, rule, id, until), 'until', until)
+             FROM given"
+        ),
+    ),
+    (
+        "pause",
+        select!("jsonb_build_object('result', rl_pause(rule_set, duration, rule), 'until', until) FROM given"),
+    ),
+    ("resume", select!("jsonb_build_object('result', rl_resume(rule_set, rule)) FROM given")),
 ];
 
 /// The statements that would give the console's role each right.
@@ -63,12 +91,14 @@ pub fn routes(database: Database, allowed: bool) -> Router {
     let rights = get(async move |State(database), Query(arguments)| {
         rights(&database, &arguments, allowed).await
     });
-    (ACTIONS.iter())
-        .fold(Router::new(), |router, (path, sql)| {
-            router.route(path, if allowed { from_body(sql) } else { post(refuse) })
-        })
+    let mut router = Router::new()
         .route("/api/rights", rights)
-        .with_state(database)
+        .route("/api/replaced", from_body(select!("replaced FROM earlier")));
+    for (name, sql) in ACTIONS {
+        let handler = if allowed { from_body(sql) } else { post(refuse) };
+        router = router.route(&format!("/api/actions/{name}"), handler);
+    }
+    router.with_state(database)
 }
 
 async fn rights(

@@ -12,6 +12,7 @@ mod failure;
 mod metrics;
 mod options;
 mod page;
+mod traffic;
 
 use std::net::SocketAddr;
 use std::time::Duration;
@@ -61,13 +62,15 @@ fn router(options: &Options) -> anyhow::Result<Router> {
     let check_access = access.with_token(options.check_token.as_deref())?;
     let connection = Connection::new(options.url.as_deref().unwrap_or_default())
         .context("cannot use the connection URL")?;
-    // Three pools, so that none of these can starve another.
+    // Separate pools, so that none of these can starve another.
     let deciding = Database::new(&connection, options.pool_size.get(), PATIENCE)?;
     let observing = Database::new(&connection, OBSERVING_CONNECTIONS, PATIENCE)?;
     let scanning = Database::new(&connection, SCANNING_CONNECTIONS, SCAN_PATIENCE)?;
+    let sampling = Database::new(&connection, 1, PATIENCE)?;
     let guard = |access| middleware::from_fn_with_state(access, access::guard);
     Ok(dashboard::routes(observing.clone(), scanning)
         .merge(actions::routes(observing.clone(), options.allow_actions))
+        .merge(traffic::routes(sampling))
         .merge(metrics::routes(observing))
         .route_layer(guard(access))
         .merge(check::routes(deciding, options.proxies.clone()).route_layer(guard(check_access)))

@@ -23,17 +23,21 @@ const FILES: &[(&str, &str, &str)] = &[
     embed!("context.js", SCRIPT),
     embed!("customer.js", SCRIPT),
     embed!("dom.js", SCRIPT),
+    embed!("fields.js", SCRIPT),
     embed!("format.js", SCRIPT),
     embed!("forms.js", SCRIPT),
     embed!("header.js", SCRIPT),
+    embed!("history.js", SCRIPT),
     embed!("keys.js", SCRIPT),
     embed!("log.js", SCRIPT),
+    embed!("lookup.js", SCRIPT),
     embed!("notices.js", SCRIPT),
     embed!("overrides.js", SCRIPT),
     embed!("poll.js", SCRIPT),
     embed!("route.js", SCRIPT),
     embed!("rules.js", SCRIPT),
     embed!("tester.js", SCRIPT),
+    embed!("verdict.js", SCRIPT),
 ];
 
 pub fn routes() -> Router {

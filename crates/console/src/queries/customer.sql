@@ -1,26 +1,29 @@
--- One customer, by `context` or by `key`. An override's match is text, so that JavaScript rounds no number in it.
--- A key alone gets no history, since that view reads every counter.
-WITH RECURSIVE usage AS (
-  SELECT * FROM rl_usage($1::jsonb ->> 'rule_set', ($1 ->> 'context')::jsonb) WHERE $1 ->> 'key' IS NULL
+-- One customer. Usage is found by `context` or by `key`, and overrides by `values` or, where a key hashes a value,
+-- by `digests`. An override's match is text, so that JavaScript rounds no number in it.
+, usage AS (
+  SELECT * FROM rl_usage($1 ->> 'rule_set', ($1 ->> 'context')::jsonb) WHERE $1 ? 'context'
   UNION ALL
-  SELECT * FROM rl_key_usage($1 ->> 'rule_set', $1 ->> 'key') WHERE $1 ->> 'key' IS NOT NULL),
+  SELECT * FROM rl_key_usage($1 ->> 'rule_set', $1 ->> 'key') WHERE $1 ? 'key'),
+shared AS (
+  SELECT usage.*
+  FROM (SELECT name, trim((entry).key) AS key FROM expanded WHERE strpos((entry).key, '{') = 0 OFFSET 0) AS global,
+       rl_key_usage($1 ->> 'rule_set', global.key) AS usage
+  WHERE usage.rule = name),
+overrides AS (
+  SELECT rule_set, kind, match::text, rule, factor, to_limit, until, note
+  FROM rl_overrides($1 ->> 'rule_set', ($1 ->> 'values')::jsonb) WHERE $1 ? 'values'
+  UNION
+  SELECT rule_set, kind, match::text, rule, factor, to_limit, until, note
+  FROM rate_limit.overrides
+  WHERE $1 ? 'digests' AND match <@ ($1 ->> 'digests')::jsonb AND (until IS NULL OR until > now())
+    AND rule_set IN (SELECT (entry).rule_set FROM reached)),
 periods AS (
-  SELECT rule, period_start, period_end, "limit", used, credit_used
-  FROM rl_history($1 ->> 'rule_set', ($1 ->> 'context')::jsonb) WHERE $1 ->> 'key' IS NULL
+  SELECT * FROM rl_history($1 ->> 'rule_set', ($1 ->> 'context')::jsonb) WHERE $1 ? 'context'
   ORDER BY period_start DESC, rule
-  LIMIT 50),
-members (opening, value, closing) AS (
-  SELECT '', ($1 ->> 'context')::jsonb, ''
-  UNION ALL
-  SELECT format('%s{%s: ', opening, to_jsonb(member.key)), member.value, closing || '}'
-  FROM members, jsonb_each(CASE jsonb_typeof(members.value) WHEN 'object' THEN members.value END) AS member)
+  LIMIT 120)
 SELECT jsonb_build_object(
   'at', clock_timestamp(),
-  'usage', (
-    SELECT coalesce(jsonb_agg(to_jsonb(usage) || jsonb_build_object(
-      'override', override || jsonb_build_object('match', override ->> 'match'))), '[]')
-    FROM usage),
-  'history', (SELECT coalesce(jsonb_agg(periods), '[]') FROM periods),
-  'matches', (
-    SELECT coalesce(jsonb_agg(opening || value::text || closing), '[]')
-    FROM members WHERE jsonb_typeof(value) IN ('string', 'number', 'boolean')))
+  'usage', (SELECT coalesce(jsonb_agg(usage), '[]') FROM usage),
+  'shared', (SELECT coalesce(jsonb_agg(shared), '[]') FROM shared),
+  'overrides', (SELECT coalesce(jsonb_agg(overrides ORDER BY kind, rule, match), '[]') FROM overrides),
+  'history', (SELECT coalesce(jsonb_agg(periods), '[]') FROM periods))

@@ -1,4 +1,4 @@
--- The calls to every rule set, and the rules of one with their totals.
+-- The names of all rule sets, and the rules of one with their totals.
 , pauses AS (
   SELECT rule_set, rule, until FROM rate_limit.overrides
   WHERE kind = 'pause' AND until > now() AND rule_set IN (SELECT (entry).rule_set FROM reached))
@@ -10,14 +10,7 @@ SELECT jsonb_build_object(
   'health', (
     SELECT to_jsonb(health) || jsonb_build_object('oldest_unsaved', extract(epoch FROM oldest_unsaved))
     FROM rate_limit.health),
-  'rule_sets', (
-    SELECT coalesce(jsonb_agg(jsonb_build_object(
-      'name', rule_set,
-      'allowed', coalesce(allowed, 0),
-      'denied', coalesce(denied, 0),
-      'errors', coalesce(errors, 0)) ORDER BY rule_set), '[]')
-    FROM (SELECT DISTINCT rule_set FROM rate_limit.rules) AS defined
-    LEFT JOIN rate_limit.calls USING (rule_set)),
+  'rule_sets', (SELECT coalesce(jsonb_agg(DISTINCT rule_set ORDER BY rule_set), '[]') FROM rate_limit.rules),
   'rules', (
     SELECT coalesce(jsonb_agg(jsonb_strip_nulls(to_jsonb(entry)) || jsonb_build_object(
       'mode', mode, 'conditions', conditions, 'stats', to_jsonb(stats),

@@ -1,0 +1,1 @@
+SELECT rl_peek($1::jsonb ->> 'rule_set', ($1 ->> 'context')::jsonb)
