@@ -287,6 +287,12 @@ def test_available_at_is_the_first_moment_that_a_scaled_call_passes(
         ("SELECT (rl_consume('r', %s) -> 'retry_after')::int", 10),
         ("SELECT (rl_peek('r', %s) -> 'retry_after')::int", 39),
         ("SELECT (rl_reserve('r', %s) -> 'retry_after')::int", 10),
+        (
+            "SELECT extract(epoch FROM"
+            " (rl_explain('r', %s) #>> '{0,state,available_at}')::timestamptz"
+            " - '2040-01-01 10:00Z')",
+            10,
+        ),
         ("SELECT (rl_wait('r', %s) -> 'retry_after')::int", 10),
         ("SELECT (rl_headers(rl_consume('r', %s)) ->> 'Retry-After')::int", 10),
     ],
