@@ -18,7 +18,7 @@ impl Transactions for Callbacks {
         replication::supersede_entries(&database);
         let (changed, edited_rules) = TRANSACTION.with(|open| {
             let held = open.held.iter().filter(|held| held.saved_by != SavedBy::Nobody);
-            (held.count() + open.attempts, open.edited_rules)
+            (held.count() + open.final_changes, open.edited_rules)
         });
         // A restore edits rules too, and must not find rows that a worker has made from its journal.
         let has_work = changed > 0 || (edited_rules && database.activity.is_in_use.load(Relaxed));

@@ -40,6 +40,7 @@ pub fn append(database: &Database) -> Result<()> {
 
 /// The positions of the holds that need a record, in the order of their partitions.
 fn due(open: &Transaction) -> Vec<usize> {
+    // The truncation ends these counters, and a record would bring a part of them back.
     if open.edits.truncated(Storage::Logged) {
         return Vec::new();
     }

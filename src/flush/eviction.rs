@@ -6,7 +6,7 @@
 //! 2. Grow the area.
 //! 3. Drop entries that equal their row, from a few partitions.
 //! 4. Drop what no rule owns, then search all partitions, waiting for the workers to save some.
-//! 5. Drop the events.
+//! 5. Drop the database's events, or those of all databases if the area itself is full.
 //!
 //! A `memory` rule that is over its share gains only from entries that have expired.
 
@@ -20,6 +20,7 @@ use super::{leftovers, worker_slots};
 use crate::ledger::{Backlog, Database, Databases, Entries, TRANSACTION, Target, events};
 use crate::pg::{Backend, process, session};
 use crate::shmem::{self, Entry, Locking, PARTITIONS, Pin};
+use crate::store::DatabaseKey;
 
 /// How many entries it takes to judge the whole area by. In a small area, a single partition can
 /// have none to drop by chance.
@@ -157,7 +158,7 @@ fn search_everywhere(database: Option<&Database>, shortage: Shortage) -> Result<
     }
     let has_freed = unowned > 0
         || match shortage {
-            Shortage::Memory => evict_once_saved(database) || events::drop_all(|_| true) > 0,
+            Shortage::Memory => evict_once_saved(database) || drop_events(database),
             Shortage::Share => drop_any(database, every_partition(), Victims::Expired),
         };
     if !has_freed {
@@ -165,6 +166,13 @@ fn search_everywhere(database: Option<&Database>, shortage: Shortage) -> Result<
             .with(|last| *last = Some(Failure { shortage, at: session::clock(), releases }));
     }
     Ok(has_freed)
+}
+
+/// A database or a transaction that has only reached its share takes nothing from the others.
+fn drop_events(database: Option<&Database>) -> bool {
+    let is_own = |key: &DatabaseKey| database.is_some_and(|database| database.key == *key);
+    let is_full = shmem::is_nearly_full();
+    events::drop_all(|key| is_full || is_own(key)) > 0
 }
 
 /// Hurries the workers, and waits until something can be evicted or they have nothing to save.

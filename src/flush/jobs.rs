@@ -22,6 +22,15 @@ const CLEANUP_STRETCH: usize = 2 * BATCH;
 const CAREFUL_PASSES: u32 = 2;
 /// With no worker, after how many changed entries a commit saves them whatever the time.
 const HELP_AFTER: usize = 128;
+/// For each entry that it has changed, such a commit saves and cleans so many rows more, so that
+/// it does more than keep up.
+const SAVED_PER_CHANGE: usize = 2;
+const CLEANED_PER_CHANGE: usize = 4;
+/// How many rows of each table it looks at for cleanup in any case; fewer if it waits for a standby.
+const HELPERS_STRETCH: usize = BATCH / 4;
+const HELPERS_SHORT_STRETCH: usize = 16;
+/// One that waits for a standby takes one stripe, and another for each so many changed entries.
+const CHANGES_PER_STRIPE: usize = 32;
 /// How long a process goes on saving while DROP DATABASE or the like waits for it to leave.
 const LAST_CHANCE: Span = 3 * SECOND / 2;
 
@@ -42,11 +51,13 @@ type Runner = fn(&mut dyn FnMut() -> Result<BatchEnd>) -> Result<BatchEnd>;
 const OWN_TRANSACTION: Runner = |batch| transaction::own(batch);
 const SUBTRANSACTION: Runner = |batch| {
     let saving = TRANSACTION.with(|open| open.saving.len());
-    transaction::nested(batch).inspect_err(|_| {
+    let result = transaction::nested(batch);
+    if result.is_err() {
         TRANSACTION.with(|open| open.give_up_saving(saving));
         // It may have been cancelled.
         session::check_for_interrupts();
-    })
+    }
+    result
 };
 
 /// Does one batch of each job that is due, each in a transaction of its own, so that no job keeps
@@ -79,7 +90,7 @@ fn save_due(database: &Rc<Database>, budget: Budget, runner: Runner) -> bool {
 pub fn help(database: &Rc<Database>, changed: usize) {
     // After its own edits, this transaction's view of the tables is not what will last.
     let (has_edits, is_urgent) =
-        TRANSACTION.with(|open| (!open.edits.is_empty(), open.has_logged_attempts));
+        TRANSACTION.with(|open| (!open.edits.is_empty(), open.has_final_logged_change));
     if has_edits {
         return;
     }
@@ -100,16 +111,16 @@ pub fn help(database: &Rc<Database>, changed: usize) {
     }
     // A commit that waits for a standby keeps its stripes for as long, so it takes few.
     let (stripes, stretch) = if session::commit_waits_for_standby() {
-        (1 + changed / 32, 16)
+        (1 + changed / CHANGES_PER_STRIPE, HELPERS_SHORT_STRETCH)
     } else {
-        (usize::MAX, BATCH / 4)
+        (usize::MAX, HELPERS_STRETCH)
     };
-    let budget = Budget { rows: BATCH + 2 * changed, stripes };
+    let budget = Budget { rows: BATCH + SAVED_PER_CHANGE * changed, stripes };
     session::with_snapshot(|| {
         save_due(database, budget, SUBTRANSACTION);
         if cleans {
             run(database, CLEANUP, SUBTRANSACTION, || {
-                cleanup::round(database, stretch + 4 * changed)
+                cleanup::round(database, stretch + CLEANED_PER_CHANGE * changed)
             });
         }
     });
@@ -120,7 +131,7 @@ pub fn save_everything(database: &Rc<Database>) {
     static WANTED_AT: Backend<Option<Instant>> = Backend::new(None);
     // The second time round takes what an interrupted pass had left for the next.
     for backlog in Backlog::ALL.into_iter().flat_map(|backlog| [backlog; 2]) {
-        database.jobs[backlog as usize].cursor.store(0, Relaxed);
+        database.jobs[backlog as usize].next_partition.store(0, Relaxed);
         while !database.queue(backlog).occupied().is_empty() {
             database.hurry();
             if lock::is_database_wanted()
@@ -131,31 +142,34 @@ pub fn save_everything(database: &Rc<Database>) {
             {
                 return database.activity.abandoned.store(true, Relaxed);
             }
-            if !save(database, backlog, Budget::BATCH, OWN_TRANSACTION) {
+            let end = save(database, backlog, Budget::BATCH, OWN_TRANSACTION);
+            if !matches!(end, BatchEnd::Unfinished(_)) {
                 break;
             }
         }
     }
 }
 
-/// Goes on with a pass over a backlog. Returns whether the pass is unfinished.
-fn save(database: &Rc<Database>, backlog: Backlog, budget: Budget, runner: Runner) -> bool {
+/// Goes on with a pass over a backlog.
+fn save(database: &Rc<Database>, backlog: Backlog, budget: Budget, runner: Runner) -> BatchEnd {
     let job = &database.jobs[backlog as usize];
     let stripes = if job.careful_passes.load(Relaxed) > 0 { 1 } else { budget.stripes };
-    let folds_all = job.hurried.load(Relaxed) || database.is_quiet();
+    job.folds_all.fetch_or(job.hurried.load(Relaxed), Relaxed);
+    let folds_all = job.folds_all.load(Relaxed) || database.is_quiet();
     run(database, backlog as usize, runner, || {
         let Some(mut saver) = Saver::new(database, backlog, folds_all) else {
             return Ok(BatchEnd::Blocked);
         };
-        let first = job.cursor.load(Relaxed).saturating_sub(1);
+        let first = job.next_partition.load(Relaxed);
         let partitions = database.queue(backlog).occupied().iter().filter(|&next| next >= first);
         for (taken, partition) in partitions.enumerate() {
             if saver.done >= budget.rows || taken >= stripes {
                 return Ok(BatchEnd::Unfinished(partition));
             }
             // If this fails, the pass goes on with the next partition.
-            job.cursor.store(partition + 2, Relaxed);
-            if !saver.save_partition(partition, budget.rows)? {
+            job.resume_at(partition + 1);
+            let is_round_over = saver.save_partition(partition, budget.rows)?;
+            if !is_round_over {
                 return Ok(BatchEnd::Unfinished(partition));
             }
         }
@@ -163,29 +177,32 @@ fn save(database: &Rc<Database>, backlog: Backlog, budget: Budget, runner: Runne
     })
 }
 
-/// Runs one batch of a job, and notes how it went. Returns whether the job's pass is unfinished.
+/// Runs one batch of a job, and notes how it went.
 fn run(
     database: &Database,
     position: usize,
     runner: Runner,
     mut batch: impl FnMut() -> Result<BatchEnd>,
-) -> bool {
+) -> BatchEnd {
     let job = &database.jobs[position];
     job.hurried.store(false, Relaxed);
-    let end = runner(&mut || {
+    let result = runner(&mut || {
         if Schema::find() == Some(database.schema) {
             return batch();
         }
         database.activity.abandoned.store(true, Relaxed);
         Ok(BatchEnd::Blocked)
     });
+    let end = result.unwrap_or_else(|error| {
+        report(database, LastError::new(position, &error.message));
+        BatchEnd::Failed
+    });
     match end {
-        Ok(BatchEnd::Unfinished(cursor)) => {
+        BatchEnd::Unfinished(partition) => {
             job.stalled.store(false, Relaxed);
-            job.cursor.store(cursor + 1, Relaxed);
-            return true;
+            job.resume_at(partition);
         }
-        Ok(BatchEnd::Finished) => {
+        BatchEnd::Finished => {
             job.end(false);
             let careful_passes = job.careful_passes.load(Relaxed).saturating_sub(1);
             job.careful_passes.store(careful_passes, Relaxed);
@@ -195,17 +212,19 @@ fn run(
                 });
             }
         }
-        Ok(BatchEnd::Blocked) => job.end(true),
-        Err(error) => {
+        BatchEnd::Blocked => job.end(true),
+        BatchEnd::Failed => {
             job.pause();
             job.careful_passes.store(CAREFUL_PASSES, Relaxed);
-            let new = LastError::new(position, &error.message);
-            let old =
-                database.with_housekeeping(|housekeeping| housekeeping.last_error.replace(new));
-            if old.is_none() {
-                error::log(&format!("could not save or clean up counters: {}", error.message));
-            }
         }
     }
-    false
+    end
+}
+
+/// Shows an error in `rate_limit.health`, and logs the first of a series.
+fn report(database: &Database, new: LastError) {
+    let old = database.with_housekeeping(|housekeeping| housekeeping.last_error.replace(new));
+    if old.is_none() {
+        error::log(&format!("could not save or clean up counters: {}", new.message()));
+    }
 }

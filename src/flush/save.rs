@@ -5,6 +5,7 @@
 
 use std::cell::OnceCell;
 use std::collections::HashMap;
+use std::mem;
 use std::rc::Rc;
 
 use rate_limit_core::counter::{Cells, Effect, Hold};
@@ -29,11 +30,11 @@ const URGENT_PER_RULE_SET: usize = 8;
 /// So many cells, or so many records, take about as long to save as one more row.
 const CELLS_PER_ROW: usize = 64;
 const RECORDS_PER_ROW: usize = 4;
-/// While calls go on, a counter is folded only once it has a record for each so many cells.
-const CELLS_PER_RECORD: usize = 32;
+/// While its calls go on, a counter is due for a fold once it has a record for each so many cells.
+const CELLS_PER_RECORD_DUE: usize = 32;
 
 /// What is to be written for an entry.
-enum Change {
+enum Write {
     /// The row of a counter that has no journal records.
     Row(StoredCounter),
     /// The row, in place of the records that it includes.
@@ -48,7 +49,7 @@ enum Change {
 struct Taken {
     pin: Pin<Entries>,
     pending: Pending,
-    change: Change,
+    write: Write,
 }
 
 /// Saves one backlog's entries, for as long as one transaction lasts.
@@ -57,6 +58,8 @@ pub struct Saver<'a> {
     backlog: Backlog,
     /// Even a long log with few records is to be folded.
     folds_all: bool,
+    /// A publisher's row may come to lie under the records, so none may replace a log's tail.
+    is_subscriber: bool,
     /// Each is opened when it is first needed, and is not tried again if it was locked.
     tables: [(TableName, OnceCell<Option<Relation>>); 3],
     /// How many urgent entries each rule set has had saved in the current partition.
@@ -72,7 +75,9 @@ impl<'a> Saver<'a> {
         use TableName::{Journal, LoggedCounters, UnloggedCounters};
         let tables =
             [UnloggedCounters, LoggedCounters, Journal].map(|name| (name, OnceCell::new()));
-        let saver = Self { database, backlog, folds_all, tables, turns: HashMap::new(), done: 0 };
+        let is_subscriber = database.schema.is_subscribed(Journal);
+        let turns = HashMap::new();
+        let saver = Self { database, backlog, folds_all, is_subscriber, tables, turns, done: 0 };
         let can_start = if backlog == Backlog::Unlogged {
             saver.table(UnloggedCounters).is_some()
         } else {
@@ -127,67 +132,74 @@ impl<'a> Saver<'a> {
             return Ok(None);
         }
         let identity = encoding::decode(entry.label())?;
-        if let Some(later) = self.postpone(entry, &identity) {
+        if let Some(later) = self.take_turn(entry, &identity) {
             self.database.queue(later).push(entry);
             return Ok(None);
         }
 
         let revision = self.database.revision();
-        if std::mem::replace(&mut entry.value.revision, revision) != revision {
+        if mem::replace(&mut entry.value.revision, revision) != revision {
             // Plain SQL may have changed the row, or added records with any numbers.
             entry.value.pending.first_record = 0;
             entry.value.pending.must_rewrite();
         }
-        let mut pending = entry.value.pending;
-        let change = self.change(entry, &identity, partition);
-        match &change {
+        let mut to_restore = entry.value.pending;
+        let write = self.choose_write(entry, &identity, partition);
+        match &write {
             // The records stay for a later fold, and there is one more.
-            Change::Tail { .. } => {
+            Write::Tail { .. } => {
                 entry.value.pending.unsaved = Effect::Unchanged;
                 entry.note_record(self.database);
-                pending.records = 0;
+                to_restore.records = 0;
             }
-            Change::Row(counter) | Change::Fold { counter, .. } => {
+            Write::Row(counter) | Write::Fold { counter, .. } => {
                 entry.value.pending =
                     Pending { first_record: counter.first_record, ..Pending::NONE };
                 self.done += entry.cells.count() / CELLS_PER_ROW;
             }
-            Change::Superseded => entry.value.pending = Pending::NONE,
+            Write::Superseded => entry.value.pending = Pending::NONE,
         }
-        self.done += 1 + pending.records as usize / RECORDS_PER_ROW;
-        TRANSACTION.with(|open| open.saving.push(Saving::new(self.database, entry.pin(), pending)));
-        Ok(Some(Taken { pin: entry.pin(), pending, change }))
+        self.done += 1 + to_restore.records as usize / RECORDS_PER_ROW;
+        TRANSACTION
+            .with(|open| open.saving.push(Saving::new(self.database, entry.pin(), to_restore)));
+        Ok(Some(Taken { pin: entry.pin(), pending: to_restore, write }))
     }
 
-    fn change(
+    /// Also has the counter forget which of its cells have changed.
+    fn choose_write(
         &self,
         entry: &mut Entry<'_, Entries>,
         identity: &Identity<'_>,
         partition: u32,
-    ) -> Change {
+    ) -> Write {
         let Pending { unsaved, moved, .. } = entry.value.pending;
         if entry.value.superseded {
-            return Change::Superseded;
+            return Write::Superseded;
         }
         if entry.value.storage != Storage::Logged && !moved {
-            return Change::Row(entry.final_state(identity));
+            return Write::Row(entry.final_state(identity));
         }
         let tail = entry.counter(&mut Hold::default(), 0).take_tail();
-        let can_append = unsaved == Effect::Grew && !moved && !entry.has_many_records();
+        let can_append =
+            unsaved == Effect::Grew && !moved && !entry.has_many_records() && !self.is_subscriber;
         if can_append && let Some(delta) = tail {
             let record = JournalRecord::new(identity, entry.value.limit(), delta);
-            return Change::Tail { sequence: self.database.sequencer.take_number(), record };
+            return Write::Tail { sequence: self.database.sequencer.take_number(), record };
         }
         let included = self.database.sequencer.finished_in(partition);
         let (horizon, first_record) = (included.horizon, included.first_missing());
-        Change::Fold {
+        Write::Fold {
             counter: StoredCounter { horizon, first_record, ..entry.final_state(identity) },
             included,
         }
     }
 
-    /// The backlog that an entry is to wait in, if it is not to be saved in this pass.
-    fn postpone(&mut self, entry: &Entry<'_, Entries>, identity: &Identity<'_>) -> Option<Backlog> {
+    /// Returns the backlog that an entry is to wait in, if it is not to be saved in this pass.
+    fn take_turn(
+        &mut self,
+        entry: &mut Entry<'_, Entries>,
+        identity: &Identity<'_>,
+    ) -> Option<Backlog> {
         match self.backlog {
             Backlog::Urgent => {
                 let turns = self.turns.entry(identity.rule_set.to_owned()).or_default();
@@ -195,8 +207,10 @@ impl<'a> Saver<'a> {
                 (*turns > URGENT_PER_RULE_SET).then_some(Backlog::Flood)
             }
             Backlog::Journaled if !self.folds_all => {
+                let is_busy = mem::take(&mut entry.value.pending.has_new_record);
                 let records = entry.value.pending.records as usize;
-                (records < entry.cells.count() / CELLS_PER_RECORD).then_some(Backlog::Journaled)
+                let has_few = records < entry.cells.count() / CELLS_PER_RECORD_DUE;
+                (is_busy && has_few).then_some(Backlog::Journaled)
             }
             _ => None,
         }
@@ -206,21 +220,21 @@ impl<'a> Saver<'a> {
     /// publisher is to go first.
     fn write(&self, taken: &Taken) -> Result<bool> {
         let (id, identity) = (taken.pin.id(), encoding::decode(taken.pin.label())?);
-        match &taken.change {
-            Change::Row(counter) => {
+        match &taken.write {
+            Write::Row(counter) => {
                 let Some(row) = self.find_row(TableName::UnloggedCounters, id)? else {
                     return Ok(false);
                 };
                 row.write(&identity, counter);
                 Ok(true)
             }
-            Change::Fold { counter, included } => self.fold(taken, &identity, counter, included),
-            Change::Tail { sequence, record } => {
+            Write::Fold { counter, included } => self.fold(taken, &identity, counter, included),
+            Write::Tail { sequence, record } => {
                 let Some(journal) = self.table(TableName::Journal) else { return Ok(false) };
                 journal::append(journal, id, *sequence, &identity, record);
                 Ok(true)
             }
-            Change::Superseded => {
+            Write::Superseded => {
                 let Some(journal) = self.journal_to_fold(taken)? else { return Ok(false) };
                 let Some(row) = self.find_row(TableName::LoggedCounters, id)? else {
                     return Ok(false);

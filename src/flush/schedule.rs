@@ -25,14 +25,22 @@ impl Job {
         if self.stalled.load(Relaxed) {
             return has_rested;
         }
-        self.cursor.load(Relaxed) != 0
+        self.is_in_pass.load(Relaxed)
             || self.hurried.load(Relaxed)
             || (has_rested && interval_has_passed())
     }
 
+    /// Has the pass go on with this partition.
+    pub fn resume_at(&self, partition: u32) {
+        self.next_partition.store(partition, Relaxed);
+        self.is_in_pass.store(true, Relaxed);
+    }
+
     /// Ends the pass.
     pub fn end(&self, stalled: bool) {
-        self.cursor.store(0, Relaxed);
+        self.next_partition.store(0, Relaxed);
+        self.is_in_pass.store(false, Relaxed);
+        self.folds_all.store(false, Relaxed);
         self.stalled.store(stalled, Relaxed);
         self.ended_at.store(session::clock(), Relaxed);
     }
@@ -79,7 +87,7 @@ impl SharedDatabase {
 
     /// Whether there is, or may soon be, something for a worker to do.
     pub(super) fn needs_worker(&self) -> bool {
-        let is_cleaning = self.jobs[CLEANUP].cursor.load(Relaxed) != 0;
+        let is_cleaning = self.jobs[CLEANUP].is_in_pass.load(Relaxed);
         !self.activity.abandoned.load(Relaxed)
             && (self.has_backlog() || is_cleaning || !self.is_quiet_for(LINGER))
     }
@@ -104,10 +112,12 @@ impl SharedDatabase {
 }
 
 /// How one batch of a job ended.
+#[derive(Clone, Copy)]
 pub enum BatchEnd {
-    /// The pass goes on from this position.
+    /// The pass goes on with this partition.
     Unfinished(u32),
     Finished,
     /// A table that the job needs is locked or gone, or a subscription is making its first copy.
     Blocked,
+    Failed,
 }

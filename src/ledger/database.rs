@@ -40,10 +40,14 @@ shareable! {
     pub struct Job {
         /// When the last pass ended, or the last attempt was given up.
         pub ended_at: AtomicI64,
-        /// Where a pass goes on; 0 between passes.
-        pub cursor: AtomicU32,
-        /// The next pass is to start at once.
+        /// A pass has begun and not ended.
+        pub is_in_pass: AtomicBool,
+        /// The partition with which that pass goes on.
+        pub next_partition: AtomicU32,
+        /// The next batch is to start at once.
         pub hurried: AtomicBool,
+        /// The pass has been hurried, and so leaves no long log for later.
+        pub folds_all: AtomicBool,
         /// The last attempt failed, or found a table locked.
         pub stalled: AtomicBool,
         /// After an error, how many more passes give each partition a batch of its own.

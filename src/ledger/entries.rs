@@ -14,7 +14,7 @@ use crate::shmem::{CellList, CellRef, Entry};
 /// How many journal records make a fold urgent. A counter gets one more for each few cells, so that
 /// rewriting its row costs each record little.
 const MANY_RECORDS: usize = 256;
-const CELLS_PER_RECORD: usize = 4;
+const CELLS_PER_RECORD_URGENT: usize = 4;
 /// A key that has been called repeatedly, and last within this time, is likely to be called again.
 const RECENT: Span = 5 * SECOND;
 
@@ -37,7 +37,8 @@ impl<'e> Entry<'e, Entries> {
     /// publisher. One that is pinned cannot be.
     pub(super) fn is_outdated(&self, database: &SharedDatabase) -> bool {
         let is_edited = || self.value.revision != database.revision() && self.can_be_reloaded();
-        (self.value.superseded || is_edited()) && !self.is_pinned()
+        let has_arrived = self.value.superseded && !self.value.is_arriving;
+        (has_arrived || is_edited()) && !self.is_pinned()
     }
 
     /// Whether the entry, rather than the tables, has the counter's state.
@@ -82,6 +83,7 @@ impl<'e> Entry<'e, Entries> {
     /// Notes a change to what is final that is in the journal. Neither allocates nor fails.
     pub fn note_record(&mut self, database: &SharedDatabase) {
         self.value.pending.records = self.value.pending.records.saturating_add(1);
+        self.value.pending.has_new_record = true;
         self.enqueue(database);
     }
 
@@ -111,6 +113,7 @@ impl<'e> Entry<'e, Entries> {
             since: if earlier.is_unsaved() { earlier.since } else { later.since },
             first_record: earlier.first_record.min(later.first_record),
             records: earlier.records.saturating_add(later.records),
+            has_new_record: later.has_new_record,
             unsaved: earlier.unsaved.max(later.unsaved),
             moved: earlier.moved || later.moved,
         };
@@ -120,7 +123,8 @@ impl<'e> Entry<'e, Entries> {
     }
 
     pub fn has_many_records(&self) -> bool {
-        self.value.pending.records as usize >= MANY_RECORDS + self.cells.count() / CELLS_PER_RECORD
+        self.value.pending.records as usize
+            >= MANY_RECORDS + self.cells.count() / CELLS_PER_RECORD_URGENT
     }
 
     fn enqueue(&mut self, database: &SharedDatabase) {

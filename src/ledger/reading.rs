@@ -31,6 +31,7 @@ pub trait Reader {
 
 impl Target<'_> {
     /// Reads the counter as this transaction sees it: from its entry, or else from the tables.
+    /// Like any use of an entry, this makes the transaction's end look at it.
     pub fn look<R: Reader>(&self, database: &Rc<Database>, reader: R) -> Result<R::Output> {
         let id = self.identity.id();
         if let Some(mut entry) = Entries::lock_for(id).find(id, |entry| entry.is_current(database))
@@ -40,7 +41,7 @@ impl Target<'_> {
                 open.operate(database, &mut entry, Counts::Commits, |it| reader.read(it, remarks))
             }));
         }
-        let stored = self.read_tables(database, id)?;
+        let stored = self.read_tables(database, id)?.counter;
         let remarks =
             Remarks { limit: stored.as_ref().and_then(|it| it.limit), denials: Denials::NONE };
         let mut copy =

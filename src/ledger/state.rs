@@ -25,6 +25,8 @@ shareable! {
         pub first_record: Sequence,
         /// How many journal records there are to fold.
         pub records: u32,
+        /// One of them is from after the last pass that left the counter unfolded.
+        pub has_new_record: bool,
         /// How what is final differs from the row and the journal together.
         pub unsaved: Effect,
         /// The counter has moved, and may have left a row or records in another storage.
@@ -33,8 +35,14 @@ shareable! {
 }
 
 impl Pending {
-    pub const NONE: Self =
-        Self { since: 0, first_record: 0, records: 0, unsaved: Effect::Unchanged, moved: false };
+    pub const NONE: Self = Self {
+        since: 0,
+        first_record: 0,
+        records: 0,
+        has_new_record: false,
+        unsaved: Effect::Unchanged,
+        moved: false,
+    };
 
     pub fn is_unsaved(&self) -> bool {
         self.unsaved != Effect::Unchanged
@@ -70,6 +78,9 @@ shareable! {
         /// A publisher has changed the row or the records since they were loaded, or is about to.
         /// The entry is then never saved, and each call reads the tables.
         pub superseded: bool,
+        /// At the latest call, that change had not committed. Until it has, the entry is not loaded
+        /// again, which would forget the calls that are counted in it alone.
+        pub is_arriving: bool,
     }
 }
 

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use rate_limit_core::counter::{Counter, Hold};
 use rate_limit_core::rule::Storage;
-use rate_limit_core::stored::{Recovery, StoredCounter};
+use rate_limit_core::stored::{Recovery, Sequence, StoredCounter};
 use rate_limit_core::time::MAX_SPAN;
 use rate_limit_core::{Id, Identity, Result, encoding};
 use rustc_hash::FxBuildHasher;
@@ -15,7 +15,7 @@ use super::state::{Entries, EntryState, NO_LIMIT, Pending};
 use super::transaction::TRANSACTION;
 use crate::pg::{self, session};
 use crate::shmem::{Entry, Locked, Locking, Pin, Share};
-use crate::store::{SetName, counters, journal};
+use crate::store::{SetName, TableName, counters, journal};
 
 /// Where a counter is to be kept.
 #[derive(Clone, Copy)]
@@ -40,9 +40,16 @@ pub struct Target<'a> {
     pub placement: Placement,
 }
 
-impl Target<'_> {
+/// What the tables have of a counter.
+pub(super) struct Loaded {
     /// The row, with its journal records applied.
-    pub(super) fn read_tables(&self, database: &Database, id: Id) -> Result<Option<StoredCounter>> {
+    pub counter: Option<StoredCounter>,
+    /// The numbers of those records.
+    records: Vec<Sequence>,
+}
+
+impl Target<'_> {
+    pub(super) fn read_tables(&self, database: &Database, id: Id) -> Result<Loaded> {
         let is_own = |counter: &StoredCounter| counter.shape == self.identity.shape;
         let Placement { storage, may_be_elsewhere, .. } = self.placement;
         // A standby's `memory` counters are its own.
@@ -50,10 +57,11 @@ impl Target<'_> {
         let read = || {
             let row = counters::read(&database.schema, id, storage, anywhere)?;
             let mut recovery = Recovery::new(row.filter(is_own));
+            let mut records = Vec::new();
             if storage == Storage::Logged || anywhere {
-                journal::replay(&database.schema, id, &mut recovery)?;
+                records = journal::replay(&database.schema, id, &mut recovery)?;
             }
-            Ok(recovery.finish()?.filter(is_own))
+            Ok(Loaded { counter: recovery.finish()?.filter(is_own), records })
         };
         // A standby may replay a fold between the two reads.
         if session::in_recovery() { session::with_latest_snapshot(read) } else { read() }
@@ -84,8 +92,9 @@ impl Target<'_> {
         let revision = database.revision();
         // The transaction that brings a publisher's change may have marked the entries already.
         let is_arriving = database.arrived_at.load(SeqCst) != 0
-            && journal::is_being_written(&database.schema, pin.id())?;
-        let stored = self.read_tables(database, pin.id())?;
+            && journal::is_being_written(&database.schema, pin.id())?
+            && database.schema.is_subscribed(TableName::Journal);
+        let Loaded { counter: stored, records } = self.read_tables(database, pin.id())?;
         if let Some(stored) = &stored {
             // Every later commit gets a higher number, so one that is near the end would spoil all.
             if stored.horizon > session::clock() + MAX_SPAN {
@@ -99,11 +108,19 @@ impl Target<'_> {
         if !entry.is_in(database) {
             return Ok(());
         }
+        entry.value.is_arriving = is_arriving;
         if !entry.value.loaded {
             self.restore(database, &mut entry, stored.as_ref())?;
             entry.value.revision = revision;
             entry.value.superseded |= is_arriving;
-        } else if let Some(stored) = stored.filter(|_| entry.value.superseded) {
+        } else if let Some(stored) = stored
+            && entry.value.superseded
+        {
+            // The charge of a commit that is just ending here is both in its record and in its hold.
+            let finished = database.sequencer.finished_in(pin.partition());
+            if records.iter().any(|&sequence| finished.is_under_way(sequence)) {
+                return Ok(());
+            }
             let mut hold = Hold::default();
             let mut counter = entry.counter(&mut hold, 0);
             let caught_up = counter.catch_up(self.identity.shape, &stored.state);
@@ -148,6 +165,7 @@ impl Target<'_> {
             truncations: database.truncations(storage),
             revision: 0,
             superseded: false,
+            is_arriving: false,
             storage,
             loaded: storage == Storage::Memory && !self.placement.may_be_elsewhere,
         };

@@ -45,7 +45,7 @@ pub struct Held {
     pub pin: Pin<Entries>,
     pub hold: Hold<CellRef>,
     pub saved_by: SavedBy,
-    /// The entry's size as of this transaction's last call.
+    /// What this transaction keeps in memory of the entry: all but the cells that others made.
     bytes: usize,
 }
 
@@ -88,8 +88,8 @@ pub struct Transaction {
     /// The positions of the holds that have a journal record, in the order of their partitions.
     pub journaled: Vec<usize>,
     /// How many changes to counters in a table were final at once, and whether any was a logged one.
-    pub attempts: usize,
-    pub has_logged_attempts: bool,
+    pub final_changes: usize,
+    pub has_final_logged_change: bool,
     pub undo_log: UndoLog,
     pub saving: Vec<Saving>,
     pub edits: TableEdits,
@@ -110,8 +110,8 @@ impl Transaction {
             held_bytes: 0,
             steps: Vec::new(),
             journaled: Vec::new(),
-            attempts: 0,
-            has_logged_attempts: false,
+            final_changes: 0,
+            has_final_logged_change: false,
             undo_log: UndoLog::new(),
             saving: Vec::new(),
             edits: TableEdits::NONE,
@@ -152,8 +152,8 @@ impl Transaction {
         };
         entry.note_unsaved(database, effect);
         if effect != Effect::Unchanged && entry.value.storage != Storage::Memory {
-            self.attempts += 1;
-            self.has_logged_attempts |= entry.value.storage == Storage::Logged;
+            self.final_changes += 1;
+            self.has_final_logged_change |= entry.value.storage == Storage::Logged;
         }
         result
     }
@@ -170,7 +170,7 @@ impl Transaction {
             Some(position) => &mut self.held[position].hold,
             None => &mut new_hold,
         };
-        let last_owner = hold.owner();
+        let (last_owner, size_before) = (hold.owner(), entry.size());
 
         let earliest_time = self.undo_log.is_frozen.then(|| self.undo_log.earliest_time(entry));
         let mut counter = entry.counter(hold, owner);
@@ -192,13 +192,16 @@ impl Transaction {
             self.steps.push((owner, position));
         }
         let saved_by = SavedBy::from(entry.value.storage);
+        let mut added = entry.size().saturating_sub(size_before);
         if !new_hold.is_empty() {
+            added += entry.size_without_cells();
             self.positions.insert(entry.key(), position);
             self.held.push(Held { pin: entry.pin(), hold: new_hold, saved_by, bytes: 0 });
         }
         if let Some(held) = self.held.get_mut(position) {
-            self.held_bytes = self.held_bytes - held.bytes + entry.size();
-            (held.saved_by, held.bytes) = (saved_by, entry.size());
+            held.saved_by = saved_by;
+            held.bytes += added;
+            self.held_bytes += added;
         }
         (result, effect)
     }

@@ -147,6 +147,11 @@ impl Finished {
         sequence < self.horizon && !self.except.contains(&sequence)
     }
 
+    /// Whether a commit has this number and has not finished.
+    pub fn is_under_way(&self, sequence: Sequence) -> bool {
+        self.except.contains(&sequence)
+    }
+
     /// The lowest number that is not in the set.
     pub fn first_missing(&self) -> Sequence {
         self.except.iter().copied().fold(self.horizon, Sequence::min)

@@ -50,9 +50,11 @@ impl<'a, T: Table> Entry<'a, T> {
 
     /// About how many bytes it takes, with its cells.
     pub fn size(&self) -> usize {
-        size_of::<EntryData<T>>()
-            + self.label().len()
-            + self.header().cell_count.get() as usize * CELL_SIZE
+        self.size_without_cells() + self.header().cell_count.get() as usize * CELL_SIZE
+    }
+
+    pub fn size_without_cells(&self) -> usize {
+        size_of::<EntryData<T>>() + self.label().len()
     }
 
     pub fn is_pinned(&self) -> bool {

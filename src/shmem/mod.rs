@@ -37,5 +37,5 @@ pub use padded::Padded;
 pub use partition::{PARTITIONS, partition_of};
 pub use pin::Pin;
 pub use queue::Queue;
-pub use share::{Share, has_room_for_large_transaction};
+pub use share::{Share, has_room_for_large_transaction, is_nearly_full};
 pub use table::{Locked, Locking};

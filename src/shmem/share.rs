@@ -74,6 +74,11 @@ pub fn has_room_for_large_transaction() -> bool {
     arena::free_bytes() >= arena::capacity() / LEFT_BY_TRANSACTION
 }
 
+/// Whether most of what large databases leave free has been taken too.
+pub fn is_nearly_full() -> bool {
+    arena::free_bytes() < arena::capacity() / LEFT_BY_DATABASE / 2
+}
+
 /// Whom an entry and its cells are counted against.
 #[derive(Clone, Copy)]
 pub struct Share {

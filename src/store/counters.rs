@@ -8,7 +8,7 @@ use rate_limit_core::{ErrorKind, Id, Identity, Result, encoding};
 
 use super::columns::{self, RULE_SET, STATE, sees};
 use super::schema::{Schema, TableName};
-use crate::pg::relation::{Access, Place, Range, Relation};
+use crate::pg::relation::{Access, Place, Range, Relation, Sees};
 use crate::pg::{Row, Value, session};
 
 /// In the order in which they are read.
@@ -127,8 +127,8 @@ impl<'t> CounterRow<'t> {
     }
 }
 
-/// Sees to it that loads of a counter do not pass over a record that comes from outside. Whoever
-/// has the row locked is replacing it.
+/// Sees to it that loads of a counter do not pass over a record that comes from outside. A row that
+/// another transaction is replacing is left to that, and one that is only locked is waited for.
 pub fn admit_record(schema: &Schema, record: Row<'_>, sequence: Sequence) -> Result<()> {
     let id = columns::id(record);
     let counter = match read(schema, id, Storage::Logged, false) {
@@ -136,9 +136,10 @@ pub fn admit_record(schema: &Schema, record: Row<'_>, sequence: Sequence) -> Res
         Err(error) if error.kind != ErrorKind::Corrupt => return Err(error),
         _ => return Ok(()),
     };
-    if let Some(row) =
-        CounterRow::find(&schema.open(TableName::LoggedCounters, Access::Write)?, id)?
-    {
+    let table = schema.open(TableName::LoggedCounters, Access::Write)?;
+    let found = table.fetch(Value::Uuid(id), Sees::Dirty, |row| Ok((row.writer, row.place)))?;
+    if let Some((None, place)) = found {
+        let row = CounterRow { table: &table, id, old: Some(place) };
         let counter = StoredCounter { first_record: 0, ..counter };
         let rest = (counter.shape, counter.first_storage);
         columns::with_identity(record, rest, |identity| row.write(&identity, &counter));

@@ -31,6 +31,9 @@ const STORED_RULES: usize = 4;
 const CLEARED: usize = 5;
 const REMOVED: usize = 6;
 
+/// A rule set that has removed rules of so many names forgets them, and starts again.
+const MOST_REMOVED: usize = 4096;
+
 /// What a rule set and its rules are stored under.
 #[derive(Clone, PartialEq)]
 pub struct SetIdentity {
@@ -201,7 +204,25 @@ pub fn remove_rules(
     rule_set: &str,
     rules: impl IntoIterator<Item = (String, Storages)>,
 ) -> Result<()> {
-    change(schema, rule_set, |identity| identity.removed.extend(rules))
+    change(schema, rule_set, |identity| {
+        if identity.removed.len() >= MOST_REMOVED {
+            identity.removed.clear();
+        }
+        identity.removed.extend(rules);
+    })
+}
+
+/// Comes before a row is inserted by hand, as when tables are emptied one by one and filled again.
+/// Deleting the rules may have left a row of that name, which says only that they were removed.
+pub fn make_room(schema: &Schema, row: Row<'_>) -> Result<()> {
+    let table = schema.open(TableName::Generations, Access::Write)?;
+    let name = row.text(RULE_SET).unwrap_or_default();
+    table.delete(Range::Equal(Value::Text(&name)), |own| {
+        let (_, Generation { latest, mut identity }) = Generation::read(own);
+        identity.removed.clear();
+        latest == 0 && identity == SetIdentity::new(&name, 0)
+    })?;
+    Ok(())
 }
 
 /// The whole table.

@@ -7,7 +7,7 @@ import pytest
 from harness import FROZEN, Conn, Database, NewServer, eventually
 from harness.calls import define, left
 from harness.durability import crash_once
-from harness.rules import log
+from harness.rules import fixed, log, rule
 from harness.storage import journaled, wait_until_saved
 
 LIMIT = 20_000
@@ -73,3 +73,13 @@ def test_a_refund_and_a_settlement_among_such_records_are_exact(new_server: NewS
     assert left(conn) == LIMIT - 500 - 5 - 30 - 7 - 11 + 13 - 17
     before = history(conn, 500)
     assert history(crash_once(db, "unsaved = 0"), 500) == before
+
+
+def test_a_log_whose_calls_have_ended_is_folded_while_others_go_on(new_server: NewServer) -> None:
+    db, conn = with_long_log(new_server, 500)
+    conn.define("busy", [rule(fixed(10**9))])
+    conn.at(501)
+    conn.consume("r")
+    eventually(lambda: conn.allow("busy") and journaled(conn) == 1)
+    eventually(lambda: conn.allow("busy") and journaled(conn) == 0, timeout=60)
+    assert left(db.connect()) == LIMIT - 501

@@ -7,7 +7,7 @@ import pytest
 
 from harness import FROZEN, Conn, Database, NewServer, raises
 from harness.calls import define, flood, left
-from harness.rules import fixed, quota, rule
+from harness.rules import fixed, log, quota, rule
 from harness.storage import wait_until_saved
 
 SMALL = {**FROZEN, "rate_limit.max_memory": "16MB"}
@@ -82,6 +82,28 @@ def test_whoever_was_refused_is_admitted_once_the_filler_has_ended(
         flood(other, "customers", 0, 1000)
     filler.execute(end)
     assert flood(other, "customers", 0, 1000) == 1000
+
+
+def test_a_call_on_a_long_log_does_not_make_a_transaction_large(guarded: Database) -> None:
+    conn, filler = guarded.connect(), guarded.connect()
+    conn.define("long", [rule(log(20_000, "1 day"))])
+    conn.rows(
+        """SELECT set_config('rate_limit.now', at::text, false), rl_allow('long')
+           FROM generate_series(timestamptz '2040-01-01 UTC', '2040-01-01 00:30 UTC', '1 s') at"""
+    )
+    with conn.transaction(), filler.transaction():
+        assert conn.allow("long")
+        insert_until_full(filler, 60_000)
+        assert conn.allow("r", {"author": "ann"})
+
+
+def test_a_full_transaction_leaves_the_events_of_another_database(guarded: Database) -> None:
+    elsewhere, filler = guarded.server.create_database().connect(), guarded.connect()
+    define(elsewhere, quota(0))
+    elsewhere.consume("r")
+    with filler.transaction():
+        insert_until_full(filler, 60_000)
+    assert elsewhere.one("SELECT count(*) FROM rate_limit.events") == 1
 
 
 def test_a_database_that_cannot_save_leaves_room_for_another(new_server: NewServer) -> None:

@@ -63,6 +63,19 @@ def test_so_has_one_that_comes_back_with_another_storage_after_a_dump(db: Databa
     restored.drop()
 
 
+def test_the_tables_can_be_emptied_one_by_one_and_filled_again(conn: Conn) -> None:
+    define(conn, quota(3))
+    conn.one("SELECT rl_clear('r')")
+    conn.consume("r")
+    with conn.transaction():
+        for table in ("generations", "rules"):
+            conn.execute(f"CREATE TEMP TABLE saved_{table} AS TABLE rate_limit.{table}")
+        conn.execute("DELETE FROM rate_limit.generations; DELETE FROM rate_limit.rules")
+        for table in ("generations", "rules"):
+            conn.execute(f"INSERT INTO rate_limit.{table} TABLE saved_{table}")
+    assert left(conn) == 2
+
+
 @pytest.mark.parametrize("other", ["x#cleared:1", "x#cleared:0", "x#cleared:-5", "x#cleared:+7"])
 def test_clearing_a_rule_leaves_one_whose_name_looks_cleared(conn: Conn, other: str) -> None:
     conn.define("r", [rule(quota(100), name="x"), rule(quota(10), name=other)])

@@ -5,9 +5,9 @@ from typing import Any
 import pytest
 
 from harness import eventually
-from harness.calls import define, left
+from harness.calls import define, left, verdicts
 from harness.replication import Link
-from harness.rules import COUNTING_ALGORITHMS, bucket, policies, quota, rule
+from harness.rules import COUNTING_ALGORITHMS, bucket, log, policies, quota, rule
 from harness.storage import journaled, stored, wait_until_saved
 
 POLICIES = {"quota": quota(100), "bucket": bucket(100, per="1 day")}
@@ -139,6 +139,39 @@ def test_a_subscriber_that_saves_attempts_counts_the_publishers_usage_once(link:
 )
 def test_a_subscriber_that_saves_attempts_neither_loses_nor_doubles_usage(link: Link) -> None:
     assert left_after_both_sides_charge(link) == 596
+
+
+def test_a_call_on_a_subscribers_long_log_hides_no_charge_of_the_publishers(link: Link) -> None:
+    publisher, subscriber = link.publisher, link.subscriber
+    define(publisher, log(1000, "1 day"), counts="attempts")
+    for second in range(200):
+        publisher.at(second)
+        publisher.consume("r")
+    wait_until_saved(publisher)
+    link.subscribe()
+    subscriber.at(201)
+    subscriber.consume("r")
+    eventually(lambda: subscriber.one("SELECT unsaved = 0 FROM rate_limit.health"))
+    publisher.at(202)
+    publisher.consume("r", cost=700)
+    wait_until_saved(publisher)
+    link.catch_up()
+    subscriber.at(203)
+    assert left(subscriber) <= 100
+
+
+@pytest.mark.parametrize("has_cut_over", [False, True])
+def test_attempts_count_while_their_row_is_being_written(link: Link, has_cut_over: bool) -> None:
+    define(link.publisher, quota(3), counts="attempts")
+    link.publisher.consume("r")
+    wait_until_saved(link.publisher)
+    link.subscribe()
+    if has_cut_over:
+        link.cut_over()
+    writer = link.target.connect()
+    with writer.transaction(force_rollback=True):
+        writer.execute("DELETE FROM rate_limit.logged_counters")
+        assert verdicts(link.subscriber, 4) == [True, True, False, False]
 
 
 def test_a_row_that_the_subscriber_has_deleted_comes_back(link: Link) -> None:

@@ -94,6 +94,9 @@ pub fn follow(trigger: &Trigger<'_>) -> Result<Output> {
         }
         (TableName::Overrides, _) => return overrides::edit::follow(trigger),
         (Grants, None) => plain_sql::start()?,
+        (Generations, Some(row)) if trigger.operation() == "INSERT" => {
+            generations::make_room(&edit::begin()?, row)?
+        }
         (Grants | Generations, Some(_)) => _ = edit::begin()?,
         (UnloggedCounters | LoggedCounters | Journal, None) => {
             flush::note_table_edit(table, trigger.operation() == "TRUNCATE")?;
