@@ -6,15 +6,18 @@ use rate_limit_core::rule::{Outline, expand};
 use rate_limit_core::{ErrorKind, Result};
 
 use super::rows::{self, INCLUDE};
-use crate::pg::relation::{Access, Range, Sees};
+use crate::pg::relation::{Access, Range, ScanIndex, Sees};
 use crate::pg::{Value, session};
 use crate::store::rules::RULE_SET;
 use crate::store::{Schema, TableName};
 
 /// The rule set of each line that includes this one.
 pub(super) fn includers(schema: &Schema, rule_set: &str) -> Result<Vec<String>> {
-    let by_include =
-        schema.open_by(TableName::Rules, (c"rules_include_idx", INCLUDE), Access::Read)?;
+    let by_include = schema.open_by(
+        TableName::Rules,
+        ScanIndex { name: c"rules_include_idx", column: INCLUDE },
+        Access::Read,
+    )?;
     by_include.collect(Range::Equal(Value::Text(rule_set)), Sees::Newest, |found| {
         Ok(found.row.text(RULE_SET).unwrap_or_default().into_owned())
     })

@@ -203,7 +203,8 @@ fn run(
             job.resume_at(partition);
         }
         BatchEnd::Finished => {
-            job.end(false);
+            job.stalled.store(false, Relaxed);
+            job.end_pass();
             let careful_passes = job.careful_passes.load(Relaxed).saturating_sub(1);
             job.careful_passes.store(careful_passes, Relaxed);
             if careful_passes == 0 {
@@ -212,7 +213,10 @@ fn run(
                 });
             }
         }
-        BatchEnd::Blocked => job.end(true),
+        BatchEnd::Blocked => {
+            job.stalled.store(true, Relaxed);
+            job.end_pass();
+        }
         BatchEnd::Failed => {
             job.pause();
             job.careful_passes.store(CAREFUL_PASSES, Relaxed);

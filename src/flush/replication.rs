@@ -37,11 +37,12 @@ pub fn note_arrival(
         }
         transaction.join(database);
     });
-    // A row that is being deleted is locked already, and whoever has the stripe may be waiting for it.
-    store::stripe(id).share(!deletes);
     if deletes {
+        // The row is locked already, and whoever has the stripe may be waiting for it.
+        store::stripe(id).try_share();
         return Ok(());
     }
+    store::stripe(id).share();
     let first = if table == TableName::Journal {
         journal::sequence(row)
     } else {

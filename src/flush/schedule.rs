@@ -36,12 +36,10 @@ impl Job {
         self.is_in_pass.store(true, Relaxed);
     }
 
-    /// Ends the pass.
-    pub fn end(&self, stalled: bool) {
+    pub fn end_pass(&self) {
         self.next_partition.store(0, Relaxed);
         self.is_in_pass.store(false, Relaxed);
         self.folds_all.store(false, Relaxed);
-        self.stalled.store(stalled, Relaxed);
         self.ended_at.store(session::clock(), Relaxed);
     }
 

@@ -19,14 +19,15 @@ use crate::store::{DatabaseKey, Schema, TableName};
 const HANDOVER_POLL: Span = SECOND / 200;
 
 /// The database that this worker was started for, and whether it has opened it.
-static ASSIGNMENT: Backend<Option<(DatabaseKey, bool)>> = Backend::new(None);
+static ASSIGNMENT: Backend<Option<DatabaseKey>> = Backend::new(None);
+static HAS_SERVED: Backend<bool> = Backend::new(false);
 
 crate::worker_main!(main);
 
 fn main(argument: u64) -> Result<()> {
     let key = DatabaseKey::from_bits(argument);
     shmem::attach()?;
-    ASSIGNMENT.with(|assignment| *assignment = Some((key, false)));
+    ASSIGNMENT.with(|assignment| *assignment = Some(key));
     hooks::at_exit(hand_over);
     process::connect(key.database)?;
     let is_wanted = worker_slots::occupy(key);
@@ -37,7 +38,7 @@ fn main(argument: u64) -> Result<()> {
         (is_wanted && is_installed).then(current::database).transpose()
     })?;
     if let Some(database) = database {
-        ASSIGNMENT.with(|assignment| *assignment = Some((key, true)));
+        HAS_SERVED.with(|has_served| *has_served = true);
         database.activity.worker.store(process::id(), SeqCst);
         database.activity.refused.store(false, Relaxed);
         serve(&database);
@@ -66,24 +67,26 @@ fn serve(database: &Rc<Database>) {
             return;
         }
         drop(waiting);
-        process::rest(match (was_busy, is_wanted_elsewhere || should_leave) {
-            (true, _) => 0,
-            (false, true) => HANDOVER_POLL,
-            (false, false) => TICK / 2,
+        process::rest(if was_busy {
+            0
+        } else if is_wanted_elsewhere || should_leave {
+            HANDOVER_POLL
+        } else {
+            TICK / 2
         });
     }
 }
 
 /// Runs however the worker ends, and after it has saved what it must.
 fn hand_over() {
-    let Some((key, has_served)) = ASSIGNMENT.with(Option::take) else { return };
+    let Some(key) = ASSIGNMENT.with(Option::take) else { return };
     worker_slots::release_unstarted(key);
     worker_slots::finish();
     for database in Databases::all().iter().filter(|database| database.fixed().key == key) {
         let activity = &database.fixed().activity;
         _ = activity.worker.compare_exchange(process::id(), 0, SeqCst, SeqCst);
         activity.is_saving.store(false, Relaxed);
-        if !has_served {
+        if !HAS_SERVED.with(|has_served| *has_served) {
             activity.abandoned.store(true, Relaxed);
         }
     }

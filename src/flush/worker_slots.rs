@@ -147,7 +147,10 @@ fn claim(slots: &mut Slots, database: DatabaseKey) -> Claim {
     let is_last_call =
         active(slots).next().is_none() && slots.iter().flatten().any(|slot| slot.finished);
     let has_room = slots.iter().flatten().count() < settings::max_workers() || is_last_call;
-    let Some(free) = slots.iter_mut().find(|slot| slot.is_none()).filter(|_| has_room) else {
+    if !has_room {
+        return Claim::AllTaken;
+    }
+    let Some(free) = slots.iter_mut().find(|slot| slot.is_none()) else {
         return Claim::AllTaken;
     };
     *free = Some(WorkerSlot {

@@ -212,8 +212,9 @@ pub fn put(database: &SharedDatabase, names: [&str; 3], event: Event) -> Result<
             slot.value.count += count - 1;
         }
         filled?;
-        let hint = own.or_else(|| hints.iter().min_by_key(|hint| hint.load(Relaxed)));
-        hint.inspect(|hint| hint.store(position << TAG_BITS | tag, Relaxed));
+        if let Some(hint) = own.or_else(|| hints.iter().min_by_key(|hint| hint.load(Relaxed))) {
+            hint.store(position << TAG_BITS | tag, Relaxed);
+        }
         Ok(())
     })
 }

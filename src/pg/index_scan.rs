@@ -59,9 +59,9 @@ impl<'a> IndexScan<'a> {
         // SAFETY: the index is the table's, and the keys compare its column's type. Nothing is
         // fetched until `between` has given them values. After an error, the resource owner ends the scan.
         unsafe {
-            check_column((*table.relation).rd_att, table.key_column, pg_sys::BYTEAOID);
+            check_column((*table.relation).rd_att, table.by.column, pg_sys::BYTEAOID);
             for (key, (strategy, function)) in keys.iter_mut().zip(comparisons) {
-                let (column, none) = (table.key_column as i16 + 1, pg_sys::Datum::null());
+                let (column, none) = (table.by.column as i16 + 1, pg_sys::Datum::null());
                 pg_sys::ScanKeyInit(key, column, strategy as u16, function.into(), none);
             }
             let index = pg_sys::index_open(table.index(), pg_sys::AccessShareLock as i32);

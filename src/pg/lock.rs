@@ -63,9 +63,13 @@ impl Lock {
         self.request(MODE, false)
     }
 
-    /// Keeps out whoever wants the lock alone. Returns whether it has been got.
-    pub fn share(self, wait: bool) -> bool {
-        self.request(pg_sys::ShareLock as i32, wait)
+    /// Keeps out whoever wants the lock alone.
+    pub fn share(self) {
+        self.request(pg_sys::ShareLock as i32, true);
+    }
+
+    pub fn try_share(self) -> bool {
+        self.request(pg_sys::ShareLock as i32, false)
     }
 
     /// Lets go early.

@@ -167,22 +167,26 @@ impl Tuple<'_, '_> {
     }
 }
 
+/// The index that a table's scans use.
+#[derive(Clone, Copy)]
+pub struct ScanIndex {
+    pub name: &'static CStr,
+    /// The column that it starts with.
+    pub column: usize,
+}
+
 pub struct Relation {
     pub(super) relation: pg_sys::Relation,
-    index_name: &'static CStr,
+    pub(super) by: ScanIndex,
     index: OnceCell<Oid>,
-    pub(super) key_column: usize,
     access: Access,
     /// Opened by the first write. That may be within a scan, so they have a context of their own.
     indexes: OnceCell<(pg_sys::CatalogIndexState, MemoryContext)>,
 }
 
 impl Relation {
-    /// `None` if the table has been dropped. Scans use the index, which starts with `key_column`.
-    pub fn open(
-        TableLock(table, access): TableLock,
-        (index_name, key_column): (&'static CStr, usize),
-    ) -> Option<Self> {
+    /// `None` if the table has been dropped.
+    pub fn open(TableLock(table, access): TableLock, by: ScanIndex) -> Option<Self> {
         // SAFETY: returns null or an open relation.
         unsafe {
             let relation = pg_sys::try_relation_open(table, pg_sys::NoLock as i32).as_mut()?;
@@ -190,7 +194,7 @@ impl Relation {
                 altered();
             }
             let (index, indexes) = Default::default();
-            Some(Self { relation, index_name, index, key_column, access, indexes })
+            Some(Self { relation, by, index, access, indexes })
         }
     }
 
@@ -199,7 +203,7 @@ impl Relation {
         // SAFETY: the relation is open, and both lookups return no OID for what is missing.
         *self.index.get_or_init(|| unsafe {
             let (table, schema) = ((*self.relation).rd_id, (*(*self.relation).rd_rel).relnamespace);
-            let index = pg_sys::get_relname_relid(self.index_name.as_ptr(), schema);
+            let index = pg_sys::get_relname_relid(self.by.name.as_ptr(), schema);
             if pg_sys::IndexGetRelation(index, true) != table {
                 altered();
             }
@@ -287,7 +291,7 @@ impl Relation {
             BTLessEqualStrategyNumber as AT_MOST,
         };
         let key = |offset: usize, strategy: u32, function: u32, datum: pg_sys::Datum, kind: Oid| {
-            let (mut key, column) = (pg_sys::ScanKeyData::default(), self.key_column + offset);
+            let (mut key, column) = (pg_sys::ScanKeyData::default(), self.by.column + offset);
             // SAFETY: the function compares values of the column's type, which the datum has.
             unsafe {
                 check_column((*self.relation).rd_att, column, kind);

@@ -8,7 +8,7 @@ use rate_limit_core::{ErrorKind, Id, Identity, Result, encoding};
 
 use super::columns::{self, RULE_SET, STATE, sees};
 use super::schema::{Schema, TableName};
-use crate::pg::relation::{Access, Place, Range, Relation, Sees};
+use crate::pg::relation::{Access, Place, Range, Relation, ScanIndex, Sees};
 use crate::pg::{Row, Value, session};
 
 /// In the order in which they are read.
@@ -67,21 +67,25 @@ pub fn for_each(
     let mut corrupt = 0;
     let range = rule_set.map_or(Range::All, |name| Range::Equal(Value::Text(name)));
     for &table in TABLES.iter().filter(readable) {
-        let index = match table {
+        let name = match table {
             TableName::UnloggedCounters => c"unlogged_counters_rule_set_idx",
             _ => c"logged_counters_rule_set_idx",
         };
-        schema.open_by(table, (index, RULE_SET), Access::Read)?.scan(range, sees(), |found| {
-            let Ok(counter) = state(found.row) else {
-                corrupt += 1;
-                return Ok(ControlFlow::Continue(()));
-            };
-            if !is_copy(table, &counter) {
-                let rest = (counter.shape, counter.first_storage);
-                columns::with_identity(found.row, rest, |identity| visit(identity, &counter));
-            }
-            Ok(ControlFlow::Continue(()))
-        })?;
+        schema.open_by(table, ScanIndex { name, column: RULE_SET }, Access::Read)?.scan(
+            range,
+            sees(),
+            |found| {
+                let Ok(counter) = state(found.row) else {
+                    corrupt += 1;
+                    return Ok(ControlFlow::Continue(()));
+                };
+                if !is_copy(table, &counter) {
+                    let rest = (counter.shape, counter.first_storage);
+                    columns::with_identity(found.row, rest, |identity| visit(identity, &counter));
+                }
+                Ok(ControlFlow::Continue(()))
+            },
+        )?;
     }
     Ok(corrupt)
 }

@@ -14,7 +14,7 @@ use rate_limit_core::{Error, Result};
 use super::override_ids::{OverrideId, Shared};
 use super::schema::{Schema, TableName};
 use crate::pg::lock::{self, Lock};
-use crate::pg::relation::{Access, Range, Relation, Sees};
+use crate::pg::relation::{Access, Range, Relation, ScanIndex, Sees};
 use crate::pg::{Jsonb, JsonbBuf, Row, Value, hooks, session};
 
 const ID: usize = 0;
@@ -122,7 +122,11 @@ pub fn open(schema: &Schema, access: Access) -> Result<Relation> {
 }
 
 pub fn open_by_class(schema: &Schema) -> Result<Relation> {
-    schema.open_by(TableName::Overrides, (c"overrides_class_idx", CLASS), Access::Read)
+    schema.open_by(
+        TableName::Overrides,
+        ScanIndex { name: c"overrides_class_idx", column: CLASS },
+        Access::Read,
+    )
 }
 
 /// Comes after a change to the rows. Each backend then looks again at which paths have overrides.
@@ -202,8 +206,11 @@ pub fn ids(
 /// Does nothing if the table is locked.
 pub fn clean(schema: &Schema, most: usize) -> Result<usize> {
     let Some(table) = schema.try_open(TableName::Overrides, Access::Write) else { return Ok(0) };
-    let by_until =
-        schema.open_by(TableName::Overrides, (c"overrides_until_idx", UNTIL), Access::Read)?;
+    let by_until = schema.open_by(
+        TableName::Overrides,
+        ScanIndex { name: c"overrides_until_idx", column: UNTIL },
+        Access::Read,
+    )?;
     let (now, mut ended, mut deleted) = (session::clock(), Vec::new(), 0);
     by_until.scan(Range::Until(now), Sees::Newest, |found| {
         ended.extend(id(found.row).ok());

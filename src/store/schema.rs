@@ -4,7 +4,7 @@ use std::ffi::CStr;
 
 use rate_limit_core::{Error, ErrorKind, Result};
 
-use crate::pg::relation::{self, Access, Relation, TableLock};
+use crate::pg::relation::{self, Access, Relation, ScanIndex, TableLock};
 use crate::pg::replication::{self, CopyState};
 use crate::pg::{Backend, Oid, hooks, lock};
 
@@ -31,6 +31,12 @@ const TABLES: [(&CStr, &CStr); 8] = [
     (c"journal", c"journal_pkey"),
     (c"overrides", c"overrides_pkey"),
 ];
+
+impl TableName {
+    fn first_index(self) -> ScanIndex {
+        ScanIndex { name: TABLES[self as usize].1, column: 0 }
+    }
+}
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Schema([Oid; TABLES.len()]);
@@ -95,16 +101,11 @@ impl Schema {
 
     /// Waits for the table's lock, unless the extension is being dropped.
     pub fn open(&self, table: TableName, access: Access) -> Result<Relation> {
-        self.open_by(table, (TABLES[table as usize].1, 0), access)
+        self.open_by(table, table.first_index(), access)
     }
 
-    /// Opens a table for scans on another index, and the column that it starts with.
-    pub fn open_by(
-        &self,
-        table: TableName,
-        index: (&'static CStr, usize),
-        access: Access,
-    ) -> Result<Relation> {
+    /// Opens a table for scans on another index.
+    pub fn open_by(&self, table: TableName, index: ScanIndex, access: Access) -> Result<Relation> {
         let oid = self.oid(table);
         let lock = match TableLock::try_acquire(oid, access) {
             Some(lock) => lock,
@@ -121,7 +122,7 @@ impl Schema {
     pub fn try_open(&self, table: TableName, access: Access) -> Option<Relation> {
         let lock = TableLock::try_acquire(self.oid(table), access)?;
         // A reader takes no index: background work reads small tables whole.
-        Relation::open(lock, (TABLES[table as usize].1, 0))
+        Relation::open(lock, table.first_index())
             .filter(|table| access == Access::Read || table.try_lock_indexes())
     }
 }

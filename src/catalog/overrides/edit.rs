@@ -41,7 +41,7 @@ impl Draft<'_> {
 /// Waits for a transaction that is renaming or dropping the rule set or one of its rules, and
 /// keeps the next one out. The rule set has to be looked up again afterwards.
 pub fn hold_names(rule_set: &str) {
-    Lock::OverrideNames(OverrideId::first(rule_set).stripe()).share(true);
+    Lock::OverrideNames(OverrideId::first(rule_set).stripe()).share();
 }
 
 /// Replaces the override of that kind on the same value and rule. `filters` are the keys' on its path.
