@@ -1,15 +1,34 @@
-# Every target installs what it needs. PG_MAJOR (15 to 18) or PG_CONFIG chooses the PostgreSQL.
-.PHONY: all help run test bench lint install uninstall installcheck package stage console
+# PG_CONFIG, or else PG_MAJOR (15 to 18), chooses the PostgreSQL. `make help` lists the targets.
+.PHONY: all install uninstall installcheck clean help run test bench lint package stage console
 .NOTPARALLEL:
 
-# Without PG_CONFIG or PG_MAJOR, the target is the pg_config on the PATH, as for any extension.
+ifdef PG_CONFIG
+override PG_MAJOR =
+export PG_MAJOR
+endif
+
+# As for any extension, these install no tools, and default to the pg_config on the PATH.
 all install uninstall installcheck: export PG_CONFIG ?= $(if $(PG_MAJOR),,$(shell command -v pg_config))
 
 all: ## Build the extension and the console for PG_CONFIG
 	scripts/build
 
+install: ## Copy them into PG_CONFIG, below DESTDIR if set
+	scripts/install
+
+uninstall: ## Remove what install has copied
+	scripts/install --remove
+
+installcheck: ## Check the installed extension on the running server that PGHOST names
+	scripts/installcheck
+
+clean: ## Remove what was built in this folder
+	rm -rf target dist results regression.diffs regression.out
+
 help: ## List the targets
-	@sed -n 's/^\([a-z]*\):.*## /\1\t/p' Makefile
+	@awk -F ':.*## ' '/^[a-z]+:.*## / { printf "%-14s%s\n", $$1, $$2 }' Makefile
+
+# These first list the tools that they lack, and install them.
 
 run: stage console ## Try it on a throwaway server
 	@scripts/run
@@ -18,22 +37,14 @@ test: ## Run all the tests; ARGS go to pytest
 	scripts/setup test
 	scripts/test $(ARGS)
 
-bench: stage ## Run the benchmark; ARGS go to it
+bench: ## Run the benchmark; ARGS go to it
 	scripts/setup bench
+	scripts/stage
 	scripts/python -m bench.run $(ARGS)
 
 lint: ## Run the formatters in check mode, the linters and the type checkers
 	scripts/setup lint
 	scripts/lint
-
-install: ## Install the extension and the console into PG_CONFIG, below DESTDIR if set
-	scripts/install
-
-uninstall: ## Remove what install has copied
-	scripts/install --remove
-
-installcheck: ## Check the installed extension on the running server that PGHOST names
-	scripts/installcheck
 
 package: ## Write a .deb and a tarball to dist/
 	scripts/setup package
@@ -45,4 +56,4 @@ stage: ## Build the extension into the private PostgreSQL that the tests use
 
 console: ## Build the console
 	scripts/setup
-	cargo build --locked --release --package rate-limit-console
+	scripts/build-console

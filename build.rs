@@ -1,4 +1,5 @@
-//! Gives the build an id, since two builds may lay shared memory out differently.
+//! Tells the linker what it needs on macOS, and gives the build an id, since two builds may lay
+//! shared memory out differently.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::process::Command;
@@ -7,6 +8,12 @@ use std::{env, fs, io};
 use walkdir::WalkDir;
 
 fn main() -> io::Result<()> {
+    // The server provides its symbols when it loads the library. Unlike the same flag in
+    // .cargo/config.toml, this survives a packager's RUSTFLAGS.
+    if env::var("CARGO_CFG_TARGET_OS").is_ok_and(|os| os == "macos") {
+        println!("cargo::rustc-link-arg=-Wl,-undefined,dynamic_lookup");
+    }
+
     let mut id = DefaultHasher::new();
     for source in ["src", "crates/core/src", "Cargo.lock"] {
         println!("cargo::rerun-if-changed={source}");

@@ -2,6 +2,7 @@
 # Usage: [PG_CONFIG=/path/to/pg_config] [DESTDIR=/staging] ./install.sh
 # Copies the files that lie beside this script into a PostgreSQL installation.
 set -eu
+umask 022
 here=$(dirname "$0")
 pg_config=${PG_CONFIG:-pg_config}
 
@@ -21,7 +22,8 @@ install_files() {
     for file in "$here/$2"/*; do
         [ -f "$file" ] || continue
         name=$target/$(basename "$file")
-        install -D -m "$mode" "$file" "$name.new"
+        mkdir -p "$target"
+        install -m "$mode" "$file" "$name.new"
         mv -f "$name.new" "$name"
         echo "installed $name"
     done

@@ -7,5 +7,5 @@ lib=${DESTDIR:-}$("$pg_config" --pkglibdir)
 extension=${DESTDIR:-}$("$pg_config" --sharedir)/extension
 bin=${DESTDIR:-}$("$pg_config" --bindir)
 
-rm -fv "$lib/rate_limit.so" "$extension/rate_limit.control" "$extension"/rate_limit--*.sql \
-    "$bin/rate-limit-console"
+rm -fv "$lib/rate_limit.so" "$lib/rate_limit.dylib" "$bin/rate-limit-console" \
+    "$extension/rate_limit.control" "$extension"/rate_limit--*.sql

@@ -4,6 +4,8 @@ import json
 import os
 from pathlib import Path
 
+import pytest
+
 from .client import Conn, Database
 from .installation import MAJOR, ROOT, Installation, run
 
@@ -30,6 +32,8 @@ class Release:
 
     def install(self, folder: Path) -> Installation:
         """A new copy of PostgreSQL in that folder, with this release's build."""
+        if not self.bundle.exists():
+            pytest.skip(f"needs {self.version}, which `make test` builds only from the git history")
         installation = Installation.bare(folder / "postgresql")
         environment = {"PATH": os.defpath, "PG_CONFIG": installation.bin("pg_config")}
         run([str(self.bundle / "install.sh")], env=environment)
