@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from harness import MAJOR, ROOT, Installation, NewServer, Server, run
+from harness import MAJOR, ROOT, Database, Installation, NewServer, Server, run
 from harness.installation import clean_environment
 from harness.manual import run_examples
 
@@ -77,6 +77,11 @@ def test_make_installcheck(new_server: NewServer, scratch: Path) -> None:
     assert "All 1 tests passed" in run(make, cwd=ROOT, env=env)
 
 
+def test_the_check_of_an_image_passes(empty_db: Database) -> None:
+    empty_db.run("psql", "--no-psqlrc", f"--file={ROOT / 'packaging/smoke.sql'}")
+    assert empty_db.connect().one("SELECT count(*) FROM rate_limit.logged_counters") == 1
+
+
 def test_tarball_refuses_another_major_version(bare: Installation, installer: Path) -> None:
     (installer.parent / "PG_MAJOR").write_text("14\n")
     with pytest.raises(RuntimeError, match="this build is for PostgreSQL 14"):
@@ -85,6 +90,7 @@ def test_tarball_refuses_another_major_version(bare: Installation, installer: Pa
 
 
 @pytest.mark.from_clone
+@pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs the git history")
 @pytest.mark.timeout(1800)
 def test_make_install_from_a_clone(scratch: Path) -> None:
     # Paths that stay the same from run to run keep the compiled dependencies valid.
@@ -108,4 +114,5 @@ def test_release_files_name_this_version() -> None:
     node = json.loads((ROOT / "clients/node/package.json").read_text())
     python = tomllib.loads((ROOT / "clients/python/pyproject.toml").read_text())
     assert node["version"] == python["project"]["version"] == VERSION
+    assert f"rate-limit_{VERSION}_amd64.deb" in (ROOT / "docs/install.md").read_text()
     assert f"\n## {VERSION}\n" in (ROOT / "CHANGELOG.md").read_text()

@@ -1,4 +1,4 @@
-# A tag such as v0.2.0 builds everything that users install, and drafts a release with it.
+# A tag such as v0.3.0 builds everything that users install, and drafts a release with it.
 name: Release
 
 on:
@@ -30,15 +30,16 @@ jobs:
           path: dist/
 
   packages:
-    name: Packages for PostgreSQL ${{ matrix.major }}
+    name: Packages for PostgreSQL ${{ matrix.major }} on ${{ matrix.runner }}
     needs: clients
-    runs-on: ubuntu-24.04
+    runs-on: ${{ matrix.runner }}
     # Debian 12, so that the packages run on its glibc and any later one.
     container: rust:1.95-bookworm
     timeout-minutes: 60
     strategy:
       matrix:
         major: [15, 16, 17, 18]
+        runner: [ubuntu-24.04, ubuntu-24.04-arm]
     env:
       PG_MAJOR: ${{ matrix.major }}
     steps:
@@ -57,13 +58,13 @@ jobs:
           PGPORT=5499 PGUSER=postgres make installcheck
       - uses: actions/upload-artifact@v4
         with:
-          name: packages-pg${{ matrix.major }}
+          name: packages-pg${{ matrix.major }}-${{ runner.arch }}
           path: dist/
 
   images:
-    name: Image for PostgreSQL ${{ matrix.major }}
+    name: Image for PostgreSQL ${{ matrix.major }} on ${{ matrix.runner }}
     needs: packages
-    runs-on: ubuntu-24.04
+    runs-on: ${{ matrix.runner }}
     timeout-minutes: 60
     permissions:
       contents: read
@@ -71,6 +72,7 @@ jobs:
     strategy:
       matrix:
         major: [15, 16, 17, 18]
+        runner: [ubuntu-24.04, ubuntu-24.04-arm]
     env:
       PG_MAJOR: ${{ matrix.major }}
     steps:
@@ -80,15 +82,43 @@ jobs:
           registry: ghcr.io
           username: ${{ github.actor }}
           password: ${{ github.token }}
-      - name: Build and push
+      - name: Build, try and push
         run: |
+          tag=${GITHUB_REF_NAME#v}-pg$PG_MAJOR-$(dpkg --print-architecture)
           image=ghcr.io/${GITHUB_REPOSITORY,,}
-          docker build --build-arg PG_MAJOR \
-            --tag "$image:${GITHUB_REF_NAME#v}-pg$PG_MAJOR" --tag "$image:pg$PG_MAJOR" .
-          docker push --all-tags "$image"
+          packaging/build-image "$PG_MAJOR" "$image:$tag"
+          docker push "$image:$tag"
+          if ((PG_MAJOR >= 18)); then
+            packaging/build-image --cloudnativepg "$PG_MAJOR" "$image-cloudnativepg:$tag"
+            docker push "$image-cloudnativepg:$tag"
+          fi
+
+  # The tags that users pull appear only once every image has passed.
+  tags:
+    name: Tags for both architectures
+    needs: images
+    runs-on: ubuntu-24.04
+    permissions:
+      packages: write
+    steps:
+      - uses: docker/login-action@v3
+        with:
+          registry: ghcr.io
+          username: ${{ github.actor }}
+          password: ${{ github.token }}
+      - run: |
+          publish() {
+            local tag=$1:${GITHUB_REF_NAME#v}-pg$2
+            docker buildx imagetools create --tag "$tag" --tag "$1:pg$2" "$tag-amd64" "$tag-arm64"
+          }
+          image=ghcr.io/${GITHUB_REPOSITORY,,}
+          for major in 15 16 17 18; do
+            publish "$image" "$major"
+          done
+          publish "$image-cloudnativepg" 18
 
   release:
-    needs: images
+    needs: tags
     runs-on: ubuntu-24.04
     permissions:
       contents: write
