@@ -41,7 +41,10 @@ source scripts/lib/postgresql.sh
 
 # The tests of the extension alone. The others are of what is built around it.
 # shellcheck disable=SC2034
-EXTENSION_TESTS=(tests/{budgets,durability,engine,observing,overrides,replication,web,test_manual.py})
+EXTENSION_TESTS=(
+    tests/{allocations,budgets,durability,engine,observing,overrides,replication,web}
+    tests/test_{manual,object_comments,upgrades}.py
+)
 
 python_venv() {
     echo "$CACHE/venv/$(cksum <requirements.txt | cut -d' ' -f1)"

@@ -33,7 +33,7 @@ class Release:
     def install(self, folder: Path) -> Installation:
         """A new copy of PostgreSQL in that folder, with this release's build."""
         if not self.bundle.exists():
-            pytest.skip(f"needs {self.version}, which `make test` builds only from the git history")
+            pytest.skip(f"needs version {self.version}, which is built from the git history")
         installation = Installation.bare(folder / "postgresql")
         environment = {"PATH": os.defpath, "PG_CONFIG": installation.bin("pg_config")}
         run([str(self.bundle / "install.sh")], env=environment)
