@@ -23,9 +23,9 @@ jobs:
       matrix:
         include:
           - { runner: ubuntu-24.04, major: 15, postgrest: v12.2.12 }
-          - { runner: ubuntu-24.04, major: 16, postgrest: v14.0 }
-          - { runner: ubuntu-24.04, major: 17, postgrest: v14.0 }
-          - { runner: ubuntu-24.04, major: 18, postgrest: v16.6 }
+          - { runner: ubuntu-24.04, major: 16, postgrest: v14.18 }
+          - { runner: ubuntu-24.04, major: 17, postgrest: v14.18 }
+          - { runner: ubuntu-24.04, major: 18, postgrest: v16.2 }
           - { runner: ubuntu-24.04-arm, major: 15 }
           - { runner: ubuntu-24.04-arm, major: 18 }
     env:
