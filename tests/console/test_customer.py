@@ -7,6 +7,7 @@ import pytest
 from playwright.sync_api import Page, expect
 
 from harness import Conn, Database
+from harness.allocations import join, track
 from harness.console import console_on, operator_url
 from harness.page import act, find, press
 from harness.rules import quota_rule
@@ -116,6 +117,40 @@ def test_a_search_that_gives_no_key_names_what_is_missing(live: Conn, url: str, 
     expect(page.locator("#customer-name")).to_contain_text("2001\\:db8")
     act(page, "Block", "Makes pair deny", "Blocked until")
     assert live.peek("login", {**ANN, "ip": "2001:db8::1"})["reason"] == "blocked"
+
+
+def test_each_quota_has_a_chart_in_which_an_idle_period_is_a_space(
+    db: Database, conn: Conn, page: Page
+):
+    periods = {"hour": "1 hour", "day": "1 day"}
+    policy = {"algorithm": "quota", "limit": 100, "keep": "1 year"}
+    rules = [
+        {**quota_rule(0, name), "policy": {**policy, "period": it}} for name, it in periods.items()
+    ]
+    conn.define("api", rules)
+    for hours_ago in [30 * 24, *range(124, 4, -1), 1]:
+        conn.at(-3600 * hours_ago)
+        conn.consume("api", {"id": 7})
+    with console_on(db.dsn) as console:
+        page.goto(f"{console.url}/#set=api&key=user:7")
+        expect(page.locator("#history tr")).to_have_count(120 + 7)
+        places = "(bars) => bars.map((bar) => Math.floor(bar.x.baseVal.value))"
+        hours, days = (
+            page.get_by_label(f"Use of {name} in").locator("rect").evaluate_all(places)
+            for name in periods
+        )
+    assert (hours, days) == ([*range(116), 119], [0, *range(24, 30)])
+
+
+def test_an_allocation_is_shown_and_cannot_be_reset(live: Conn, url: str, page: Page):
+    track(live, 3)
+    join(live, 7, 3)
+    page.goto(f"{url}/#set=r&key=7")
+    expect(page.locator("#verdict")).to_contain_text("3 of 3 used. No row can be added until")
+    for action in ("Reset", "Credit", "Block"):
+        expect(page.get_by_role("button", name=action)).to_be_disabled()
+    act(page, "Override", "to 2", "Overridden", change="to_limit", amount="2")
+    expect(page.locator("#usage .used")).to_contain_text("1 over the limit")
 
 
 def test_without_a_grant_a_key_still_shows_its_usage(live_db: Database, live: Conn, page: Page):

@@ -127,9 +127,13 @@ async function perform() {
     show("action-warning");
     confirm.hidden = true;
   } catch (error) {
-    const isRefusal = error instanceof api.Failure && (error.code !== undefined || (error.status > 0 && error.status < 500));
+    const isRefusal =
+      error instanceof api.Failure && (error.code !== undefined || (error.status > 0 && error.status < 500));
     const doubt = "It may or may not have been done. It is safe to confirm again.";
-    report(isRefusal ? "denied" : "shadow", `${sentence(error)} ${isRefusal ? "This attempt changed nothing." : doubt}`);
+    report(
+      isRefusal ? "denied" : "shadow",
+      `${sentence(error)} ${isRefusal ? "This attempt changed nothing." : doubt}`,
+    );
     fields.disabled = confirm.disabled = false;
   }
   isUnderWay = close.disabled = false;

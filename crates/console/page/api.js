@@ -216,8 +216,7 @@ export const act = (name, parameters) => post(`actions/${name}`, parameters);
  * @param {AbortSignal} [signal]
  * @param {number} [patience]
  */
-const get = (path, query, signal, patience) =>
-  request(`${path}?${new URLSearchParams(query)}`, { signal }, patience);
+const get = (path, query, signal, patience) => request(`${path}?${new URLSearchParams(query)}`, { signal }, patience);
 
 /**
  * @param {string} path

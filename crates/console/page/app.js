@@ -93,10 +93,13 @@ async function fail(error) {
  * @param {(message: string) => void} drawMessage
  */
 const pollList = (task, drawMessage) =>
-  poll(async (signal) => {
-    if (place.set === undefined || !overview?.rules.length || route.isCustomer(place)) return undefined;
-    return task({ ...place, set: place.set }, overview, signal);
-  }, (error) => drawMessage(sentence(error)));
+  poll(
+    async (signal) => {
+      if (place.set === undefined || !overview?.rules.length || route.isCustomer(place)) return undefined;
+      return task({ ...place, set: place.set }, overview, signal);
+    },
+    (error) => drawMessage(sentence(error)),
+  );
 
 const refreshOverview = poll(refresh, fail);
 const refreshKeys = pollList(async ({ set, rule }, { rules }, signal) => {
@@ -105,7 +108,10 @@ const refreshKeys = pollList(async ({ set, rule }, { rules }, signal) => {
   return KEYS_REST * busiest.seconds * 1000;
 }, keys.drawMessage);
 const refreshLog = pollList((view, { log_events }, signal) => log.refresh(view, log_events, signal), log.drawMessage);
-const refreshOverrides = pollList(({ set }, { rules }, signal) => overrides.refresh(set, rules, signal), overrides.drawMessage);
+const refreshOverrides = pollList(
+  ({ set }, { rules }, signal) => overrides.refresh(set, rules, signal),
+  overrides.drawMessage,
+);
 
 function refreshLists() {
   refreshKeys();

@@ -50,7 +50,9 @@ export async function refresh(place, rules, signal) {
   drawBars(step, bar);
   const counted = bars.filter(({ start }) => start === (bar ?? start));
   drawTotals(counted, rule !== undefined);
-  const during = bar ? `In the ${duration(step)} from ${moment(bar * 1000)}` : `In the last ${range.selectedOptions[0]?.text}`;
+  const during = bar
+    ? `In the ${duration(step)} from ${moment(bar * 1000)}`
+    : `In the last ${range.selectedOptions[0]?.text}`;
   const unseen = counted.length === 0 || counted.some(({ gap }) => gap) ? ", as far as it was seen" : "";
   show("chart-period", during + unseen);
   find("whole-range", HTMLElement).hidden = !bar;

@@ -15,10 +15,7 @@ const STEP = new RegExp(String.raw`(${STRING})|\[(\d+|\*)\]|([^."[\s]+)`, "g");
 /** Up to a method, such as `.size()`. */
 const PATH = String.raw`\$((?:\.${STRING}|\.\w+(?![\w(])|\[(?:\d+|\*)\])+)(?:\.\w+\(\))*`;
 const LITERAL = String.raw`${STRING}|-?[\d.]+|true|false|null`;
-const TEST = new RegExp(
-  String.raw`${PATH}(?:\s*(==|!=|<>|>=|<=|>|<|starts with|like_regex)\s*(${LITERAL}))?`,
-  "g",
-);
+const TEST = new RegExp(String.raw`${PATH}(?:\s*(==|!=|<>|>=|<=|>|<|starts with|like_regex)\s*(${LITERAL}))?`, "g");
 const NEGATION = /!\s*(?:exists\s*)?\((?:[^()]|\([^()]*\))*\)/g;
 
 /** @type {Record<string, string | number>} For a parameter that is not an amount. */
@@ -83,12 +80,15 @@ export const asContext = (fields) => JSON.stringify(withValues(fields.map(({ pat
  */
 export function fieldsOf(json) {
   /** @type {(name: string, value: unknown, parsed?: {source: string}) => unknown} */
-  const exactly = (_, value, parsed) => (typeof value === "number" && !Number.isSafeInteger(value) ? parsed?.source : value);
+  const exactly = (_, value, parsed) =>
+    typeof value === "number" && !Number.isSafeInteger(value) ? parsed?.source : value;
   /** @type {(value: unknown, path: Path) => Field[]} */
   function collect(value, path) {
     if (value === null || value === undefined) return [];
     if (typeof value !== "object") return [{ path, value: String(value) }];
-    return Object.entries(value).flatMap(([name, inner]) => collect(inner, [...path, Array.isArray(value) ? Number(name) : name]));
+    return Object.entries(value).flatMap(([name, inner]) =>
+      collect(inner, [...path, Array.isArray(value) ? Number(name) : name]),
+    );
   }
   return collect(JSON.parse(json, exactly), []);
 }
@@ -130,7 +130,10 @@ export function networkOf(value) {
 export function missingFields(rules, fields) {
   const given = new Set(fields.map(({ path }) => JSON.stringify(path)));
   return rules
-    .map(({ name, key }) => ({ rule: name, missing: placeholders(key).filter(({ path }) => !given.has(JSON.stringify(path))) }))
+    .map(({ name, key }) => ({
+      rule: name,
+      missing: placeholders(key).filter(({ path }) => !given.has(JSON.stringify(path))),
+    }))
     .filter(({ missing }) => missing.length > 0);
 }
 
@@ -138,7 +141,11 @@ export function missingFields(rules, fields) {
  * The text before, between and after a template's placeholders.
  * @param {string} template
  */
-export const textsOf = (template) => template.trim().split(PLACEHOLDER).filter((_, index) => index % 3 === 0);
+export const textsOf = (template) =>
+  template
+    .trim()
+    .split(PLACEHOLDER)
+    .filter((_, index) => index % 3 === 0);
 
 /**
  * The values that a key was made of, and apart from them those of which it has only the digest.
@@ -191,10 +198,9 @@ export function example(rules) {
   const parameters = fields
     .filter(([name]) => name !== "when")
     .flatMap(([name = "", value = ""]) =>
-      [...value.matchAll(TEST)].map(([, path = ""]) => /** @type {Entry} */ ([
-        parsePath(path),
-        SAMPLES[name] ?? (name === "cost" ? 1 : 100),
-      ])),
+      [...value.matchAll(TEST)].map(
+        ([, path = ""]) => /** @type {Entry} */ ([parsePath(path), SAMPLES[name] ?? (name === "cost" ? 1 : 100)]),
+      ),
     );
   /** @type {Entry[]} */
   const keys = live

@@ -66,13 +66,25 @@ function draw(ruleSet, found, rules) {
   show("verdict", ...verdict(found, rules, ruleSet));
   details.hidden = usage.length + fields.length + denials.total === 0;
   show("customer-actions", ...(details.hidden ? [] : buttons({ rule_set: ruleSet, title }, found, rules)));
-  const keyOnly = "This key does not say whose it is. For history and the other actions, find the customer by a field.";
+  const keyOnly = "This key does not say whose it is. For credit, history and all actions, find the customer by a field.";
   show("key-only", ...(usage.length > 0 && !context ? [keyOnly] : []));
   drawMissing(found, rules);
 
-  updateTable("usage", usage.map((it) => usageRow(it, rules, { rule_set: ruleSet, title })), "No counter was found");
-  updateTable("customer-overrides", overrides.rows(found.overrides, ruleSet, rules), "None on the values that are known");
-  updateTable("denials", denials.events.map((event) => denialRow(event, ruleSet)), "None in the log");
+  updateTable(
+    "usage",
+    usage.map((it) => usageRow(it, rules, { rule_set: ruleSet, title })),
+    "No counter was found",
+  );
+  updateTable(
+    "customer-overrides",
+    overrides.rows(found.overrides, ruleSet, rules),
+    "None on the values that are known",
+  );
+  updateTable(
+    "denials",
+    denials.events.map((event) => denialRow(event, ruleSet)),
+    "None in the log",
+  );
   history.draw(found.history);
 }
 
@@ -84,21 +96,34 @@ function draw(ruleSet, found, rules) {
 function buttons(customer, found, rules) {
   const { context, fields, usage } = found;
   /** @param {string} algorithm */
-  const having = (algorithm) => usage.filter((it) => hasAlgorithm(rules.find(({ name }) => name === it.rule), algorithm));
+  const having = (algorithm) =>
+    usage.filter((it) => rules.some((rule) => rule.name === it.rule && hasAlgorithm(rule, algorithm)));
   const [quotas, allocations] = [having("quota"), having("allocation")];
-  // Whatever stops them comes first, and a quota, which a reset gives away, last among its equals.
-  /** @param {api.KeyUsage} it */
-  const urgency = (it) => (it.blocked_until ? 8 : 0) + (it.remaining === 0 ? 4 : 0) + (it.used > 0 ? 2 : 0) + (quotas.includes(it) ? 0 : 1);
-  const counters = usage.filter((it) => !allocations.includes(it)).sort((a, b) => urgency(b) - urgency(a));
+  // A block comes first, then a limit that is reached. Among equals a quota comes last, since a reset gives it away.
+  /** @type {((it: api.KeyUsage) => boolean)[]} */
+  const signs = [
+    (it) => it.blocked_until !== null,
+    (it) => it.remaining === 0,
+    (it) => it.used > 0,
+    (it) => !quotas.includes(it),
+  ];
+  /** @type {(a: api.KeyUsage, b: api.KeyUsage) => number} */
+  const byUrgency = (a, b) => signs.map((has) => Number(has(b)) - Number(has(a))).find(Boolean) ?? 0;
+  const counters = usage.filter((it) => !allocations.includes(it)).sort(byUrgency);
 
-  const needsCounter = counters.length > 0 ? undefined : "No counter was found";
+  const uncounted = allocations.length > 0 ? "Only its table's rows change an allocation" : "No counter was found";
+  const needsCounter = counters.length > 0 ? undefined : uncounted;
   const needsContext = context ? undefined : "Find this customer by a field or a context to do this";
   const needsValue = fields.length > 0 ? undefined : needsContext;
   const needsQuota = quotas.length > 0 ? undefined : "Only a quota takes credit";
   const matching = { ...customer, fields, rules };
   return [
     actionButton("reset", { ...customer, counters }, needsCounter),
-    actionButton("credit", { ...customer, context, counters: quotas, isUnseen: !isSeen(found) }, needsContext ?? needsQuota),
+    actionButton(
+      "credit",
+      { ...customer, context, counters: quotas, isUnseen: !isSeen(found) },
+      needsContext ?? needsQuota,
+    ),
     actionButton("override", matching, needsValue),
     actionButton("exempt", matching, needsValue),
     actionButton("block", { ...customer, context, counters }, needsContext ?? needsCounter),
@@ -113,11 +138,15 @@ function buttons(customer, found, rules) {
  */
 function drawMissing({ fields, usage, decision }, rules) {
   const unchecked = missingFields(rules, fields).filter(({ rule }) => !usage.some((it) => it.rule === rule));
-  const wanted = new Map(unchecked.flatMap(({ missing }) => missing).map(({ text, path }) => [JSON.stringify(path), text]));
+  const wanted = new Map(
+    unchecked.flatMap(({ missing }) => missing).map(({ text, path }) => [JSON.stringify(path), text]),
+  );
   known = fields;
   more.hidden = unchecked.length === 0 || fields.length === 0 || decision !== undefined;
   show("unchecked", `Not checked: ${unchecked.map(({ rule }) => rule).join(", ")}. To see them, add:`);
-  const inputs = [...wanted].map(([path, text]) => element("input", { name: path, placeholder: text, ariaLabel: text }));
+  const inputs = [...wanted].map(([path, text]) =>
+    element("input", { name: path, placeholder: text, ariaLabel: text }),
+  );
   show("missing-fields", ...inputs);
 }
 
@@ -127,18 +156,22 @@ function drawMissing({ fields, usage, decision }, rules) {
  * @param {{rule_set: string, title: string}} customer
  */
 function usageRow(usage, rules, customer) {
-  const { used, credit, reset_at, blocked_until, denied, last_denied_at, override } = usage;
+  const { limit, used, credit, reset_at, blocked_until, denied, last_denied_at, override } = usage;
   const rule = rules.find(({ name }) => name === usage.rule);
   const title = rule ? name(rule, customer.rule_set) : strong(usage.rule);
   if (override) title.append(overrides.effect(override));
   const description = rule?.description ? [element("p", { className: "note" }, rule.description)] : [];
   const last = last_denied_at === null ? [] : [element("p", { className: "note" }, `last ${moment(last_denied_at)}`)];
+  const excess =
+    limit !== null && used > limit
+      ? [element("p", { className: "note" }, `${amount(used - limit)} over the limit`)]
+      : [];
   const unblock = actionButton("unblock", { ...customer, counters: [usage] });
   return row(
     cell("", title, ...description),
     cell("key", route.keyLink(customer.rule_set, usage)),
     blocked_until === null ? quota(usage) : cell("quota", blocked(blocked_until, rule), " ", unblock),
-    labelled("Used", "number used", amount(used)),
+    labelled("Used", "number used", amount(used), ...excess),
     labelled("Credit", `number credit ${credit ? "" : "zero"}`, credit === null ? "–" : amount(credit)),
     labelled("Resets", "number", used === 0 ? "–" : note(reset_at === null ? "never" : moment(reset_at))),
     labelled("Denied", `number ${denied ? "denied" : "zero"}`, counted(denied, "call"), ...last),
@@ -159,7 +192,10 @@ const denialRow = (event, ruleSet) =>
 
 more.addEventListener("submit", (event) => {
   event.preventDefault();
-  const entered = [...new FormData(more)].map(([path, value]) => ({ path: JSON.parse(path), value: String(value).trim() }));
+  const entered = [...new FormData(more)].map(([path, value]) => ({
+    path: JSON.parse(path),
+    value: String(value).trim(),
+  }));
   more.reset();
   route.go({ set: route.current().set, context: asContext([...known, ...entered.filter(({ value }) => value)]) });
 });

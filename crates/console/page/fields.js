@@ -30,7 +30,8 @@ export const plain = (names) => names.map((name) => [name, name]);
 export const ruleField = (names, all) => choice("Rule", "rule", all ? [["", all], ...plain(names)] : plain(names));
 
 /** @type {(label: string, value: string) => HTMLElement} */
-export const amountField = (label, value) => input(label, { name: "amount", type: "number", min: "0", step: "any", value });
+export const amountField = (label, value) =>
+  input(label, { name: "amount", type: "number", min: "0", step: "any", value });
 
 export function noteField() {
   const field = input("Note", { name: "note", required: false, placeholder: "Why, for whoever looks next" });
@@ -51,15 +52,22 @@ export function matchFields(fields, templates) {
   const choices = new Map(paths.map((path) => [JSON.stringify(path), pathInWords(path)]));
   const pathField = choice("Calls with", "path", [...choices]);
   const select = /** @type {HTMLSelectElement} */ (pathField.control);
-  const value = element("input", { name: "value", required: true, spellcheck: false, placeholder: "A value, or a CIDR range" });
-  const fill = () => (value.value = networkOf(fields.find(({ path }) => JSON.stringify(path) === select.value)?.value ?? ""));
+  const value = element("input", {
+    name: "value",
+    required: true,
+    spellcheck: false,
+    placeholder: "A value, or a CIDR range",
+  });
+  const fill = () =>
+    (value.value = networkOf(fields.find(({ path }) => JSON.stringify(path) === select.value)?.value ?? ""));
   select.addEventListener("input", fill);
   fill();
   return [pathField, element("label", {}, "Equal to, or within", value)];
 }
 
 /** @param {Entered} entered */
-export const matchOf = ({ path, value }) => (path && value ? asContext([{ path: JSON.parse(path), value }]) : undefined);
+export const matchOf = ({ path, value }) =>
+  path && value ? asContext([{ path: JSON.parse(path), value }]) : undefined;
 
 /**
  * When an effect ends: after any length of time, at any time, or perhaps never.
@@ -67,7 +75,10 @@ export const matchOf = ({ path, value }) => (path && value ? asContext([{ path: 
  */
 export function endFields({ length, unit = "days", endless }) {
   /** @type {Choice[]} */
-  const ways = [["for", "For a time"], ["until", "Until a date"]];
+  const ways = [
+    ["for", "For a time"],
+    ["until", "Until a date"],
+  ];
   const wayField = choice("Lasts", "way", endless ? [...ways, ["ever", endless]] : ways, length ? "for" : "ever");
   const span = element(
     "fieldset",
@@ -76,7 +87,11 @@ export function endFields({ length, unit = "days", endless }) {
     choice("Unit", "unit", plain(["minutes", "hours", "days"]), unit),
   );
   const zone = Intl.DateTimeFormat().resolvedOptions().timeZone;
-  const date = element("fieldset", {}, input(`Date and time, in ${zone}`, { name: "until", type: "datetime-local", max: "9999-12-31T23:59" }));
+  const date = element(
+    "fieldset",
+    {},
+    input(`Date and time, in ${zone}`, { name: "until", type: "datetime-local", max: "9999-12-31T23:59" }),
+  );
   const way = /** @type {HTMLSelectElement} */ (wayField.control);
   const reveal = () => {
     span.hidden = span.disabled = way.value !== "for";

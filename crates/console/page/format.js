@@ -105,7 +105,10 @@ export function effectInWords({ kind, factor, to_limit }) {
  * @param {string} name
  */
 export const words = (name) =>
-  name.replace(/([a-z])([A-Z])/g, "$1 $2").replace(/[_-]/g, " ").toLowerCase();
+  name
+    .replace(/([a-z])([A-Z])/g, "$1 $2")
+    .replace(/[_-]/g, " ")
+    .toLowerCase();
 
 /** @param {unknown} error */
 export function sentence(error) {

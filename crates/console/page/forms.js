@@ -1,7 +1,18 @@
 // What each action asks for, and how it words its effect and its result.
 
 import { matchInWords } from "./context.js";
-import { agreement, amountField, choice, endFields, endInWords, endOf, matchFields, matchOf, noteField, ruleField } from "./fields.js";
+import {
+  agreement,
+  amountField,
+  choice,
+  endFields,
+  endInWords,
+  endOf,
+  matchFields,
+  matchOf,
+  noteField,
+  ruleField,
+} from "./fields.js";
 import { amount, effectInWords, moment, shortened } from "./format.js";
 
 /**
@@ -36,7 +47,11 @@ import { amount, effectInWords, moment, shortened } from "./format.js";
 const ruleNames = ({ counters, rules = [] }) => counters?.map(({ rule }) => rule) ?? rules.map(({ name }) => name);
 
 /** @param {Subject} subject */
-const matchField = ({ fields = [], rules = [] }) => matchFields(fields, rules.map(({ key }) => key));
+const matchField = ({ fields = [], rules = [] }) =>
+  matchFields(
+    fields,
+    rules.map(({ key }) => key),
+  );
 
 /** @param {string | undefined} match */
 const calls = (match) => `calls with ${match ? shortened(matchInWords(match)) : "…"}`;
@@ -55,14 +70,23 @@ export const overrideInWords = (override) => {
 };
 
 /** @param {import("./api.js").Pause} pause */
-const pauseInWords = ({ rule, rule_set, until }) => `the pause of ${rule ?? `all of ${rule_set}`}, which lasts until ${moment(until)}`;
+const pauseInWords = ({ rule, rule_set, until }) =>
+  `the pause of ${rule ?? `all of ${rule_set}`}, which lasts until ${moment(until)}`;
 
 /** @type {(what: string, endless?: string) => Action["done"]} */
-const lasting = (what, endless = "until it is lifted") => ({ until, replaced = [] }) =>
-  `${what} ${until ? `until ${moment(until)}` : endless}.${replaced.map((old) => ` It replaced ${overrideInWords(old)}.`).join("")}`;
+const lasting =
+  (what, endless = "until it is lifted") =>
+  ({ until, replaced = [] }) =>
+    `${what} ${until ? `until ${moment(until)}` : endless}.${replaced.map((old) => ` It replaced ${overrideInWords(old)}.`).join("")}`;
 
 /** @type {(kind: string) => (entered: Entered) => object} */
-const terms = (kind) => (entered) => ({ kind, match: matchOf(entered), rule: entered["rule"], note: entered["note"], ...endOf(entered) });
+const terms = (kind) => (entered) => ({
+  kind,
+  match: matchOf(entered),
+  rule: entered["rule"],
+  note: entered["note"],
+  ...endOf(entered),
+});
 
 const A_DAY = { length: "1", endless: "Until lifted" };
 
@@ -73,15 +97,23 @@ const DEFINITIONS = {
     title: "Reset usage",
     fields(subject) {
       const names = ruleNames(subject);
-      return [choice("Rule", "rule", [...names, ...(names.length > 1 ? [""] : [])].map((name) => [name, name || "All of these"]))];
+      return [
+        choice(
+          "Rule",
+          "rule",
+          [...names, ...(names.length > 1 ? [""] : [])].map((name) => [name, name || "All of these"]),
+        ),
+      ];
     },
     summary(entered, subject) {
       const cleared = chosenCounters(entered, subject).map(
         ({ rule, used, blocked_until }) => `${amount(used)} used${blocked_until ? " and the block" : ""} in ${rule}`,
       );
-      return `For ${who(subject)}, clears ${cleared.join("; ")}. Other rules, credit and overrides stay. It cannot be undone.`;
+      return `For ${who(subject)}, clears ${cleared.join("; ")}. Other rules, credit, history and overrides stay. It cannot be undone.`;
     },
-    parameters: (entered, subject) => ({ counters: chosenCounters(entered, subject).map(({ rule, key }) => ({ rule, key })) }),
+    parameters: (entered, subject) => ({
+      counters: chosenCounters(entered, subject).map(({ rule, key }) => ({ rule, key })),
+    }),
     done: ({ result }) => (result ? `Counters and blocks cleared: ${result}.` : "There was nothing to clear."),
   },
   credit: {
@@ -91,14 +123,28 @@ const DEFINITIONS = {
       ruleField(ruleNames(subject)),
       amountField("Amount", "100"),
       ...endFields({ endless: "For ever" }),
-      ...(subject.isUnseen ? [agreement("No calls have been seen from this customer. I have checked the spelling.")] : []),
+      ...(subject.isUnseen
+        ? [agreement("No calls have been seen from this customer. I have checked the spelling.")]
+        : []),
     ],
-    summary: (entered, subject) =>
-      `Gives ${who(subject)} ${amount(Number(entered["amount"] ?? 0))} more in ${entered["rule"]}, to be spent once the ` +
-      `allowance is gone. It is good ${endInWords(entered, "for ever")}.`,
-    parameters: (entered, { context }) => ({ context, rule: entered["rule"], amount: entered["amount"], ...endOf(entered) }),
+    summary(entered, subject) {
+      const isOver = chosenCounters(entered, subject).some(({ used, limit }) => limit !== null && used > limit);
+      const debt = isOver ? " They are over the limit, and it first pays off any overage of this period." : "";
+      return (
+        `Gives ${who(subject)} ${amount(Number(entered["amount"] ?? 0))} more in ${entered["rule"]}, to be spent once ` +
+        `the allowance is gone. It is good ${endInWords(entered, "for ever")}.${debt}`
+      );
+    },
+    parameters: (entered, { context }) => ({
+      context,
+      rule: entered["rule"],
+      amount: entered["amount"],
+      ...endOf(entered),
+    }),
     done: (outcome) =>
-      outcome.result ? lasting("Credited, and good", "for ever")(outcome) : "Nothing was added now: the earlier attempt had gone through.",
+      outcome.result
+        ? lasting("Credited, and good", "for ever")(outcome)
+        : "Nothing was added now: the earlier attempt had gone through.",
   },
   override: {
     label: "Override",
@@ -106,14 +152,20 @@ const DEFINITIONS = {
     replaces: true,
     fields: (subject) => [
       ...matchField(subject),
-      choice("Change", "change", [["factor", "Multiply the limit by"], ["to_limit", "Set the limit to"]]),
+      choice("Change", "change", [
+        ["factor", "Multiply the limit by"],
+        ["to_limit", "Set the limit to"],
+      ]),
       amountField("Value", "2"),
       ruleField(ruleNames(subject), "All that count by it"),
       ...endFields(A_DAY),
       noteField(),
     ],
     summary(entered) {
-      const [limit, value] = [`the limit of ${entered["rule"] ?? "each rule that counts by that value"}`, amount(Number(entered["amount"] ?? 0))];
+      const [limit, value] = [
+        `the limit of ${entered["rule"] ?? "each rule that counts by that value"}`,
+        amount(Number(entered["amount"] ?? 0)),
+      ];
       const effect = entered["change"] === "factor" ? `Multiplies by ${value} ${limit}` : `Sets ${limit} to ${value}`;
       return `${effect}, for ${calls(matchOf(entered))}, ${endInWords(entered)}. Usage is kept.`;
     },
@@ -124,10 +176,15 @@ const DEFINITIONS = {
     label: "Exempt",
     title: "Exempt from limits",
     replaces: true,
-    fields: (subject) => [...matchField(subject), ruleField(ruleNames(subject), "The whole rule set"), ...endFields(A_DAY), noteField()],
+    fields: (subject) => [
+      ...matchField(subject),
+      ruleField(ruleNames(subject), "The whole rule set"),
+      ...endFields(A_DAY),
+      noteField(),
+    ],
     summary: (entered, { rule_set }) =>
       `Skips ${entered["rule"] ?? `every rule of ${rule_set}`} for ${calls(matchOf(entered))}, ` +
-      `${endInWords(entered)}. They are neither limited nor counted there.`,
+      `${endInWords(entered)}. They are not limited there, and only an allocation still counts them.`,
     parameters: terms("exempt"),
     done: lasting("Exempt"),
   },
@@ -177,7 +234,10 @@ const DEFINITIONS = {
     label: "Pause",
     title: "Pause limiting",
     harsh: true,
-    fields: (subject) => [ruleField(ruleNames(subject), "The whole rule set"), ...endFields({ length: "15", unit: "minutes" })],
+    fields: (subject) => [
+      ruleField(ruleNames(subject), "The whole rule set"),
+      ...endFields({ length: "15", unit: "minutes" }),
+    ],
     summary(entered, { rule_set, pauses = [] }) {
       const old = pauses.find((it) => it.rule_set === rule_set && it.rule === (entered["rule"] ?? null));
       const what = entered["rule"] ? `The rule ${entered["rule"]}` : `Every rule of ${rule_set}`;
@@ -190,9 +250,11 @@ const DEFINITIONS = {
     label: "Resume",
     title: "Resume limiting",
     fields: () => [],
-    summary: (_, { pauses = [] }) => `Ends ${pauses.map(pauseInWords).join(", and ")}. Whoever went over a limit meanwhile is denied.`,
+    summary: (_, { pauses = [] }) =>
+      `Ends ${pauses.map(pauseInWords).join(", and ")}. Whoever went over a limit meanwhile is denied.`,
     parameters: (_, { rule }) => ({ rule }),
-    done: ({ result }) => (result ? `Resumed. Pauses ended: ${result}.` : "Nothing was changed: the pause had already ended."),
+    done: ({ result }) =>
+      result ? `Resumed. Pauses ended: ${result}.` : "Nothing was changed: the pause had already ended.",
   },
 };
 

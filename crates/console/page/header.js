@@ -37,7 +37,10 @@ export function draw({ database, memory, rule_sets, rules }, ruleSet) {
   const paths = new Map(rules.flatMap(({ key }) => placeholders(key)).map((it) => [it.text, it.path]));
   const fields = [...paths].map(([text, path]) => [JSON.stringify(path), text]);
   const choices = [["key", "Key"], ...fields, ["context", "Whole context"]];
-  update(by, choices.map(([value, label]) => element("option", { value }, label ?? "")));
+  update(
+    by,
+    choices.map(([value, label]) => element("option", { value }, label ?? "")),
+  );
   hint();
 }
 
@@ -49,7 +52,9 @@ function drawList() {
   /** @type {(a: string, b: string) => number} */
   const byLikeness = (a, b) => Number(b === typed) - Number(a === typed) || place(a) - place(b) || a.length - b.length;
   const found = typed ? names.filter((name) => place(name) >= 0).sort(byLikeness) : names;
-  const links = found.map((set) => element("a", { href: route.href({ set }), ariaCurrent: String(set === current) }, clipped(set)));
+  const links = found.map((set) =>
+    element("a", { href: route.href({ set }), ariaCurrent: String(set === current) }, clipped(set)),
+  );
   update(list, links.length > 0 ? links : [note("No rule set matches")]);
 }
 

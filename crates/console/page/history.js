@@ -5,39 +5,51 @@ import { amount, compact, moment, roundUp } from "./format.js";
 
 /** @typedef {import("./api.js").Period} Period */
 
-/** A chart has room for at least this many bars, so that a lone one is not as wide as the page. */
+/** A chart has room for at least this many periods, so that a lone bar is not as wide as the page. */
 const FEWEST_BARS = 12;
+/** And for at most this many, so that each bar can be seen. */
+const MOST_BARS = 120;
 
 /** @param {Period[]} periods The latest first. */
 export function draw(periods) {
   find("history-card", HTMLElement).hidden = periods.length === 0;
-  const rules = [...new Set(periods.map(({ rule }) => rule))];
-  show("history-charts", ...rules.map((rule) => chart(rule, periods.filter((it) => it.rule === rule).reverse())));
+  const byRule = Map.groupBy(periods, ({ rule }) => rule);
+  show("history-charts", ...[...byRule].map(([rule, own]) => chart(rule, own.reverse())));
   updateTable("history", periods.map(periodRow), "");
 }
 
 /**
+ * Each bar stands at its time, so a period with no use is a space.
  * @param {string} rule
  * @param {Period[]} periods The oldest first.
  */
 function chart(rule, periods) {
-  const top = roundUp(Math.max(1, ...periods.map(({ used }) => used)));
-  const width = Math.max(periods.length, FEWEST_BARS);
-  const svg = shape("svg", { viewBox: `0 0 ${width} ${top}`, preserveAspectRatio: "none", role: "img", "aria-label": `Use of ${rule} in each period` });
-  periods.forEach(({ used, credit_used, overage = 0 }, index) => {
-    let y = top;
+  const timed = periods.map((it) => ({ ...it, start: Date.parse(it.period_start), end: Date.parse(it.period_end) }));
+  const last = Math.max(...timed.map(({ end }) => end));
+  const unit = Math.max(...timed.map(({ start, end }) => end - start));
+  const bars = timed.filter(({ start }) => start >= last - MOST_BARS * unit);
+  const first = bars[0]?.start ?? last;
+  const top = roundUp(Math.max(1, ...bars.map(({ used }) => used)));
+  const svg = shape("svg", {
+    viewBox: `0 0 ${Math.max((last - first) / unit, FEWEST_BARS)} ${top}`,
+    preserveAspectRatio: "none",
+    role: "img",
+    "aria-label": `Use of ${rule} in each period`,
+  });
+  for (const { start, end, used, credit_used, overage = 0 } of bars) {
+    const [left, room] = [(start - first) / unit, (end - start) / unit];
     const parts = { allowed: used - credit_used - overage, credited: credit_used, shadow: overage };
+    let y = top;
     for (const [series, height] of Object.entries(parts).filter(([, height]) => height > 0)) {
       y -= height;
-      svg.append(shape("rect", { class: series, x: index + 0.15, y, width: 0.7, height }));
+      svg.append(shape("rect", { class: series, x: left + 0.15 * room, y, width: 0.7 * room, height }));
     }
-  });
+  }
   const scale = [top, top / 2, 0].map((mark) => element("span", {}, compact(mark)));
-  const span = `${moment(periods[0]?.period_start ?? 0)} to ${moment(periods.at(-1)?.period_end ?? 0)}`;
   return element(
     "figure",
     {},
-    element("figcaption", {}, clipped(rule), note(`Each period with use, from ${span}`)),
+    element("figcaption", {}, clipped(rule), note(`From ${moment(first)} to ${moment(last)}`)),
     element("div", { className: "chart" }, element("div", { className: "scale" }, ...scale), svg),
   );
 }

@@ -70,9 +70,7 @@ export function clearFilters() {
 export function record(ruleSet, { decision, at, log_events }) {
   const { allowed, failed_rule, limit, remaining, reason, rules } = decision;
   const leading = rules.find((rule) =>
-    allowed
-      ? !rule.mode && rule.limit === limit && rule.remaining === remaining
-      : rule.name === failed_rule,
+    allowed ? !rule.mode && rule.limit === limit && rule.remaining === remaining : rule.name === failed_rule,
   );
   /** @param {api.Verdict | undefined} rule */
   const about = (rule) => ({
@@ -148,8 +146,7 @@ export const times = ({ first_at, at }) => [
  * @param {LogEvent} event
  * @param {string} ruleSet
  */
-export const source = ({ rule, rule_set }, ruleSet) =>
-  `${rule ?? ""}${rule_set === ruleSet ? "" : ` via ${rule_set}`}`;
+export const source = ({ rule, rule_set }, ruleSet) => `${rule ?? ""}${rule_set === ruleSet ? "" : ` via ${rule_set}`}`;
 
 /** @param {LogEvent} event */
 export function result({ allowed, shadow, reason, count }) {

@@ -33,7 +33,9 @@ export const forget = () => remembered.clear();
  */
 export async function lookUp(place, rules, signal) {
   const found = await (place.key === undefined ? byContext(place, signal) : byKey(place, place.key, rules, signal));
-  const whose = found.isCut ? { digest: place.digest } : { counters: found.usage.map(({ rule, key }) => ({ rule, key })) };
+  const whose = found.isCut
+    ? { digest: place.digest }
+    : { counters: found.usage.map(({ rule, key }) => ({ rule, key })) };
   const question = { rule_set: place.set, ...whose, result: "unallowed", size: DENIALS_SHOWN };
   return { ...found, denials: await api.events(question, signal) };
 }
@@ -101,11 +103,17 @@ async function byKey({ set: rule_set, rule, digest }, start, rules, signal) {
   const values = asContext(fields);
   if (fields.length > 0 && digests.length === 0 && !fields.some(isRange)) {
     const found = await attempt(api.customer, { rule_set, context: values, values }, signal);
-    if (!(found instanceof api.Failure) && found.usage.some((it) => it.key === key && templateOf(it.rule) === template)) {
+    if (
+      !(found instanceof api.Failure) &&
+      found.usage.some((it) => it.key === key && templateOf(it.rule) === template)
+    ) {
       return { ...found, fields, key, context: values };
     }
   }
-  const found = await api.customer({ rule_set, values, ...(digests.length > 0 && { digests: asContext(digests) }) }, signal);
+  const found = await api.customer(
+    { rule_set, values, ...(digests.length > 0 && { digests: asContext(digests) }) },
+    signal,
+  );
   return { ...found, usage: namesakes.usage.filter((it) => templateOf(it.rule) === template), fields, key };
 }
 

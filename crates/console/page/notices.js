@@ -27,7 +27,12 @@ export function draw({ at, health, pauses }, ruleSet) {
     );
     // Resuming a whole rule set ends the pauses of its rules too.
     const ended = pauses.filter((it) => it.rule_set === rule_set && it.rule === (rule ?? it.rule));
-    return element("div", { className: "banner shadow" }, text, actionButton("resume", { rule_set, rule, pauses: ended }));
+    return element(
+      "div",
+      { className: "banner shadow" },
+      text,
+      actionButton("resume", { rule_set, rule, pauses: ended }),
+    );
   });
   show("pauses", ...banners);
 }

@@ -61,7 +61,8 @@ export const rows = (overrides, ruleSet, rules) =>
 function customerOf(match, rules) {
   const [field] = fieldsOf(match);
   /** @param {api.Rule} rule */
-  const hashes = ({ key }) => placeholders(key).some(({ path, isHashed }) => isHashed && String(path) === String(field?.path));
+  const hashes = ({ key }) =>
+    placeholders(key).some(({ path, isHashed }) => isHashed && String(path) === String(field?.path));
   if (!field || !rules.some(hashes) || !/^[\da-f]{64}$/.test(field.value)) return { match };
   const rule = rules.find((it) => hashes(it) && placeholders(it.key).length === 1);
   return rule && { rule: rule.name, key: textsOf(rule.key).join(field.value) };

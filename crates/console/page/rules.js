@@ -74,8 +74,7 @@ function remarks({ description, stats }) {
 /** @param {Rule} rule */
 function totals({ mode, stats }) {
   /** @type {(label: string, tone: string, count?: number) => HTMLElement} */
-  const total = (label, tone, count = 0) =>
-    labelled(label, `number ${count > 0 ? tone : "zero"}`, amount(count));
+  const total = (label, tone, count = 0) => labelled(label, `number ${count > 0 ? tone : "zero"}`, amount(count));
   return [
     total("Allowed", "", stats?.allowed),
     mode === "shadow"
@@ -87,14 +86,14 @@ function totals({ mode, stats }) {
 }
 
 /** @param {Case} written */
-const inWords = (written) =>
-  Object.fromEntries(Object.entries(written).map(([name, value]) => [words(name), value]));
+const inWords = (written) => Object.fromEntries(Object.entries(written).map(([name, value]) => [words(name), value]));
 
 /** @param {Rule | undefined} rule */
 const cases = (rule) => [rule?.policy ?? []].flat().map(inWords);
 
 /** @type {(rule: Rule | undefined, algorithm: string) => boolean} */
-export const hasAlgorithm = (rule, algorithm) => cases(rule).some((one) => words(String(one["algorithm"])) === algorithm);
+export const hasAlgorithm = (rule, algorithm) =>
+  cases(rule).some((one) => words(String(one["algorithm"])) === algorithm);
 
 /**
  * Whether calls may go beyond the limit.

@@ -72,7 +72,9 @@ export function choose(name, rules) {
   if (name !== ruleSet) outcome.replaceChildren(note("No calls yet"));
   [ruleSet, suggestion] = [name, JSON.stringify(example(rules), null, 2)];
   takesSlots = rules.some((rule) => rule.mode !== "off" && hasAlgorithm(rule, "concurrency"));
-  show("tester-caption", takesSlots ? `A call holds its slot for ${HOLD}` : "All but Explain are charged");
+  let caption = takesSlots ? `A call holds its slot for ${HOLD}` : "All but Explain are charged";
+  if (rules.some((rule) => hasAlgorithm(rule, "allocation"))) caption = "Only Explain works on an allocation";
+  show("tester-caption", caption);
   fill();
 }
 

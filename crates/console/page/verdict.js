@@ -37,7 +37,11 @@ export function verdict(found, rules, ruleSet) {
   const undecided = found.refusal ? [banner("", "This context gets no decision.", sentence(found.refusal))] : [];
   if (!isSeen(found)) {
     const why = "Nothing is counted for this customer, and no denial is logged. Check the spelling.";
-    return [banner("shadow", "No calls seen.", why, "One who has been idle for a while can look the same."), ...stops, ...undecided];
+    return [
+      banner("shadow", "No calls seen.", why, "One who has been idle for a while can look the same."),
+      ...stops,
+      ...undecided,
+    ];
   }
   return [...(stops.length > 0 ? stops : [unstopped(found)]), ...undecided];
 }
@@ -59,14 +63,19 @@ function decided({ allowed, failed_rule, reason, limit, remaining, retry_after }
  */
 function bans({ at, context, usage, overrides }, ruleSet) {
   const hasExemption = overrides.some(({ kind }) => kind === "exempt");
-  return overrides.filter(({ kind }) => kind === "ban").map(({ rule_set, match, until, note }) => {
-    const isInForce = context ? usage.some((it) => it.override?.kind === "ban") : rule_set === ruleSet && !hasExemption;
-    const end = until === null ? "the ban is lifted" : time(until, at);
-    const remark = note ? `Note: ${note}` : "";
-    if (isInForce) return banner("denied", `Banned until ${end}.`, `Every call with ${matchInWords(match)} is denied.`, remark);
-    const unless = "It yields to an exemption of a narrower range, and applies only where its rule set is enforced.";
-    return banner("shadow", `A ban on ${matchInWords(match)} may apply until ${end}.`, unless, remark);
-  });
+  return overrides
+    .filter(({ kind }) => kind === "ban")
+    .map(({ rule_set, match, until, note }) => {
+      const isInForce = context
+        ? usage.some((it) => it.override?.kind === "ban")
+        : rule_set === ruleSet && !hasExemption;
+      const end = until === null ? "the ban is lifted" : time(until, at);
+      const remark = note ? `Note: ${note}` : "";
+      if (isInForce)
+        return banner("denied", `Banned until ${end}.`, `Every call with ${matchInWords(match)} is denied.`, remark);
+      const unless = "It yields to an exemption of a narrower range, and applies only where its rule set is enforced.";
+      return banner("shadow", `A ban on ${matchInWords(match)} may apply until ${end}.`, unless, remark);
+    });
 }
 
 /**
@@ -91,10 +100,11 @@ function limits({ at, context, usage, shared, overrides }, rules) {
  * @param {Rule} rule
  * @param {string} now
  */
-function limit({ blocked_until, limit, used, remaining, reset_at }, rule, now) {
+function limit({ blocked_until, limit, used, remaining, reset_at, last_denied_at }, rule, now) {
   const spent = limit === null ? "" : `${amount(used)} of ${amount(limit)} used.`;
   const sharing = placeholders(rule.key).length === 0 ? "All callers share it." : "";
-  const condition = rule.conditions.length > 0 ? `It applies only to calls where ${rule.conditions.join(", and ")}.` : "";
+  const condition =
+    rule.conditions.length > 0 ? `It applies only to calls where ${rule.conditions.join(", and ")}.` : "";
   const tone = condition ? "shadow" : "denied";
   if (blocked_until !== null) {
     return [banner(tone, `Blocked by ${rule.name} until ${time(blocked_until, now)}.`, spent, sharing, condition)];
@@ -102,7 +112,8 @@ function limit({ blocked_until, limit, used, remaining, reset_at }, rule, now) {
   if (remaining === null || remaining > 0) return [];
   if (hasOverage(rule)) {
     const soft = "Further calls are overage, and pass as far as the rule allows that.";
-    return [banner("shadow", `Out of allowance and credit in ${rule.name}.`, spent, soft, sharing, condition)];
+    const past = last_denied_at === null ? "" : `It last denied one ${wait(now, last_denied_at)} ago.`;
+    return [banner("shadow", `Out of allowance and credit in ${rule.name}.`, spent, soft, past, sharing, condition)];
   }
   let end = reset_at === null ? "It does not renew." : `All of it is back at ${time(reset_at, now)}.`;
   if (hasAlgorithm(rule, "allocation")) end = "No row can be added until one is deleted, or the limit is raised.";
@@ -111,10 +122,13 @@ function limit({ blocked_until, limit, used, remaining, reset_at }, rule, now) {
 
 /** @param {Found} found */
 function unstopped({ at, usage, shared }) {
-  const denying = [...usage, ...shared].flatMap(({ rule, last_denied_at }) => (last_denied_at ? [{ rule, last_denied_at }] : []));
+  const denying = [...usage, ...shared].flatMap(({ rule, last_denied_at }) =>
+    last_denied_at ? [{ rule, last_denied_at }] : [],
+  );
   const [last] = denying.sort((a, b) => Date.parse(b.last_denied_at) - Date.parse(a.last_denied_at));
   const past = last ? `${last.rule} last denied a call ${wait(at, last.last_denied_at)} ago.` : "";
-  const unknown = "A call can still be denied for its cost, or for another of its values. A whole context gets the real decision.";
+  const unknown =
+    "A call can still be denied for its cost, or for another of its values. A whole context gets the real decision.";
   return banner("", "Nothing that was checked stops this customer.", past, unknown);
 }
 
@@ -128,10 +142,15 @@ function uncounted({ key, isCut, fields, refusal }, rules) {
     const why = "The log keeps only its start, and it has no live counter. Its denials are below.";
     return banner("", "This key is too long to look up.", why, "For the rest, find the customer by a field.");
   }
-  if (fields.some(isRange)) return banner("", "This is a range of addresses.", "Its overrides are below. For usage, find one address.");
-  if (key !== undefined) return banner("", "Nothing found.", "No rule has such a key. Type it whole, or find the customer by a field.");
-  const needs = missingFields(rules, fields).map(({ rule, missing }) => `${rule} needs ${missing.map(({ text }) => text).join(" and ")}`);
-  const isIncomplete = needs.length === rules.filter((rule) => placeholders(rule.key).length > 0).length && needs.length > 0;
+  if (fields.some(isRange))
+    return banner("", "This is a range of addresses.", "Its overrides are below. For usage, find one address.");
+  if (key !== undefined)
+    return banner("", "Nothing found.", "No rule has such a key. Type it whole, or find the customer by a field.");
+  const needs = missingFields(rules, fields).map(
+    ({ rule, missing }) => `${rule} needs ${missing.map(({ text }) => text).join(" and ")}`,
+  );
+  const isIncomplete =
+    needs.length === rules.filter((rule) => placeholders(rule.key).length > 0).length && needs.length > 0;
   if (isIncomplete) return banner("", "More is needed to find their counters.", `The key of ${needs.join("; ")}.`);
   return banner("", "Cannot look this up.", sentence(refusal));
 }

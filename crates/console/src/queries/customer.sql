@@ -18,12 +18,11 @@ overrides AS (
   WHERE $1 ? 'digests' AND match <@ ($1 ->> 'digests')::jsonb AND (until IS NULL OR until > now())
     AND rule_set IN (SELECT (entry).rule_set FROM reached)),
 periods AS (
-  SELECT * FROM rl_history($1 ->> 'rule_set', ($1 ->> 'context')::jsonb) WHERE $1 ? 'context'
-  ORDER BY period_start DESC, rule
-  LIMIT 120)
+  SELECT *, row_number() OVER (PARTITION BY rule ORDER BY period_start DESC) AS age
+  FROM rl_history($1 ->> 'rule_set', ($1 ->> 'context')::jsonb) WHERE $1 ? 'context')
 SELECT jsonb_build_object(
   'at', clock_timestamp(),
   'usage', (SELECT coalesce(jsonb_agg(usage), '[]') FROM usage),
   'shared', (SELECT coalesce(jsonb_agg(shared), '[]') FROM shared),
   'overrides', (SELECT coalesce(jsonb_agg(overrides ORDER BY kind, rule, match), '[]') FROM overrides),
-  'history', (SELECT coalesce(jsonb_agg(periods), '[]') FROM periods))
+  'history', (SELECT coalesce(jsonb_agg(periods ORDER BY period_start DESC, rule), '[]') FROM periods WHERE age <= 120))
