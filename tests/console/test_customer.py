@@ -7,7 +7,7 @@ import pytest
 from playwright.sync_api import Page, expect
 
 from harness import Conn, Database
-from harness.allocations import join, track
+from harness.allocations import MEMBERS, join, seats, track
 from harness.console import console_on, operator_url
 from harness.page import act, find, press
 from harness.rules import quota_rule
@@ -151,6 +151,20 @@ def test_an_allocation_is_shown_and_cannot_be_reset(live: Conn, url: str, page: 
         expect(page.get_by_role("button", name=action)).to_be_disabled()
     act(page, "Override", "to 2", "Overridden", change="to_limit", amount="2")
     expect(page.locator("#usage .used")).to_contain_text("1 over the limit")
+
+
+def test_a_limit_that_is_not_known_is_not_shown_as_none(live: Conn, url: str, page: Page):
+    live.execute(MEMBERS)
+    join(live, 7, 3)
+    live.define("r", [seats("$.seats", name="plan"), seats("unlimited", name="all")])
+    live.one("SELECT rl_track('r', 'members')")
+    page.goto(url)
+    expect(page.locator("#keys .quota")).to_have_text(["∞", "No limit known"])
+    page.locator("#keys a").first.click()
+    expect(page.locator("#usage .quota")).to_have_text(["No limit known", "∞"])
+    expect(page.locator("#verdict")).to_contain_text("No limit is known for them in plan. A call")
+    find(page, "Whole context", '{"account": 7, "bytes": 1, "seats": 3}')
+    expect(page.locator("#verdict")).to_contain_text("would be denied by plan")
 
 
 def test_without_a_grant_a_key_still_shows_its_usage(live_db: Database, live: Conn, page: Page):

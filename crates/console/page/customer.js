@@ -170,7 +170,7 @@ function usageRow(usage, rules, customer) {
   return row(
     cell("", title, ...description),
     cell("key", route.keyLink(customer.rule_set, usage)),
-    blocked_until === null ? quota(usage) : cell("quota", blocked(blocked_until, rule), " ", unblock),
+    blocked_until === null ? quota(usage, rule) : cell("quota", blocked(blocked_until, rule), " ", unblock),
     labelled("Used", "number used", amount(used), ...excess),
     labelled("Credit", `number credit ${credit ? "" : "zero"}`, credit === null ? "–" : amount(credit)),
     labelled("Resets", "number", used === 0 ? "–" : note(reset_at === null ? "never" : moment(reset_at))),

@@ -3,7 +3,7 @@
 import { badge, cell, clipped, element, labelled, note, row, steadyTable } from "./dom.js";
 import { amount, moment, wait } from "./format.js";
 import { keyLink } from "./route.js";
-import { isEnforced } from "./rules.js";
+import { isEnforced, mayHaveLimit } from "./rules.js";
 
 /**
  * @typedef {import("./api.js").Usage} Usage
@@ -26,7 +26,7 @@ export function draw({ keys, at }, ruleSet, rules) {
     return row(
       cell("key", keyLink(ruleSet, usage)),
       cell("rule", clipped(usage.rule)),
-      blocked_until === null ? quota(usage) : cell("quota", blocked(blocked_until, rule)),
+      blocked_until === null ? quota(usage, rule) : cell("quota", blocked(blocked_until, rule)),
       labelled("Denied", `number refused ${denied ? "denied" : "zero"}`, amount(denied)),
       labelled("Resets in", "number", reset_at === null ? "never" : wait(reset_at, at)),
     );
@@ -43,8 +43,12 @@ export const blocked = (until, rule) =>
     ? badge("denied", `Blocked until ${moment(until)}`)
     : badge("shadow", `Would block until ${moment(until)}`);
 
-/** @param {Usage} usage */
-export function quota({ limit, remaining }) {
+/**
+ * @param {Usage} usage
+ * @param {Rule | undefined} rule
+ */
+export function quota({ limit, remaining }, rule) {
+  if (limit === null && mayHaveLimit(rule)) return cell("quota", note("No limit known"));
   const share = limit === null ? 1 : Math.min((remaining ?? 0) / limit, 1) || 0;
   return cell(
     share === 0 ? "quota spent" : "quota",

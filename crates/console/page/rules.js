@@ -96,6 +96,13 @@ export const hasAlgorithm = (rule, algorithm) =>
   cases(rule).some((one) => words(String(one["algorithm"])) === algorithm);
 
 /**
+ * SQL gives no limit both where there is none, and where it depends on values that were not given.
+ * @param {Rule | undefined} rule
+ */
+export const mayHaveLimit = (rule) =>
+  cases(rule).some(({ algorithm, limit }) => ![algorithm, limit].some((it) => words(String(it)) === "unlimited"));
+
+/**
  * Whether calls may go beyond the limit.
  * @param {Rule} rule
  */

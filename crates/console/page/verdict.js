@@ -3,7 +3,7 @@
 import { isRange, matchInWords, missingFields, placeholders } from "./context.js";
 import { element, strong } from "./dom.js";
 import { amount, duration, moment, sentence, wait } from "./format.js";
-import { hasAlgorithm, hasOverage, isEnforced } from "./rules.js";
+import { hasAlgorithm, hasOverage, isEnforced, mayHaveLimit } from "./rules.js";
 
 /**
  * @typedef {import("./api.js").Rule} Rule
@@ -43,7 +43,7 @@ export function verdict(found, rules, ruleSet) {
       ...undecided,
     ];
   }
-  return [...(stops.length > 0 ? stops : [unstopped(found)]), ...undecided];
+  return [...(stops.length > 0 ? stops : [unstopped(found, rules)]), ...undecided];
 }
 
 /** @param {import("./api.js").Decision} decision */
@@ -120,16 +120,22 @@ function limit({ blocked_until, limit, used, remaining, reset_at, last_denied_at
   return [banner(tone, `At the limit of ${rule.name}.`, spent, limit === 0 ? "" : end, sharing, condition)];
 }
 
-/** @param {Found} found */
-function unstopped({ at, usage, shared }) {
+/**
+ * @param {Found} found
+ * @param {Rule[]} rules
+ */
+function unstopped({ at, usage, shared }, rules) {
   const denying = [...usage, ...shared].flatMap(({ rule, last_denied_at }) =>
     last_denied_at ? [{ rule, last_denied_at }] : [],
   );
   const [last] = denying.sort((a, b) => Date.parse(b.last_denied_at) - Date.parse(a.last_denied_at));
   const past = last ? `${last.rule} last denied a call ${wait(at, last.last_denied_at)} ago.` : "";
+  const unchecked = rules
+    .filter((rule) => mayHaveLimit(rule) && usage.some((it) => it.rule === rule.name && it.limit === null))
+    .map(({ name }) => `No limit is known for them in ${name}.`);
   const unknown =
     "A call can still be denied for its cost, or for another of its values. A whole context gets the real decision.";
-  return banner("", "Nothing that was checked stops this customer.", past, unknown);
+  return banner("", "Nothing that was checked stops this customer.", past, ...unchecked, unknown);
 }
 
 /**
