@@ -98,6 +98,8 @@ class Side:
     #: A query that is true afterwards if the calls were answered as the load says.
     check: str = "SELECT true"
     uses_redis: bool = False
+    #: Whether the extension is on a second server, which the first reaches through the relay.
+    is_hosted: bool = False
 
 
 @dataclass(frozen=True)

@@ -1,163 +1,132 @@
 -- rate_limit for a PostgreSQL that cannot load the extension.
 --
--- Creates rl_consume, rl_allow, rl_enforce, rl_peek, rl_enforce_request and rl_guard in the current
--- schema. Each passes its call over dblink to the foreign server "rate_limit", which has the
--- extension and makes every decision. Run this as the database's owner; running it again upgrades.
--- The manual's page "Hosted Postgres" has the steps around it.
+-- Creates the rl_* functions in the current schema. Each passes its call over postgres_fdw to the
+-- foreign server "rate_limit", which has the extension and hosted/limiter.sql, and makes every
+-- decision. Run this as the database's owner; running it again upgrades. The manual's page
+-- "Hosted Postgres" has the steps around it.
 
 BEGIN;
 
-CREATE SCHEMA IF NOT EXISTS rate_limit_remote;
-COMMENT ON SCHEMA rate_limit_remote IS 'Passes rl_* calls to the foreign server rate_limit.';
+CREATE SCHEMA IF NOT EXISTS rate_limit_relay;
 
--- dblink may be in any schema, and that schema must not be on the search_path of a SECURITY DEFINER
--- function. These bodies are bound to its functions now. The connection has the server's name.
 DO $$
 DECLARE
-  dblink regnamespace := (SELECT extnamespace FROM pg_catalog.pg_extension WHERE extname = 'dblink');
+  path CONSTANT pg_catalog.text := pg_catalog.current_setting('search_path');
 BEGIN
-  IF EXISTS (SELECT FROM pg_catalog.pg_extension WHERE extname = 'rate_limit') THEN
+  -- Nothing that a role has put into the current schema may stand in for a built-in.
+  SET LOCAL search_path = pg_catalog, pg_temp;
+  IF EXISTS (SELECT FROM pg_extension WHERE extname = 'rate_limit') THEN
     RAISE 'this database has the extension rate_limit, whose functions this file would replace'
       USING ERRCODE = 'duplicate_function', HINT = 'Run it on the hosted database, not on the limiter.';
-  ELSIF dblink IS NULL THEN
-    RAISE 'the extension dblink is not installed' USING ERRCODE = 'undefined_object',
-      HINT = 'CREATE SCHEMA dblink; CREATE EXTENSION dblink SCHEMA dblink;';
+  ELSIF NOT EXISTS (SELECT FROM pg_foreign_server JOIN pg_foreign_data_wrapper AS wrapper ON wrapper.oid = srvfdw
+                    WHERE srvname = 'rate_limit' AND fdwname = 'postgres_fdw') THEN
+    RAISE 'there is no server "rate_limit" that uses postgres_fdw' USING ERRCODE = 'undefined_object',
+      HINT = 'The manual''s page "Hosted Postgres" says how to create it.';
+  ELSIF NOT (SELECT pg_has_role(nspowner, current_user, 'USAGE') FROM pg_namespace
+             WHERE nspname = 'rate_limit_relay') THEN
+    RAISE 'the schema rate_limit_relay belongs to another role' USING ERRCODE = 'insufficient_privilege',
+      HINT = 'Run this file as the role that ran it before.';
   END IF;
-  EXECUTE pg_catalog.format($sql$
-    CREATE OR REPLACE FUNCTION rate_limit_remote.is_open() RETURNS boolean
-      RETURN coalesce('rate_limit' = ANY (%1$s.dblink_get_connections()), false);
-    CREATE OR REPLACE FUNCTION rate_limit_remote.open() RETURNS text
-      RETURN %1$s.dblink_connect('rate_limit'::text, 'rate_limit'::text);
-    CREATE OR REPLACE FUNCTION rate_limit_remote.close() RETURNS text
-      RETURN %1$s.dblink_disconnect('rate_limit'::text);
-    CREATE OR REPLACE FUNCTION rate_limit_remote.is_busy() RETURNS boolean
-      RETURN %1$s.dblink_is_busy('rate_limit'::text) = 1;
-    CREATE OR REPLACE FUNCTION rate_limit_remote.send(query text) RETURNS boolean
-      RETURN %1$s.dblink_send_query('rate_limit'::text, query) = 1;
-    CREATE OR REPLACE FUNCTION rate_limit_remote.next_result() RETURNS text
-      RETURN (SELECT result FROM %1$s.dblink_get_result('rate_limit'::text) AS (result text));
-    CREATE OR REPLACE FUNCTION rate_limit_remote.run_on_new_connection(query text) RETURNS text
-      RETURN (SELECT result FROM %1$s.dblink('rate_limit'::text, query) AS (result text));
-  $sql$, dblink);
+  PERFORM set_config('search_path', path, true);
 END $$;
 
--- A dblink connection belongs to the session, not to a role: whoever can call dblink's functions
--- can run any SQL on it. So one is kept open only if no other role was granted dblink's schema, and
--- the session is not that of a role which can use every schema with no grant.
-CREATE OR REPLACE FUNCTION rate_limit_remote.dblink_is_private() RETURNS boolean
-LANGUAGE plpgsql STABLE SET search_path = pg_catalog, pg_temp AS $$
+COMMENT ON SCHEMA rate_limit_relay IS 'Passes rl_* calls to the foreign server rate_limit.';
+
+-- Selecting from it makes a call; hosted/limiter.sql says how. postgres_fdw keeps the connection, and
+-- has the limiter's transaction and savepoints follow ours.
+CREATE FOREIGN TABLE IF NOT EXISTS rate_limit_relay.calls (call jsonb, answer jsonb)
+  SERVER rate_limit OPTIONS (schema_name 'rate_limit_endpoint', updatable 'false', truncatable 'false');
+
+-- The functions in rate_limit_relay get their rights and search_path from the rl_* function that calls them.
+
+-- The SET ROLE role, else the session's user. SECURITY DEFINER does not change it.
+CREATE OR REPLACE FUNCTION rate_limit_relay.outer_role() RETURNS text
+LANGUAGE plpgsql STABLE AS $$
 BEGIN
-  RETURN NOT EXISTS (
-    SELECT FROM pg_extension JOIN pg_namespace ON pg_namespace.oid = extnamespace, aclexplode(nspacl)
-    WHERE extname = 'dblink' AND grantee <> nspowner
-      AND (grantee = 0 OR pg_get_userbyid(grantee) <> current_user))
-    AND (pg_has_role(session_user, current_user, 'MEMBER')
-         OR NOT (pg_has_role(session_user, 'pg_read_all_data', 'MEMBER')
-                 OR pg_has_role(session_user, 'pg_write_all_data', 'MEMBER')));
+  RETURN coalesce(nullif(current_setting('role'), 'none'), session_user);
 END $$;
 
--- The functions from here to rl_consume get their search_path from the rl_* function that calls them.
-
--- Returns the last result of the query. It polls, since dblink's own wait has no time-out and, before
--- PostgreSQL 17, cannot be cancelled. A query that was sent is never sent again: it may have charged.
-CREATE OR REPLACE FUNCTION rate_limit_remote.run_on_kept_connection(query text) RETURNS text
+-- Returns the limiter's answer, or raises 08006.
+CREATE OR REPLACE FUNCTION rate_limit_relay.exchange(outgoing jsonb) RETURNS jsonb
 LANGUAGE plpgsql AS $$
 DECLARE
-  spin CONSTANT interval := '1 ms';
-  timeout CONSTANT interval := '2 s';
-  sent boolean := false;
-  sent_at timestamptz;
-  result text;
-  last_result text;
-BEGIN
-  IF rate_limit_remote.is_open() THEN
-    -- If the server has closed the connection, these read its farewell and then the end of the
-    -- stream. Sending then fails, as it does if a cancelled call has left its answer unread.
-    PERFORM rate_limit_remote.is_busy(), rate_limit_remote.is_busy();
-    sent := rate_limit_remote.send(query);
-    IF NOT sent THEN
-      PERFORM rate_limit_remote.close();
-    END IF;
-  END IF;
-  IF NOT sent THEN
-    PERFORM rate_limit_remote.open();
-    IF NOT rate_limit_remote.send(query) THEN
-      RAISE 'could not send the call';
-    END IF;
-  END IF;
-
-  sent_at := clock_timestamp();
-  LOOP
-    WHILE rate_limit_remote.is_busy() LOOP
-      IF clock_timestamp() > sent_at + timeout THEN
-        RAISE 'no answer within %', timeout;
-      ELSIF clock_timestamp() > sent_at + spin THEN
-        PERFORM pg_sleep(0.001);
-      END IF;
-    END LOOP;
-    result := rate_limit_remote.next_result();
-    EXIT WHEN result IS NULL;
-    last_result := result;
-  END LOOP;
-  RETURN last_result;
-END $$;
-
--- Has the server evaluate an expression of the jsonb variable "call", under call -> 'settings'.
--- Returns {"value", "headers"}, or raises the server's error as it was. That error travels as data,
--- since the server would otherwise log each denied call's text, with its keys and tokens.
-CREATE OR REPLACE FUNCTION rate_limit_remote.evaluate(expression text, call jsonb) RETURNS jsonb
-LANGUAGE plpgsql SET client_min_messages = warning AS $$
-DECLARE
-  query CONSTANT text := format($query$
-    SET LOCAL rate_limit_remote.call = %L;
-    DO $remote$
-    DECLARE
-      call jsonb := current_setting('rate_limit_remote.call');
-      answer jsonb;
-      detail text;
-      hint text;
-    BEGIN
-      BEGIN
-        PERFORM set_config(key, value, true) FROM jsonb_each_text(call -> 'settings');
-        answer := jsonb_build_object('value', %s);
-        answer := answer || jsonb_build_object('headers', current_setting('response.headers', true));
-      EXCEPTION WHEN OTHERS OR query_canceled THEN
-        GET STACKED DIAGNOSTICS detail = PG_EXCEPTION_DETAIL, hint = PG_EXCEPTION_HINT;
-        answer := jsonb_build_object('code', SQLSTATE, 'message', SQLERRM, 'detail', detail, 'hint', hint);
-      END;
-      PERFORM set_config('rate_limit_remote.answer', answer::text, true);
-    END $remote$;
-    SHOW rate_limit_remote.answer$query$, call, expression);
   answer jsonb;
   cause text;
+BEGIN
+  -- The subquery keeps keys and tokens out of the statement's text, which an outage would log.
+  SELECT calls.answer INTO STRICT answer FROM rate_limit_relay.calls WHERE calls.call = (SELECT outgoing);
+  RETURN answer;
+EXCEPTION WHEN OTHERS THEN
+  GET STACKED DIAGNOSTICS cause = PG_EXCEPTION_DETAIL;
+  cause := concat_ws(': ', SQLERRM, nullif(cause, ''));
+  -- The cause names the limiter's address and role, which are not for an API's clients.
+  RAISE LOG 'rate limiter unavailable: %', cause;
+  RAISE 'rate limiter unavailable' USING ERRCODE = 'connection_failure',
+    DETAIL = CASE rate_limit_relay.outer_role() WHEN current_user THEN cause
+             ELSE 'The cause is in the server log.' END;
+END $$;
+
+-- A connection that breaks takes the transaction's charges with it. postgres_fdw reports that once, and
+-- then connects anew. If the report fails only a savepoint, the rows could commit without their charges.
+-- So a transaction that may write has a row here, whose deferred trigger checks at the commit.
+CREATE UNLOGGED TABLE IF NOT EXISTS rate_limit_relay.transactions (id xid8 PRIMARY KEY);
+
+-- Only a later call can draw that report, so a transaction with one call is spared the check. The
+-- session's currval says which it is, since no rollback undoes that.
+CREATE UNLOGGED SEQUENCE IF NOT EXISTS rate_limit_relay.has_later_call MINVALUE 0;
+
+-- Returns "first", "later" or "read only". The limiter takes a later call only where it took the first.
+CREATE OR REPLACE FUNCTION rate_limit_relay.note_call() RETURNS text
+LANGUAGE plpgsql AS $$
+DECLARE
+  is_first boolean;
+BEGIN
+  IF current_setting('transaction_read_only')::boolean THEN
+    RETURN 'read only';
+  END IF;
+  SET CONSTRAINTS rate_limit_relay.check_charges DEFERRED;
+  INSERT INTO rate_limit_relay.transactions VALUES (pg_current_xact_id()) ON CONFLICT DO NOTHING;
+  is_first := FOUND;
+  PERFORM setval('rate_limit_relay.has_later_call', (NOT is_first)::int);
+  RETURN CASE WHEN is_first THEN 'first' ELSE 'later' END;
+END $$;
+
+-- A scan by ctid takes no predicate lock, over which SERIALIZABLE transactions would fail each other.
+CREATE OR REPLACE FUNCTION rate_limit_relay.check_charges()
+RETURNS trigger LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp
+SET enable_seqscan = off SET enable_tidscan = on AS $$
+BEGIN
+  IF currval('rate_limit_relay.has_later_call') = 1 THEN
+    PERFORM rate_limit_relay.exchange('{"signature": "nothing", "place": "later"}');
+  END IF;
+  IF NOT current_setting('transaction_read_only')::boolean THEN
+    DELETE FROM rate_limit_relay.transactions WHERE ctid = NEW.ctid;
+  END IF;
+  RETURN NULL;
+END $$;
+
+DO $$
+BEGIN
+  CREATE CONSTRAINT TRIGGER check_charges AFTER INSERT ON rate_limit_relay.transactions
+    INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION rate_limit_relay.check_charges();
+  ALTER TABLE rate_limit_relay.transactions ENABLE ALWAYS TRIGGER check_charges;
+EXCEPTION WHEN duplicate_object THEN
+  -- This file has run before.
+END $$;
+
+-- Returns the limiter's result, or raises its error as it was.
+CREATE OR REPLACE FUNCTION rate_limit_relay.call(signature text, VARIADIC arguments text[]) RETURNS text
+LANGUAGE plpgsql AS $$
+DECLARE
+  answer CONSTANT jsonb := rate_limit_relay.exchange(
+    jsonb_build_object('signature', signature, 'arguments', arguments, 'place', rate_limit_relay.note_call()));
   code text;
   message text;
   detail text;
   hint text;
 BEGIN
-  BEGIN
-    IF rate_limit_remote.dblink_is_private() THEN
-      answer := rate_limit_remote.run_on_kept_connection(query);
-    ELSE
-      -- dblink prefers an open connection to a server of the same name, and anyone could open one.
-      PERFORM rate_limit_remote.close() WHERE rate_limit_remote.is_open();
-      answer := rate_limit_remote.run_on_new_connection(query);
-    END IF;
-    IF answer IS NULL THEN
-      RAISE 'the connection ended without an answer';
-    END IF;
-  EXCEPTION WHEN OTHERS THEN
-    GET STACKED DIAGNOSTICS cause = PG_EXCEPTION_DETAIL;
-    cause := concat_ws(': ', SQLERRM, nullif(cause, ''));
-    PERFORM rate_limit_remote.close() WHERE rate_limit_remote.is_open();
-    -- The cause names the server's address and role, which are not for an API's clients.
-    RAISE LOG 'rate limiter unavailable: %', cause;
-    RAISE 'rate limiter unavailable' USING ERRCODE = 'connection_failure',
-      DETAIL = CASE rate_limit_remote.outer_role() WHEN current_user THEN cause
-               ELSE 'The cause is in the server log.' END;
-  END;
   IF answer ? 'value' THEN
-    RETURN answer;
+    RETURN answer ->> 'value';
   END IF;
 
   code := answer ->> 'code';
@@ -174,40 +143,62 @@ BEGIN
   END CASE;
 END $$;
 
--- The context goes as text, so that a NULL arrives as one and the extension refuses it.
-CREATE OR REPLACE FUNCTION rate_limit_remote.decide(function text, rule_set text, context jsonb,
-  cost numeric, settings jsonb DEFAULT '{}') RETURNS jsonb
-LANGUAGE plpgsql AS $$
-BEGIN
-  RETURN rate_limit_remote.evaluate(
-    format($sql$%I(call ->> 'rule_set', (call ->> 'context')::jsonb, (call ->> 'cost')::numeric)$sql$,
-           function),
-    jsonb_build_object('rule_set', rule_set, 'context', context::text, 'cost', cost,
-                       'settings', settings));
-END $$;
+-- PostgREST
 
--- What PostgREST has set for this request. The extension reads it on the other side.
-CREATE OR REPLACE FUNCTION rate_limit_remote.request_settings() RETURNS jsonb
+-- The role, and what PostgREST has set for this request.
+CREATE OR REPLACE FUNCTION rate_limit_relay.request() RETURNS text
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
-  RETURN (
-    SELECT jsonb_object_agg(name, coalesce(current_setting(name, true), ''))
-    FROM unnest('{request.headers, request.jwt.claims, request.method, request.path, response.headers}'::text[])
-      AS name);
+  RETURN jsonb_build_object(
+    'role', rate_limit_relay.outer_role(),
+    'request.headers', current_setting('request.headers', true),
+    'request.jwt.claims', current_setting('request.jwt.claims', true),
+    'request.method', current_setting('request.method', true),
+    'request.path', current_setting('request.path', true),
+    'response.headers', current_setting('response.headers', true))::text;
 END $$;
 
--- The SET ROLE role, else the session's user. SECURITY DEFINER does not change it.
-CREATE OR REPLACE FUNCTION rate_limit_remote.outer_role() RETURNS text
+CREATE OR REPLACE FUNCTION rl_request()
+RETURNS jsonb LANGUAGE plpgsql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+  RETURN rate_limit_relay.call('request', rate_limit_relay.request())::jsonb;
+END $$;
+
+CREATE OR REPLACE FUNCTION rl_enforce_request(rule_set text, context jsonb DEFAULT '{}', cost numeric DEFAULT 1)
+RETURNS jsonb LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+  result CONSTANT jsonb :=
+    rate_limit_relay.call('enforce_request', rule_set, context::text, cost::text, rate_limit_relay.request());
+BEGIN
+  PERFORM set_config('response.headers', result ->> 'headers', true);
+  RETURN result -> 'decision';
+END $$;
+
+-- Triggers
+
+-- Whether a role could do all that the owner of these functions can.
+CREATE OR REPLACE FUNCTION rate_limit_relay.is_trusted(role_id oid) RETURNS boolean
 LANGUAGE plpgsql STABLE AS $$
 BEGIN
-  RETURN coalesce(nullif(current_setting('role'), 'none'), session_user);
+  RETURN pg_has_role(role_id, current_user, 'USAGE');
 END $$;
 
+-- For a partition, the partitioned table.
+CREATE OR REPLACE FUNCTION rate_limit_relay.root(relation regclass) RETURNS pg_catalog.pg_class
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+  RETURN (SELECT pg_class FROM pg_class WHERE oid = coalesce(pg_partition_root(relation), relation));
+END $$;
+
+-- The settings keep a writer from changing a key by how a value is shown.
+--
 -- to_jsonb runs a type's cast to json, so the owner of a guarded table could have code run with the
 -- rights of rl_guard's owner. In another role's table, types that are not built in go as text. Each
 -- value is asked for its type, since the snapshot of pg_attribute may be old.
-CREATE OR REPLACE FUNCTION rate_limit_remote.row_to_jsonb(relation oid, source anyelement) RETURNS jsonb
-LANGUAGE plpgsql STABLE AS $$
+CREATE OR REPLACE FUNCTION rate_limit_relay.row_to_jsonb(relation regclass, source anyelement) RETURNS jsonb
+LANGUAGE plpgsql STABLE
+SET TimeZone = UTC SET DateStyle = ISO SET IntervalStyle = postgres SET extra_float_digits = 1
+SET bytea_output = hex AS $$
 DECLARE
   -- coalesce turns a domain into its base type. Built-in types have the OIDs below 16384.
   member CONSTANT text := $sql$ || jsonb_build_object(%1$L, CASE
@@ -215,7 +206,7 @@ DECLARE
     WHEN num_nulls(%1$I) = 0 THEN to_jsonb(concat(%1$I)) END)$sql$;
   result jsonb;
 BEGIN
-  IF (SELECT pg_has_role(relowner, current_user, 'USAGE') FROM pg_class WHERE oid = relation) THEN
+  IF rate_limit_relay.is_trusted((SELECT relowner FROM pg_class WHERE oid = relation)) THEN
     RETURN to_jsonb(source);
   END IF;
   EXECUTE (SELECT format('SELECT jsonb_build_object() %s FROM (SELECT ($1).*) AS guarded_row',
@@ -225,104 +216,685 @@ BEGIN
   RETURN result;
 END $$;
 
-CREATE OR REPLACE FUNCTION rl_consume(rule_set text, context jsonb DEFAULT '{}', cost numeric DEFAULT 1)
-RETURNS jsonb LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
-BEGIN
-  RETURN rate_limit_remote.decide('rl_consume', rule_set, context, cost) -> 'value';
-END $$;
-
-CREATE OR REPLACE FUNCTION rl_allow(rule_set text, context jsonb DEFAULT '{}', cost numeric DEFAULT 1)
-RETURNS boolean LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
-BEGIN
-  RETURN (rate_limit_remote.decide('rl_allow', rule_set, context, cost) -> 'value')::boolean;
-END $$;
-
-CREATE OR REPLACE FUNCTION rl_enforce(rule_set text, context jsonb DEFAULT '{}', cost numeric DEFAULT 1)
-RETURNS jsonb LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
-BEGIN
-  RETURN rate_limit_remote.decide('rl_enforce', rule_set, context, cost) -> 'value';
-END $$;
-
-CREATE OR REPLACE FUNCTION rl_peek(rule_set text, context jsonb DEFAULT '{}', cost numeric DEFAULT 1)
-RETURNS jsonb LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
-BEGIN
-  RETURN rate_limit_remote.decide('rl_peek', rule_set, context, cost) -> 'value';
-END $$;
-
-CREATE OR REPLACE FUNCTION rl_enforce_request(rule_set text, context jsonb DEFAULT '{}',
-  cost numeric DEFAULT 1)
-RETURNS jsonb LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+-- The SQL that calls a context function on the row $1. A name with no schema is in the table's.
+--
+-- No SQL can take on the writer's rights here, so the function gets those of this one's owner. That
+-- role must therefore own it already, and also the tables, whose rows it converts.
+CREATE OR REPLACE FUNCTION rate_limit_relay.context_query(relation regclass, function_name text) RETURNS text
+LANGUAGE plpgsql STABLE AS $$
 DECLARE
-  answer jsonb;
+  parts CONSTANT text[] := parse_ident(function_name);
+  chosen record;
 BEGIN
-  -- Left to itself, the server would name the role of the connection.
-  IF jsonb_typeof(context) = 'object' THEN
-    context := jsonb_build_object('role', rate_limit_remote.outer_role()) || context;
+  SELECT format('SELECT %I.%I($1::%s)', nspname, proname, reltype::regtype) AS query, proowner, relowner
+  INTO chosen
+  FROM (SELECT relation, 0 UNION ALL SELECT * FROM pg_partition_ancestors(relation) WITH ORDINALITY)
+      AS ancestors (oid, distance)
+    JOIN pg_class ON pg_class.oid = ancestors.oid
+    JOIN pg_proc ON proname = parts[cardinality(parts)]::name AND pronargs = 1 AND proargtypes[0] = reltype
+    JOIN pg_namespace ON pg_namespace.oid = pronamespace
+  WHERE CASE cardinality(parts) WHEN 1 THEN pronamespace = relnamespace WHEN 2 THEN nspname = parts[1]::name END
+    AND prorettype = 'jsonb'::regtype AND NOT proretset AND prokind = 'f'
+  ORDER BY distance LIMIT 1;
+  IF NOT FOUND THEN
+    RAISE 'context: there is no function %(%) that returns jsonb', function_name, relation
+      USING ERRCODE = 'invalid_parameter_value',
+            HINT = 'It takes the table''s row. Name its schema, unless that is the table''s.';
+  ELSIF NOT (rate_limit_relay.is_trusted(chosen.proowner) AND rate_limit_relay.is_trusted(chosen.relowner)
+             AND rate_limit_relay.is_trusted((SELECT relowner FROM pg_class WHERE oid = relation))) THEN
+    RAISE 'context: function % and table % must belong to role "%"', function_name, relation, current_user
+      USING ERRCODE = 'insufficient_privilege', HINT = 'The function runs with that role''s rights.';
   END IF;
-  answer := rate_limit_remote.decide('rl_enforce_request', rule_set, context, cost,
-                                     rate_limit_remote.request_settings());
-  PERFORM set_config('response.headers', answer ->> 'headers', true);
-  RETURN answer -> 'value';
+  RETURN chosen.query;
+END $$;
+
+CREATE OR REPLACE FUNCTION rate_limit_relay.context_of(relation regclass, function_name text, source anyelement)
+RETURNS jsonb LANGUAGE plpgsql AS $$
+DECLARE
+  context jsonb;
+BEGIN
+  EXECUTE rate_limit_relay.context_query(relation, function_name) INTO context USING source;
+  IF jsonb_typeof(context) <> 'object' THEN
+    RAISE 'context: function % must return a JSON object or NULL', function_name
+      USING ERRCODE = 'invalid_parameter_value';
+  END IF;
+  RETURN coalesce(context, '{}');
 END $$;
 
 CREATE OR REPLACE FUNCTION rl_guard()
 RETURNS trigger LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+  written record;
+  columns jsonb := '{}';
 BEGIN
-  IF TG_NARGS <> 1 THEN
-    RAISE 'rl_guard takes one argument, the rule set''s name'
+  IF TG_NARGS NOT IN (1, 2) THEN
+    RAISE 'rl_guard takes the rule set''s name, and optionally a context function''s'
       USING ERRCODE = 'trigger_protocol_violated';
+  ELSIF TG_NARGS = 2 AND TG_LEVEL <> 'ROW' THEN
+    RAISE 'a context function needs a trigger FOR EACH ROW' USING ERRCODE = 'trigger_protocol_violated';
   ELSIF TG_LEVEL = 'ROW' AND TG_WHEN <> 'AFTER' THEN
     RAISE 'rl_guard must be an AFTER trigger when it is FOR EACH ROW'
       USING ERRCODE = 'trigger_protocol_violated',
             HINT = 'A BEFORE trigger would also charge for rows that ON CONFLICT skips.';
   END IF;
-  PERFORM rate_limit_remote.evaluate(
-    $sql$rl_enforce(call ->> 'rule_set',
-                    (call -> 'row') || jsonb_build_object('rl', rl_request() || (call -> 'rl')))$sql$,
-    jsonb_build_object(
-      'rule_set', TG_ARGV[0],
-      'row', CASE WHEN TG_LEVEL = 'STATEMENT' THEN '{}'
-                  WHEN TG_OP = 'DELETE' THEN rate_limit_remote.row_to_jsonb(TG_RELID, OLD)
-                  ELSE rate_limit_remote.row_to_jsonb(TG_RELID, NEW) END,
-      'rl', jsonb_build_object(
-        'op', TG_OP,
-        'table', (SELECT relname FROM pg_class WHERE oid = coalesce(pg_partition_root(TG_RELID), TG_RELID)),
-        'role', rate_limit_remote.outer_role()),
-      'settings', rate_limit_remote.request_settings()));
+  IF TG_LEVEL = 'ROW' THEN
+    written := CASE TG_OP WHEN 'DELETE' THEN OLD ELSE NEW END;
+    columns := rate_limit_relay.row_to_jsonb(TG_RELID, written);
+  END IF;
+  IF TG_NARGS = 2 THEN
+    columns := rate_limit_relay.context_of(TG_RELID, TG_ARGV[1], written) || columns;
+  END IF;
+  PERFORM rate_limit_relay.call('guard', TG_ARGV[0], columns::text, TG_OP,
+    (rate_limit_relay.root(TG_RELID)).relname::text, rate_limit_relay.request());
   RETURN NULL;
 END $$;
+
+-- Allocations
+
+-- The tables that feed a rule set, and nothing but their triggers records that. A trigger's argument has the
+-- rule set, the context function, and the limiter's digest of the rules under which the rows were counted.
+CREATE OR REPLACE FUNCTION rate_limit_relay.tracked(rule_set text)
+RETURNS TABLE (relation regclass, context text, digest text) LANGUAGE plpgsql AS $$
+BEGIN
+  RETURN QUERY
+    WITH triggers AS MATERIALIZED (
+      SELECT tgrelid, convert_from(rtrim(tgargs, '\000'::bytea), getdatabaseencoding())::jsonb AS argument
+      FROM pg_trigger WHERE tgfoid = 'rate_limit_relay.follow_row'::regproc AND tgparentid = 0)
+    SELECT tgrelid::regclass, argument ->> 'context', argument ->> 'digest'
+    FROM triggers WHERE argument ->> 'rule_set' = rule_set ORDER BY tgrelid;
+END $$;
+
+-- The table, and its partitions.
+CREATE OR REPLACE FUNCTION rate_limit_relay.parts(relation regclass) RETURNS SETOF pg_catalog.pg_class
+LANGUAGE plpgsql AS $$
+BEGIN
+  RETURN QUERY
+    SELECT * FROM pg_class WHERE oid IN (SELECT relation UNION SELECT relid FROM pg_partition_tree(relation));
+END $$;
+
+-- Triggers fire in the order of their names, and the capitals put these before most of the application's.
+CREATE OR REPLACE FUNCTION rate_limit_relay.trigger_name(rule_set text, event text) RETURNS text
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+  RETURN format('RL_track_%s_%s', left(encode(sha256(convert_to(rule_set, 'UTF8')), 'hex'), 8), event);
+END $$;
+
+CREATE OR REPLACE FUNCTION rate_limit_relay.follow_row()
+RETURNS trigger LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+  argument CONSTANT jsonb := TG_ARGV[0];
+  old_row jsonb;
+  new_row jsonb;
+  is_old_own boolean := false;
+  -- The limiter asks for a context function's result only if the row takes something.
+  under jsonb := CASE WHEN argument ->> 'context' IS NULL THEN '{}' END;
+BEGIN
+  IF TG_OP <> 'INSERT' THEN
+    old_row := rate_limit_relay.row_to_jsonb(TG_RELID, OLD);
+    is_old_own := age(OLD.xmin) <= 0;
+  END IF;
+  IF TG_OP <> 'DELETE' THEN
+    new_row := rate_limit_relay.row_to_jsonb(TG_RELID, NEW);
+  END IF;
+  WHILE NOT rate_limit_relay.call('follow', argument ->> 'rule_set', argument ->> 'digest', old_row::text,
+    new_row::text, is_old_own::text, under::text, (rate_limit_relay.root(TG_RELID)).relname::text,
+    rate_limit_relay.request())::boolean
+  LOOP
+    under := rate_limit_relay.context_of(TG_RELID, argument ->> 'context', NEW);
+  END LOOP;
+  RETURN NULL;
+END $$;
+
+-- Has counts of a rule set take turns, and see the rows that were committed while they waited.
+CREATE OR REPLACE FUNCTION rate_limit_relay.begin_count(rule_set text) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+  IF current_setting('transaction_isolation') IN ('repeatable read', 'serializable') THEN
+    RAISE 'the rows of rule set "%" can be counted only at READ COMMITTED', rule_set
+      USING ERRCODE = 'feature_not_supported';
+  END IF;
+  PERFORM pg_advisory_xact_lock('rate_limit_relay.calls'::regclass::oid::int, hashtext(rule_set));
+END $$;
+
+-- Sends the limiter all rows of a rule set's tables, and keeps writers out until the transaction ends.
+-- If row-level security would hide a row, this fails.
+CREATE OR REPLACE FUNCTION rate_limit_relay.count_rows(rule_set text, is_set_up boolean) RETURNS void
+LANGUAGE plpgsql SET row_security = off AS $$
+DECLARE
+  batch_bytes CONSTANT int := 1000000;
+  tables CONSTANT regclass[] := ARRAY(SELECT relation FROM rate_limit_relay.tracked(rule_set));
+  relation regclass;
+  part record;
+  columns text;
+  batch text[];
+  bytes bigint;
+BEGIN
+  FOREACH relation IN ARRAY tables LOOP
+    EXECUTE format('LOCK %s IN SHARE ROW EXCLUSIVE MODE', relation);
+    FOR part IN SELECT oid::regclass AS name FROM rate_limit_relay.parts(relation) WHERE relkind = 'r' LOOP
+      batch := '{}';
+      bytes := 0;
+      FOR columns IN EXECUTE format('SELECT rate_limit_relay.row_to_jsonb(%L, source.*)::text FROM ONLY %s AS source',
+                                    part.name, part.name)
+      LOOP
+        batch := array_append(batch, columns);
+        bytes := bytes + octet_length(columns);
+        IF bytes >= batch_bytes THEN
+          PERFORM rate_limit_relay.send_rows(relation, batch);
+          batch := '{}';
+          bytes := 0;
+        END IF;
+      END LOOP;
+      PERFORM rate_limit_relay.send_rows(relation, batch);
+    END LOOP;
+  END LOOP;
+  PERFORM rate_limit_relay.call('count_rows', rule_set, coalesce(jsonb_object_agg(attname, true), '{}')::text,
+                                is_set_up::text)
+  FROM pg_attribute WHERE attrelid = ANY (tables) AND attnum > 0 AND NOT attisdropped;
+END $$;
+
+CREATE OR REPLACE FUNCTION rate_limit_relay.send_rows(relation regclass, batch text[]) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+  PERFORM rate_limit_relay.call('add_rows', (rate_limit_relay.root(relation)).relname::text,
+                                '[' || array_to_string(batch, ',') || ']');
+END $$;
+
+-- A TRUNCATE fires the triggers of each partition. The first that comes after it counts for all.
+CREATE OR REPLACE FUNCTION rate_limit_relay.follow_truncate()
+RETURNS trigger LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+  rule_set CONSTANT text := TG_ARGV[0];
+  is_due CONSTANT text := 'rate_limit_relay.' || rate_limit_relay.trigger_name(rule_set, 'is_due');
+BEGIN
+  IF TG_WHEN = 'BEFORE' THEN
+    -- A partition that has been detached still has these triggers.
+    PERFORM set_config(is_due, 'on', true) FROM rate_limit_relay.tracked(rule_set)
+    WHERE relation = (rate_limit_relay.root(TG_RELID)).oid;
+  ELSIF current_setting(is_due, true) = 'on' THEN
+    PERFORM set_config(is_due, 'off', true);
+    PERFORM rate_limit_relay.begin_count(rule_set);
+    PERFORM rate_limit_relay.count_rows(rule_set, is_set_up => false);
+  END IF;
+  RETURN NULL;
+END $$;
+
+CREATE OR REPLACE FUNCTION rate_limit_relay.put_triggers(rule_set text, relation regclass, context text, digest text)
+RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+  row_trigger CONSTANT text := rate_limit_relay.trigger_name(rule_set, 'row');
+  part regclass;
+  timing text;
+BEGIN
+  EXECUTE format('CREATE OR REPLACE TRIGGER %I AFTER INSERT OR UPDATE OR DELETE ON %s FOR EACH ROW '
+                 'EXECUTE FUNCTION rate_limit_relay.follow_row(%L)',
+                 row_trigger, relation, jsonb_build_object('rule_set', rule_set, 'context', context, 'digest', digest));
+  -- This fails while a statement is writing the table, whose rows would be counted twice.
+  EXECUTE format('ALTER TABLE %s ENABLE TRIGGER %I', relation, row_trigger);
+  -- Partitions do not inherit these.
+  FOR part IN SELECT oid FROM rate_limit_relay.parts(relation) LOOP
+    FOREACH timing IN ARRAY '{before, after}'::text[] LOOP
+      EXECUTE format('CREATE OR REPLACE TRIGGER %I %s TRUNCATE ON %s '
+                     'EXECUTE FUNCTION rate_limit_relay.follow_truncate(%L)',
+                     rate_limit_relay.trigger_name(rule_set, timing || '_truncate'), timing, part, rule_set);
+    END LOOP;
+  END LOOP;
+END $$;
+
+-- Counts the rows under the rules that have this digest, and says so in all the triggers.
+CREATE OR REPLACE FUNCTION rate_limit_relay.count_under(rule_set text, new_digest text) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+  PERFORM rate_limit_relay.put_triggers(rule_set, relation, context, new_digest)
+  FROM rate_limit_relay.tracked(rule_set) WHERE digest <> new_digest;
+  PERFORM rate_limit_relay.count_rows(rule_set, is_set_up => true);
+END $$;
+
+-- Comes after rl_define.
+CREATE OR REPLACE FUNCTION rate_limit_relay.follow_edit(rule_set text) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+  digests CONSTANT text[] := ARRAY(SELECT digest FROM rate_limit_relay.tracked(rule_set));
+  new_digest text;
+BEGIN
+  IF digests <> '{}' THEN
+    new_digest := rate_limit_relay.call('digest', rule_set);
+  END IF;
+  IF new_digest <> ANY (digests) THEN
+    PERFORM rate_limit_relay.begin_count(rule_set);
+    PERFORM rate_limit_relay.count_under(rule_set, new_digest);
+  END IF;
+END $$;
+
+-- Comes before rl_drop and rl_rename, after which the triggers would name no rule set.
+CREATE OR REPLACE FUNCTION rate_limit_relay.refuse_tracked(rule_set text) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+  tracked CONSTANT regclass := (SELECT relation FROM rate_limit_relay.tracked(rule_set) LIMIT 1);
+BEGIN
+  IF tracked IS NOT NULL THEN
+    RAISE 'rule set "%" tracks table %', rule_set, tracked
+      USING ERRCODE = 'dependent_objects_still_exist', HINT = 'Call rl_untrack first.';
+  END IF;
+END $$;
+
+CREATE OR REPLACE FUNCTION rate_limit_relay.require_owner(tracked regclass) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+  owner CONSTANT oid := (SELECT relowner FROM pg_class WHERE oid = tracked);
+BEGIN
+  IF tracked IS NULL THEN
+    RAISE 'tracked: must not be null' USING ERRCODE = 'null_value_not_allowed';
+  ELSIF owner IS NULL THEN
+    RAISE 'tracked: the table does not exist' USING ERRCODE = 'undefined_object';
+  ELSIF NOT pg_has_role(rate_limit_relay.outer_role(), owner, 'USAGE') THEN
+    RAISE 'must be owner of table %', tracked USING ERRCODE = 'insufficient_privilege';
+  END IF;
+END $$;
+
+CREATE OR REPLACE FUNCTION rl_track(rule_set text, tracked regclass, context regproc DEFAULT NULL)
+RETURNS bigint LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+  -- The name by which the trigger finds it.
+  context_name CONSTANT text :=
+    (SELECT format('%s.%I', pronamespace::regnamespace, proname) FROM pg_proc WHERE oid = context);
+  digest text;
+  part record;
+  total bigint;
+BEGIN
+  PERFORM rate_limit_relay.require_owner(tracked);
+  PERFORM rate_limit_relay.begin_count(rule_set);
+  digest := rate_limit_relay.call('digest', rule_set);
+  IF digest = '0' THEN
+    RAISE 'rule_set: "%" has no allocation', rule_set
+      USING ERRCODE = 'invalid_parameter_value', HINT = 'To limit the rate of writes, use rl_guard.';
+  ELSIF (rate_limit_relay.root(tracked)).oid <> tracked THEN
+    RAISE 'tracked: % is a partition', tracked
+      USING ERRCODE = 'invalid_parameter_value', HINT = 'Track the partitioned table.';
+  END IF;
+  FOR part IN SELECT oid::regclass AS name, relkind, relpersistence FROM rate_limit_relay.parts(tracked) LOOP
+    IF part.relkind NOT IN ('r', 'p') THEN
+      RAISE 'tracked: % is not a table of this database', part.name USING ERRCODE = 'invalid_parameter_value';
+    ELSIF part.relpersistence <> 'p' THEN
+      RAISE 'tracked: % is temporary or unlogged', part.name
+        USING ERRCODE = 'invalid_parameter_value', HINT = 'Its rows could vanish without being given back.';
+    END IF;
+  END LOOP;
+  IF context IS NOT NULL THEN
+    PERFORM rate_limit_relay.context_query(tracked, coalesce(context_name, quote_ident(context::text)));
+  END IF;
+
+  PERFORM rate_limit_relay.put_triggers(rule_set, tracked, context_name, digest);
+  PERFORM rate_limit_relay.count_under(rule_set, digest);
+  EXECUTE format('SELECT count(*) FROM %s %s',
+                 CASE (rate_limit_relay.root(tracked)).relkind WHEN 'r' THEN 'ONLY' END, tracked) INTO total;
+  RETURN total;
+END $$;
+
+CREATE OR REPLACE FUNCTION rl_untrack(rule_set text, tracked regclass)
+RETURNS void LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+  dropping text;
+BEGIN
+  PERFORM rate_limit_relay.require_owner(tracked);
+  PERFORM rate_limit_relay.begin_count(rule_set);
+  IF NOT EXISTS (SELECT FROM rate_limit_relay.tracked(rule_set) AS tables WHERE tables.relation = tracked) THEN
+    RAISE 'rule set "%" does not track table %', rule_set, tracked USING ERRCODE = 'undefined_object';
+  END IF;
+  FOR dropping IN
+    SELECT format('DROP TRIGGER %I ON %s', tgname, tgrelid::regclass)
+    FROM rate_limit_relay.parts(tracked) AS part JOIN pg_trigger ON tgrelid = part.oid
+    WHERE tgparentid = 0 AND starts_with(tgname, rate_limit_relay.trigger_name(rule_set, ''))
+  LOOP
+    EXECUTE dropping;
+  END LOOP;
+  PERFORM rate_limit_relay.count_rows(rule_set, is_set_up => false);
+END $$;
+
+-- The functions that only pass their arguments on
+
+-- BEGIN GENERATED by scripts/generate_relay.py
+
+CREATE OR REPLACE FUNCTION rl_consume(rule_set text, context jsonb DEFAULT '{}', cost numeric DEFAULT 1)
+RETURNS jsonb
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+  RETURN rate_limit_relay.call('rl_consume(text, jsonb, numeric)', $1::text, $2::text, $3::text)::jsonb;
+END $$;
+
+CREATE OR REPLACE FUNCTION rl_allow(rule_set text, context jsonb DEFAULT '{}', cost numeric DEFAULT 1)
+RETURNS boolean
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+  RETURN rate_limit_relay.call('rl_allow(text, jsonb, numeric)', $1::text, $2::text, $3::text)::boolean;
+END $$;
+
+CREATE OR REPLACE FUNCTION rl_enforce(rule_set text, context jsonb DEFAULT '{}', cost numeric DEFAULT 1)
+RETURNS jsonb
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+  RETURN rate_limit_relay.call('rl_enforce(text, jsonb, numeric)', $1::text, $2::text, $3::text)::jsonb;
+END $$;
+
+CREATE OR REPLACE FUNCTION rl_peek(rule_set text, context jsonb DEFAULT '{}', cost numeric DEFAULT 1)
+RETURNS jsonb
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+  RETURN rate_limit_relay.call('rl_peek(text, jsonb, numeric)', $1::text, $2::text, $3::text)::jsonb;
+END $$;
+
+CREATE OR REPLACE FUNCTION rl_wait(rule_set text, context jsonb DEFAULT '{}', cost numeric DEFAULT 1,
+  timeout interval DEFAULT '10s')
+RETURNS jsonb
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET IntervalStyle = iso_8601 AS $$
+BEGIN
+  RETURN rate_limit_relay.call('rl_wait(text, jsonb, numeric, interval)', $1::text, $2::text, $3::text,
+    $4::text)::jsonb;
+END $$;
+
+CREATE OR REPLACE FUNCTION rl_batch(calls jsonb, brief boolean DEFAULT false)
+RETURNS jsonb
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+  RETURN rate_limit_relay.call('rl_batch(jsonb, boolean)', $1::text, $2::text)::jsonb;
+END $$;
+
+CREATE OR REPLACE FUNCTION rl_batch_text(calls jsonb, brief boolean DEFAULT false)
+RETURNS text
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+  RETURN rate_limit_relay.call('rl_batch_text(jsonb, boolean)', $1::text, $2::text)::text;
+END $$;
+
+CREATE OR REPLACE FUNCTION rl_define(rule_set text, rules jsonb)
+RETURNS void
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+  PERFORM rate_limit_relay.call('rl_define(text, jsonb)', $1::text, $2::text);
+  PERFORM rate_limit_relay.follow_edit(rule_set);
+END $$;
+
+CREATE OR REPLACE FUNCTION rl_export(rule_set text)
+RETURNS jsonb
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+  RETURN rate_limit_relay.call('rl_export(text)', $1::text)::jsonb;
+END $$;
+
+CREATE OR REPLACE FUNCTION rl_drop(rule_set text)
+RETURNS void
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+  PERFORM rate_limit_relay.refuse_tracked(rule_set);
+  PERFORM rate_limit_relay.call('rl_drop(text)', $1::text);
+END $$;
+
+CREATE OR REPLACE FUNCTION rl_rename(rule_set text, new_name text)
+RETURNS void
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+  PERFORM rate_limit_relay.refuse_tracked(rule_set);
+  PERFORM rate_limit_relay.call('rl_rename(text, text)', $1::text, $2::text);
+END $$;
+
+CREATE OR REPLACE FUNCTION rl_reset(rule_set text, context jsonb, rule text DEFAULT NULL)
+RETURNS bigint
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+  RETURN rate_limit_relay.call('rl_reset(text, jsonb, text)', $1::text, $2::text, $3::text)::bigint;
+END $$;
+
+CREATE OR REPLACE FUNCTION rl_refund(rule_set text, context jsonb, cost numeric DEFAULT 1,
+  rule text DEFAULT NULL)
+RETURNS void
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+  PERFORM rate_limit_relay.call('rl_refund(text, jsonb, numeric, text)', $1::text, $2::text, $3::text,
+    $4::text);
+END $$;
+
+CREATE OR REPLACE FUNCTION rl_block(rule_set text, context jsonb, duration interval, rule text)
+RETURNS void
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET IntervalStyle = iso_8601 AS $$
+BEGIN
+  PERFORM rate_limit_relay.call('rl_block(text, jsonb, interval, text)', $1::text, $2::text, $3::text,
+    $4::text);
+END $$;
+
+CREATE OR REPLACE FUNCTION rl_charge(rule_set text, context jsonb, cost numeric DEFAULT 1)
+RETURNS jsonb
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+  RETURN rate_limit_relay.call('rl_charge(text, jsonb, numeric)', $1::text, $2::text, $3::text)::jsonb;
+END $$;
+
+CREATE OR REPLACE FUNCTION rl_reserve(rule_set text, context jsonb, cost numeric DEFAULT 1,
+  id text DEFAULT NULL, ttl interval DEFAULT '15 min')
+RETURNS jsonb
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET IntervalStyle = iso_8601 AS $$
+BEGIN
+  RETURN rate_limit_relay.call('rl_reserve(text, jsonb, numeric, text, interval)', $1::text, $2::text,
+    $3::text, $4::text, $5::text)::jsonb;
+END $$;
+
+CREATE OR REPLACE FUNCTION rl_settle(reservation text, context jsonb DEFAULT '{}', cost numeric DEFAULT NULL)
+RETURNS jsonb
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+  RETURN rate_limit_relay.call('rl_settle(text, jsonb, numeric)', $1::text, $2::text, $3::text)::jsonb;
+END $$;
+
+CREATE OR REPLACE FUNCTION rl_cancel(reservation text)
+RETURNS jsonb
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+  RETURN rate_limit_relay.call('rl_cancel(text)', $1::text)::jsonb;
+END $$;
+
+CREATE OR REPLACE FUNCTION rl_headers(decision jsonb)
+RETURNS jsonb
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+  RETURN rate_limit_relay.call('rl_headers(jsonb)', $1::text)::jsonb;
+END $$;
+
+CREATE OR REPLACE FUNCTION rl_explain(rule_set text, context jsonb, cost numeric DEFAULT 1)
+RETURNS jsonb
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+  RETURN rate_limit_relay.call('rl_explain(text, jsonb, numeric)', $1::text, $2::text, $3::text)::jsonb;
+END $$;
+
+CREATE OR REPLACE FUNCTION rl_usage(rule_set text, context jsonb)
+RETURNS TABLE (rule text, key text, "limit" numeric, used numeric, remaining numeric, credit numeric,
+  reset_at timestamptz, blocked_until timestamptz, denied bigint, last_denied_at timestamptz, override jsonb)
+LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+  SELECT * FROM jsonb_to_recordset(rate_limit_relay.call('rl_usage(text, jsonb)', $1::text, $2::text)::jsonb)
+  AS (rule text, key text, "limit" numeric, used numeric, remaining numeric, credit numeric,
+    reset_at timestamptz, blocked_until timestamptz, denied bigint, last_denied_at timestamptz,
+    override jsonb)
+$$;
+
+CREATE OR REPLACE FUNCTION rl_key_usage(rule_set text, key text)
+RETURNS TABLE (rule text, key text, "limit" numeric, used numeric, remaining numeric, credit numeric,
+  reset_at timestamptz, blocked_until timestamptz, denied bigint, last_denied_at timestamptz, override jsonb)
+LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+  SELECT * FROM jsonb_to_recordset(rate_limit_relay.call('rl_key_usage(text, text)', $1::text,
+    $2::text)::jsonb)
+  AS (rule text, key text, "limit" numeric, used numeric, remaining numeric, credit numeric,
+    reset_at timestamptz, blocked_until timestamptz, denied bigint, last_denied_at timestamptz,
+    override jsonb)
+$$;
+
+CREATE OR REPLACE FUNCTION rl_reset_key(rule_set text, key text, rule text DEFAULT NULL)
+RETURNS bigint
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+  RETURN rate_limit_relay.call('rl_reset_key(text, text, text)', $1::text, $2::text, $3::text)::bigint;
+END $$;
+
+CREATE OR REPLACE FUNCTION rl_unblock_key(rule_set text, key text, rule text)
+RETURNS boolean
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+  RETURN rate_limit_relay.call('rl_unblock_key(text, text, text)', $1::text, $2::text, $3::text)::boolean;
+END $$;
+
+CREATE OR REPLACE FUNCTION rl_forget(rule_set text, context jsonb)
+RETURNS bigint
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+  RETURN rate_limit_relay.call('rl_forget(text, jsonb)', $1::text, $2::text)::bigint;
+END $$;
+
+CREATE OR REPLACE FUNCTION rl_clear(rule_set text, rule text DEFAULT NULL)
+RETURNS void
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+  PERFORM rate_limit_relay.call('rl_clear(text, text)', $1::text, $2::text);
+END $$;
+
+CREATE OR REPLACE FUNCTION rl_llm_usage(response jsonb)
+RETURNS jsonb
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+  RETURN rate_limit_relay.call('rl_llm_usage(jsonb)', $1::text)::jsonb;
+END $$;
+
+CREATE OR REPLACE FUNCTION rl_llm_cost(model text, tokens numeric, weights jsonb,
+  default_weight numeric DEFAULT NULL)
+RETURNS numeric
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+  RETURN rate_limit_relay.call('rl_llm_cost(text, numeric, jsonb, numeric)', $1::text, $2::text, $3::text,
+    $4::text)::numeric;
+END $$;
+
+CREATE OR REPLACE FUNCTION rl_override(rule_set text, match jsonb, factor numeric DEFAULT NULL,
+  to_limit numeric DEFAULT NULL, rule text DEFAULT NULL, until timestamptz DEFAULT NULL,
+  note text DEFAULT NULL)
+RETURNS void
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET DateStyle = ISO AS $$
+BEGIN
+  PERFORM rate_limit_relay.call('rl_override(text, jsonb, numeric, numeric, text, timestamptz, text)',
+    $1::text, $2::text, $3::text, $4::text, $5::text, $6::text, $7::text);
+END $$;
+
+CREATE OR REPLACE FUNCTION rl_exempt(rule_set text, match jsonb, rule text DEFAULT NULL,
+  until timestamptz DEFAULT NULL, note text DEFAULT NULL)
+RETURNS void
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET DateStyle = ISO AS $$
+BEGIN
+  PERFORM rate_limit_relay.call('rl_exempt(text, jsonb, text, timestamptz, text)', $1::text, $2::text,
+    $3::text, $4::text, $5::text);
+END $$;
+
+CREATE OR REPLACE FUNCTION rl_ban(rule_set text, match jsonb, until timestamptz DEFAULT NULL,
+  note text DEFAULT NULL)
+RETURNS void
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET DateStyle = ISO AS $$
+BEGIN
+  PERFORM rate_limit_relay.call('rl_ban(text, jsonb, timestamptz, text)', $1::text, $2::text, $3::text,
+    $4::text);
+END $$;
+
+CREATE OR REPLACE FUNCTION rl_lift(rule_set text, match jsonb, rule text DEFAULT NULL)
+RETURNS bigint
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+  RETURN rate_limit_relay.call('rl_lift(text, jsonb, text)', $1::text, $2::text, $3::text)::bigint;
+END $$;
+
+CREATE OR REPLACE FUNCTION rl_lift_one(rule_set text, match jsonb, kind text, rule text DEFAULT NULL)
+RETURNS boolean
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+  RETURN rate_limit_relay.call('rl_lift_one(text, jsonb, text, text)', $1::text, $2::text, $3::text,
+    $4::text)::boolean;
+END $$;
+
+CREATE OR REPLACE FUNCTION rl_pause(rule_set text, duration interval, rule text DEFAULT NULL)
+RETURNS void
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET IntervalStyle = iso_8601 AS $$
+BEGIN
+  PERFORM rate_limit_relay.call('rl_pause(text, interval, text)', $1::text, $2::text, $3::text);
+END $$;
+
+CREATE OR REPLACE FUNCTION rl_resume(rule_set text, rule text DEFAULT NULL)
+RETURNS bigint
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+  RETURN rate_limit_relay.call('rl_resume(text, text)', $1::text, $2::text)::bigint;
+END $$;
+
+CREATE OR REPLACE FUNCTION rl_overrides(rule_set text, context jsonb)
+RETURNS TABLE (rule_set text, kind text, match jsonb, rule text, factor numeric, to_limit numeric,
+  until timestamptz, note text, exact boolean)
+LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+  SELECT * FROM jsonb_to_recordset(rate_limit_relay.call('rl_overrides(text, jsonb)', $1::text,
+    $2::text)::jsonb)
+  AS (rule_set text, kind text, match jsonb, rule text, factor numeric, to_limit numeric, until timestamptz,
+    note text, exact boolean)
+$$;
+
+CREATE OR REPLACE FUNCTION rl_extend(reservation text, ttl interval)
+RETURNS boolean
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET IntervalStyle = iso_8601 AS $$
+BEGIN
+  RETURN rate_limit_relay.call('rl_extend(text, interval)', $1::text, $2::text)::boolean;
+END $$;
+
+CREATE OR REPLACE FUNCTION rl_credit(rule_set text, context jsonb, amount numeric, rule text,
+  id text DEFAULT NULL, expires_at timestamptz DEFAULT NULL)
+RETURNS boolean
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET DateStyle = ISO AS $$
+BEGIN
+  RETURN rate_limit_relay.call('rl_credit(text, jsonb, numeric, text, text, timestamptz)', $1::text, $2::text,
+    $3::text, $4::text, $5::text, $6::text)::boolean;
+END $$;
+
+CREATE OR REPLACE FUNCTION rl_history(rule_set text, context jsonb)
+RETURNS TABLE (rule text, key text, period_start timestamptz, period_end timestamptz, "limit" numeric,
+  used numeric, credit_used numeric)
+LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+  SELECT * FROM jsonb_to_recordset(rate_limit_relay.call('rl_history(text, jsonb)', $1::text,
+    $2::text)::jsonb)
+  AS (rule text, key text, period_start timestamptz, period_end timestamptz, "limit" numeric, used numeric,
+    credit_used numeric)
+$$;
+
+-- END GENERATED
 
 -- Whoever calls these chooses the context, and so could spend anyone's allowance. Revoking from PUBLIC
 -- is not enough: default privileges, such as Supabase's, grant new objects to roles by name.
 DO $$
 DECLARE
-  target_schema CONSTANT name := current_schema;
-  revocation text;
+  target_schema CONSTANT pg_catalog.name := current_schema;
+  object record;
+  grantee pg_catalog.text;
 BEGIN
-  -- Nothing that a role has put into the current schema may stand in for a built-in.
   SET LOCAL search_path = pg_catalog, pg_temp;
-  FOR revocation IN
-    SELECT DISTINCT pg_catalog.format('REVOKE ALL ON %s FROM %s CASCADE', object,
-                                      CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END)
-    FROM (
-      SELECT 'FUNCTION ' || oid::regprocedure, proowner, coalesce(proacl, acldefault('f', proowner))
-      FROM pg_catalog.pg_proc
-      WHERE pronamespace = 'rate_limit_remote'::regnamespace
-         OR pronamespace = (SELECT oid FROM pg_catalog.pg_namespace WHERE nspname = target_schema)
-        AND proname IN ('rl_consume', 'rl_allow', 'rl_enforce', 'rl_peek', 'rl_enforce_request', 'rl_guard')
-      UNION ALL
-      SELECT 'SCHEMA rate_limit_remote', nspowner, nspacl
-      FROM pg_catalog.pg_namespace WHERE nspname = 'rate_limit_remote'
-    ) AS objects (object, owner, acl), aclexplode(acl)
-    WHERE grantee <> owner
+  FOR object IN
+    SELECT 'FUNCTION ' || oid::regprocedure AS name, proowner AS owner,
+           coalesce(proacl, acldefault('f', proowner)) AS acl
+    FROM pg_proc
+    WHERE pronamespace = 'rate_limit_relay'::regnamespace
+       OR pronamespace = (SELECT oid FROM pg_namespace WHERE nspname = target_schema)
+      AND pg_get_userbyid(proowner) = current_user AND starts_with(proname, 'rl_')
+      AND strpos(prosrc, 'rate_limit_relay.') > 0
+    UNION ALL
+    SELECT 'TABLE ' || oid::regclass, relowner, relacl FROM pg_class
+    WHERE relnamespace = 'rate_limit_relay'::regnamespace AND relkind <> 'i'
+    UNION ALL
+    SELECT 'SCHEMA rate_limit_relay', nspowner, nspacl FROM pg_namespace WHERE nspname = 'rate_limit_relay'
   LOOP
-    EXECUTE revocation;
+    FOR grantee IN
+      SELECT DISTINCT CASE item.grantee WHEN 0 THEN 'PUBLIC' ELSE item.grantee::regrole::text END
+      FROM aclexplode(object.acl) AS item WHERE item.grantee <> object.owner
+    LOOP
+      EXECUTE format('REVOKE ALL ON %s FROM %s CASCADE', object.name, grantee);
+    END LOOP;
   END LOOP;
-
-  IF NOT rate_limit_remote.dblink_is_private() THEN
-    RAISE WARNING 'other roles can use dblink, so each call will open a connection of its own'
-      USING HINT = 'For one connection a session, put dblink in a schema that is granted to no other role.';
-  END IF;
 END $$;
 
 COMMIT;

@@ -15,6 +15,7 @@ mod manage;
 mod observe;
 mod overrides;
 mod quotas;
+mod relayed;
 mod report;
 mod request;
 mod retired;

@@ -109,6 +109,12 @@ INDIRECT = {
     "rl_untrack": "SELECT rl_untrack(%(text)s, 'tracked')",
     "follow_row": "INSERT INTO tracked VALUES (%(text)s, %(json)s::jsonb); DELETE FROM tracked",
     "follow_truncate": "INSERT INTO tracked VALUES (%(text)s, '{}'); TRUNCATE tracked",
+    "relayed_write": """SELECT rate_limit.relayed_write('seats', r, NULL, true, NULL),
+            rate_limit.relayed_write('seats', NULL, r, false, r)
+        FROM jsonb_build_object('id', %(text)s::text, 'n', %(json)s::jsonb) AS r""",
+    "relayed_count": """SELECT rl_untrack('seats', 'tracked');
+        SELECT rate_limit.relayed_count('seats', format('SELECT %%L::jsonb', r), r, true)
+        FROM jsonb_build_object('id', %(text)s::text, 'n', %(json)s::jsonb) AS r""",
     "follow_edit": """SET LOCAL check_function_bodies = off;
         INSERT INTO rate_limit.rules (rule_set, position, name, key, policy, "when")
         VALUES ('plain', 1, 'n', 'k', %(json)s::jsonb, %(text)s); SELECT rl_allow('plain')""",

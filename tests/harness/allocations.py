@@ -21,7 +21,7 @@ PARTITIONED_MEMBERS = f"""
 PLAN_OF = """
     CREATE TABLE accounts (id int PRIMARY KEY, seats int);
     CREATE FUNCTION plan_of(members) RETURNS jsonb LANGUAGE sql STABLE AS $$
-        SELECT jsonb_build_object('seats', seats) FROM accounts WHERE id = $1.account $$"""
+        SELECT jsonb_build_object('seats', seats) FROM public.accounts WHERE id = $1.account $$"""
 
 
 def allocation(limit: Any) -> Json:

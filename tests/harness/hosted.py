@@ -1,96 +1,151 @@
-"""A hosted database and its limiter's database, set up as docs/hosted.md says."""
+"""A hosted database and its limiter, on two servers, as docs/hosted.md sets them up."""
 
+import threading
 from collections.abc import Iterator
-from dataclasses import dataclass
-from datetime import timedelta
+from contextlib import contextmanager
+from datetime import datetime, timedelta
+from types import ModuleType
+from typing import Any
 
 import pytest
 
 from .client import T0, Conn, Database
 from .installation import ROOT
 from .postgrest import SUPABASE_OBJECTS, SUPABASE_ROLES
-from .server import Server
+from .server import Server, Settings
 
-FILE = ROOT / "hosted/rate_limit.sql"
+HOSTED_FILE = ROOT / "hosted/rate_limit.sql"
+LIMITER_FILE = ROOT / "hosted/limiter.sql"
 PASSWORD = "the-password-of-the-relay"
+_SETTING_CLOCK = threading.Lock()
 
 
-def ask_for_passwords(server: Server) -> None:
-    """dblink lets only a superuser connect without one. Call this before the server starts."""
+class HostedConn(Conn):
+    limiter: Database
+
+    def at(self, when: float | datetime | str) -> None:
+        """The clock is the limiter's, and only its superuser sets it: for a new connection."""
+        instant = when if isinstance(when, datetime | str) else T0 + timedelta(seconds=when)
+        with _SETTING_CLOCK, self.limiter.connect() as admin:
+            admin.execute(f"ALTER DATABASE {self.limiter.name} SET rate_limit.now = '{instant}'")
+            self.execute("SELECT extensions.postgres_fdw_disconnect_all(); SELECT rl_request()")
+            admin.execute(f"ALTER DATABASE {self.limiter.name} SET rate_limit.now = '{T0}'")
+
+
+class Hosted(Database):
+    """A database without the extension. Unless told, its connections are those of `user`."""
+
+    def __init__(self, db: Database, limiter: Database, user: str = "owner") -> None:
+        super().__init__(db.server, db.name)
+        self._connections = db._connections
+        self.limiter = limiter
+        self.user = user
+
+    def url(self, user: str | None = None) -> str:
+        return super().url(user or self.user)
+
+    def connect(self, user: str | None = None, **options: Any) -> Conn:
+        conn = HostedConn.connect(self.url(user), **{"autocommit": True, **options})
+        conn.limiter = self.limiter
+        self._connections.append(conn)
+        return conn
+
+
+@contextmanager
+def start_limiter(settings: Settings | None = None, **options: Any) -> Iterator[Server]:
+    """It asks `relay` for a password, without which postgres_fdw lets only a superuser connect."""
+    server = Server(settings, **options)
     lines = ["host all relay 127.0.0.1/32 scram-sha-256", "host all all 127.0.0.1/32 trust"]
     (server.data / "pg_hba.conf").write_text("\n".join(lines))
-
-
-@dataclass
-class Limiter:
-    """A database with the extension. Its owner, `relay`, may use every rule set."""
-
-    db: Database
-
-    def __post_init__(self) -> None:
-        self.db.connect().execute(f"ALTER DATABASE {self.db.name} OWNER TO relay")
-        self.at(0)
-
-    def at(self, seconds: float) -> None:
-        """Only a superuser sets the clock, so it takes new connections."""
-        with self.db.connect() as conn:
-            now = T0 + timedelta(seconds=seconds)
-            conn.execute(f"ALTER DATABASE {self.db.name} SET rate_limit.now = '{now}'")
-            conn.execute("""
-                SELECT pg_terminate_backend(pid, 10000) FROM pg_stat_activity
-                WHERE usename = 'relay' AND datname = current_database()""")
-
-
-def install(hosted: Database, limiter: Limiter, dblink_schema: str) -> Conn:
-    """Runs the file as `owner`, who is no superuser, under Supabase's default privileges."""
-    with hosted.connect() as provider:
-        provider.execute(f"""
-            {SUPABASE_ROLES};
-            CREATE ROLE owner LOGIN;
-            ALTER DATABASE {hosted.name} OWNER TO owner;
-            SET ROLE owner;
-            {SUPABASE_OBJECTS};
-            CREATE SCHEMA IF NOT EXISTS {dblink_schema};
-            RESET ROLE;
-            CREATE EXTENSION dblink SCHEMA {dblink_schema};
-            GRANT USAGE ON FOREIGN DATA WRAPPER dblink_fdw TO owner""")
-    owner = hosted.connect("owner")
-    owner.execute(f"""
-        CREATE SERVER rate_limit FOREIGN DATA WRAPPER dblink_fdw
-            OPTIONS (host '127.0.0.1', port '{limiter.db.server.port}', dbname '{limiter.db.name}',
-                     connect_timeout '20', tcp_user_timeout '20000',
-                     options '-c statement_timeout=20s');
-        CREATE USER MAPPING FOR CURRENT_USER SERVER rate_limit
-            OPTIONS (user 'relay', password '{PASSWORD}')""")
-    owner.execute(FILE.read_text())
-    return owner
-
-
-@pytest.fixture(scope="session")
-def limiter_server() -> Iterator[Server]:
-    """The limiter has a server of its own, which asks for a password."""
-    server = Server()
-    ask_for_passwords(server)
     with server:
         with server.database("postgres").connect() as conn:
             conn.execute(f"CREATE ROLE relay LOGIN PASSWORD '{PASSWORD}'")
         yield server
 
 
+@contextmanager
+def start_service(settings: Settings | None = None, **options: Any) -> Iterator[Server]:
+    """It has Supabase's roles, and `owner`, who is no superuser."""
+    with Server(settings, **options) as server:
+        with server.database("postgres").connect() as conn:
+            conn.execute(f"{SUPABASE_ROLES}; CREATE ROLE owner LOGIN CREATEROLE")
+        yield server
+
+
+def provide(service: Server) -> Database:
+    """A new database with only what Supabase gives its owner, default privileges included."""
+    db = service.create_database(extension=False, options="OWNER owner")
+    with db.connect() as provider:
+        provider.execute(f"""
+            SET ROLE owner; {SUPABASE_OBJECTS}; RESET ROLE;
+            CREATE EXTENSION postgres_fdw SCHEMA extensions;
+            GRANT USAGE ON FOREIGN DATA WRAPPER postgres_fdw TO owner""")
+    return db
+
+
+def link(db: Database, limiter: Database) -> Hosted:
+    """Runs both files. `relay` is an administrator of the limiter."""
+    with limiter.connect() as admin:
+        admin.execute(LIMITER_FILE.read_text())
+        admin.execute("GRANT SELECT, INSERT, UPDATE, DELETE ON rate_limit.rules TO relay")
+    with db.connect("owner") as owner:
+        owner.execute(f"""
+            CREATE SERVER rate_limit FOREIGN DATA WRAPPER postgres_fdw
+                OPTIONS (host '127.0.0.1', port '{limiter.server.port}', dbname '{limiter.name}');
+            CREATE USER MAPPING FOR CURRENT_USER SERVER rate_limit
+                OPTIONS (user 'relay', password '{PASSWORD}')""")
+        owner.execute(HOSTED_FILE.read_text())
+    return Hosted(db, limiter)
+
+
+def show_tables(hosted: Hosted) -> Hosted:
+    """For tests that read the schema `rate_limit`, as they would on the limiter."""
+    with hosted.limiter.connect() as admin:
+        admin.execute("GRANT SELECT ON ALL TABLES IN SCHEMA rate_limit TO relay")
+    with hosted.connect() as owner:
+        owner.execute("""
+            CREATE SCHEMA rate_limit;
+            IMPORT FOREIGN SCHEMA rate_limit LIMIT TO (usage, journal, logged_counters)
+                FROM SERVER rate_limit INTO rate_limit""")
+    return hosted
+
+
+def borrow_tests(*modules: ModuleType, but: dict[str, str] | None = None) -> dict[str, Any]:
+    """The tests of other modules, for `globals()`. `but` says why each of some is left out."""
+    members = {name: value for module in modules for name, value in vars(module).items()}
+    tests = {name: value for name, value in members.items() if name.startswith("test_")}
+    for name in but or {}:
+        del tests[name]
+    return tests
+
+
+@pytest.fixture(scope="session")
+def limiter_server() -> Iterator[Server]:
+    with start_limiter() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def service() -> Iterator[Server]:
+    with start_service() as server:
+        yield server
+
+
 @pytest.fixture
-def hosted_limiter(limiter_server: Server) -> Iterator[Limiter]:
-    db = limiter_server.create_database()
-    yield Limiter(db)
+def hosted(service: Server, limiter_server: Server) -> Iterator[Hosted]:
+    """A fresh pair. The limiter's clock stands at T0."""
+    db = link(provide(service), limiter_server.create_database().freeze())
+    yield db
     db.drop()
+    db.limiter.drop()
+
+
+@pytest.fixture(scope="session")
+def reused_hosted(service: Server, limiter_server: Server) -> Hosted:
+    """For tests that clean up after themselves."""
+    return show_tables(link(provide(service), limiter_server.create_database().freeze()))
 
 
 @pytest.fixture
-def dblink_schema() -> str:
-    """Only the owner can use `dblink`. Every role of the API can use `extensions`."""
-    return "dblink"
-
-
-@pytest.fixture
-def owner(empty_db: Database, hosted_limiter: Limiter, dblink_schema: str) -> Conn:
-    """The hosted database's owner, who has run the file."""
-    return install(empty_db, hosted_limiter, dblink_schema)
+def owner(hosted: Hosted) -> Conn:
+    return hosted.connect()

@@ -1,1 +1,1 @@
-"""hosted/rate_limit.sql, on a database without the extension."""
+"""The files in hosted/, which pass the calls of a database without the extension to a limiter."""

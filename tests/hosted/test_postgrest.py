@@ -1,67 +1,37 @@
-"""The PostgREST tests, with the hosted file in place of the extension."""
-
-from typing import Any
+"""The PostgREST tests, through the relay."""
 
 import pytest
 
 from harness import Conn, Database
 from harness.calls import used
-from harness.hosted import Limiter
+from harness.hosted import Hosted, borrow_tests
 from harness.postgrest import PostgREST
 from harness.rules import per_minute
 from web import test_postgrest
 
-#: One is about what a rollback gives back, and the other about the extension's own statements.
-NOT_HOSTED = ("test_failed_request_counts", "test_functions_run_no_sql")
-
-globals().update(
-    (name, test)
-    for name, test in vars(test_postgrest).items()
-    if name.startswith("test_") and not name.startswith(NOT_HOSTED)
-)
-
-
-class HostedPostgREST(PostgREST):
-    def __init__(self, db: Database, limiter: Limiter) -> None:
-        self.limiter = limiter
-        super().__init__(db, "public.limit_request")
-
-    def at(self, seconds: float) -> None:
-        super().at(seconds)
-        self.limiter.at(seconds)
-
-
-class Administrator:
-    """Rules and usage are on the limiter's server. The hosted database's owner does the rest."""
-
-    def __init__(self, owner: Conn, remote: Conn) -> None:
-        self.owner, self.remote = owner, remote
-        self.define, self.execute, self.one = remote.define, owner.execute, owner.one
-
-    def rows(self, sql: str, *params: Any) -> Any:
-        return (self.remote if "rate_limit." in sql else self.owner).rows(sql, *params)
+LEFT_OUT = {"test_functions_run_no_sql_that_safeupdate_could_refuse": "it is about the library"}
+globals().update(borrow_tests(test_postgrest, but=LEFT_OUT))
 
 
 @pytest.fixture
-def api(empty_db: Database, hosted_limiter: Limiter, owner: Conn) -> PostgREST:
-    owner.execute("""
+def empty_db(hosted: Hosted) -> Database:
+    """What `PostgREST` connects to, as a superuser who then becomes `authenticator`."""
+    return Hosted(hosted, hosted.limiter, "postgres")
+
+
+@pytest.fixture
+def admin(conn: Conn) -> Conn:
+    conn.define("api", [per_minute(2, "{ip|ip}")])
+    return conn
+
+
+@pytest.fixture
+def api(empty_db: Database, admin: Conn) -> PostgREST:
+    admin.execute("""
         CREATE FUNCTION limit_request() RETURNS void
         LANGUAGE plpgsql SECURITY DEFINER SET search_path = ''
         AS $$ BEGIN PERFORM public.rl_enforce_request('api'); END $$""")
-    return HostedPostgREST(empty_db, hosted_limiter)
-
-
-@pytest.fixture
-def admin(hosted_limiter: Limiter, owner: Conn) -> Any:
-    admin = Administrator(owner, hosted_limiter.db.connect())
-    admin.define("api", [per_minute(2, "{ip|ip}")])
-    return admin
-
-
-def test_a_failed_request_counts_against_every_rule(api: PostgREST, admin: Conn) -> None:
-    admin.define("api", [per_minute(9, "commits", counts="commits")])
-    assert api.post("notes", [{"body": None}]).body["code"] == "23502"
-    assert used(admin) == {"commits": 1}
+    return PostgREST(empty_db, "public.limit_request")
 
 
 def test_rules_see_the_requests_role(api: PostgREST, admin: Conn) -> None:
@@ -70,16 +40,25 @@ def test_rules_see_the_requests_role(api: PostgREST, admin: Conn) -> None:
     assert used(admin) == {"anon": 1, "service_role": 1}
 
 
-def test_a_denial_leaves_no_token_in_the_limiters_log(
-    api: PostgREST, admin: Conn, hosted_limiter: Limiter
-) -> None:
-    admin.define("api", [per_minute(1, "all")])
-    headers = {"authorization": "Bearer a-secret-token"}
-    assert [api.get(headers=headers).status for _ in range(2)] == [200, 429]
-    assert "a-secret-token" not in hosted_limiter.db.server.log
-
-
 def test_rules_see_the_decoded_path_and_no_port(api: PostgREST, admin: Conn) -> None:
     admin.define("api", [per_minute(9, "{ip} {path}")])
     api.run("POST", "/rpc/%65xport", "SELECT 1", headers={"x-forwarded-for": "192.0.2.1:4711"})
     assert used(admin) == {"192.0.2.1 /rpc/export": 1}
+
+
+def test_a_denial_leaves_no_key_or_token_in_either_log(
+    api: PostgREST, admin: Conn, hosted: Hosted
+) -> None:
+    admin.define("api", [per_minute(2, "{headers.authorization}")])
+    admin.define("notes", [per_minute(1, "{rl.headers.authorization}", cost=2)])
+    admin.execute("""CREATE TRIGGER guard AFTER INSERT ON notes
+                     FOR EACH ROW EXECUTE FUNCTION rl_guard('notes')""")
+    headers = {"authorization": "Bearer a-secret-token"}
+    responses = [
+        api.get(headers=headers),
+        api.post("notes", [{"body": ""}], headers=headers),
+        api.get(headers=headers),
+    ]
+    assert [response.status for response in responses] == [200, 429, 429]
+    assert "rate limit exceeded" in hosted.server.log
+    assert "a-secret-token" not in hosted.server.log + hosted.limiter.server.log

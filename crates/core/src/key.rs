@@ -5,6 +5,8 @@ mod values;
 use std::borrow::Cow;
 use std::net::Ipv4Addr;
 
+use serde::Serialize;
+use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
 use crate::error::{Error, Result, quoted};
@@ -18,7 +20,7 @@ use crate::rule::limits;
 const USUAL_LENGTH: usize = 48;
 const MAX_KEY_BYTES: usize = 64 * 1024;
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 enum Filter {
     /// With the prefix lengths that addresses are counted by.
     Ip {
@@ -75,6 +77,12 @@ pub(crate) struct Template {
 }
 
 impl Template {
+    /// The same for all spellings of one template.
+    pub(crate) fn definition(&self) -> Value {
+        let placeholder = |it: &Placeholder| json!([it.path.to_string(), it.filters, it.suffix]);
+        json!([self.prefix, Vec::from_iter(self.placeholders.iter().map(placeholder))])
+    }
+
     pub(crate) fn parse(text: &str) -> Result<Self> {
         let bad = |why: &str| Error::invalid(format!("{} {why}", quoted(text)));
         let text = text.trim();

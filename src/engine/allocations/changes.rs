@@ -30,9 +30,16 @@ pub struct Demand<'a> {
     is_insert: bool,
 }
 
+/// How a write changes what its row holds.
+struct Changes<'a> {
+    returned: Vec<Holding<'a>>,
+    wanted: Vec<Holding<'a>>,
+    /// Some rule could read the old row, if any, and cannot read the new one.
+    is_unreadable: bool,
+}
+
 impl<C: Context<Postgres>> Write<C> {
-    /// Gives back what the row holds no longer. `None` if there is nothing to decide.
-    pub fn follow<'a>(&self, limiter: &'a Limiter) -> Result<Option<Demand<'a>>> {
+    fn changes<'a>(&self, limiter: &'a Limiter) -> Changes<'a> {
         let (mut returned, mut wanted, mut is_unreadable) = (Vec::new(), Vec::new(), false);
         for member in limiter.allocations() {
             let (old, new) = (holding(member, &self.old), holding(member, &self.new));
@@ -43,6 +50,18 @@ impl<C: Context<Postgres>> Write<C> {
             returned.extend(less);
             wanted.extend(more);
         }
+        Changes { returned, wanted, is_unreadable }
+    }
+
+    /// Whether [`Self::follow`] might leave something to decide. This changes nothing.
+    pub fn may_demand(&self, limiter: &Limiter) -> bool {
+        let Changes { wanted, is_unreadable, .. } = self.changes(limiter);
+        !wanted.is_empty() || is_unreadable || (self.old.is_none() && has_other_rules(limiter))
+    }
+
+    /// Gives back what the row holds no longer. `None` if there is nothing to decide.
+    pub fn follow<'a>(&self, limiter: &'a Limiter) -> Result<Option<Demand<'a>>> {
+        let Changes { returned, mut wanted, is_unreadable } = self.changes(limiter);
         self.give_back(&returned)?;
         if self.is_move {
             Move::begin(&limiter.name, &returned);
@@ -57,8 +76,8 @@ impl<C: Context<Postgres>> Write<C> {
             }
         }
         let is_insert = self.old.is_none() && moved.is_none();
-        let has_other_rules = limiter.members.iter().any(|member| !member.rule.is_allocation());
-        let must_decide = !wanted.is_empty() || is_unreadable || (is_insert && has_other_rules);
+        let must_decide =
+            !wanted.is_empty() || is_unreadable || (is_insert && has_other_rules(limiter));
         Ok(must_decide.then_some(Demand { limiter, wanted, is_insert }))
     }
 
@@ -71,6 +90,10 @@ impl<C: Context<Postgres>> Write<C> {
         }
         Ok(())
     }
+}
+
+fn has_other_rules(limiter: &Limiter) -> bool {
+    limiter.members.iter().any(|member| !member.rule.is_allocation())
 }
 
 fn holding<'a>(

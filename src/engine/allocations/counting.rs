@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use rate_limit_core::host::Step;
+use rate_limit_core::host::{Context, Step};
 use rate_limit_core::rule::Mode;
 use rate_limit_core::{Error, ErrorKind, Result};
 
@@ -11,8 +11,8 @@ use super::totals::{self, Totals};
 use crate::engine::limiter::Limiter;
 use crate::engine::member::Member;
 use crate::engine::row_context::RL;
-use crate::pg::Oid;
 use crate::pg::user_table::UserTable;
+use crate::pg::{Oid, Postgres, cursor};
 
 /// Why rows are counted.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -32,7 +32,8 @@ pub(super) fn count(
 ) -> Result<Vec<(Oid, i64)>> {
     let locked: Vec<_> = tables.iter().map(UserTable::lock_with_partitions).collect();
     if occasion == Occasion::SetUp {
-        check_rules(&*Limiter::find(rule_set)?, tables)?;
+        let is_column = |name: &str| tables.iter().any(|table| table.has_column(name));
+        check_rules(&*Limiter::find(rule_set)?, is_column)?;
         // A row whose trigger has yet to fire would be counted twice.
         locked.iter().flatten().for_each(|part| part.check_not_in_use(c"count the rows of"));
     }
@@ -52,6 +53,31 @@ pub(super) fn count(
     Ok(counts)
 }
 
+/// The same for the tables of another database. `query` returns each of their rows as a context,
+/// and `is_column` knows their columns.
+pub fn count_relayed(
+    rule_set: &str,
+    query: &str,
+    is_column: impl Fn(&str) -> bool,
+    occasion: Occasion,
+) -> Result<()> {
+    if occasion == Occasion::SetUp {
+        check_rules(&*Limiter::find(rule_set)?, is_column)?;
+    }
+    totals::replace(rule_set, |_, totals| {
+        cursor::each_value(query, |row| {
+            let row = row.filter(|row| row.is_object());
+            let row = row.ok_or_else(|| Error::invalid("query: must return JSON objects"))?;
+            add_row(totals, &row, occasion).map_err(|error| {
+                match row.member(RL).and_then(|rl| rl.member("table")) {
+                    Some(name) => error.within(format_args!("table {}", name.to_text())),
+                    None => error,
+                }
+            })
+        })
+    })
+}
+
 /// `name` is that of the tracked table, which `part` is or is a partition of.
 fn count_part(
     limiter: &Limiter,
@@ -63,22 +89,29 @@ fn count_part(
     let mut rows = 0;
     part.each_row(|row| {
         rows += 1;
-        let row = limiter.row_alone(row, || name.to_owned())?;
-        for (position, member) in totals.allocations.iter().enumerate() {
-            match Holding::of(member, &row) {
-                Ok(Some(Holding { key, amount, .. })) => totals.add(position, key, amount),
-                Err(error) if occasion == Occasion::SetUp && member.rule.mode == Mode::Enforce => {
-                    return Err(error);
-                }
-                Ok(None) | Err(_) => {}
-            }
-        }
-        Ok(())
+        add_row(totals, &limiter.row_alone(row, || name.to_owned())?, occasion)
     })?;
     Ok(rows)
 }
 
-fn check_rules(limiter: &Limiter, tables: &[UserTable]) -> Result<()> {
+fn add_row(
+    totals: &mut Totals<'_>,
+    row: &impl Context<Postgres>,
+    occasion: Occasion,
+) -> Result<()> {
+    for (position, member) in totals.allocations.iter().enumerate() {
+        match Holding::of(member, row) {
+            Ok(Some(Holding { key, amount, .. })) => totals.add(position, key, amount),
+            Err(error) if occasion == Occasion::SetUp && member.rule.mode == Mode::Enforce => {
+                return Err(error);
+            }
+            Ok(None) | Err(_) => {}
+        }
+    }
+    Ok(())
+}
+
+fn check_rules(limiter: &Limiter, is_column: impl Fn(&str) -> bool) -> Result<()> {
     for member in limiter.allocations() {
         // Other sets could feed the same counters, and a count would not know of their tables.
         if member.rule_set != limiter.name {
@@ -88,14 +121,14 @@ fn check_rules(limiter: &Limiter, tables: &[UserTable]) -> Result<()> {
                 .in_rule(&member.rule.name)
                 .hint(format!("Track \"{}\" itself.", member.rule_set)));
         }
-        check_reads(member, tables).map_err(|error| error.in_rule(&member.rule.name))?;
+        check_reads(member, &is_column).map_err(|error| error.in_rule(&member.rule.name))?;
     }
     Ok(())
 }
 
 /// A row must give back what it took, so nothing else may have a say in that. And a `when` that
 /// reads what no row has would silently never hold.
-fn check_reads(member: &Member, tables: &[UserTable]) -> Result<()> {
+fn check_reads(member: &Member, is_column: impl Fn(&str) -> bool) -> Result<()> {
     let refusal = |what: &str| {
         Error::invalid(format!("its key, cost or \"when\" reads \"{what}\", which is not a column"))
             .hint("They read only the row and rl.table. The policy may read the whole context.")
@@ -111,8 +144,7 @@ fn check_reads(member: &Member, tables: &[UserTable]) -> Result<()> {
             _ => {}
         }
     }
-    let is_missing = |column: &&String| !tables.iter().any(|table| table.has_column(column));
-    match columns.iter().find(is_missing) {
+    match columns.iter().find(|name| !is_column(name)) {
         // Such a rule may be for a table that is not tracked yet.
         Some(column) if !picks_tables => Err(refusal(column)),
         _ => Ok(()),

@@ -1,5 +1,7 @@
 //! Rules that limit what a key has, rather than what it does.
 
+use serde_json::{Value, json};
+
 use super::compiled::Rule;
 use super::options::{Counts, Mode, Storage};
 use super::spec::Spec;
@@ -61,12 +63,14 @@ impl<H: Host> Rule<H> {
         self.key.paths().chain(of_when).cloned().chain(of_cost)
     }
 
+    /// All that [`Self::holding`] depends on.
+    pub fn holding_definition(&self) -> Value {
+        let cost = self.cost.as_ref().map(|cost| &cost.source);
+        json!([self.key.definition(), cost, Vec::from_iter(self.when()), self.mode == Mode::Off])
+    }
+
     /// Whether every row holds the same under both rules.
     pub fn holds_alike(&self, other: &Self) -> bool {
-        let cost = |rule: &Self| rule.cost.as_ref().map(|cost| cost.source.clone());
-        self.key == other.key
-            && cost(self) == cost(other)
-            && self.when().eq(other.when())
-            && (self.mode == Mode::Off) == (other.mode == Mode::Off)
+        self.holding_definition() == other.holding_definition()
     }
 }

@@ -1,0 +1,164 @@
+"""The tests of allocations and context functions, through the relay, and what differs there."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from allocations import test_context, test_rows, test_rules, test_tracking
+from allocations.test_context import TRACK, replace_function, set_up
+from harness import Conn, eventually, raises
+from harness.allocations import (
+    MEMBERS,
+    PARTITIONED_MEMBERS,
+    assert_usage_equals_rows,
+    join,
+    seats,
+    track,
+)
+from harness.calls import define, used
+from harness.hosted import Hosted, borrow_tests
+from harness.rules import quota
+
+MOVES = "a row that moves to another partition is deleted and inserted"
+ROLES = "it makes roles with grants of their own"
+TABLES = "it edits or watches a table of the limiter"
+LEFT_OUT = {
+    "test_other_rules_of_the_set_limit_the_rate_of_inserts": MOVES,
+    "test_it_is_called_only_for_a_row_that_takes": MOVES,
+    "test_a_key_over_its_limit_keeps_its_rows_and_can_only_go_down": MOVES,
+    "test_it_runs_with_the_writers_rights": ROLES,
+    "test_the_tables_owner_must_be_allowed_to_execute_it": ROLES,
+    "test_rl_guard_takes_one_and_no_writer_can_stand_in_for_it": ROLES,
+    "test_it_needs_the_tables_owner_and_manage": ROLES,
+    "test_the_triggers_do_nothing_on_a_strangers_table": ROLES,
+    "test_row_level_security_hides_no_row_from_the_limit": ROLES,
+    "test_counting_lends_the_editors_rights_to_no_cast": ROLES,
+    "test_rows_count_also_while_the_limit_is_not_enforced": TABLES,
+    "test_repeating_it_repairs_what_no_trigger_sees": TABLES,
+    "test_an_edit_of_what_rows_hold_counts_again": TABLES,
+    "test_other_edits_neither_count_nor_wait": TABLES,
+    "test_a_rule_that_is_added_put_back_or_turned_on_is_counted": TABLES,
+    "test_it_waits_for_writers_and_counts_what_they_commit": "only READ COMMITTED can count",
+    "test_counting_takes_no_shared_memory": "it has a server of its own",
+}
+globals().update(borrow_tests(test_rows, test_rules, test_tracking, test_context, but=LEFT_OUT))
+
+
+def test_a_key_over_its_limit_can_only_go_down(conn: Conn) -> None:
+    test_rows.test_a_key_over_its_limit_keeps_its_rows_and_can_only_go_down(conn, MEMBERS)
+
+
+@pytest.mark.parametrize("field", test_tracking.EDITS)
+def test_rl_define_counts_again(conn: Conn, field: str) -> None:
+    test_tracking.test_an_edit_of_what_rows_hold_counts_again(conn, field, plain_sql=False)
+    join(conn, 5)
+
+
+def test_a_count_waits_for_writers(db: Hosted, conn: Conn) -> None:
+    test = test_tracking.test_it_waits_for_writers_and_counts_what_they_commit
+    test(db, conn, "READ COMMITTED")
+    conn.execute("BEGIN ISOLATION LEVEL REPEATABLE READ")
+    with raises("0A000", "READ COMMITTED"):
+        conn.one("SELECT rl_track('r', 'members')")
+
+
+def test_two_tables_that_are_tracked_at_once_both_count(db: Hosted, conn: Conn) -> None:
+    conn.execute(f"{MEMBERS}; CREATE TABLE invitations AS SELECT 1 AS account, 1 AS bytes")
+    conn.define("r", [seats(when=None)])
+    join(conn, 1)
+    other, observer = db.connect(), db.connect()
+    with ThreadPoolExecutor() as pool, conn.transaction():
+        conn.one("SELECT rl_track('r', 'members')")
+        second = pool.submit(other.one, "SELECT rl_track('r', 'invitations')")
+        eventually(lambda: observer.one(test_tracking.WAITING, other.info.backend_pid))
+    assert (second.result(), used(conn)) == (1, {"1": 2})
+
+
+def test_another_limit_neither_counts_nor_waits(db: Hosted, conn: Conn) -> None:
+    track(conn)
+    writer = db.connect()
+    conn.execute("SET lock_timeout = '5s'")
+    with writer.transaction():
+        join(writer, 1)
+        conn.define("r", [seats(7)])
+        join(writer, 1, 6)
+    assert assert_usage_equals_rows(conn) == {1: 7}
+
+
+def test_an_edit_on_the_limiter_stops_what_takes_until_the_next_count(
+    db: Hosted, conn: Conn
+) -> None:
+    track(conn)
+    join(conn, 1, 3)
+    db.limiter.connect().define("r", [seats(key="a{account}")])
+    with raises("55000", "rl_track"):
+        join(conn, 1)
+    conn.execute("DELETE FROM members WHERE id = 1")
+    conn.one("SELECT rl_track('r', 'members')")
+    join(conn, 1)
+    assert used(conn) == {"a1": 3}
+
+
+def test_repeating_it_repairs_drift_in_many_batches(conn: Conn) -> None:
+    track(conn, table=PARTITIONED_MEMBERS)
+    conn.execute("""
+        ALTER TABLE members ADD note text DEFAULT repeat('x', 1000), DISABLE TRIGGER USER;
+        INSERT INTO members (account, team) SELECT n % 3, n % 2 FROM generate_series(1, 4500) n""")
+    assert conn.one("SELECT rl_track('r', 'members')") == 4500
+    assert assert_usage_equals_rows(conn) == {0: 1500, 1: 1500, 2: 1500}
+    with raises("PT429"):
+        join(conn, 1)
+
+
+def test_the_context_function_is_called_only_for_a_row_that_takes(conn: Conn) -> None:
+    set_up(conn)
+    join(conn, 1, 4)
+    replace_function(conn, "RAISE SQLSTATE 'PT402'")
+    conn.one(TRACK)
+    conn.execute("""UPDATE members SET team = 1; UPDATE members SET bytes = 0 WHERE id = 1;
+        UPDATE members SET deleted_at = now() WHERE id = 2; DELETE FROM members WHERE id = 3;
+        INSERT INTO members (account, deleted_at) VALUES (1, now())""")
+    with raises("PT402"):
+        join(conn, 1)
+    assert assert_usage_equals_rows(conn) == {1: 1}
+
+
+def test_a_guards_context_function_must_be_the_owners(db: Hosted, conn: Conn) -> None:
+    set_up(conn)
+    define(conn, quota("$.seats"), key="{account}")
+    conn.execute("""CREATE TRIGGER guard AFTER INSERT ON members
+                    FOR EACH ROW EXECUTE FUNCTION rl_guard('r', 'plan_of')""")
+    anon = db.connect("authenticator", options="-c role=anon")
+    join(anon, 1, 2)
+    with raises("PT429"):
+        join(anon, 1)
+    db.connect("postgres").execute("ALTER FUNCTION plan_of OWNER TO anon")
+    with raises("42501", 'must belong to role "owner"'):
+        join(anon, 2)
+
+
+def test_tracking_needs_the_tables_owner_manage_and_every_row(db: Hosted, conn: Conn) -> None:
+    track(conn)
+    conn.execute("GRANT EXECUTE ON FUNCTION rl_track, rl_untrack TO anon")
+    anon = db.connect("authenticator", options="-c role=anon")
+    for function in ("rl_track", "rl_untrack"):
+        with raises("42501", "must be owner"):
+            anon.one(f"SELECT {function}('r', 'members')")
+    with raises("42501", "row-level security"), conn.transaction():
+        conn.execute("ALTER TABLE members ENABLE ROW LEVEL SECURITY, FORCE ROW LEVEL SECURITY")
+        conn.one("SELECT rl_track('r', 'members')")
+    remote = db.limiter.connect()
+    remote.execute("REVOKE ALL ON rate_limit.rules FROM relay; SELECT rl_grant('r', 'relay')")
+    with raises("42501", "manage"):
+        join(conn, 1)
+    relay = db.limiter.connect(options="-c role=relay")
+    for call in ["write('r', '{}', NULL, false, NULL)", "count('r', 'SELECT', '{}', false)"]:
+        with raises("42501", "manage"):
+            relay.execute(f"SELECT rate_limit.relayed_{call}")
+
+
+def test_a_rule_set_follows_the_tables_of_one_database(db: Hosted, conn: Conn) -> None:
+    track(db.limiter.connect())
+    conn.execute(MEMBERS)
+    with raises("2BP01", "tracks table"):
+        conn.one("SELECT rl_track('r', 'members')")

@@ -1,0 +1,188 @@
+"""A limiter that is down or silent, and either server killed under load."""
+
+import itertools
+import random
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import psycopg
+import pytest
+
+from harness import Conn, eventually, raises
+from harness.calls import define, left, used
+from harness.hosted import Hosted, link, provide, start_limiter, start_service
+from harness.network import network_to
+from harness.rules import quota
+
+GUARDED = """
+    CREATE TABLE orders (batch bigint, account int);
+    CREATE TRIGGER guard AFTER INSERT ON orders FOR EACH ROW EXECUTE FUNCTION rl_guard('r')"""
+INSERT = "INSERT INTO orders (account) VALUES (1)"
+
+
+@pytest.fixture(scope="module")
+def own_pair() -> Iterator[Hosted]:
+    """On servers that the tests may stop."""
+    with start_limiter() as limiter, start_service() as service:
+        hosted = link(provide(service), limiter.create_database())
+        hosted.connect().execute(GUARDED)
+        yield hosted
+
+
+@pytest.fixture
+def pair(own_pair: Hosted) -> Iterator[Hosted]:
+    with own_pair.connect() as conn:
+        define(conn, quota(10**9), key="{account}")
+        conn.execute("TRUNCATE orders; SELECT rl_clear('r')")
+    yield own_pair
+    own_pair.close()
+
+
+def test_an_outage_is_an_error_and_the_next_call_connects_again(pair: Hosted) -> None:
+    owner, secret = pair.connect(), {"account": "a-secret-key"}
+    owner.execute("GRANT EXECUTE ON FUNCTION rl_allow TO anon")
+    anon = pair.connect("authenticator", options="-c role=anon")
+    limiter = pair.limiter.server
+    assert owner.allow("r", secret)
+    limiter.restart()
+    assert owner.allow("r", secret)
+    limiter.stop()
+    try:
+        with raises("08006", "rate limiter unavailable", str(limiter.port)):
+            owner.allow("r", secret)
+        with raises("08006") as caught:
+            anon.allow("r", secret)
+        assert str(limiter.port) not in str(caught.value)
+    finally:
+        limiter.start()
+    assert anon.allow("r", secret)
+    assert left(owner, secret) == 10**9 - 3
+    assert "a-secret-key" not in pair.server.log + limiter.log
+
+
+#: What an application goes on to do after an INSERT, whatever fails. CUT ends the connection.
+CARRYING_ON = [
+    "CUT",
+    "CUT, SAVEPOINT a, INSERT, ROLLBACK TO a",
+    "CUT" + ", SAVEPOINT a, INSERT, ROLLBACK TO a" * 3,
+    "CUT" + ", SAVEPOINT a, INSERT, ROLLBACK TO a" * 2 + ", INSERT",
+    "SAVEPOINT a, INSERT, CUT, ROLLBACK TO a, INSERT, ROLLBACK TO a",
+    "SAVEPOINT a, INSERT, CUT, RELEASE a, ROLLBACK TO a, INSERT, ROLLBACK TO a",
+    "SAVEPOINT a, SAVEPOINT b, INSERT, CUT, ROLLBACK TO b, RELEASE a, ROLLBACK TO a",
+    "SET CONSTRAINTS ALL IMMEDIATE, INSERT, CUT" + ", SAVEPOINT a, INSERT, ROLLBACK TO a" * 2,
+]
+
+
+@pytest.mark.parametrize("steps", CARRYING_ON)
+def test_a_transaction_whose_charges_are_lost_cannot_commit(pair: Hosted, steps: str) -> None:
+    owner, remote = pair.connect(), pair.limiter.connect()
+    for step in ["BEGIN", "INSERT", *steps.split(", "), "COMMIT"]:
+        if step == "CUT":
+            remote.execute("""SELECT pg_terminate_backend(pid, 30000) FROM pg_stat_activity
+                              WHERE usename = 'relay'""")
+            continue
+        with suppress(psycopg.OperationalError, psycopg.errors.InFailedSqlTransaction):
+            owner.execute(INSERT if step == "INSERT" else step)
+    owner.execute(INSERT)
+    assert owner.one("SELECT count(*) FROM orders") == 1
+    assert used(remote) == {"1": 1}
+
+
+def test_a_transaction_outlives_an_outage_before_its_first_charge(pair: Hosted) -> None:
+    owner = pair.connect()
+    owner.execute("BEGIN")
+    pair.limiter.server.stop()
+    try:
+        with raises("08006"), owner.transaction():
+            owner.execute(INSERT)
+    finally:
+        pair.limiter.server.start()
+    owner.execute(f"{INSERT}; {INSERT}; COMMIT")
+    assert used(pair.limiter.connect()) == {"1": 2}
+
+
+@pytest.mark.parametrize("is_connected", [False, True])
+def test_the_manuals_time_outs_bound_a_limiter_that_never_answers(
+    hosted: Hosted, owner: Conn, is_connected: bool
+) -> None:
+    define(owner, quota(5))
+    with network_to(hosted.limiter) as network:
+        owner.execute(f"""ALTER SERVER rate_limit
+                          OPTIONS (SET port '{network.port}', ADD connect_timeout '2')""")
+        if is_connected:
+            assert left(owner) == 5
+        network.state = "silent"
+        owner.execute("SET statement_timeout = '300ms'")
+        with pytest.raises(psycopg.OperationalError) as caught:
+            owner.allow("r")
+        assert caught.value.sqlstate in ("57014", "08006")
+        network.state = "up"
+        owner.execute("RESET statement_timeout")
+        assert owner.consume("r")["remaining"] == 4
+
+
+def test_usage_is_the_committed_rows_and_at_most_those_that_were_committing(pair: Hosted) -> None:
+    writers, batches, stop = 4, itertools.count(), threading.Event()
+    committed: list[int] = []
+    #: By batch, the account and the number of rows of each transaction whose COMMIT failed.
+    in_doubt: dict[int, tuple[int, int]] = {}
+
+    def transact(conn: Conn, pick: random.Random) -> None:
+        batch, account, rows = next(batches), pick.randrange(3), pick.randint(1, 3)
+        insert = "INSERT INTO orders SELECT %s, %s FROM generate_series(1, %s::int)"
+        conn.execute("BEGIN")
+        conn.one(insert, batch, account, rows)
+        # As an import does that skips the rows which fail.
+        for _ in range(pick.randrange(4)):
+            conn.execute("SAVEPOINT skipped")
+            with suppress(psycopg.errors.ConnectionFailure):
+                conn.one(insert, batch, account, 1)
+            conn.execute("ROLLBACK TO skipped")
+        if pick.random() < 0.2:
+            conn.execute("ROLLBACK")
+            return
+        in_doubt[batch] = (account, rows)
+        conn.execute("COMMIT")
+        del in_doubt[batch]
+        committed.append(batch)
+
+    def write(seed: int) -> None:
+        pick = random.Random(seed)
+        while not stop.is_set():
+            with suppress(psycopg.OperationalError), pair.connect() as conn:
+                while not stop.is_set():
+                    transact(conn, pick)
+            time.sleep(0.1)
+
+    def await_commits(more: int) -> None:
+        goal = len(committed) + more
+        eventually(lambda: len(committed) >= goal)
+
+    pick = random.Random(0)
+    with ThreadPoolExecutor(writers) as pool:
+        running = [pool.submit(write, seed) for seed in range(writers)]
+        try:
+            for server in pick.sample([pair.server, pair.limiter.server] * 3, 6):
+                await_commits(pick.randint(10, 40))
+                server.kill()
+                server.start()
+            await_commits(10)
+        finally:
+            stop.set()
+        for writer in running:
+            writer.result()
+
+    owner, remote = pair.connect(), pair.limiter.connect()
+    open_transactions = """SELECT count(*) FROM pg_stat_activity
+                           WHERE usename = 'relay' AND state <> 'idle'"""
+    eventually(lambda: remote.one(open_transactions) == 0)
+    stored = {batch for (batch,) in owner.rows("SELECT DISTINCT batch FROM orders")}
+    assert set(committed) <= stored
+    lost = [in_doubt[batch] for batch in in_doubt.keys() - stored]
+    usage = used(remote)
+    for account, rows in owner.rows("SELECT account, count(*) FROM orders GROUP BY 1"):
+        allowance = sum(count for own, count in lost if own == account)
+        assert rows <= usage[str(account)] <= rows + allowance
