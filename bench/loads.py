@@ -106,6 +106,7 @@ def guarded(title: str, sql: str, rules: str) -> Load:
 
 
 QUOTA = replace(guarded("An INSERT under a monthly quota", INSERT, MONTHLY), clients=32)
+RELAYED = replace(QUOTA.ours, set_up=TABLES + GUARD, limiter_set_up=MONTHLY)
 
 SQL_LOADS = {
     "read": four_rules("Four rules and a read", LIMITED_READ, "Redis, then the read", READ),
@@ -126,6 +127,7 @@ SQL_LOADS = {
     "many": against_upsert("A token bucket, 100,000 keys", MANY_KEYS, 1000),
     "quota": QUOTA,
     "standby": replace(QUOTA, title="The INSERT with a standby 20 ms away", standby=True),
+    "hosted": replace(QUOTA, title="The INSERT through the relay", ours=RELAYED),
 }
 
 

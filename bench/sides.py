@@ -11,7 +11,8 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Literal
 
-from harness import ROOT, Server, eventually, free_port
+from harness import ROOT, Database, eventually, free_port
+from harness.hosted import link, provide, start_limiter, start_service
 
 from .builds import Build
 from .distant_standby import distant_standby
@@ -98,6 +99,9 @@ class Side:
     #: A query that is true afterwards if the calls were answered as the load says.
     check: str = "SELECT true"
     uses_redis: bool = False
+    #: SQL for a second server. If there is any, that one has the extension and answers `check`, and
+    #: the first has the relay.
+    limiter_set_up: str = ""
     #: Whether the extension is on a second server, which the first reaches through the relay.
     is_hosted: bool = False
 
@@ -119,20 +123,32 @@ class Load:
     def start(self, side: Side, build: Build) -> Iterator[Player]:
         """On new servers, so that no side inherits another's dirty pages or counters."""
         with ExitStack() as stack:
-            server = stack.enter_context(Server(SETTINGS, installation=build.installation))
+            db, limiter = stack.enter_context(_databases(side, build))
             port = stack.enter_context(redis_server())
-            db = server.database("postgres")
             conn = db.connect()
-            conn.execute("CREATE EXTENSION rate_limit")
             conn.execute(side.set_up.replace("$keys", str(self.keys)))
             conn.execute("VACUUM ANALYZE")
             if self.standby:
-                stack.enter_context(distant_standby(server))
+                stack.enter_context(distant_standby(db.server))
             command = side.driver.command(build, self.clients, self.keys, db.dsn, port)
-            with Player(command, server, lambda: conn.execute(side.before_turn)) as player:
+            servers = {db.server, limiter.server}
+            with Player(command, servers, lambda: conn.execute(side.before_turn)) as player:
                 yield player
-            if not conn.one(side.check):
+            if not limiter.connect().one(side.check):
                 raise RuntimeError(f"after {self.title!r}, this does not hold: {side.check}")
+
+
+@contextmanager
+def _databases(side: Side, build: Build) -> Iterator[tuple[Database, Database]]:
+    """The one that the clients use, and the one that has the extension."""
+    with start_limiter(SETTINGS, installation=build.installation) as server:
+        limiter = server.database("postgres")
+        limiter.connect().execute(f"CREATE EXTENSION rate_limit; {side.limiter_set_up}")
+        if not side.limiter_set_up:
+            yield limiter, limiter
+            return
+        with start_service(SETTINGS, installation=build.installation) as service:
+            yield link(provide(service), limiter), limiter
 
 
 @contextmanager

@@ -27,10 +27,10 @@ WARM_UP = 0.5
 class Player:
     """A running driver, and what it has measured so far."""
 
-    def __init__(self, command: list[str], server: Server, before_turn: Callable[[], object]):
+    def __init__(self, command: list[str], servers: set[Server], before_turn: Callable[[], object]):
         pipe = subprocess.PIPE
         self._driver = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, bufsize=1)
-        self._server = server
+        self._servers = servers
         self._before_turn = before_turn
         #: How many requests each turn had, and how long it took.
         self.turns: list[tuple[int, float]] = []
@@ -42,19 +42,19 @@ class Player:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._server.signal_all(signal.SIGCONT)
+        self._signal(signal.SIGCONT)
         self._driver.kill()
         self._driver.communicate()
 
     def play(self, seconds: float) -> tuple[float, list[float]]:
         assert self._driver.stdin and self._driver.stdout
-        self._server.signal_all(signal.SIGCONT)
+        self._signal(signal.SIGCONT)
         self._before_turn()
         print(seconds, file=self._driver.stdin)
         taken = self._driver.stdout.readline()
         if not taken:
             raise RuntimeError(f"this driver failed: {self._driver.args!r}")
-        self._server.signal_all(signal.SIGSTOP)
+        self._signal(signal.SIGSTOP)
         return float(taken), [float(word) for word in self._driver.stdout.readline().split()]
 
     def take_turn(self) -> None:
@@ -65,9 +65,12 @@ class Player:
         self.turns.append((len(latencies), taken))
         self.latencies += latencies
 
+    def _signal(self, number: signal.Signals) -> list[int]:
+        return [pid for server in self._servers for pid in server.signal_all(number)]
+
     def _processor_times(self) -> dict[int, float]:
         times = {}
-        for pid in self._server.signal_all(signal.SIGSTOP):
+        for pid in self._signal(signal.SIGSTOP):
             with suppress(FileNotFoundError, ProcessLookupError):
                 times[pid] = int(Path(f"/proc/{pid}/schedstat").read_text().split()[0]) / 1e9
         return times
