@@ -13,6 +13,25 @@ README = ROOT / "README.md"
 DOCS = sorted((ROOT / "docs").glob("*.md"))
 PAGES = [README, ROOT / "CHANGELOG.md", *DOCS, *sorted(ROOT.glob("examples/*/README.md"))]
 NESTED = """'{"a": 0.1, "b": [1, 2]}'::jsonb"""
+#: Each function as `rl_peek(rule_set, [context], [cost])`, and each view and table by its name.
+INDEX_ENTRIES = """
+    WITH members AS (
+      SELECT classid, objid FROM pg_depend JOIN pg_extension ON pg_extension.oid = refobjid
+      WHERE deptype = 'e' AND extname = 'rate_limit')
+    SELECT format('%s%s(%s)', nullif(pronamespace::regnamespace || '.', 'public.'), proname, (
+      SELECT string_agg(format(CASE WHEN n > pronargs - pronargdefaults THEN '[%s]' ELSE '%s' END,
+                               coalesce(proargnames[n], proargtypes[n - 1]::regtype::text)),
+                        ', ' ORDER BY n)
+      FROM generate_series(1, pronargs) AS n))
+    FROM pg_proc JOIN members ON (classid, objid) = (pg_proc.tableoid, pg_proc.oid)
+    UNION ALL
+    SELECT oid::regclass::text
+    FROM pg_class JOIN members ON (classid, objid) = (pg_class.tableoid, pg_class.oid)
+    WHERE relkind IN ('r', 'v')"""
+
+
+def section(text: str, heading: str) -> str:
+    return text.split(f"\n## {heading}\n")[1].split("\n## ")[0]
 
 
 def anchors(page: Path) -> set[str]:
@@ -75,6 +94,29 @@ def test_relative_links_lead_to_files_and_headings(doc: Path) -> None:
         target = doc.parent / path if path else doc
         assert target.exists()
         assert not fragment or fragment in anchors(target), f"{path}#{fragment}"
+
+
+def test_the_index_has_one_line_for_each_function_view_and_table(conn: Conn) -> None:
+    reference = (ROOT / "docs/reference.md").read_text()
+    index = section(reference, "Index") + section(reference, "Tables and internal functions")
+    listed = re.findall(r"^\| \[?`(.*?)`", index, re.MULTILINE)
+    assert sorted(listed) == sorted(name for (name,) in conn.rows(INDEX_ENTRIES))
+
+
+@pytest.mark.parametrize(
+    ("word", "page"),
+    [
+        ("seats", "allocations.md"),
+        ("Next.js", "node.md"),
+        ("Rails", "clients.md"),
+        ("Alembic", "install.md"),
+        ("macOS", "install.md"),
+    ],
+)
+def test_a_search_of_the_readme_leads_to_the_answer(word: str, page: str) -> None:
+    (row,) = re.findall(rf"^\| \[.*\]\(docs/{page}\) \|.*", README.read_text(), re.MULTILINE)
+    assert word.lower() in row.lower()
+    assert word.lower() in (ROOT / "docs" / page).read_text().lower()
 
 
 def test_readme_links_to_every_page() -> None:

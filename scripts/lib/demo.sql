@@ -3,7 +3,7 @@ CREATE EXTENSION IF NOT EXISTS rate_limit;
 SELECT rl_define('api', '[
   {"name": "ip", "key": "ip:{ip|ip}", "counts": "attempts",
    "policy": {"algorithm": "fixed_window", "limit": 500, "window": "5s"}},
-  {"name": "user", "key": "acc:{user.id}", "counts": "attempts",
+  {"name": "user", "key": "acc:{user.id}", "when": "$.user.id != null", "counts": "attempts",
    "policy": {"algorithm": "token_bucket", "capacity": 100, "refill_rate": 5}}]');
 
 SELECT rl_consume('api', '{"ip": "192.0.2.1", "user": {"id": 7}}');

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 import shutil
 import subprocess
 from collections import Counter
@@ -21,6 +22,7 @@ from harness.manual import run_examples
 from harness.node import ENDS, TESTS, node_project, tool
 from harness.packages import load_client_rules
 from harness.pgbouncer import pgbouncer
+from harness.python_apps import code_block
 from pg_rate_limit import STORES_SQL
 
 SUITES = sorted(file.name.removesuffix(".test.ts") for file in (ROOT / TESTS).glob("*.test.ts"))
@@ -144,3 +146,30 @@ def test_the_readmes_first_lines_work(db: Database) -> None:
         finally:
             process.terminate()
     assert reply and (reply.text, reply.headers["X-RateLimit-Remaining"]) == ("ok", "99")
+
+
+def test_the_middleware_of_the_projects_readme(empty_db: Database) -> None:
+    page = ROOT / "README.md"
+    run_examples(empty_db.connect(), page)
+    code = f"""
+        import express from "express";
+        const app = express().use((request, _, next) => {{
+          request.user = request.query.id && {{ id: request.query.id }};
+          next();
+        }});
+        {code_block(page, "// Express")}
+        const server = app.listen(0, "127.0.0.1", async () => {{
+          for (const path of ["/?id=8", "/"]) {{
+            const {{ headers }} = await fetch(`http://127.0.0.1:${{server.address().port}}${{path}}`);
+            console.log(headers.get("X-RateLimit-Limit"));
+          }}
+          process.exit();
+        }});"""
+    command = ["node", "--input-type=module", "--eval", code]
+    limits = run(command, cwd=node_project("newest"), env=environment(empty_db))
+    assert limits.split() == ["100", "500"]
+
+
+def test_the_manuals_command_prints_the_stores_rule_set() -> None:
+    command = code_block(ROOT / "docs/node.md", "node --print").split(" | ")[0]
+    assert run(shlex.split(command), cwd=node_project("newest")).strip() == STORES_SQL.strip()

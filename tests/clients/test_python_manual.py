@@ -154,6 +154,15 @@ def test_the_storage(db: Database, host: str) -> None:
     assert db.connect().one("SELECT key FROM rate_limit.usage") == "key"
 
 
+def test_the_middleware_of_the_projects_readme(empty_db: Database) -> None:
+    page = ROOT / "README.md"
+    run_examples(empty_db.connect(), page)
+    start = "from fastapi import FastAPI, testclient; app = FastAPI()"
+    request = "print(testclient.TestClient(app).get('/docs').headers['X-RateLimit-Remaining'])"
+    code = program(empty_db, start, "\n" + code_block(page, "# FastAPI"), request)
+    assert printed(code, python_environment()) == 499
+
+
 def test_the_readme_opens_with_five_lines_that_work(empty_db: Database) -> None:
     run_examples(empty_db.connect(), README)
     lines = code_block(README, "from fastapi")
