@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from allocations import test_context, test_rows, test_rules, test_tracking
+from allocations import test_context, test_load, test_rows, test_rules, test_tracking
 from allocations.test_context import TRACK, replace_function, set_up
 from harness import Conn, eventually, raises
 from harness.allocations import (
@@ -60,6 +60,39 @@ def test_a_count_waits_for_writers(db: Hosted, conn: Conn) -> None:
     conn.execute("BEGIN ISOLATION LEVEL REPEATABLE READ")
     with raises("0A000", "READ COMMITTED"):
         conn.one("SELECT rl_track('r', 'members')")
+
+
+def test_counting_again_under_load(db: Hosted, conn: Conn) -> None:
+    test_load.test_counting_again_under_load(db, conn)
+
+
+@pytest.mark.parametrize("key", ["{account}", "a{account}"])
+def test_a_transaction_that_began_before_a_count_follows_it(
+    db: Hosted, conn: Conn, key: str
+) -> None:
+    track(conn)
+    join(conn, 1, 2)
+    writer = db.connect()
+    with writer.transaction():
+        writer.peek("r", {"account": 1, "bytes": 1})
+        join(conn, 1)
+        conn.define("r", [seats(key=key)])
+        conn.one("SELECT rl_track('r', 'members')")
+        writer.execute("DELETE FROM members WHERE id = 1")
+        join(writer, 1)
+    assert used(conn) == {key.format(account=1): 3}
+
+
+def test_a_truncate_counts_after_another_transaction_has(db: Hosted, conn: Conn) -> None:
+    track(conn)
+    with conn.transaction():
+        conn.peek("r", {"account": 1, "bytes": 1})
+        other = db.connect()
+        join(other, 1, 2)
+        other.one("SELECT rl_track('r', 'members')")
+        conn.execute("TRUNCATE members")
+        join(conn, 1)
+    assert used(conn) == {"1": 1}
 
 
 def test_two_tables_that_are_tracked_at_once_both_count(db: Hosted, conn: Conn) -> None:

@@ -7,10 +7,14 @@ from harness.calls import used
 from harness.hosted import Hosted, borrow_tests
 from harness.postgrest import PostgREST
 from harness.rules import per_minute
-from web import test_postgrest
+from web import test_evasion, test_postgrest
 
 LEFT_OUT = {"test_functions_run_no_sql_that_safeupdate_could_refuse": "it is about the library"}
 globals().update(borrow_tests(test_postgrest, but=LEFT_OUT))
+test_the_address_has_no_port = test_evasion.test_the_address_has_no_port
+test_headers_list_a_rule_once = (
+    test_evasion.test_response_headers_list_a_rule_once_however_often_it_decides
+)
 
 
 @pytest.fixture
