@@ -6,7 +6,7 @@
 //! 2. Grow the area.
 //! 3. Drop entries that equal their row, from a few partitions.
 //! 4. Drop what no rule owns, then search all partitions, waiting for the workers to save some.
-//! 5. Drop the database's events, or those of all databases if the area itself is full.
+//! 5. Drop the events of this database and of large ones, or all if the area itself is full.
 //!
 //! A `memory` rule that is over its share gains only from entries that have expired.
 
@@ -168,11 +168,11 @@ fn search_everywhere(database: Option<&Database>, shortage: Shortage) -> Result<
     Ok(has_freed)
 }
 
-/// A database or a transaction that has only reached its share takes nothing from the others.
+/// A database or a transaction that has only reached its share takes nothing from small others.
 fn drop_events(database: Option<&Database>) -> bool {
     let is_own = |key: &DatabaseKey| database.is_some_and(|database| database.key == *key);
     let is_full = shmem::is_nearly_full();
-    events::drop_all(|key| is_full || is_own(key)) > 0
+    events::drop_all(|key| is_full || is_own(key) || key.share().is_of_large_database()) > 0
 }
 
 /// Hurries the workers, and waits until something can be evicted or they have nothing to save.

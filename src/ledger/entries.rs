@@ -33,12 +33,10 @@ impl<'e> Entry<'e, Entries> {
             && self.value.truncations == database.truncations(self.value.storage)
     }
 
-    /// Whether the entry is to be loaded again, since its row may have been written by hand or by a
-    /// publisher. One that is pinned cannot be.
+    /// Whether the entry is to be loaded again, since its row may have been written by hand. One that
+    /// is pinned cannot be.
     pub(super) fn is_outdated(&self, database: &SharedDatabase) -> bool {
-        let is_edited = || self.value.revision != database.revision() && self.can_be_reloaded();
-        let has_arrived = self.value.superseded && !self.value.is_arriving;
-        (has_arrived || is_edited()) && !self.is_pinned()
+        self.value.revision != database.revision() && self.can_be_reloaded() && !self.is_pinned()
     }
 
     /// Whether the entry, rather than the tables, has the counter's state.

@@ -78,9 +78,6 @@ shareable! {
         /// A publisher has changed the row or the records since they were loaded, or is about to.
         /// The entry is then never saved, and each call reads the tables.
         pub superseded: bool,
-        /// At the latest call, that change had not committed. Until it has, the entry is not loaded
-        /// again, which would forget the calls that are counted in it alone.
-        pub is_arriving: bool,
     }
 }
 

@@ -14,7 +14,7 @@ use super::database::Database;
 use super::state::{Entries, EntryState, NO_LIMIT, Pending};
 use super::transaction::TRANSACTION;
 use crate::pg::{self, session};
-use crate::shmem::{Entry, Locked, Locking, Pin, Share};
+use crate::shmem::{Entry, Locked, Locking, Pin, Share, commits};
 use crate::store::{SetName, TableName, counters, journal};
 
 /// Where a counter is to be kept.
@@ -90,10 +90,13 @@ impl Target<'_> {
         // A key that cannot be stored must fail its call, rather than whoever saves it.
         pg::check_encodable(self.identity.key);
         let revision = database.revision();
+        let has_publisher = database.arrived_at.load(SeqCst) != 0;
+        // While a change has yet to commit, the entry is kept for the calls that count in it alone.
+        if has_publisher && !is_arriving(database, pin.id())? {
+            unload_if_superseded(pin);
+        }
         // The transaction that brings a publisher's change may have marked the entries already.
-        let is_arriving = database.arrived_at.load(SeqCst) != 0
-            && journal::is_being_written(&database.schema, pin.id())?
-            && database.schema.is_subscribed(TableName::Journal);
+        let is_arriving = has_publisher && is_arriving(database, pin.id())?;
         let Loaded { counter: stored, records } = self.read_tables(database, pin.id())?;
         if let Some(stored) = &stored {
             // Every later commit gets a higher number, so one that is near the end would spoil all.
@@ -102,13 +105,15 @@ impl Target<'_> {
             }
             database.sequencer.skip_to(stored.horizon);
         }
+        if has_publisher {
+            commits::await_visible(pin.partition());
+        }
         let mut locked = Entries::lock_one(pin.partition());
         let mut entry = locked.get(pin);
         // After a truncation another entry may have taken its place, and this one must stay out.
         if !entry.is_in(database) {
             return Ok(());
         }
-        entry.value.is_arriving = is_arriving;
         if !entry.value.loaded {
             self.restore(database, &mut entry, stored.as_ref())?;
             entry.value.revision = revision;
@@ -116,7 +121,7 @@ impl Target<'_> {
         } else if let Some(stored) = stored
             && entry.value.superseded
         {
-            // The charge of a commit that is just ending here is both in its record and in its hold.
+            // If this transaction is committing, its charge is both in its record and in its hold.
             let finished = database.sequencer.finished_in(pin.partition());
             if records.iter().any(|&sequence| finished.is_under_way(sequence)) {
                 return Ok(());
@@ -165,7 +170,6 @@ impl Target<'_> {
             truncations: database.truncations(storage),
             revision: 0,
             superseded: false,
-            is_arriving: false,
             storage,
             loaded: storage == Storage::Memory && !self.placement.may_be_elsewhere,
         };
@@ -200,5 +204,20 @@ impl Target<'_> {
         }
         let rule = (database.key, SetName::of(&self.identity), self.identity.rule);
         share.for_rule(FxBuildHasher.hash_one(rule))
+    }
+}
+
+/// Whether an open transaction may be bringing a publisher's change to the counter.
+fn is_arriving(database: &Database, id: Id) -> Result<bool> {
+    Ok(journal::is_being_written(&database.schema, id)?
+        && database.schema.is_subscribed(TableName::Journal))
+}
+
+/// Has a superseded entry loaded afresh, unless somebody else is using it.
+fn unload_if_superseded(pin: &Pin<Entries>) {
+    let mut locked = Entries::lock_one(pin.partition());
+    let entry = locked.get(pin);
+    if entry.value.superseded && entry.pins() == 1 {
+        (entry.value.loaded, entry.value.superseded) = (false, false);
     }
 }

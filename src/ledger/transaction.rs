@@ -18,7 +18,8 @@ use crate::pg::{Backend, session};
 use crate::shmem::{self, CellList, CellRef, Entry, Locking, Pin, commits};
 
 const TOP_LEVEL: Owner = 1;
-/// A transaction whose entries take more bytes than this is large: see [`shmem::Share`].
+/// A transaction is large if its entries take more bytes than this: see [`shmem::Share`]. The
+/// largest is left out, since one call on a long log should not make it so.
 const SMALL_TRANSACTION: usize = 64 * 1024;
 
 /// How a hold gets to disk once it has committed.
@@ -45,7 +46,7 @@ pub struct Held {
     pub pin: Pin<Entries>,
     pub hold: Hold<CellRef>,
     pub saved_by: SavedBy,
-    /// What this transaction keeps in memory of the entry: all but the cells that others made.
+    /// The entry's size as of this transaction's last call.
     bytes: usize,
 }
 
@@ -81,8 +82,9 @@ pub struct Transaction {
     pub held: Vec<Held>,
     /// Where in `held` each entry is.
     positions: FxHashMap<u64, usize>,
-    /// The sum of their `bytes`.
+    /// The sum of their `bytes`, and the most that any has had.
     held_bytes: usize,
+    largest_held: usize,
     /// The positions of the holds that each open subtransaction has steps in, innermost last.
     steps: Vec<(Owner, usize)>,
     /// The positions of the holds that have a journal record, in the order of their partitions.
@@ -108,6 +110,7 @@ impl Transaction {
             held: Vec::new(),
             positions: FxHashMap::with_hasher(FxBuildHasher),
             held_bytes: 0,
+            largest_held: 0,
             steps: Vec::new(),
             journaled: Vec::new(),
             final_changes: 0,
@@ -125,7 +128,7 @@ impl Transaction {
     }
 
     pub fn is_large(&self) -> bool {
-        self.held_bytes > SMALL_TRANSACTION
+        self.held_bytes > self.largest_held + SMALL_TRANSACTION
     }
 
     /// Runs an operation on an entry. What it changes is held by the current subtransaction or final
@@ -170,7 +173,7 @@ impl Transaction {
             Some(position) => &mut self.held[position].hold,
             None => &mut new_hold,
         };
-        let (last_owner, size_before) = (hold.owner(), entry.size());
+        let last_owner = hold.owner();
 
         let earliest_time = self.undo_log.is_frozen.then(|| self.undo_log.earliest_time(entry));
         let mut counter = entry.counter(hold, owner);
@@ -192,16 +195,14 @@ impl Transaction {
             self.steps.push((owner, position));
         }
         let saved_by = SavedBy::from(entry.value.storage);
-        let mut added = entry.size().saturating_sub(size_before);
         if !new_hold.is_empty() {
-            added += entry.size_without_cells();
             self.positions.insert(entry.key(), position);
             self.held.push(Held { pin: entry.pin(), hold: new_hold, saved_by, bytes: 0 });
         }
         if let Some(held) = self.held.get_mut(position) {
-            held.saved_by = saved_by;
-            held.bytes += added;
-            self.held_bytes += added;
+            self.held_bytes = self.held_bytes - held.bytes + entry.size();
+            self.largest_held = self.largest_held.max(entry.size());
+            (held.saved_by, held.bytes) = (saved_by, entry.size());
         }
         (result, effect)
     }

@@ -50,15 +50,17 @@ impl<'a, T: Table> Entry<'a, T> {
 
     /// About how many bytes it takes, with its cells.
     pub fn size(&self) -> usize {
-        self.size_without_cells() + self.header().cell_count.get() as usize * CELL_SIZE
-    }
-
-    pub fn size_without_cells(&self) -> usize {
-        size_of::<EntryData<T>>() + self.label().len()
+        size_of::<EntryData<T>>()
+            + self.label().len()
+            + self.header().cell_count.get() as usize * CELL_SIZE
     }
 
     pub fn is_pinned(&self) -> bool {
-        self.header().pins.load(Ordering::Acquire) > 0
+        self.pins() > 0
+    }
+
+    pub fn pins(&self) -> u32 {
+        self.header().pins.load(Ordering::Acquire)
     }
 
     pub fn pin(&self) -> Pin<T> {

@@ -106,17 +106,19 @@ impl Share {
         [databases.bytes(self.database), rule, rule.and(Some(of_rules))].into_iter().flatten()
     }
 
+    pub fn is_of_large_database(self) -> bool {
+        let large = LARGE_DATABASE_BYTES.max(arena::capacity() / LARGE_DATABASE_PART);
+        shares().databases.bytes(self.database).is_some_and(|bytes| bytes.load(Relaxed) > large)
+    }
+
     fn check_room(self, size: usize) -> Result<()> {
-        let (Shares { databases, rules, of_rules }, capacity) = (shares(), arena::capacity());
+        let (Shares { rules, of_rules, .. }, capacity) = (shares(), arena::capacity());
         if let Some(rule) = rules.bytes(self.rule)
             && rule.load(Relaxed) + size + of_rules.load(Relaxed) > capacity
         {
             return Err(Error::over_share());
         }
-        if let Some(database) = databases.bytes(self.database)
-            && database.load(Relaxed) > LARGE_DATABASE_BYTES.max(capacity / LARGE_DATABASE_PART)
-            && arena::free_bytes() < size + capacity / LEFT_BY_DATABASE
-        {
+        if self.is_of_large_database() && arena::free_bytes() < size + capacity / LEFT_BY_DATABASE {
             return Err(Error::full());
         }
         Ok(())

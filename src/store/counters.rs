@@ -4,7 +4,7 @@ use std::ops::ControlFlow;
 
 use rate_limit_core::rule::Storage;
 use rate_limit_core::stored::{Sequence, StoredCounter};
-use rate_limit_core::{ErrorKind, Id, Identity, Result, encoding};
+use rate_limit_core::{Id, Identity, Result, encoding};
 
 use super::columns::{self, RULE_SET, STATE, sees};
 use super::schema::{Schema, TableName};
@@ -135,14 +135,19 @@ impl<'t> CounterRow<'t> {
 /// another transaction is replacing is left to that, and one that is only locked is waited for.
 pub fn admit_record(schema: &Schema, record: Row<'_>, sequence: Sequence) -> Result<()> {
     let id = columns::id(record);
-    let counter = match read(schema, id, Storage::Logged, false) {
-        Ok(Some(counter)) if counter.first_record > sequence => counter,
-        Err(error) if error.kind != ErrorKind::Corrupt => return Err(error),
-        _ => return Ok(()),
-    };
+    let claims_too_much = |row: Row<'_>| state(row).ok().filter(|it| it.first_record > sequence);
+    // Most rows need no change, and a parallel restore should not queue for this table.
+    let table = schema.open(TableName::LoggedCounters, Access::Read)?;
+    let seen = table.fetch(Value::Uuid(id), sees(), |found| Ok(claims_too_much(found.row)))?;
+    if seen.flatten().is_none() {
+        return Ok(());
+    }
+    // This waits for whoever writes the table by hand, so the row is read again.
     let table = schema.open(TableName::LoggedCounters, Access::Write)?;
-    let found = table.fetch(Value::Uuid(id), Sees::Dirty, |row| Ok((row.writer, row.place)))?;
-    if let Some((None, place)) = found {
+    let found = table.fetch(Value::Uuid(id), Sees::Dirty, |found| {
+        Ok((found.writer, found.place, claims_too_much(found.row)))
+    })?;
+    if let Some((None, place, Some(counter))) = found {
         let row = CounterRow { table: &table, id, old: Some(place) };
         let counter = StoredCounter { first_record: 0, ..counter };
         let rest = (counter.shape, counter.first_storage);

@@ -31,7 +31,7 @@ const STORED_RULES: usize = 4;
 const CLEARED: usize = 5;
 const REMOVED: usize = 6;
 
-/// A rule set that has removed rules of so many names forgets them, and starts again.
+/// A rule set that has removed rules of so many names forgets one for each further name.
 const MOST_REMOVED: usize = 4096;
 
 /// What a rule set and its rules are stored under.
@@ -205,10 +205,12 @@ pub fn remove_rules(
     rules: impl IntoIterator<Item = (String, Storages)>,
 ) -> Result<()> {
     change(schema, rule_set, |identity| {
-        if identity.removed.len() >= MOST_REMOVED {
-            identity.removed.clear();
+        for (rule, storages) in rules {
+            if identity.removed.len() >= MOST_REMOVED && !identity.removed.contains_key(&rule) {
+                identity.removed.pop_first();
+            }
+            identity.removed.insert(rule, storages);
         }
-        identity.removed.extend(rules);
     })
 }
 

@@ -11,6 +11,7 @@ from harness.rules import fixed, log, quota, rule
 from harness.storage import wait_until_saved
 
 SMALL = {**FROZEN, "rate_limit.max_memory": "16MB"}
+TINY = {**FROZEN, "rate_limit.max_memory": "4MB"}
 
 
 def with_customers(db: Database) -> Conn:
@@ -104,6 +105,43 @@ def test_a_full_transaction_leaves_the_events_of_another_database(guarded: Datab
     with filler.transaction():
         insert_until_full(filler, 60_000)
     assert elsewhere.one("SELECT count(*) FROM rate_limit.events") == 1
+
+
+def test_the_events_of_a_large_database_make_way_for_calls(new_server: NewServer) -> None:
+    server = new_server(TINY)
+    denying, customers = server.create_database().connect(), server.create_database().connect()
+    define(customers, quota(10), key="{id}")
+    # Events never make the cache grow.
+    flood(customers, "r", 1000, 3000)
+    wait_until_saved(customers)
+    for number in range(40):
+        denying.define(f"d{number}", [rule(quota(0), key="{id}")])
+        for first in range(0, 1000, 100):
+            flood(denying, f"d{number}", first, 100)
+    assert denying.one("SELECT used_bytes FROM rate_limit.memory") > 3 * 2**20
+    assert flood(customers, "r", 0, 1000) == 1000
+
+
+def test_a_transaction_on_a_few_long_logs_leaves_room_for_a_small_one(
+    new_server: NewServer,
+) -> None:
+    db = new_server(TINY).create_database()
+    conn, other = db.connect(), db.connect()
+    conn.define("long", [rule(log(20_000, "1 day"), key="{id}")])
+    define(conn, quota(10), key="{id}")
+    for key in range(120):
+        conn.rows(
+            """SELECT set_config('rate_limit.now', at::text, false), rl_allow('long', %s)
+               FROM generate_series(timestamptz '2040-01-01Z', '2040-01-01 00:08Z', '1 s') at""",
+            {"id": key},
+        )
+    wait_until_saved(conn)
+    with conn.transaction():
+        with raises("53200"):
+            for key in range(120):
+                with conn.transaction():
+                    conn.allow("long", {"id": key})
+        assert flood(other, "r", 0, 50) == 50
 
 
 def test_a_database_that_cannot_save_leaves_room_for_another(new_server: NewServer) -> None:

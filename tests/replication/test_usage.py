@@ -174,6 +174,23 @@ def test_attempts_count_while_their_row_is_being_written(link: Link, has_cut_ove
         assert verdicts(link.subscriber, 4) == [True, True, False, False]
 
 
+@pytest.mark.parametrize("used", [1, 3])
+def test_a_call_during_an_arrival_spoils_none_after_it(link: Link, used: int) -> None:
+    define(link.publisher, quota(3), counts="attempts")
+    link.publisher.consume("r", cost=used)
+    wait_until_saved(link.publisher)
+    link.subscribe()
+    with link.target.connect() as stall, stall.transaction():
+        stall.execute("LOCK orders")
+        with link.publisher.transaction():
+            link.publisher.execute("DELETE FROM rate_limit.logged_counters")
+            link.publisher.execute("INSERT INTO orders DEFAULT VALUES")
+        eventually(lambda: link.subscriber.one("SELECT count(*) FROM pg_locks WHERE NOT granted"))
+        assert not link.subscriber.allow("r", cost=3)
+    link.catch_up()
+    assert verdicts(link.subscriber, 5) == [True, True, True, False, False]
+
+
 def test_a_row_that_the_subscriber_has_deleted_comes_back(link: Link) -> None:
     define(link.publisher, quota(100), counts="attempts")
     link.publisher.consume("r", cost=10)
