@@ -346,6 +346,22 @@ def old_snapshot() -> Iterator[Bound]:
     yield Bound(f"{beside}, `health` takes {{}} ms", health * 1000, 5)
 
 
+def tracking() -> Iterator[Bound]:
+    """At default settings, by the wall clock. A key's rows are spread over the whole table."""
+    rows, keys = 10**7, 10**6
+    with Server({"fsync": "on"}) as server:
+        conn = connect(server, {"algorithm": "allocation", "limit": PLENTY})
+        conn.execute(f"""CREATE TABLE t AS SELECT n, (n * 2654435761 % {keys})::int AS id
+                         FROM (SELECT generate_series(1::bigint, {rows}) AS n) AS numbers""")
+        conn.execute("VACUUM ANALYZE t")
+        conn.execute("CHECKPOINT")
+        group_by = "SELECT count(taken) FROM (SELECT count(*) AS taken FROM t GROUP BY id) AS sums"
+        grouping = _seconds_until(lambda: conn.one(group_by) == keys)
+        counting = _seconds_until(lambda: conn.one("SELECT rl_track('r', 't')") == rows)
+    sentence = f"`rl_track` of {rows:,} rows on {keys:,} keys takes {{}} times their `GROUP BY`"
+    yield Bound(sentence, counting / grouping, 5)
+
+
 BOUNDS: dict[str, Callable[[], Iterator[Bound]]] = {
     "growth": growth,
     "one-customer": one_customer,
@@ -354,4 +370,5 @@ BOUNDS: dict[str, Callable[[], Iterator[Bound]]] = {
     "delays": delays,
     "wal": wal,
     "old-snapshot": old_snapshot,
+    "tracking": tracking,
 }

@@ -108,6 +108,39 @@ def guarded(title: str, sql: str, rules: str) -> Load:
 QUOTA = replace(guarded("An INSERT under a monthly quota", INSERT, MONTHLY), clients=32)
 RELAYED = replace(QUOTA.ours, set_up=TABLES + GUARD, limiter_set_up=MONTHLY)
 
+# One tenant, who starts with 10,000 rows. Each side looks the tenant's limit up for each row.
+SEATS = f"""
+    CREATE TABLE accounts (id int PRIMARY KEY, seats int, used int);
+    INSERT INTO accounts VALUES (0, {PLENTY}, 10000);
+    CREATE TABLE members (id bigserial PRIMARY KEY, account int, body text);
+    CREATE INDEX ON members (account);
+    INSERT INTO members (account) SELECT 0 FROM generate_series(1, 10000);"""
+JOIN = Native("INSERT INTO members (account, body) VALUES ($2, 'text')", context=lambda _: None)
+TRACKED = f"""{define(rule("seats", "{account}", "allocation", limit="$.seats"))}
+    CREATE FUNCTION plan_of(member members) RETURNS jsonb LANGUAGE plpgsql STABLE AS $$ BEGIN
+      RETURN (SELECT jsonb_build_object('seats', seats) FROM accounts WHERE id = member.account);
+    END $$;
+    SELECT rl_track('bench', 'members', 'plan_of');"""
+LOCK_AND_COUNT = """
+    SELECT seats INTO most FROM accounts WHERE id = NEW.account FOR NO KEY UPDATE;
+    SELECT count(*) INTO taken FROM members WHERE account = NEW.account;"""
+COUNTER_ROW = """
+    UPDATE accounts SET used = used + 1 WHERE id = NEW.account
+    RETURNING seats, used INTO most, taken;"""
+
+
+def against_trigger(label: str, body: str) -> Load:
+    trigger = f"""
+        CREATE FUNCTION check_seats() RETURNS trigger LANGUAGE plpgsql AS $$
+        DECLARE most int; taken int;
+        BEGIN {body} IF taken > most THEN RAISE 'no seat is free'; END IF; RETURN NULL; END $$;
+        CREATE TRIGGER limited AFTER INSERT ON members
+            FOR EACH ROW EXECUTE FUNCTION check_seats();"""
+    peer = Side(label, JOIN, SEATS + trigger)
+    title = "An INSERT under one tenant's seat limit"
+    return Load(title, ours(JOIN, SEATS + TRACKED), peer, clients=32, keys=1)
+
+
 SQL_LOADS = {
     "read": four_rules("Four rules and a read", LIMITED_READ, "Redis, then the read", READ),
     "write": four_rules(
@@ -128,6 +161,8 @@ SQL_LOADS = {
     "quota": QUOTA,
     "standby": replace(QUOTA, title="The INSERT with a standby 20 ms away", standby=True),
     "hosted": replace(QUOTA, title="The INSERT through the relay", ours=RELAYED),
+    "seats": against_trigger("A trigger that locks and counts", LOCK_AND_COUNT),
+    "seats-counter": against_trigger("A trigger on a counter row", COUNTER_ROW),
 }
 
 

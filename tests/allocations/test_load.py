@@ -193,13 +193,14 @@ def test_a_row_is_deleted_the_moment_that_its_commit_shows(db: Database, conn: C
         CREATE PROCEDURE pounce() LANGUAGE plpgsql AS $$
         BEGIN
             WHILE NOT EXISTS (SELECT FROM members WHERE id = 1) LOOP END LOOP;
-            DELETE FROM members;
+            DELETE FROM members WHERE id <= 8;
         END $$""")
     insert = f"INSERT INTO members (id, account) SELECT n, n FROM generate_series(1, {keys}) AS n"
     sessions = [(db.connect(), insert), (db.connect(), "SET enable_seqscan = off; CALL pounce()")]
-    for _ in range(3):
+    for _ in range(5):
         in_parallel(2, lambda n: sessions[n][0].execute(sessions[n][1]))
-        assert assert_usage_equals_rows(conn) == {}
+        assert conn.one("SELECT sum(used) FROM rate_limit.usage") == keys - 8
+        conn.execute("TRUNCATE members")
 
 
 def test_a_delete_does_not_wait_for_a_commit_that_is_stuck(new_server: NewServer) -> None:
