@@ -72,6 +72,30 @@ def test_a_banned_call_is_a_denial_with_the_callers_key(
     assert conn.rows(sql) == []
 
 
+@pytest.mark.parametrize("match", [{"ip": "192.0.2.1"}, {"email": "ann@example.org"}])
+@pytest.mark.parametrize("skip", [{"mode": "off"}, {"when": "$.id == 2"}])
+def test_a_banned_call_logs_no_key_of_a_rule_that_does_not_apply(
+    conn: Conn, match: dict[str, str], skip: dict[str, str]
+):
+    own, included = per_minute(5, "{email}", "own", **skip), {"include": "inner", **skip}
+    conn.define("inner", [per_minute(5, "{email}", "included")])
+    conn.define("api", [own, included, per_user(5)])
+    conn.define("keyless", [own, included, shared(5)])
+    for rule_set in ("api", "keyless"):
+        conn.one("SELECT rl_ban(%s, %s)", rule_set, match)
+        assert not conn.allow(rule_set, {"id": 1, "ip": "192.0.2.1", "email": "ann@example.org"})
+    events = conn.rows("SELECT reason, rule, key FROM rate_limit.events ORDER BY rule_set")
+    assert events == [("banned", "user", "user:1"), ("banned", None, None)]
+
+
+def test_a_banned_caller_who_is_also_exempt_has_a_key_in_the_log(conn: Conn):
+    conn.define("api", [per_user(5)])
+    conn.one("SELECT rl_exempt('api', %s)", {"id": 1})
+    conn.one("SELECT rl_ban('api', %s)", {"id": 1})
+    assert not conn.allow("api", {"id": 1})
+    assert conn.rows("SELECT reason, key FROM rate_limit.events") == [("banned", "user:1")]
+
+
 def test_a_key_that_is_cut_has_the_digest_of_all_of_it(conn: Conn):
     conn.define("api", [per_minute(0, "{id}", "user")])
     start = "k" * 189

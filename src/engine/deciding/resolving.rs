@@ -155,16 +155,18 @@ impl Limiter {
         Ok(evaluation)
     }
 
-    /// The first rule whose key has the banned value, or else any value, and that key.
+    /// The first rule whose key has the banned value, or else any value, and that key. A rule that
+    /// is off, or whose `when` is false, must not put this caller's values in the log.
     fn banned_caller(
         &self,
         ban: &Override,
         context: &impl Context<Postgres>,
     ) -> Option<(&str, String)> {
         let rules = self.members.iter().map(|member| &member.rule);
-        let supplied = rules.filter(|rule| rule.key_is_supplied(context));
+        let applying =
+            rules.filter(|rule| rule.key_is_supplied(context) && rule.applies(context) == Ok(true));
         let on_path =
-            supplied.clone().filter(|rule| rule.key_paths().any(|it| *it == ban.scope.path));
-        on_path.chain(supplied).find_map(|rule| Some((rule.name.as_str(), rule.key(context).ok()?)))
+            applying.clone().filter(|rule| rule.key_paths().any(|it| *it == ban.scope.path));
+        on_path.chain(applying).find_map(|rule| Some((rule.name.as_str(), rule.key(context).ok()?)))
     }
 }

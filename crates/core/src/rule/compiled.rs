@@ -124,7 +124,7 @@ impl<H: Host> Rule<H> {
             .any(|spec| spec.constant().is_none_or(|it| it.shape != Shape::Unlimited))
     }
 
-    pub(super) fn applies(&self, context: &impl Context<H>) -> Result<bool> {
+    pub fn applies(&self, context: &impl Context<H>) -> Result<bool> {
         Ok(self.mode != Mode::Off && self.unmet_condition(context)?.is_none())
     }
 
