@@ -388,9 +388,11 @@ BEGIN
       PERFORM rate_limit_relay.send_rows(relation, batch);
     END LOOP;
   END LOOP;
-  PERFORM rate_limit_relay.call('count_rows', rule_set, coalesce(jsonb_object_agg(attname, true), '{}')::text,
+  PERFORM rate_limit_relay.call('count_rows', rule_set, coalesce(jsonb_object_agg(relname, names), '{}')::text,
                                 is_set_up::text)
-  FROM pg_attribute WHERE attrelid = ANY (tables) AND attnum > 0 AND NOT attisdropped;
+  FROM (SELECT relname, jsonb_object_agg(attname, true) AS names
+        FROM pg_attribute JOIN pg_class ON pg_class.oid = attrelid
+        WHERE attrelid = ANY (tables) AND attnum > 0 AND NOT attisdropped GROUP BY relname) AS layouts;
 END $$;
 
 CREATE OR REPLACE FUNCTION rate_limit_relay.send_rows(relation regclass, batch text[]) RETURNS void

@@ -18,7 +18,32 @@ COMMENT ON FUNCTION rate_limit.follow_row IS
 CREATE FUNCTION rate_limit.follow_truncate() RETURNS trigger
   LANGUAGE c AS 'MODULE_PATHNAME', 'rl_follow_truncate';
 COMMENT ON FUNCTION rate_limit.follow_truncate IS
-  'The trigger that has rows counted again after a TRUNCATE. See rl_track.';
+  'The trigger by which truncated rows give back. See rl_track.';
+
+CREATE FUNCTION rate_limit.follow_drop(trigger_name text) RETURNS void
+  LANGUAGE c AS 'MODULE_PATHNAME', 'rl_follow_drop';
+COMMENT ON FUNCTION rate_limit.follow_drop IS
+  'Empties the allocations of the rule set that had this trigger, if it has no table left. Needs manage.';
+GRANT EXECUTE ON FUNCTION rate_limit.follow_drop TO PUBLIC;
+
+CREATE FUNCTION rate_limit.follow_drops() RETURNS event_trigger
+  LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+  dropped text;
+BEGIN
+  FOR dropped IN
+    SELECT DISTINCT address_names[3] FROM pg_event_trigger_dropped_objects()
+    WHERE object_type = 'trigger' AND address_names[3] ~ '^RL_track_[0-9a-f]+_row$'
+  LOOP
+    PERFORM rate_limit.follow_drop(dropped);
+  END LOOP;
+END $$;
+COMMENT ON FUNCTION rate_limit.follow_drops IS 'Calls follow_drop for each tracked table that is dropped.';
+
+CREATE EVENT TRIGGER rate_limit_follow_drops ON sql_drop WHEN TAG IN ('DROP TABLE')
+  EXECUTE FUNCTION rate_limit.follow_drops();
+COMMENT ON EVENT TRIGGER rate_limit_follow_drops IS
+  'Without this, a rule set would keep the usage of its last tracked table.';
 
 -- They check the rights of the table's owner themselves.
 GRANT EXECUTE ON FUNCTION rate_limit.follow_row, rate_limit.follow_truncate TO PUBLIC;

@@ -29,7 +29,7 @@ fn rl_define(args: &mut Args<'_>) -> Result<Output> {
     administer("rl_define", || {
         let rule_set = args.text("rule_set")?;
         edits::prepare(&rule_set)?;
-        let before = rule_edits::Before::edit();
+        let before = rule_edits::Before::edit()?;
         edit::define(&rule_set, &args.jsonb("rules")?.to_value()?)?;
         edits::note_rules_edit()?;
         before.count_changed()
@@ -54,8 +54,11 @@ fn rl_rename(args: &mut Args<'_>) -> Result<Output> {
     administer("rl_rename", || {
         let rule_set = args.text("rule_set")?;
         tracking::refuse_tracked(&rule_set)?;
+        // Tables may still have the triggers of a deleted rule set of the new name.
+        let before = rule_edits::Before::edit()?;
         edit::rename(&rule_set, &args.text("new_name")?)?;
-        edits::note_rules_edit()
+        edits::note_rules_edit()?;
+        before.count_changed()
     })
 }
 

@@ -63,6 +63,5 @@ fn rl_relayed_count(args: &mut Args<'_>) -> Result<Output> {
     let occasion = if args.bool("is_set_up")? { Occasion::SetUp } else { Occasion::Removal };
     // A count would drop what the tables of this database hold.
     tracking::refuse_tracked(&rule_set.name)?;
-    let is_column = |name: &str| columns.member(name).is_some();
-    counting::count_relayed(&rule_set.name, &query, is_column, occasion).map(|()| Output::Void)
+    counting::count_relayed(&rule_set.name, &query, columns, occasion).map(|()| Output::Void)
 }

@@ -1,6 +1,7 @@
 //! Who may do what. Every check is on a role's own privileges, whoever may execute the function.
 
 use std::cell::RefCell;
+use std::collections::HashSet;
 
 use rate_limit_core::{Error, ErrorKind, Result};
 
@@ -74,6 +75,30 @@ impl Grants {
             .max(is_administrator(role)?.then_some(Right::Manage));
         self.known.borrow_mut().push((role, right));
         Ok(right)
+    }
+}
+
+/// The roles that may manage some rule set.
+pub struct Managers {
+    rules: Oid,
+    granted: HashSet<Oid>,
+}
+
+impl Managers {
+    pub fn read() -> Result<Self> {
+        let schema = Schema::current()?;
+        let table = schema.open(TableName::Grants, Access::Read)?;
+        let granted = table.collect(Range::All, Sees::Newest, |found| {
+            let manages = found.row.bool(2) == Some(true);
+            Ok(if manages { found.row.role(1) } else { None })
+        })?;
+        let granted = granted.into_iter().flatten().collect();
+        Ok(Self { rules: schema.oid(TableName::Rules), granted })
+    }
+
+    pub fn include(&self, role: Oid) -> bool {
+        acl::may_write(role, self.rules)
+            || self.granted.iter().any(|&granted| acl::has_privileges_of(role, granted))
     }
 }
 

@@ -13,7 +13,7 @@ mod rows;
 mod rule_set;
 mod upgrade;
 
-pub use access::{Right, is_grant_to_nobody, require_administrator, require_observer};
+pub use access::{Managers, Right, is_grant_to_nobody, require_administrator, require_observer};
 pub use cache::{Cache, Cached};
 pub use rows::{all_rule_sets, all_rules, export};
 pub use rule_set::{DefinedRule, RuleSet, compile_document};

@@ -143,9 +143,11 @@ fn is_restored(row: Row<'_>) -> bool {
             || is(c"session_replication_role", "replica"))
 }
 
-/// The same for a row of a dump, which also has the rule's counters.
+/// Whether an inserted row is of a dump, which also has the rule's counters. A migration may turn
+/// `check_function_bodies` off too, but does not fill in the columns that the extension maintains.
 pub fn is_from_dump(row: Row<'_>) -> bool {
-    is_restored(row) && session::setting(c"check_function_bodies").as_deref() == Some("off")
+    row.text(DEFAULT_STORAGE).is_some()
+        && session::setting(c"check_function_bodies").as_deref() == Some("off")
 }
 
 pub(super) fn warn_of_repairs(rule_set: &str, pitfalls: Vec<Error>) {

@@ -9,6 +9,7 @@ use rate_limit_core::host::Found;
 use rate_limit_core::{ErrorKind, Result};
 use smallvec::SmallVec;
 
+use super::builtin::call;
 use super::context_function::{ContextFunction, Prepared};
 use super::function::{Args, Output, TriggerResult};
 use super::jsonb::JsonbBuf;
@@ -18,6 +19,12 @@ use super::user_table::UserTable;
 use super::value::{Value, borrow_columns};
 use super::varlena::Varlena;
 use super::{scalar, session};
+
+/// How many triggers are running, one within another.
+pub fn depth() -> usize {
+    // SAFETY: reads the backend's state, and takes no argument.
+    unsafe { call(pg_sys::pg_trigger_depth, []).value() }
+}
 
 pub struct Trigger<'a> {
     data: &'a pg_sys::TriggerData,
@@ -61,7 +68,7 @@ impl<'a> Trigger<'a> {
         unsafe { (*(*self.data.tg_relation).rd_rel).relowner }
     }
 
-    fn user_table(&self) -> UserTable {
+    pub fn user_table(&self) -> UserTable {
         UserTable::find(self.table()).expect("an open table exists")
     }
 

@@ -7,11 +7,12 @@ use pgrx::PgList;
 use pgrx::pg_sys::ffi::pg_guard_ffi_boundary;
 use pgrx::pg_sys::{self, Oid, SysCacheIdentifier};
 use rate_limit_core::Result;
+use rate_limit_core::rule::limits;
 
 use super::context::MemoryContext;
 use super::row::Row;
-use super::session;
 use super::text::{from_cstring, from_server, to_cstring};
+use super::{replication, session};
 
 unsafe extern "C-unwind" {
     fn get_partition_ancestors(table: Oid) -> *mut pg_sys::List;
@@ -23,6 +24,10 @@ const TGRELID: usize = 1;
 const TGPARENTID: usize = 2;
 const TGFOID: usize = 4;
 const TGARGS: usize = 15;
+
+/// No encoding takes more than four bytes for a character.
+const MAX_ARGUMENT_BYTES: usize = 4 * limits::MAX_NAME_BYTES;
+const NO_WRITERS: c_int = pg_sys::ShareRowExclusiveLock as c_int;
 
 /// A relation of any kind, as its row in `pg_class` was when this was made.
 #[derive(Clone, Copy)]
@@ -91,6 +96,19 @@ impl UserTable {
         self.0.relpersistence as u8 == pg_sys::RELPERSISTENCE_PERMANENT
     }
 
+    pub fn is_temporary(&self) -> bool {
+        self.0.relpersistence as u8 == pg_sys::RELPERSISTENCE_TEMP
+    }
+
+    pub fn is_subscribed(&self) -> bool {
+        !replication::subscriptions(|table| table == self.oid()).is_empty()
+    }
+
+    pub fn has_trigger(&self, name: &str) -> bool {
+        // SAFETY: takes a C string, and returns no OID for a missing trigger.
+        unsafe { pg_sys::get_trigger_oid(self.oid(), to_cstring(name), true) != Oid::INVALID }
+    }
+
     pub fn has_column(&self, name: &str) -> bool {
         // SAFETY: takes a C string, and returns 0 for a missing column.
         unsafe { pg_sys::get_attnum(self.oid(), to_cstring(name)) > 0 }
@@ -108,9 +126,24 @@ impl UserTable {
     /// Keeps writers out of the table and its partitions until the transaction ends, as CREATE
     /// TRIGGER does. Returns them all, the table first, or none if it has been dropped meanwhile.
     pub fn lock_with_partitions(&self) -> Vec<Self> {
-        let (table, mode) = (self.oid(), pg_sys::ShareRowExclusiveLock as c_int);
         // SAFETY: a lock needs no open relation.
-        unsafe { pg_sys::LockRelationOid(table, mode) };
+        unsafe { pg_sys::LockRelationOid(self.oid(), NO_WRITERS) };
+        self.find_with_partitions(NO_WRITERS)
+    }
+
+    /// Takes the same lock on this table alone, unless that means waiting.
+    pub fn try_lock(&self) -> bool {
+        // SAFETY: a lock needs no open relation.
+        unsafe { pg_sys::ConditionalLockRelationOid(self.oid(), NO_WRITERS) }
+    }
+
+    /// The table and its partitions, with no lock on them.
+    pub fn with_partitions(&self) -> Vec<Self> {
+        self.find_with_partitions(pg_sys::NoLock as c_int)
+    }
+
+    fn find_with_partitions(&self, mode: c_int) -> Vec<Self> {
+        let table = self.oid();
         if !self.is_partitioned() {
             return Vec::from_iter(Self::find(table));
         }
@@ -178,9 +211,12 @@ impl UserTable {
     }
 }
 
-/// The table and the first argument of each trigger that runs `function`, but for those that
-/// partitions inherit.
-pub fn triggers_of(function: Oid) -> Vec<(UserTable, String)> {
+/// The table and the first argument of each trigger that runs `function` on a wanted table. Leaves
+/// out those that partitions inherit, and those whose argument is too long to be a name.
+pub fn triggers_of(
+    function: Oid,
+    is_wanted: impl Fn(&UserTable) -> bool,
+) -> Vec<(UserTable, String)> {
     let (mut found, mode) = (Vec::new(), pg_sys::AccessShareLock as c_int);
     // SAFETY: a scan of a catalog, whose tuples are each used before the next is fetched.
     unsafe {
@@ -196,8 +232,9 @@ pub fn triggers_of(function: Oid) -> Vec<(UserTable, String)> {
             };
             if oid(TGFOID) == function
                 && oid(TGPARENTID) == Oid::INVALID
+                && let Some(table) = UserTable::find(oid(TGRELID)).filter(&is_wanted)
                 && let Ok(first) = CStr::from_bytes_until_nul(row.bytes(TGARGS).unwrap_or_default())
-                && let Some(table) = UserTable::find(oid(TGRELID))
+                && first.count_bytes() <= MAX_ARGUMENT_BYTES
             {
                 found.push((table, from_server(first.to_bytes()).into_owned()));
             }

@@ -284,6 +284,12 @@ impl Generations {
         times.fold(0, |sum, &time| sum.wrapping_add(time))
     }
 
+    /// Whether a series of a rule set had been started when the table was read.
+    pub fn has_started(&self, rule_set: &str, series: Series<'_>) -> bool {
+        let row = self.by_name.get(rule_set);
+        series.cleared_at <= row.and_then(|row| row.identity.cleared.get(series.rule).copied())
+    }
+
     /// Whether the counters with this `rule` are of a dropped rule set, or have been cleared.
     pub fn is_obsolete(&self, set: SetName<'_>, rule: &str) -> bool {
         let Some(name) = self.name_of(set) else { return true };

@@ -167,6 +167,35 @@ def test_the_triggers_do_nothing_on_a_strangers_table(conn: Conn, writer: Conn) 
     assert conn.rows("TABLE rate_limit.generations") == generations
 
 
+@pytest.mark.parametrize("manages_another", [False, True])
+def test_a_strangers_trigger_stops_no_edit(conn: Conn, writer: Conn, manages_another: bool) -> None:
+    conn.define("s", [seats()])
+    conn.one("SELECT rl_grant('s', 'writer', %s)", manages_another)
+    writer.execute("""CREATE TABLE own (a int); CREATE TEMP TABLE a_temp (a int);
+        CREATE TRIGGER a AFTER INSERT ON a_temp
+            FOR EACH ROW EXECUTE FUNCTION rate_limit.follow_row('s');
+        DO $$ BEGIN
+            EXECUTE format('CREATE TRIGGER a AFTER INSERT ON own FOR EACH ROW
+                            EXECUTE FUNCTION rate_limit.follow_row(%L)', repeat('a', 34000000));
+        END $$""")
+    join(conn, 1)
+    conn.define("r", [seats(key="k{account}")])
+    assert used(conn) == {"k1": 1}
+    conn.execute("SELECT rl_drop('s'); TRUNCATE members")
+    assert used(conn) == {}
+
+
+def test_a_strangers_table_is_dropped_with_no_effect(conn: Conn, writer: Conn) -> None:
+    name = conn.one("SELECT tgname FROM pg_trigger WHERE tgname ~ '^RL_track.*row$'")
+    conn.one("SELECT rl_untrack('r', 'members')")
+    generations = conn.rows("TABLE rate_limit.generations")
+    writer.execute(f"""CREATE TABLE own (a int);
+        CREATE TRIGGER "{name}" AFTER INSERT ON own
+            FOR EACH ROW EXECUTE FUNCTION rate_limit.follow_row('r');
+        DROP TABLE own""")
+    assert conn.rows("TABLE rate_limit.generations") == generations
+
+
 def test_row_level_security_hides_no_row_from_the_limit(
     db: Database, conn: Conn, writer: Conn
 ) -> None:

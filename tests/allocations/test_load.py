@@ -7,9 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 
 import psycopg
+import pytest
 
 from harness import Conn, Database, NewServer, eventually, in_parallel
 from harness.allocations import (
+    MEMBERS,
     PARTITIONED_MEMBERS,
     assert_usage_equals_rows,
     join,
@@ -182,6 +184,44 @@ def test_a_logical_cutover(link: Link) -> None:
             link.subscriber.peek("r", {"account": account, "bytes": 1})
             churn.go_on(25)
     link.cut_over()
+    assert_exact_and_enforced(link.target)
+
+
+@pytest.mark.parametrize("order", [1, -1], ids=["publisher first", "subscriber first"])
+@pytest.mark.parametrize("table_is_new", [False, True])
+def test_migrations_may_run_on_both_sides(link: Link, order: int, table_is_new: bool) -> None:
+    sides = (link.publisher, link.subscriber)[::order]
+
+    def migrate(sql: str) -> None:
+        for conn in sides:
+            conn.execute(sql)
+            link.catch_up()
+
+    link.subscribe()
+    migrate(MEMBERS)
+    if not table_is_new:
+        link.refresh()
+        join(link.publisher, 1)
+    for conn in sides:
+        conn.define("r", [seats(LIMIT)])
+        conn.one("SELECT rl_track('r', 'members')")
+        link.catch_up()
+    link.refresh()
+    join(link.publisher, 1, 2)
+    migrate("""UPDATE rate_limit.rules SET cost = '"$.bytes + 0"' """)
+    migrate("SELECT rl_track('r', 'members')")
+    join(link.publisher, 2)
+    link.cut_over()
+    assert_exact_and_enforced(link.target)
+
+
+def test_a_subscriber_counts_a_table_of_its_own(link: Link) -> None:
+    link.subscribe()
+    conn = link.subscriber
+    conn.execute(MEMBERS)
+    join(conn, 1, 2)
+    conn.define("r", [seats(LIMIT)])
+    assert conn.one("SELECT rl_track('r', 'members')") == 2
     assert_exact_and_enforced(link.target)
 
 

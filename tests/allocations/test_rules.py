@@ -1,14 +1,16 @@
 """An allocation among the other functions: defining it, asking about it and overriding it."""
 
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import pytest
 
-from harness import Conn, raises
-from harness.allocations import allocation, assert_usage_equals_rows, join, seats, track
+from harness import Conn, Database, eventually, raises
+from harness.allocations import WAITING, allocation, assert_usage_equals_rows, join, seats, track
 from harness.calls import pick, used
 from harness.rules import fixed, rule
 
+FORGET = """SELECT rl_forget('r', '{"account": 1}')"""
 ONE = {"account": 1, "bytes": 1}
 
 
@@ -62,6 +64,53 @@ def test_resets_pass_over_it(conn: Conn, call: str) -> None:
     assert used(conn) == {"1": 2, "rate 1": 2}
     conn.one(f"SELECT {call}")
     assert used(conn) == {"1": 2}
+
+
+@pytest.mark.parametrize("rule_name", ["n", "new"])
+def test_rl_forget_passes_over_a_count_that_has_yet_to_commit(
+    db: Database, conn: Conn, rule_name: str
+) -> None:
+    track(conn, 9)
+    join(conn, 1, 4)
+    with conn.transaction():
+        conn.define("r", [seats(9, name=rule_name, cost=None)])
+        join(conn, 1)
+        assert db.connect().one(FORGET) == 0
+    assert used(conn) == {"1": 5}
+
+
+def test_rl_forget_passes_over_a_count_that_commits_while_it_waits(
+    db: Database, conn: Conn
+) -> None:
+    track(conn, 9)
+    join(conn, 1, 4)
+    conn.one("SELECT rl_override('r', %s, factor => 2)", {"account": 1})
+    eraser, observer = db.connect(), db.connect()
+    with ThreadPoolExecutor() as pool:
+        with conn.transaction():
+            conn.one("SELECT rl_override('r', %s, factor => 3)", {"account": 1})
+            forgetting = pool.submit(eraser.one, FORGET)
+            eventually(lambda: observer.one(WAITING, eraser.info.backend_pid))
+            conn.one("SELECT rl_track('r', 'members')")
+        forgetting.result()
+    assert assert_usage_equals_rows(conn) == {1: 4}
+
+
+def test_rl_forget_erases_an_allocation_whose_rule_is_gone(conn: Conn) -> None:
+    track(conn)
+    join(conn, 1, 2)
+    conn.one("SELECT rl_track('r', 'members')")
+    conn.define("r", [rule(allocation(9), name="m", key="all")])
+    assert conn.one(FORGET) > 0
+    assert conn.rows("SELECT key FROM rate_limit.logged_counters") == [("all",)]
+
+
+def test_it_never_expires(conn: Conn) -> None:
+    track(conn)
+    join(conn, 1, 3)
+    conn.execute("SET rate_limit.now = '9700-01-01'; DELETE FROM members WHERE id = 1")
+    conn.execute("RESET rate_limit.now")
+    assert assert_usage_equals_rows(conn) == {1: 2}
 
 
 def test_reports(conn: Conn) -> None:

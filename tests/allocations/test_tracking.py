@@ -8,6 +8,7 @@ from harness import Conn, Database, NewServer, eventually, raises
 from harness.allocations import (
     MEMBERS,
     PARTITIONED_MEMBERS,
+    WAITING,
     allocation,
     assert_usage_equals_rows,
     join,
@@ -20,7 +21,6 @@ from harness.storage import stored
 
 TRACK = "SELECT rl_track('r', 'members')"
 TRIGGERS = "SELECT count(*) FROM pg_trigger WHERE tgname LIKE 'RL_track%%'"
-WAITING = "SELECT wait_event_type = 'Lock' FROM pg_stat_activity WHERE pid = %s"
 
 
 def test_the_rows_that_exist_are_counted(conn: Conn) -> None:
@@ -118,6 +118,29 @@ def test_a_rule_can_be_for_one_of_the_tables(conn: Conn) -> None:
     conn.execute("SELECT rl_track('r', 'members'), rl_track('r', 'files')")
     conn.execute("INSERT INTO files VALUES ('ann', 5); INSERT INTO members (account) VALUES (1)")
     assert used(conn) == {"1": 2, "ann": 9}
+
+
+def test_a_condition_may_test_the_columns_of_a_table_that_is_not_tracked_yet(conn: Conn) -> None:
+    when = '($.rl.table == "members" && $.team == 0) || ($.rl.table == "files" && $.kept == true)'
+    track(conn, when=when, cost=None)
+    conn.execute("CREATE TABLE files (account int, kept bool); SELECT rl_track('r', 'files')")
+    conn.execute("INSERT INTO files VALUES (1, true), (1, false)")
+    join(conn, 1)
+    assert used(conn) == {"1": 2}
+
+
+@pytest.mark.parametrize(
+    ("columns", "supplied"), [("team int", '{"account": 1}'), ("account int", '{"deleted_at": 1}')]
+)
+def test_a_context_function_cannot_stand_in_for_a_column(
+    conn: Conn, columns: str, supplied: str
+) -> None:
+    track(conn, cost=None)
+    conn.execute(f"""CREATE TABLE invitations ({columns});
+        CREATE FUNCTION more(invitations) RETURNS jsonb RETURN '{supplied}'::jsonb;
+        SELECT rl_track('r', 'invitations', 'more')""")
+    with raises("22023", "context function"):
+        conn.execute("INSERT INTO invitations SELECT 1 FROM generate_series(1, 9)")
 
 
 def test_one_table_feeds_several_rule_sets(conn: Conn) -> None:
@@ -234,6 +257,66 @@ def test_a_rule_that_is_added_put_back_or_turned_on_is_counted(conn: Conn) -> No
     assert used(conn) == {"k": 8}
 
 
+def test_a_migration_that_starts_like_a_dump_is_counted(conn: Conn) -> None:
+    track(conn)
+    join(conn, 1, 2)
+    conn.execute("SET check_function_bodies = off")
+    sql = """INSERT INTO rate_limit.rules (rule_set, position, name, key, policy)
+             VALUES ('r', 2, 'm', 'all', %s)"""
+    conn.one(sql, allocation(9))
+    assert used(conn) == {"1": 2, "all": 2}
+
+
+@pytest.mark.parametrize(
+    ("change", "sqlstate"),
+    [
+        ("ALTER TABLE members OWNER TO pg_read_all_stats", "42501"),
+        ("ALTER TABLE members OWNER TO pg_read_all_stats; SELECT rl_drop('r')", "42501"),
+        ("DELETE FROM rate_limit.rules", "42704"),
+    ],
+    ids=["owner", "dropped", "deleted"],
+)
+def test_a_table_can_be_untracked_once_its_writes_fail(
+    conn: Conn, change: str, sqlstate: str
+) -> None:
+    track(conn)
+    join(conn, 1)
+    conn.execute(change)
+    with raises(sqlstate, "rl_untrack"):
+        conn.execute("DELETE FROM members")
+    conn.execute("SELECT rl_untrack('r', 'members'); DELETE FROM members")
+    assert (used(conn), conn.one(TRIGGERS)) == ({}, 0)
+
+
+def test_a_rule_set_that_takes_the_name_of_a_deleted_one_is_counted(conn: Conn) -> None:
+    track(conn)
+    join(conn, 1, 2)
+    conn.execute("DELETE FROM rate_limit.rules")
+    conn.define("s", [seats()])
+    conn.one("SELECT rl_rename('s', 'r')")
+    assert assert_usage_equals_rows(conn) == {1: 2}
+
+
+@pytest.mark.parametrize("table", [MEMBERS, PARTITIONED_MEMBERS], ids=["plain", "partitioned"])
+def test_dropping_the_last_table_gives_all_back(conn: Conn, table: str) -> None:
+    track(conn, table=table)
+    join(conn, 1, 2)
+    with conn.transaction(force_rollback=True):
+        conn.execute("DROP TABLE members")
+    assert used(conn) == {"1": 2}
+    conn.execute("DROP TABLE members")
+    assert used(conn) == {}
+
+
+def test_a_table_that_has_become_unlogged_takes_nothing(conn: Conn) -> None:
+    track(conn)
+    join(conn, 1, 2)
+    conn.execute("ALTER TABLE members SET UNLOGGED; DELETE FROM members WHERE id = 1")
+    with raises("0A000", "SET LOGGED"):
+        join(conn, 1)
+    assert assert_usage_equals_rows(conn) == {1: 1}
+
+
 def test_a_tracked_rule_set_keeps_its_name(conn: Conn) -> None:
     track(conn)
     for call in ["rl_drop('r')", "rl_rename('r', 's')"]:
@@ -248,6 +331,16 @@ def test_a_tracked_rule_set_keeps_its_name(conn: Conn) -> None:
         ({"key": "{acount}"}, '"acount"'),
         ({"when": '$.plan == "free"'}, '"plan"'),
         ({"cost": "$.size"}, '"size"'),
+        ({"when": '$.rl.table == "members" && $.plan == "free"'}, '"plan"'),
+        ({"when": '$.plan == "free" && !($.rl.table == "files")'}, '"plan"'),
+        ({"when": '$.rl.table == "members" && $.plan.size() > 1'}, '"plan"'),
+        (
+            {
+                "when": '$.rl.table == "members"',
+                "cost": [{"when": '$.plan == "free"', "cost": 1}, {"cost": 0}],
+            },
+            '"plan"',
+        ),
         ({"key": "{rl.jwt.sub}"}, "rl.jwt.sub"),
         ({"key": "{deleted_at}"}, 'table "members"'),
     ],

@@ -113,7 +113,8 @@ INDIRECT = {
             rate_limit.relayed_write('seats', NULL, r, false, r)
         FROM jsonb_build_object('id', %(text)s::text, 'n', %(json)s::jsonb) AS r""",
     "relayed_count": """SELECT rl_untrack('seats', 'tracked');
-        SELECT rate_limit.relayed_count('seats', format('SELECT %%L::jsonb', r), r, true)
+        SELECT rate_limit.relayed_count('seats', format('SELECT %%L::jsonb', r),
+                                        jsonb_build_object('tracked', r), true)
         FROM jsonb_build_object('id', %(text)s::text, 'n', %(json)s::jsonb) AS r""",
     "follow_edit": """SET LOCAL check_function_bodies = off;
         INSERT INTO rate_limit.rules (rule_set, position, name, key, policy, "when")
@@ -124,7 +125,7 @@ INDIRECT = {
         SELECT pg_column_size(rl_request()), rl_enforce_request('r', '{"id": 1, "limit": 1}')""",
 }
 #: These are given nothing that a user has written.
-WITHOUT_INPUT = {"keep_triggers", "role_out", "role_send", "role_recv"}
+WITHOUT_INPUT = {"follow_drops", "keep_triggers", "role_out", "role_send", "role_recv"}
 
 
 @dataclass

@@ -22,6 +22,7 @@ PLAN_OF = """
     CREATE TABLE accounts (id int PRIMARY KEY, seats int);
     CREATE FUNCTION plan_of(members) RETURNS jsonb LANGUAGE sql STABLE AS $$
         SELECT jsonb_build_object('seats', seats) FROM public.accounts WHERE id = $1.account $$"""
+WAITING = "SELECT wait_event_type = 'Lock' FROM pg_stat_activity WHERE pid = %s"
 
 
 def allocation(limit: Any) -> Json:

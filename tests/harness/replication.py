@@ -36,6 +36,14 @@ class Link:
         self.subscriber.execute(f"""
             CREATE SUBSCRIPTION {self.source.name} CONNECTION '{self.source.dsn}'
             PUBLICATION everything WITH (binary = {binary}, disable_on_error = true)""")
+        self._wait_for_copy()
+
+    def refresh(self) -> None:
+        """Subscribes to the tables that are new."""
+        self.alter("REFRESH PUBLICATION")
+        self._wait_for_copy()
+
+    def _wait_for_copy(self) -> None:
         self._wait_for("SELECT bool_and(srsubstate = 'r') FROM pg_subscription_rel")
         self.catch_up()
 

@@ -1,7 +1,7 @@
 //! Following the write of one row.
 
 use rate_limit_core::host::Context;
-use rate_limit_core::{Amount, Call, Decision, Result};
+use rate_limit_core::{Amount, Call, Decision, Error, Result};
 
 use super::carried::{self, Move};
 use super::holding::Holding;
@@ -26,6 +26,7 @@ pub struct Demand<'a> {
     limiter: &'a Limiter,
     /// What the row takes beyond what it held.
     wanted: Vec<Holding<'a>>,
+    unreadable: Vec<(&'a Member, Error)>,
     /// The rules that are no allocations are asked too.
     is_insert: bool,
 }
@@ -34,34 +35,38 @@ pub struct Demand<'a> {
 struct Changes<'a> {
     returned: Vec<Holding<'a>>,
     wanted: Vec<Holding<'a>>,
-    /// Some rule could read the old row, if any, and cannot read the new one.
-    is_unreadable: bool,
+    /// The rules that could read the old row, if any, and cannot read the new one.
+    unreadable: Vec<(&'a Member, Error)>,
 }
 
 impl<C: Context<Postgres>> Write<C> {
     fn changes<'a>(&self, limiter: &'a Limiter) -> Changes<'a> {
-        let (mut returned, mut wanted, mut is_unreadable) = (Vec::new(), Vec::new(), false);
+        let (mut returned, mut wanted, mut unreadable) = (Vec::new(), Vec::new(), Vec::new());
         for member in limiter.allocations() {
             let (old, new) = (holding(member, &self.old), holding(member, &self.new));
             // A row that a rule cannot read holds nothing. Deciding raises the error for a row that
             // becomes such, unless the rule is not enforced.
-            is_unreadable |= new.is_err() && old.is_ok();
+            if let (Ok(_), Err(error)) = (&old, &new) {
+                unreadable.push((member, error.clone()));
+            }
             let (less, more) = difference(old.unwrap_or_default(), new.unwrap_or_default());
             returned.extend(less);
             wanted.extend(more);
         }
-        Changes { returned, wanted, is_unreadable }
+        Changes { returned, wanted, unreadable }
     }
 
     /// Whether [`Self::follow`] might leave something to decide. This changes nothing.
     pub fn may_demand(&self, limiter: &Limiter) -> bool {
-        let Changes { wanted, is_unreadable, .. } = self.changes(limiter);
-        !wanted.is_empty() || is_unreadable || (self.old.is_none() && has_other_rules(limiter))
+        let Changes { wanted, unreadable, .. } = self.changes(limiter);
+        !wanted.is_empty()
+            || !unreadable.is_empty()
+            || (self.old.is_none() && has_other_rules(limiter))
     }
 
     /// Gives back what the row holds no longer. `None` if there is nothing to decide.
     pub fn follow<'a>(&self, limiter: &'a Limiter) -> Result<Option<Demand<'a>>> {
-        let Changes { returned, mut wanted, is_unreadable } = self.changes(limiter);
+        let Changes { returned, mut wanted, unreadable } = self.changes(limiter);
         self.give_back(&returned)?;
         if self.is_move {
             Move::begin(&limiter.name, &returned);
@@ -77,8 +82,8 @@ impl<C: Context<Postgres>> Write<C> {
         }
         let is_insert = self.old.is_none() && moved.is_none();
         let must_decide =
-            !wanted.is_empty() || is_unreadable || (is_insert && has_other_rules(limiter));
-        Ok(must_decide.then_some(Demand { limiter, wanted, is_insert }))
+            !wanted.is_empty() || !unreadable.is_empty() || (is_insert && has_other_rules(limiter));
+        Ok(must_decide.then_some(Demand { limiter, wanted, unreadable, is_insert }))
     }
 
     fn give_back(&self, returned: &[Holding<'_>]) -> Result<()> {
@@ -127,6 +132,7 @@ impl<'a> Demand<'a> {
     /// error for a denial, which undoes what has been given back.
     pub fn decide(self, context: &'a impl Context<Postgres>) -> Result<(Evaluation<'a>, Decision)> {
         let mut evaluation = self.limiter.resolve(context, Amount::ONE)?;
+        self.check_agrees(&evaluation, context)?;
         evaluation.for_tracked_row = true;
         evaluation.rules.retain_mut(|rule| {
             let Some(holding) = self.wanted.iter().find(|holding| is_for(rule, holding)) else {
@@ -148,6 +154,31 @@ impl<'a> Demand<'a> {
             }
         }
         Ok((evaluation, decision))
+    }
+
+    /// A context function can supply a column that this table lacks. A rule must not take that for
+    /// the row's, or the row would escape the limit.
+    fn check_agrees(
+        &self,
+        evaluation: &Evaluation<'_>,
+        context: &impl Context<Postgres>,
+    ) -> Result<()> {
+        let find = |member: &Member| {
+            evaluation.rules.iter().find(|rule| std::ptr::eq(rule.resolved.member, member))
+        };
+        let hint = "A key, a cost and a \"when\" read the row, and not its context function.";
+        for (member, error) in &self.unreadable {
+            if find(member).is_some_and(|rule| !rule.claim.shadow) {
+                return Err(error.clone().hint(hint));
+            }
+        }
+        for &Holding { member, .. } in &self.wanted {
+            if find(member).is_none() && matches!(Holding::of(member, context), Ok(None)) {
+                let error = Error::invalid("when: reads what is not a column of this table");
+                return Err(error.in_rule(&member.rule.name).hint(hint));
+            }
+        }
+        Ok(())
     }
 }
 

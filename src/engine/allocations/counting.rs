@@ -1,41 +1,49 @@
 //! Counting the rows of the tables that feed a rule set.
 
-use std::collections::BTreeSet;
+use std::collections::HashSet;
 
-use rate_limit_core::host::{Context, Step};
+use rate_limit_core::host::Context;
 use rate_limit_core::rule::Mode;
-use rate_limit_core::{Error, ErrorKind, Result};
+use rate_limit_core::{Error, Result};
 
+use super::fit::{self, Layout};
 use super::holding::Holding;
 use super::totals::{self, Totals};
 use crate::engine::limiter::Limiter;
-use crate::engine::member::Member;
 use crate::engine::row_context::RL;
 use crate::pg::user_table::UserTable;
-use crate::pg::{Oid, Postgres, cursor};
+use crate::pg::{Jsonb, Oid, Postgres, cursor, error};
+use crate::store::{Schema, TableName};
 
 /// Why rows are counted.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Occasion {
     /// `rl_track`, or an edit of the rules. What does not fit the tables is an error.
     SetUp,
-    /// `TRUNCATE` or `rl_untrack`, which only give back and so are never refused.
+    /// `TRUNCATE`, `DROP TABLE` or `rl_untrack`, which only give back whatever the rules are.
     Removal,
 }
 
 /// Replaces the usage of a rule set's allocations with what the rows of `tables` hold. Returns
-/// each table with its number of rows. The caller holds the catalog's lock.
+/// each table with its number of rows. The caller holds the catalog's lock. `emptied` are the
+/// tables that a running TRUNCATE has open.
 pub(super) fn count(
     rule_set: &str,
     tables: &[UserTable],
     occasion: Occasion,
+    emptied: &HashSet<Oid>,
 ) -> Result<Vec<(Oid, i64)>> {
     let locked: Vec<_> = tables.iter().map(UserTable::lock_with_partitions).collect();
     if occasion == Occasion::SetUp {
-        let is_column = |name: &str| tables.iter().any(|table| table.has_column(name));
-        check_rules(&*Limiter::find(rule_set)?, is_column)?;
-        // A row whose trigger has yet to fire would be counted twice.
-        locked.iter().flatten().for_each(|part| part.check_not_in_use(c"count the rows of"));
+        let layouts = Vec::from_iter(tables.iter().copied().map(Layout::Own));
+        fit::check(&*Limiter::find(rule_set)?, &layouts)?;
+    }
+    // A row whose trigger has yet to fire would be counted twice.
+    for part in locked.iter().flatten().filter(|part| !emptied.contains(&part.oid())) {
+        part.check_not_in_use(c"count the rows of");
+    }
+    if let Some(counts) = leave_to_publisher(rule_set, tables, &locked, emptied)? {
+        return Ok(counts);
     }
     let mut counts = Vec::new();
     totals::replace(rule_set, |limiter, totals| {
@@ -54,15 +62,16 @@ pub(super) fn count(
 }
 
 /// The same for the tables of another database. `query` returns each of their rows as a context,
-/// and `is_column` knows their columns.
+/// and `columns` has an object of columns for each table's name.
 pub fn count_relayed(
     rule_set: &str,
     query: &str,
-    is_column: impl Fn(&str) -> bool,
+    columns: Jsonb<'_>,
     occasion: Occasion,
 ) -> Result<()> {
     if occasion == Occasion::SetUp {
-        check_rules(&*Limiter::find(rule_set)?, is_column)?;
+        let layouts = columns.members().map(|(name, columns)| Layout::Relayed { name, columns });
+        fit::check(&*Limiter::find(rule_set)?, &Vec::from_iter(layouts))?;
     }
     totals::replace(rule_set, |_, totals| {
         cursor::each_value(query, |row| {
@@ -76,6 +85,43 @@ pub fn count_relayed(
             })
         })
     })
+}
+
+/// On a subscriber, rows arrive with no trigger firing, and their usage arrives in the publisher's
+/// series. A count there would start a series that nothing feeds, and have the publisher's cleaned
+/// up. Returns each table with its number of rows, unless the rows are this database's own.
+fn leave_to_publisher(
+    rule_set: &str,
+    tables: &[UserTable],
+    parts: &[Vec<UserTable>],
+    emptied: &HashSet<Oid>,
+) -> Result<Option<Vec<(Oid, i64)>>> {
+    if !Schema::current()?.is_subscribed(TableName::LoggedCounters) {
+        return Ok(None);
+    }
+    let mut counts = Vec::new();
+    for (table, parts) in tables.iter().zip(parts) {
+        let mut rows = 0;
+        for part in parts.iter().filter(|part| part.is_plain()) {
+            part.each_row(|_| {
+                rows += 1;
+                Ok(())
+            })?;
+        }
+        counts.push((table.oid(), rows));
+    }
+    // A table that a migration has just made is subscribed to only by the next refresh.
+    if emptied.is_empty() && counts.iter().all(|&(_, rows)| rows == 0) {
+        return Ok(Some(counts));
+    }
+    if !parts.iter().flatten().any(UserTable::is_subscribed) {
+        return Ok(None);
+    }
+    error::warn(&format!(
+        "rule set \"{rule_set}\" has its publisher's usage, and is not counted here until the \
+         subscription is dropped"
+    ));
+    Ok(Some(counts))
 }
 
 /// `name` is that of the tracked table, which `part` is or is a partition of.
@@ -109,44 +155,4 @@ fn add_row(
         }
     }
     Ok(())
-}
-
-fn check_rules(limiter: &Limiter, is_column: impl Fn(&str) -> bool) -> Result<()> {
-    for member in limiter.allocations() {
-        // Other sets could feed the same counters, and a count would not know of their tables.
-        if member.rule_set != limiter.name {
-            let message = format!("tracked rule set \"{}\" includes an allocation", limiter.name);
-            return Err(ErrorKind::Unsupported
-                .error(message)
-                .in_rule(&member.rule.name)
-                .hint(format!("Track \"{}\" itself.", member.rule_set)));
-        }
-        check_reads(member, &is_column).map_err(|error| error.in_rule(&member.rule.name))?;
-    }
-    Ok(())
-}
-
-/// A row must give back what it took, so nothing else may have a say in that. And a `when` that
-/// reads what no row has would silently never hold.
-fn check_reads(member: &Member, is_column: impl Fn(&str) -> bool) -> Result<()> {
-    let refusal = |what: &str| {
-        Error::invalid(format!("its key, cost or \"when\" reads \"{what}\", which is not a column"))
-            .hint("They read only the row and rl.table. The policy may read the whole context.")
-    };
-    let (mut columns, mut picks_tables) = (BTreeSet::new(), false);
-    for path in member.rule.holding_paths() {
-        match &path.0[..] {
-            [Step::Name(rl), Step::Name(table)] if rl == RL && table == "table" => {
-                picks_tables = true
-            }
-            [Step::Name(rl), ..] if rl == RL => return Err(refusal(&path.to_string())),
-            [Step::Name(column), ..] => _ = columns.insert(column.clone()),
-            _ => {}
-        }
-    }
-    match columns.iter().find(|name| !is_column(name)) {
-        // Such a rule may be for a table that is not tracked yet.
-        Some(column) if !picks_tables => Err(refusal(column)),
-        _ => Ok(()),
-    }
 }

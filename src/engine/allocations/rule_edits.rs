@@ -1,5 +1,7 @@
 //! Counting again when an edit of the rules changes what rows hold.
 
+use std::collections::HashSet;
+
 use rate_limit_core::Result;
 
 use super::counting::{Occasion, count};
@@ -17,9 +19,9 @@ pub struct Before(Vec<(String, Option<LimiterRef>)>);
 
 impl Before {
     /// The caller holds the catalog's lock.
-    pub fn edit() -> Self {
+    pub fn edit() -> Result<Self> {
         let with_rules = |name: String| (name.clone(), Limiter::find(&name).ok());
-        Self(tracking::rule_sets().into_iter().map(with_rules).collect())
+        Ok(Self(tracking::rule_sets()?.into_iter().map(with_rules).collect()))
     }
 
     /// Comes after the edit.
@@ -34,9 +36,9 @@ impl Before {
             if after.allocations().all(was_counted) {
                 continue;
             }
-            let tables = tracking::tables(&rule_set);
+            let tables = tracking::tables(&rule_set)?;
             if !tables.is_empty() {
-                count(&rule_set, &tables, Occasion::SetUp)?;
+                count(&rule_set, &tables, Occasion::SetUp, &HashSet::new())?;
             }
         }
         Ok(())
@@ -58,7 +60,8 @@ pub fn follow(trigger: &Trigger<'_>) -> Result<()> {
         Some(row) if trigger.operation() == "INSERT" && plain_sql::is_from_dump(row) => None,
         Some(_) => begun,
         None if trigger.is_after() => return begun.map_or(Ok(()), |(_, it)| it.count_changed()),
-        None => begun.or_else(|| Some((Writer::current(), Before::edit()))),
+        None if begun.is_some() => begun,
+        None => Some((Writer::current(), Before::edit()?)),
     };
     STATEMENT.with(|statement| *statement = still_open);
     Ok(())

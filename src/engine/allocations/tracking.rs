@@ -3,51 +3,63 @@
 //! A table is tracked if it has the trigger for that, and nothing else records it. So tracking is
 //! dumped, restored, rolled back and dropped with the table.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use rate_limit_core::{Error, ErrorKind, Id, Result};
 
 use super::counting::{Occasion, count};
-use crate::catalog::Right;
+use crate::catalog::{self, Managers, Right};
 use crate::engine::editing::edits;
 use crate::engine::limiter::Limiter;
 use crate::pg::context_function::{self, ContextFunction};
 use crate::pg::user_table::{self, UserTable, execute, quote_literal};
-use crate::pg::{Backend, Oid, acl};
+use crate::pg::{Oid, acl};
 
-/// Each table that has the row trigger, with the rule set that it names.
-fn all() -> Vec<(UserTable, String)> {
-    let function = context_function::own_trigger_function(c"follow_row");
-    function.map(user_table::triggers_of).unwrap_or_default()
+/// Each table that has the row trigger, with the rule set that it names. Anyone can put the trigger
+/// on a table of their own, so what a role has made that manages nothing is not even read.
+fn all() -> Result<Vec<(UserTable, String)>> {
+    let Some(function) = context_function::own_trigger_function(c"follow_row") else {
+        return Ok(Vec::new());
+    };
+    let managers = Managers::read()?;
+    let is_trusted = |table: &UserTable| !table.is_temporary() && managers.include(table.owner());
+    Ok(user_table::triggers_of(function, is_trusted))
 }
 
-pub(super) fn rule_sets() -> BTreeSet<String> {
-    all().into_iter().map(|(_, rule_set)| rule_set).collect()
+pub(super) fn rule_sets() -> Result<BTreeSet<String>> {
+    Ok(all()?.into_iter().map(|(_, rule_set)| rule_set).collect())
 }
 
-/// In the order in which they are locked. Anyone can put the trigger on a table of their own, so
-/// it means something only if the table's owner may manage the rule set.
-pub(super) fn tables(rule_set: &str) -> Vec<UserTable> {
-    let feeding = all().into_iter().filter(|(table, name)| {
+/// In the order in which they are locked. The trigger means something only if the table's owner may
+/// manage the rule set.
+pub(super) fn tables(rule_set: &str) -> Result<Vec<UserTable>> {
+    let feeding = all()?.into_iter().filter(|(table, name)| {
         name == rule_set && Limiter::get(rule_set, table.owner(), Right::Manage).is_ok()
     });
     let by_oid: BTreeMap<_, _> = feeding.map(|(table, _)| (table.oid().to_u32(), table)).collect();
-    by_oid.into_values().collect()
+    Ok(by_oid.into_values().collect())
+}
+
+/// The table if it is tracked, or else the tracked one that it is a partition of.
+pub(super) fn tracked_ancestor(rule_set: &str, table: UserTable) -> Result<Option<UserTable>> {
+    let tracked = tables(rule_set)?;
+    let is_tracked = |table: &UserTable| tracked.iter().any(|it| it.oid() == table.oid());
+    Ok(table.with_ancestors().into_iter().find(is_tracked))
 }
 
 /// For `rl_drop` and `rl_rename`, after which the triggers would name no rule set.
 pub fn refuse_tracked(rule_set: &str) -> Result<()> {
     edits::lock()?;
-    let Some(table) = tables(rule_set).pop() else { return Ok(()) };
+    let Some(table) = tables(rule_set)?.pop() else { return Ok(()) };
     let message = format!("rule set \"{rule_set}\" tracks table {}", table.sql_name());
     Err(ErrorKind::StillIncluded.error(message).hint("Call rl_untrack first."))
 }
 
-/// The name of one of a rule set's triggers, quoted. Triggers fire in the order of their names, and
+/// The name of one of a rule set's triggers. Triggers fire in the order of their names, and
 /// the capitals put these before most of the application's.
 fn trigger_name(rule_set: &str, event: &str) -> String {
     let Id([a, b, c, d, ..]) = Id::of(rule_set.as_bytes());
-    format!("\"RL_track_{:08x}_{event}\"", u32::from_be_bytes([a, b, c, d]))
+    format!("RL_track_{:08x}_{event}", u32::from_be_bytes([a, b, c, d]))
 }
 
 /// Partitions do not inherit these, so each gets its own.
@@ -83,7 +95,7 @@ pub fn track(rule_set: &str, table: Oid, context: Option<Oid>) -> Result<i64> {
         check_trackable(rule_set, part)?;
         for (event, timing) in TRUNCATE_TRIGGERS {
             execute(&format!(
-                "CREATE OR REPLACE TRIGGER {} {timing} ON {} \
+                "CREATE OR REPLACE TRIGGER \"{}\" {timing} ON {} \
                  EXECUTE FUNCTION rate_limit.follow_truncate({arguments})",
                 trigger_name(rule_set, event),
                 part.sql_name()
@@ -94,12 +106,12 @@ pub fn track(rule_set: &str, table: Oid, context: Option<Oid>) -> Result<i64> {
         arguments += &format!(", {}", quote_literal(&context_name(function, table)?));
     }
     execute(&format!(
-        "CREATE OR REPLACE TRIGGER {} AFTER INSERT OR UPDATE OR DELETE ON {} FOR EACH ROW \
+        "CREATE OR REPLACE TRIGGER \"{}\" AFTER INSERT OR UPDATE OR DELETE ON {} FOR EACH ROW \
          EXECUTE FUNCTION rate_limit.follow_row({arguments})",
         trigger_name(rule_set, ROW_TRIGGER),
         table.sql_name()
     ));
-    let counts = count(rule_set, &tables(rule_set), Occasion::SetUp)?;
+    let counts = count(rule_set, &tables(rule_set)?, Occasion::SetUp, &HashSet::new())?;
     Ok(counts.iter().find(|(oid, _)| *oid == table.oid()).map_or(0, |&(_, rows)| rows))
 }
 
@@ -132,44 +144,39 @@ fn context_name(function: Oid, table: UserTable) -> Result<String> {
     Ok(name)
 }
 
+/// Also once the rule set has been deleted, or the table has an owner who may not manage it.
 pub fn untrack(rule_set: &str, table: Oid) -> Result<()> {
     let table = owned_table(table)?;
     edits::prepare(rule_set)?;
-    if !tables(rule_set).iter().any(|tracked| tracked.oid() == table.oid()) {
+    if table.is_partition() || !table.has_trigger(&trigger_name(rule_set, ROW_TRIGGER)) {
         let message = format!("rule set \"{rule_set}\" does not track table {}", table.sql_name());
         return Err(ErrorKind::NotFound.error(message));
     }
     let drop_trigger = |event, table: &UserTable| {
         let name = trigger_name(rule_set, event);
-        execute(&format!("DROP TRIGGER IF EXISTS {name} ON {}", table.sql_name()));
+        execute(&format!("DROP TRIGGER IF EXISTS \"{name}\" ON {}", table.sql_name()));
     };
     drop_trigger(ROW_TRIGGER, &table);
     for part in table.lock_with_partitions() {
         TRUNCATE_TRIGGERS.iter().for_each(|(event, _)| drop_trigger(event, &part));
     }
-    count(rule_set, &tables(rule_set), Occasion::Removal)?;
+    if catalog::all_rule_sets()?.contains(rule_set) {
+        count(rule_set, &tables(rule_set)?, Occasion::Removal, &HashSet::new())?;
+    }
     Ok(())
 }
 
-/// By rule set, the tables that a TRUNCATE is emptying. It fires the triggers of each partition,
-/// and the rows are counted only once. What a failed statement leaves here causes one more count.
-static TRUNCATED: Backend<BTreeMap<String, Vec<Oid>>> = Backend::new(BTreeMap::new());
-
-pub fn before_truncate(rule_set: &str, table: Oid) {
-    TRUNCATED.with(|truncated| truncated.entry(rule_set.to_owned()).or_default().push(table));
-}
-
-pub fn after_truncate(rule_set: &str) -> Result<()> {
-    let Some(truncated) = TRUNCATED.with(|truncated| truncated.remove(rule_set)) else {
-        return Ok(());
-    };
-    // A partition that has been detached still has its triggers for TRUNCATE.
-    let tracked = tables(rule_set);
-    let mut emptied =
-        truncated.into_iter().filter_map(UserTable::find).flat_map(UserTable::with_ancestors);
-    if emptied.any(|table| tracked.iter().any(|tracked| tracked.oid() == table.oid())) {
-        edits::prepare(rule_set)?;
-        count(rule_set, &tables(rule_set), Occasion::Removal)?;
+/// Comes after DROP TABLE has taken a row trigger of this name with it. If that was a rule set's
+/// last table, no `rl_track` or `rl_untrack` is left to call that would count it again.
+pub fn follow_drop(trigger: &str) -> Result<()> {
+    for rule_set in catalog::all_rule_sets()? {
+        if trigger_name(&rule_set, ROW_TRIGGER) == trigger
+            && Limiter::get(&rule_set, acl::current_user(), Right::Manage).is_ok()
+            && tables(&rule_set)?.is_empty()
+        {
+            edits::prepare(&rule_set)?;
+            count(&rule_set, &tables(&rule_set)?, Occasion::Removal, &HashSet::new())?;
+        }
     }
     Ok(())
 }

@@ -3,7 +3,9 @@
 use rate_limit_core::reservation::Reservation;
 use rate_limit_core::rule::{Counts, Storage};
 use rate_limit_core::stored::Sequence;
-use rate_limit_core::{Amount, Counters, Error, ErrorKind, Id, Identity, Policy, Result, encoding};
+use rate_limit_core::{
+    Amount, Counters, Error, ErrorKind, Id, Identity, Policy, Result, Shape, encoding,
+};
 use serde_json::Value as Json;
 
 use super::subject::Subject;
@@ -18,8 +20,9 @@ use crate::pg::relation::Access;
 use crate::pg::{Jsonb, session};
 use crate::shmem::partition_of;
 use crate::store::counters::CounterRow;
+use crate::store::generations::Generations;
 use crate::store::reservations::{self, ReservationRow};
-use crate::store::{TableName, counters, journal, stripe};
+use crate::store::{Series, SetName, TableName, counters, journal, stripe};
 
 /// Returns how many things it removed. All but the events come back with a rollback.
 pub fn forget(limiter: &Limiter, context: Jsonb<'_>) -> Result<i64> {
@@ -59,11 +62,8 @@ fn forget_reservations(database: &Database, subject: &Subject<'_>) -> Result<usi
 }
 
 fn forget_counters(database: &Database, subject: &Subject<'_>) -> Result<usize> {
-    // An allocation goes with its rows.
-    let is_allocated = |it: &Identity<'_>| subject.limiter.allocations().any(|rule| rule.owns(it));
-    let (found, corrupt) = scan::find(database, |it| {
-        it.key != ANY_KEY && subject.is_in_counter(it) && !is_allocated(it)
-    })?;
+    let (found, corrupt) =
+        scan::find(database, |it| it.key != ANY_KEY && subject.is_in_counter(it))?;
     // A row that cannot be read may be the subject's.
     if corrupt > 0 {
         return Err(encoding::corrupt());
@@ -71,14 +71,32 @@ fn forget_counters(database: &Database, subject: &Subject<'_>) -> Result<usize> 
     let mut found: Vec<_> = found.iter().map(|(label, at)| (Id::of(label), label, *at)).collect();
     // Stripes are waited for in order, so that two erasures at once do not deadlock.
     found.sort_by_key(|&(id, ..)| partition_of(id));
+    let generations = Generations::load(&database.schema)?;
     let mut removed = 0;
     for (id, label, storage) in found {
         session::check_for_interrupts();
+        let identity = encoding::decode(label)?;
+        if may_have_rows(&identity, &generations)? {
+            continue;
+        }
         stripe(id).acquire();
-        let had_usage = empty(encoding::decode(label)?, storage)?;
+        let had_usage = empty(identity, storage)?;
         removed += usize::from(delete_stored(database, id)? || had_usage);
     }
     Ok(removed)
+}
+
+/// Whether a counter is an allocation's that is in use, or will be once a count has committed. That
+/// goes only with its rows. A rule that is put back starts a new series, so the answer `false` lasts.
+fn may_have_rows(counter: &Identity<'_>, generations: &Generations) -> Result<bool> {
+    let set = SetName::of(counter);
+    if counter.shape != Shape::Allocation || generations.is_obsolete(set, counter.rule) {
+        return Ok(false);
+    }
+    let Some(name) = generations.name_of(set) else { return Ok(false) };
+    let is_coming = !generations.has_started(name, Series::parse(counter.rule));
+    // The rules are read after the generations, and so are at least as new.
+    Ok(is_coming || Limiter::find(name)?.allocations().any(|it| it.identity.is_rule_of(counter)))
 }
 
 /// Resets a counter's entry as of the commit. Until then the hold keeps the rows that are being

@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use super::canonical;
 use super::param::Path;
-use super::predicate::Predicate;
+use super::predicate::{Predicate, Remainder};
 use crate::error::{Error, Result};
 use crate::host::{Context, Host};
 use crate::member_path::MemberPath;
@@ -36,6 +36,12 @@ impl<H: Host> Condition<H> {
 
     pub(super) fn wanted_texts(&self) -> Option<(&MemberPath, Vec<&str>)> {
         self.predicate.wanted_texts()
+    }
+
+    /// What is left of it once one member is known to be `text`.
+    pub(super) fn given(&self, member: &MemberPath, text: &str) -> Remainder<'_> {
+        let members = Vec::from_iter(&self.path.members);
+        self.predicate.given(member, text, &members)
     }
 
     pub fn holds(&self, context: &impl Context<H>) -> Result<bool> {

@@ -32,6 +32,13 @@ pub(super) enum Test {
     Contains(String),
 }
 
+/// What is left of a predicate once a member is known.
+pub(super) enum Remainder<'a> {
+    Decided(bool),
+    /// It depends on these members.
+    Tests(Vec<&'a MemberPath>),
+}
+
 impl Predicate {
     pub fn parse<H: Host>(canonical: &str) -> Self {
         H::check_for_interrupts();
@@ -64,6 +71,43 @@ impl Predicate {
                 Some((member, texts))
             }
             _ => None,
+        }
+    }
+
+    /// `known` is `text`. A part that is left to Postgres may test any of `members`.
+    pub fn given<'a>(
+        &'a self,
+        known: &MemberPath,
+        text: &str,
+        members: &[&'a MemberPath],
+    ) -> Remainder<'a> {
+        let until = |decisive: bool, operands: &'a [Self]| {
+            let mut tested = Vec::new();
+            for operand in operands {
+                match operand.given(known, text, members) {
+                    Remainder::Decided(answer) if answer == decisive => {
+                        return Remainder::Decided(decisive);
+                    }
+                    Remainder::Decided(_) => {}
+                    Remainder::Tests(paths) => tested.extend(paths),
+                }
+            }
+            tested.sort();
+            tested.dedup();
+            if tested.is_empty() { Remainder::Decided(!decisive) } else { Remainder::Tests(tested) }
+        };
+        match self {
+            Self::Test(path, test) => match test.holds(&Found::Text(text.into())) {
+                Some(answer) if path == known => Remainder::Decided(answer),
+                _ => Remainder::Tests(vec![path]),
+            },
+            Self::Any(operands) => until(true, operands),
+            Self::All(operands) => until(false, operands),
+            Self::Not(operand) => match operand.given(known, text, members) {
+                Remainder::Decided(answer) => Remainder::Decided(!answer),
+                tests => tests,
+            },
+            Self::Other => Remainder::Tests(members.to_vec()),
         }
     }
 
