@@ -159,8 +159,8 @@ BEGIN
       RETURN rl_batch((arguments ->> 0)::jsonb, (arguments ->> 1)::boolean)::text;
     WHEN 'rl_batch_text(jsonb, boolean)' THEN
       RETURN rl_batch_text((arguments ->> 0)::jsonb, (arguments ->> 1)::boolean)::text;
-    WHEN 'rl_define(text, jsonb)' THEN
-      RETURN rl_define((arguments ->> 0)::text, (arguments ->> 1)::jsonb)::text;
+    WHEN 'rl_define(text, jsonb, boolean)' THEN
+      RETURN rl_define((arguments ->> 0)::text, (arguments ->> 1)::jsonb, (arguments ->> 2)::boolean)::text;
     WHEN 'rl_export(text)' THEN
       RETURN rl_export((arguments ->> 0)::text)::text;
     WHEN 'rl_drop(text)' THEN
@@ -169,14 +169,15 @@ BEGIN
       RETURN rl_rename((arguments ->> 0)::text, (arguments ->> 1)::text)::text;
     WHEN 'rl_reset(text, jsonb, text)' THEN
       RETURN rl_reset((arguments ->> 0)::text, (arguments ->> 1)::jsonb, (arguments ->> 2)::text)::text;
-    WHEN 'rl_refund(text, jsonb, numeric, text)' THEN
+    WHEN 'rl_refund(text, jsonb, numeric, text, text)' THEN
       RETURN rl_refund((arguments ->> 0)::text, (arguments ->> 1)::jsonb, (arguments ->> 2)::numeric,
-        (arguments ->> 3)::text)::text;
+        (arguments ->> 3)::text, (arguments ->> 4)::text)::text;
     WHEN 'rl_block(text, jsonb, interval, text)' THEN
       RETURN rl_block((arguments ->> 0)::text, (arguments ->> 1)::jsonb, (arguments ->> 2)::interval,
         (arguments ->> 3)::text)::text;
-    WHEN 'rl_charge(text, jsonb, numeric)' THEN
-      RETURN rl_charge((arguments ->> 0)::text, (arguments ->> 1)::jsonb, (arguments ->> 2)::numeric)::text;
+    WHEN 'rl_charge(text, jsonb, numeric, text, timestamptz)' THEN
+      RETURN rl_charge((arguments ->> 0)::text, (arguments ->> 1)::jsonb, (arguments ->> 2)::numeric,
+        (arguments ->> 3)::text, (arguments ->> 4)::timestamptz)::text;
     WHEN 'rl_reserve(text, jsonb, numeric, text, interval)' THEN
       RETURN rl_reserve((arguments ->> 0)::text, (arguments ->> 1)::jsonb, (arguments ->> 2)::numeric,
         (arguments ->> 3)::text, (arguments ->> 4)::interval)::text;
@@ -231,9 +232,16 @@ BEGIN
         (arguments ->> 1)::jsonb) AS result)::text;
     WHEN 'rl_extend(text, interval)' THEN
       RETURN rl_extend((arguments ->> 0)::text, (arguments ->> 1)::interval)::text;
-    WHEN 'rl_credit(text, jsonb, numeric, text, text, timestamptz)' THEN
+    WHEN 'rl_credit(text, jsonb, numeric, text, text, timestamptz, text)' THEN
       RETURN rl_credit((arguments ->> 0)::text, (arguments ->> 1)::jsonb, (arguments ->> 2)::numeric,
-        (arguments ->> 3)::text, (arguments ->> 4)::text, (arguments ->> 5)::timestamptz)::text;
+        (arguments ->> 3)::text, (arguments ->> 4)::text, (arguments ->> 5)::timestamptz,
+        (arguments ->> 6)::text)::text;
+    WHEN 'rl_revoke_credit(text, jsonb, text, text)' THEN
+      RETURN rl_revoke_credit((arguments ->> 0)::text, (arguments ->> 1)::jsonb, (arguments ->> 2)::text,
+        (arguments ->> 3)::text)::text;
+    WHEN 'rl_credits(text, jsonb)' THEN
+      RETURN (SELECT jsonb_agg(result) FROM rl_credits((arguments ->> 0)::text,
+        (arguments ->> 1)::jsonb) AS result)::text;
     WHEN 'rl_history(text, jsonb)' THEN
       RETURN (SELECT jsonb_agg(result) FROM rl_history((arguments ->> 0)::text,
         (arguments ->> 1)::jsonb) AS result)::text;

@@ -608,11 +608,11 @@ BEGIN
   RETURN rate_limit_relay.call('rl_batch_text(jsonb, boolean)', $1::text, $2::text)::text;
 END $$;
 
-CREATE OR REPLACE FUNCTION rl_define(rule_set text, rules jsonb)
+CREATE OR REPLACE FUNCTION rl_define(rule_set text, rules jsonb, discard boolean DEFAULT false)
 RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
-  PERFORM rate_limit_relay.call('rl_define(text, jsonb)', $1::text, $2::text);
+  PERFORM rate_limit_relay.call('rl_define(text, jsonb, boolean)', $1::text, $2::text, $3::text);
   PERFORM rate_limit_relay.follow_edit(rule_set);
 END $$;
 
@@ -647,12 +647,12 @@ BEGIN
 END $$;
 
 CREATE OR REPLACE FUNCTION rl_refund(rule_set text, context jsonb, cost numeric DEFAULT 1,
-  rule text DEFAULT NULL)
+  rule text DEFAULT NULL, id text DEFAULT NULL)
 RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
-  PERFORM rate_limit_relay.call('rl_refund(text, jsonb, numeric, text)', $1::text, $2::text, $3::text,
-    $4::text);
+  PERFORM rate_limit_relay.call('rl_refund(text, jsonb, numeric, text, text)', $1::text, $2::text, $3::text,
+    $4::text, $5::text);
 END $$;
 
 CREATE OR REPLACE FUNCTION rl_block(rule_set text, context jsonb, duration interval, rule text)
@@ -663,11 +663,13 @@ BEGIN
     $4::text);
 END $$;
 
-CREATE OR REPLACE FUNCTION rl_charge(rule_set text, context jsonb, cost numeric DEFAULT 1)
+CREATE OR REPLACE FUNCTION rl_charge(rule_set text, context jsonb, cost numeric DEFAULT 1,
+  id text DEFAULT NULL, at timestamptz DEFAULT NULL)
 RETURNS jsonb
-LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET DateStyle = ISO AS $$
 BEGIN
-  RETURN rate_limit_relay.call('rl_charge(text, jsonb, numeric)', $1::text, $2::text, $3::text)::jsonb;
+  RETURN rate_limit_relay.call('rl_charge(text, jsonb, numeric, text, timestamptz)', $1::text, $2::text,
+    $3::text, $4::text, $5::text)::jsonb;
 END $$;
 
 CREATE OR REPLACE FUNCTION rl_reserve(rule_set text, context jsonb, cost numeric DEFAULT 1,
@@ -847,22 +849,40 @@ BEGIN
 END $$;
 
 CREATE OR REPLACE FUNCTION rl_credit(rule_set text, context jsonb, amount numeric, rule text,
-  id text DEFAULT NULL, expires_at timestamptz DEFAULT NULL)
+  id text DEFAULT NULL, expires_at timestamptz DEFAULT NULL, note text DEFAULT NULL)
 RETURNS boolean
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET DateStyle = ISO AS $$
 BEGIN
-  RETURN rate_limit_relay.call('rl_credit(text, jsonb, numeric, text, text, timestamptz)', $1::text, $2::text,
-    $3::text, $4::text, $5::text, $6::text)::boolean;
+  RETURN rate_limit_relay.call('rl_credit(text, jsonb, numeric, text, text, timestamptz, text)', $1::text,
+    $2::text, $3::text, $4::text, $5::text, $6::text, $7::text)::boolean;
 END $$;
+
+CREATE OR REPLACE FUNCTION rl_revoke_credit(rule_set text, context jsonb, rule text, id text)
+RETURNS numeric
+LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+  RETURN rate_limit_relay.call('rl_revoke_credit(text, jsonb, text, text)', $1::text, $2::text, $3::text,
+    $4::text)::numeric;
+END $$;
+
+CREATE OR REPLACE FUNCTION rl_credits(rule_set text, context jsonb)
+RETURNS TABLE (rule text, key text, id text, amount numeric, remaining numeric, granted_at timestamptz,
+  expires_at timestamptz, note text)
+LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+  SELECT * FROM jsonb_to_recordset(rate_limit_relay.call('rl_credits(text, jsonb)', $1::text,
+    $2::text)::jsonb)
+  AS (rule text, key text, id text, amount numeric, remaining numeric, granted_at timestamptz,
+    expires_at timestamptz, note text)
+$$;
 
 CREATE OR REPLACE FUNCTION rl_history(rule_set text, context jsonb)
 RETURNS TABLE (rule text, key text, period_start timestamptz, period_end timestamptz, "limit" numeric,
-  used numeric, credit_used numeric)
+  used numeric, credit_used numeric, overage numeric)
 LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
   SELECT * FROM jsonb_to_recordset(rate_limit_relay.call('rl_history(text, jsonb)', $1::text,
     $2::text)::jsonb)
   AS (rule text, key text, period_start timestamptz, period_end timestamptz, "limit" numeric, used numeric,
-    credit_used numeric)
+    credit_used numeric, overage numeric)
 $$;
 
 -- END GENERATED

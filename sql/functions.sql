@@ -42,9 +42,9 @@ COMMENT ON FUNCTION rl_batch_text(jsonb, boolean) IS
 
 -- Managing
 
-CREATE FUNCTION rl_define(rule_set text, rules jsonb)
+CREATE FUNCTION rl_define(rule_set text, rules jsonb, discard boolean DEFAULT false)
   RETURNS void LANGUAGE c AS 'MODULE_PATHNAME';
-COMMENT ON FUNCTION rl_define(text, jsonb) IS
+COMMENT ON FUNCTION rl_define(text, jsonb, boolean) IS
   'Makes the rule set exactly this. Counters and grants stay.';
 
 CREATE FUNCTION rl_export(rule_set text)
@@ -77,10 +77,11 @@ CREATE FUNCTION rl_reset(rule_set text, context jsonb, rule text DEFAULT NULL)
 COMMENT ON FUNCTION rl_reset(text, jsonb, text) IS
   'Clears a key''s usage and blocks, and returns how many counters and blocks that was.';
 
-CREATE FUNCTION rl_refund(rule_set text, context jsonb, cost numeric DEFAULT 1, rule text DEFAULT NULL)
+CREATE FUNCTION rl_refund(rule_set text, context jsonb, cost numeric DEFAULT 1, rule text DEFAULT NULL,
+  id text DEFAULT NULL)
   RETURNS void LANGUAGE c AS 'MODULE_PATHNAME';
-COMMENT ON FUNCTION rl_refund(text, jsonb, numeric, text) IS
-  'Gives a cost back, never beyond the limit.';
+COMMENT ON FUNCTION rl_refund(text, jsonb, numeric, text, text) IS
+  'Lowers usage by a cost, newest charges first, or by all that rl_charge has charged for an id.';
 
 CREATE FUNCTION rl_block(rule_set text, context jsonb, duration interval, rule text)
   RETURNS void LANGUAGE c AS 'MODULE_PATHNAME';
@@ -89,10 +90,11 @@ COMMENT ON FUNCTION rl_block(text, jsonb, interval, text) IS
 
 -- Budgets
 
-CREATE FUNCTION rl_charge(rule_set text, context jsonb, cost numeric DEFAULT 1)
+CREATE FUNCTION rl_charge(rule_set text, context jsonb, cost numeric DEFAULT 1, id text DEFAULT NULL,
+  at timestamptz DEFAULT NULL)
   RETURNS jsonb LANGUAGE c AS 'MODULE_PATHNAME';
-COMMENT ON FUNCTION rl_charge(text, jsonb, numeric) IS
-  'Charges even past the limit. The debt denies later calls.';
+COMMENT ON FUNCTION rl_charge(text, jsonb, numeric, text, timestamptz) IS
+  'Charges even past the limit, and once for each id. The debt denies later calls.';
 
 CREATE FUNCTION rl_reserve(rule_set text, context jsonb, cost numeric DEFAULT 1, id text DEFAULT NULL,
   ttl interval DEFAULT '15 min')

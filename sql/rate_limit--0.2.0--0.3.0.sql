@@ -11,9 +11,62 @@ CREATE FUNCTION rl_unblock_key(rule_set text, key text, rule text)
 COMMENT ON FUNCTION rl_unblock_key(text, text, text) IS
   'Ends the block of a key as the views show it, and returns whether it had one. Usage is kept.';
 
+CREATE FUNCTION rl_revoke_credit(rule_set text, context jsonb, rule text, id text)
+  RETURNS numeric LANGUAGE c AS 'MODULE_PATHNAME';
+COMMENT ON FUNCTION rl_revoke_credit(text, jsonb, text, text) IS
+  'Makes a credit expire now, and returns what was left of it.';
+
+CREATE FUNCTION rl_credits(rule_set text, context jsonb)
+  RETURNS TABLE (rule text, key text, id text, amount numeric, remaining numeric, granted_at timestamptz,
+                 expires_at timestamptz, note text)
+  LANGUAGE c AS 'MODULE_PATHNAME';
+COMMENT ON FUNCTION rl_credits(text, jsonb) IS
+  'The credits of the context''s keys that have not expired, or are still kept with the history.';
+
+-- These functions gain arguments or columns. CREATE OR REPLACE cannot do that, and dropping them
+-- would lose their owners, their grants and whatever depends on them. So each takes on the signature
+-- of a stand-in. What was compiled against the old one gets the defaults, and ignores the columns.
+CREATE FUNCTION rate_limit.rl_define_0_3_0(rule_set text, rules jsonb, discard boolean DEFAULT false)
+  RETURNS void LANGUAGE c AS 'MODULE_PATHNAME', 'rl_define';
+CREATE FUNCTION rate_limit.rl_charge_0_3_0(rule_set text, context jsonb, cost numeric DEFAULT 1,
+  id text DEFAULT NULL, at timestamptz DEFAULT NULL)
+  RETURNS jsonb LANGUAGE c AS 'MODULE_PATHNAME', 'rl_charge';
+CREATE FUNCTION rate_limit.rl_refund_0_3_0(rule_set text, context jsonb, cost numeric DEFAULT 1,
+  rule text DEFAULT NULL, id text DEFAULT NULL)
+  RETURNS void LANGUAGE c AS 'MODULE_PATHNAME', 'rl_refund';
+CREATE FUNCTION rate_limit.rl_credit_0_3_0(rule_set text, context jsonb, amount numeric, rule text,
+  id text DEFAULT NULL, expires_at timestamptz DEFAULT NULL, note text DEFAULT NULL)
+  RETURNS boolean LANGUAGE c AS 'MODULE_PATHNAME', 'rl_credit';
+CREATE FUNCTION rate_limit.rl_history_0_3_0(rule_set text, context jsonb)
+  RETURNS TABLE (rule text, key text, period_start timestamptz, period_end timestamptz, "limit" numeric,
+                 used numeric, credit_used numeric, overage numeric)
+  LANGUAGE c AS 'MODULE_PATHNAME', 'rl_history';
+DO $$
+DECLARE
+  path text := pg_catalog.current_setting('search_path');
+BEGIN
+  PERFORM pg_catalog.set_config('search_path', 'pg_catalog, pg_temp', true);
+  UPDATE pg_proc AS old
+  SET (pronargs, pronargdefaults, proargtypes, proallargtypes, proargmodes, proargnames, proargdefaults) =
+      (new.pronargs, new.pronargdefaults, new.proargtypes, new.proallargtypes, new.proargmodes,
+       new.proargnames, new.proargdefaults)
+  FROM pg_proc AS new, pg_depend, pg_extension
+  WHERE new.pronamespace = 'rate_limit'::regnamespace AND new.proname = old.proname || '_0_3_0'
+    AND (classid, objid, deptype) = ('pg_proc'::regclass, old.oid, 'e')
+    AND (refobjid, extname) = (pg_extension.oid, 'rate_limit');
+  PERFORM set_config('search_path', path, true);
+END $$;
+DROP FUNCTION rate_limit.rl_charge_0_3_0, rate_limit.rl_refund_0_3_0, rate_limit.rl_credit_0_3_0,
+  rate_limit.rl_history_0_3_0, rate_limit.rl_define_0_3_0;
+COMMENT ON FUNCTION rl_charge(text, jsonb, numeric, text, timestamptz) IS
+  'Charges even past the limit, and once for each id. The debt denies later calls.';
+COMMENT ON FUNCTION rl_refund(text, jsonb, numeric, text, text) IS
+  'Lowers usage by a cost, newest charges first, or by all that rl_charge has charged for an id.';
+
 -- These views gain columns. They are replaced, not dropped, so that what users have built on them stays.
 ALTER FUNCTION rate_limit.usage_rows() RENAME TO old_usage_rows;
 ALTER FUNCTION rate_limit.event_rows() RENAME TO old_event_rows;
+ALTER FUNCTION rate_limit.history_rows() RENAME TO old_history_rows;
 DROP FUNCTION rate_limit.usage_rows(text);
 
 CREATE FUNCTION rate_limit.usage_rows()
@@ -37,7 +90,15 @@ CREATE FUNCTION rate_limit.event_rows()
 CREATE OR REPLACE VIEW rate_limit.events AS SELECT * FROM rate_limit.event_rows();
 COMMENT ON FUNCTION rate_limit.event_rows IS 'The rows of rate_limit.events.';
 
-DROP FUNCTION rate_limit.old_usage_rows, rate_limit.old_event_rows;
+CREATE FUNCTION rate_limit.history_rows()
+  RETURNS TABLE (rule_set text, rule text, key text, period_start timestamptz, period_end timestamptz,
+                 "limit" numeric, used numeric, credit_used numeric, overage numeric)
+  LANGUAGE c AS 'MODULE_PATHNAME', 'rl_history_rows';
+CREATE OR REPLACE VIEW rate_limit.history AS SELECT * FROM rate_limit.history_rows();
+COMMENT ON FUNCTION rate_limit.history_rows IS 'The rows of rate_limit.history.';
+
+DROP FUNCTION rate_limit.old_usage_rows, rate_limit.old_event_rows, rate_limit.old_history_rows;
+GRANT EXECUTE ON FUNCTION rate_limit.history_rows TO PUBLIC;
 GRANT EXECUTE ON FUNCTION rate_limit.usage_rows(), rate_limit.usage_rows(text), rate_limit.event_rows TO PUBLIC;
 
 CREATE FUNCTION rl_lift_one(rule_set text, match jsonb, kind text, rule text DEFAULT NULL)

@@ -16,7 +16,7 @@ COMMENT ON FUNCTION rate_limit.usage_rows(text) IS 'The rows of rate_limit.usage
 
 CREATE FUNCTION rate_limit.history_rows()
   RETURNS TABLE (rule_set text, rule text, key text, period_start timestamptz, period_end timestamptz,
-                 "limit" numeric, used numeric, credit_used numeric)
+                 "limit" numeric, used numeric, credit_used numeric, overage numeric)
   LANGUAGE c AS 'MODULE_PATHNAME', 'rl_history_rows';
 CREATE VIEW rate_limit.history AS SELECT * FROM rate_limit.history_rows();
 COMMENT ON FUNCTION rate_limit.history_rows IS 'The rows of rate_limit.history.';

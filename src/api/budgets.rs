@@ -1,16 +1,29 @@
-//! Budgets: `rl_reserve`, `rl_settle`, `rl_cancel` and `rl_extend`.
+//! Budgets: `rl_charge`, `rl_reserve`, `rl_settle`, `rl_cancel` and `rl_extend`.
 
 use rate_limit_core::{Error, Result};
 
 use super::{arguments, report};
 use crate::catalog::Right;
+use crate::engine::accounts::events::{self, Charged, Event};
 use crate::engine::accounts::reserving::{self, Estimate};
-use crate::engine::accounts::settlement::{self, Settlement};
+use crate::engine::accounts::settlement::{self, SettledRule, Settlement};
 use crate::pg::JsonbBuf;
 use crate::pg::function::{Args, Output};
 use crate::pg::json_encoder::{Encoder, Field};
 
-crate::sql_functions!(rl_reserve, rl_settle, rl_cancel, rl_extend);
+crate::sql_functions!(rl_charge, rl_reserve, rl_settle, rl_cancel, rl_extend);
+
+fn rl_charge(args: &mut Args<'_>) -> Result<Output> {
+    let rule_set = arguments::rule_set(args, Right::Use)?;
+    let (context, cost) = (arguments::context(args)?, arguments::cost(args)?);
+    let (id, at) = (arguments::id(args)?, args.nullable(|args| args.time("at"))?);
+    if id.is_some() {
+        arguments::require_writable("rl_charge with an id")?;
+    }
+    let event = Event { context, cost, id: id.as_deref(), at: at.map(|at| at.max(0)) };
+    let Charged { evaluation, decision, is_repeat } = events::charge(&rule_set, &event)?;
+    Ok(report::charged(&evaluation, &decision, id.is_some().then_some(is_repeat)))
+}
 
 fn rl_reserve(args: &mut Args<'_>) -> Result<Output> {
     let rule_set = arguments::rule_set(args, Right::Use)?;
@@ -52,8 +65,8 @@ fn rl_extend(args: &mut Args<'_>) -> Result<Output> {
 fn output(Settlement { status, rules }: Settlement) -> Output {
     let each = |encoder: Encoder<'_>| {
         encoder.array(rules.len(), |element, index| {
-            let (charge, claim, reading) = &rules[index];
-            report::encode_rule(element, &charge.rule, &charge.key, claim, reading, None)
+            let SettledRule { name, key, claim, reading } = &rules[index];
+            report::encode_rule(element, name, key, claim, reading, None)
         })
     };
     let members = [("rules", Field::Nested(&each)), ("status", Field::Text(Some(status.name())))];

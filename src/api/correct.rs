@@ -5,7 +5,7 @@ use rate_limit_core::{Error, Result};
 
 use super::arguments;
 use crate::catalog::Right;
-use crate::engine::accounts::corrections;
+use crate::engine::accounts::{corrections, events};
 use crate::engine::{Clock, Member};
 use crate::pg::function::{Args, Output};
 
@@ -34,13 +34,13 @@ fn rl_reset(args: &mut Args<'_>) -> Result<Output> {
 fn rl_refund(args: &mut Args<'_>) -> Result<Output> {
     let rule_set = arguments::rule_set(args, Right::Manage)?;
     let (context, cost) = (arguments::context(args)?, arguments::cost(args)?);
-    let mut rules = match args.nullable(|args| args.text("rule"))? {
-        Some(rule) => vec![resolve_one(
-            rule_set.member(&rule)?,
-            &context,
-            cost,
-            &rule_set.overrides(&context)?,
-        )?],
+    let member = args.nullable(|args| rule_set.member(&args.text("rule")?))?;
+    if let Some(id) = arguments::id(args)? {
+        arguments::require_writable("rl_refund with an id")?;
+        return events::refund(&rule_set, context, &id, member).map(|()| Output::Void);
+    }
+    let mut rules = match member {
+        Some(member) => vec![resolve_one(member, &context, cost, &rule_set.overrides(&context)?)?],
         None => rule_set.resolve_uncounted(&context, cost, |_, _| ())?.rules,
     };
     rules.iter().try_for_each(|rule| rule.resolved.member.rule.refuse_allocation())?;

@@ -8,7 +8,7 @@ use super::{arguments, overrides};
 use crate::catalog::{Right, require_administrator, require_observer};
 use crate::engine::accounts::corrections;
 use crate::engine::editing::clearing;
-use crate::engine::reports::customer::{self, KeyUsage};
+use crate::engine::reports::customer::{self, Customer, KeyUsage};
 use crate::engine::{Clock, Limiter, Member, erasure};
 use crate::pg::JsonbBuf;
 use crate::pg::Value::{self, Int8, Numeric, Text, Time};
@@ -31,8 +31,9 @@ fn rl_usage(args: &mut Args<'_>) -> Result<Output> {
     let (mut rows, found) = (args.rows(), rule_set.finder.find(&context, now)?);
     for member in picked {
         let key = member.rule.key(&context)?;
-        let usage = customer::usage((&rule_set, member), &key, (&context, &found), now)?;
-        push(&mut rows, member, &key, &usage)?;
+        let (limiter, key, context, overrides) = (&rule_set, &key, &context, &found);
+        let customer = Customer { limiter, member, key, context, overrides, is_named: true, now };
+        push(&mut rows, member, key, &customer.usage()?)?;
     }
     Ok(Output::Void)
 }
@@ -43,12 +44,10 @@ fn rl_key_usage(args: &mut Args<'_>) -> Result<Output> {
     let (context, now) = (JsonbBuf::from_value(&json!({}))?, Clock::current()?.now());
     let mut all = Vec::new();
     for member in &rule_set.members {
-        let values = JsonbBuf::from_value(&member.rule.context_of_key(&key))?;
-        let found = rule_set.finder.find(&values.get(), now)?;
-        all.push((
-            member,
-            customer::usage((&rule_set, member), &key, (&context.get(), &found), now)?,
-        ));
+        let (limiter, key, context) = (&rule_set, &key, &context.get());
+        let overrides = &customer::overrides_of_key(limiter, member, key, now)?;
+        let customer = Customer { limiter, member, key, context, overrides, is_named: false, now };
+        all.push((member, customer.usage()?));
     }
     let (mut rows, is_known) = (args.rows(), all.iter().any(|(_, usage)| usage.is_known()));
     for (member, usage) in all {

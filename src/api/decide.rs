@@ -8,7 +8,7 @@ use crate::catalog::Right;
 use crate::engine::{Clock, Evaluation};
 use crate::pg::function::{Args, Output};
 
-crate::sql_functions!(rl_consume, rl_allow, rl_enforce, rl_peek, rl_charge, rl_wait);
+crate::sql_functions!(rl_consume, rl_allow, rl_enforce, rl_peek, rl_wait);
 
 /// How often a waiting call looks whether a rollback or refund has made room early.
 const POLL: Span = SECOND / 4;
@@ -45,10 +45,6 @@ fn rl_enforce(args: &mut Args<'_>) -> Result<Output> {
 
 fn rl_peek(args: &mut Args<'_>) -> Result<Output> {
     decide(args, Call::booking(Act::Peek), report::decision)
-}
-
-fn rl_charge(args: &mut Args<'_>) -> Result<Output> {
-    decide(args, Call::booking(Act::Charge), report::decision)
 }
 
 fn rl_wait(args: &mut Args<'_>) -> Result<Output> {

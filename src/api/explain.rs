@@ -126,7 +126,9 @@ fn parameters(rule: &ApplyingRule<'_>) -> Json {
         Shape::LeakyBucket => ("leaky_bucket", "capacity", "leak_rate"),
         Shape::Shaper => ("shaping_leaky_bucket", "capacity", "leak_rate"),
         Shape::Gcra => ("gcra", "burst", ""),
-        Shape::Block | Shape::Credit | Shape::History | Shape::Unlimited => ("unlimited", "", ""),
+        Shape::Block | Shape::Account | Shape::FormerHistory | Shape::Unlimited => {
+            ("unlimited", "", "")
+        }
     };
     let mut object = json!({"algorithm": algorithm});
     if let Some(limit) = policy.limit {
@@ -166,8 +168,16 @@ fn parameters(rule: &ApplyingRule<'_>) -> Json {
         }
         _ => {}
     }
-    if let Some(until) = rule.accounts.kept_until {
-        object["kept_until"] = time(until);
+    if let Some(periods) = rule.account.periods.as_ref().filter(|it| it.current.kept_until > 0) {
+        object["kept_until"] = time(periods.current.kept_until);
+    }
+    if let Some(calendar) = rule.resolved.calendar.filter(|it| it.rollover > 0) {
+        object["rollover"] = calendar.rollover.into();
+    }
+    if policy.overage > Amount::MAX {
+        object["overage"] = "unlimited".into();
+    } else if policy.overage > Amount::ZERO {
+        object["overage"] = number(policy.overage);
     }
     object
 }
@@ -182,7 +192,7 @@ fn state(verdict: &Verdict) -> Json {
         "available_at": time(verdict.available_at),
         "blocked_until": time(verdict.blocked_until),
     });
-    if verdict.credit > Amount::ZERO {
+    if verdict.credit > Some(Amount::ZERO) {
         object["credit"] = number(verdict.credit);
     }
     object

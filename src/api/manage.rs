@@ -4,8 +4,9 @@ use rate_limit_core::{ErrorKind, Result};
 
 use super::arguments::require_writable;
 use crate::catalog::{self, edit, require_administrator};
+use crate::engine::Limiter;
 use crate::engine::allocations::{rule_edits, tracking};
-use crate::engine::editing::edits;
+use crate::engine::editing::{edits, top_ups};
 use crate::pg::function::{Args, Output};
 use crate::pg::{JsonbBuf, Oid, acl};
 
@@ -27,11 +28,15 @@ fn administer(function: &str, body: impl FnOnce() -> Result<()>) -> Result<Outpu
 
 fn rl_define(args: &mut Args<'_>) -> Result<Output> {
     administer("rl_define", || {
-        let rule_set = args.text("rule_set")?;
+        let (rule_set, rules) = (args.text("rule_set")?, args.jsonb("rules")?);
+        let discard = args.bool("discard")?;
         edits::prepare(&rule_set)?;
-        let before = rule_edits::Before::edit()?;
-        edit::define(&rule_set, &args.jsonb("rules")?.to_value()?)?;
+        let (before, old) = (rule_edits::Before::edit()?, Limiter::find(&rule_set));
+        edit::define(&rule_set, &rules.to_value()?)?;
         edits::note_rules_edit()?;
+        if !discard && let Ok(old) = old {
+            top_ups::check_still_in_reach(&old)?;
+        }
         before.count_changed()
     })
 }

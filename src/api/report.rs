@@ -21,10 +21,11 @@ pub struct Extras<'a> {
     pub rules: bool,
     pub headers: Field<'a>,
     pub reservation: Option<&'a str>,
+    pub repeat: Option<bool>,
 }
 
 impl Extras<'_> {
-    pub const NONE: Self = Self { rules: false, headers: Absent, reservation: None };
+    pub const NONE: Self = Self { rules: false, headers: Absent, reservation: None, repeat: None };
 }
 
 pub fn encode(
@@ -58,6 +59,7 @@ pub fn encode(
         ("rules", if extras.rules { Nested(&rules) } else { Absent }),
         ("headers", extras.headers),
         ("reservation", extras.reservation.map_or(Absent, |token| Text(Some(token)))),
+        ("repeat", extras.repeat.map_or(Absent, Bool)),
     ])
 }
 
@@ -89,6 +91,12 @@ pub fn encode_rule(
 pub fn decision(evaluation: &Evaluation<'_>, decision: &Decision) -> Result<Output> {
     let extras = Extras { rules: true, ..Extras::NONE };
     Ok(Output::Jsonb(Encoder::build_result(|to| encode(to, evaluation, decision, extras))))
+}
+
+/// The decision of `rl_charge`. It says whether it is a repeat if the call has an id.
+pub fn charged(evaluation: &Evaluation<'_>, decision: &Decision, repeat: Option<bool>) -> Output {
+    let extras = Extras { rules: true, repeat, ..Extras::NONE };
+    Output::Jsonb(Encoder::build_result(|to| encode(to, evaluation, decision, extras)))
 }
 
 /// The decision of `rl_reserve`, which may be stored with its reservation.

@@ -4,7 +4,7 @@
 
 use std::collections::BTreeSet;
 
-use rate_limit_core::rule::{self, Line, limits};
+use rate_limit_core::rule::{self, Definition, limits};
 use rate_limit_core::{Error, Result};
 use serde_json::Value as Json;
 
@@ -61,7 +61,7 @@ pub fn define(rule_set: &str, document: &Json) -> Result<()> {
         let (mut renames, mut claimed, mut kept) = (Vec::new(), BTreeSet::new(), BTreeSet::new());
         for ((line, fields), position) in lines.into_iter().zip(1..) {
             let mut row = LineRow::new(position, fields, None);
-            if let Line::Rule(rule) = &line {
+            if let Definition::Rule(rule) = &line {
                 check_rule_name(&rule.name)?;
                 let renamed_from = row.text("renamed_from");
                 if renamed_from.is_some_and(|name| !claimed.insert(name.to_owned())) {

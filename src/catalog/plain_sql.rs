@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use rate_limit_core::rule::{self, Line};
+use rate_limit_core::rule::{self, Definition};
 use rate_limit_core::{Error, ErrorKind, Result};
 
 use super::check::{Sizes, check};
@@ -71,7 +71,7 @@ pub fn complete(trigger: &Trigger<'_>, row: Row<'_>) -> Result<Output> {
         None => next_position(&schema, &rule_set)?,
     };
     let compiled = rows::fields(row, &mut 0).and_then(|fields| {
-        Ok((Line::<Postgres>::parse(&fields.clone().into(), position)?, fields))
+        Ok((Definition::<Postgres>::parse(&fields.clone().into(), position)?, fields))
     });
     let (line, mut fields) = match compiled {
         Err(error) if is_restored && error.kind == ErrorKind::PastLimit => {
@@ -97,7 +97,7 @@ pub fn complete(trigger: &Trigger<'_>, row: Row<'_>) -> Result<Output> {
         remove(old)?;
     }
     let mut storages = None;
-    if let Line::Rule(rule) = &line {
+    if let Definition::Rule(rule) = &line {
         if !is_restored {
             check_rule_name(&rule.name)?;
         }

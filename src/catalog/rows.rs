@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use rate_limit_core::rule::{Line, Outline, limits};
+use rate_limit_core::rule::{Definition, Outline, limits};
 use rate_limit_core::{Error, ErrorKind, Result};
 use serde_json::{Map, Number, Value as Json};
 
@@ -117,8 +117,8 @@ impl LineRow {
         self.fields.get(field)?.as_str()
     }
 
-    pub fn compile(&self) -> Result<Line<Postgres>> {
-        Line::parse(&self.whole_fields()?.clone().into(), self.position)
+    pub fn compile(&self) -> Result<Definition<Postgres>> {
+        Definition::parse(&self.whole_fields()?.clone().into(), self.position)
     }
 
     /// Runs `body` on the values of all its columns.

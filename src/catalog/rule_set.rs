@@ -2,7 +2,7 @@
 
 use rate_limit_core::Result;
 use rate_limit_core::reads::Reads;
-use rate_limit_core::rule::{self, Expanded, Line, Rule, expand};
+use rate_limit_core::rule::{self, Definition, Expanded, Rule, expand};
 use serde_json::Value as Json;
 
 use super::access::Grants;
@@ -56,11 +56,11 @@ impl RuleSet {
 }
 
 fn compile(expanded: &Expanded<LineRow>) -> Result<Rule<Postgres>> {
-    let Line::Rule(mut rule) = expanded.line.compile()? else {
+    let Definition::Rule(mut rule) = expanded.line.compile()? else {
         unreachable!("a line that includes nothing is a rule")
     };
     for include in &expanded.includes {
-        if let Line::Include(include) = include.compile()? {
+        if let Definition::Include(include) = include.compile()? {
             rule.bring_in(include);
         }
     }

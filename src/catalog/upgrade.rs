@@ -1,6 +1,6 @@
 //! Bringing the rules of version 0.1.0 up to date.
 
-use rate_limit_core::rule::Line;
+use rate_limit_core::rule::Definition;
 use rate_limit_core::rule::upgrade::{KnownMembers, changes_of_meaning};
 use rate_limit_core::{Error, Result};
 
@@ -22,7 +22,7 @@ pub fn upgrade_rules() -> Result<()> {
                 let pitfalls = line.repair(&mut row.fields);
                 let is_repaired = !pitfalls.is_empty();
                 warn_of_repairs(rule_set, pitfalls);
-                if let Line::Rule(rule) = line {
+                if let Definition::Rule(rule) = line {
                     known.add(&rule);
                     compiled.push((rule_set, rule, row.clone()));
                 }

@@ -5,7 +5,7 @@ use std::rc::Rc;
 use rate_limit_core::counter::CounterMut;
 use rate_limit_core::rule::{Counts, Storage};
 use rate_limit_core::time::Instant;
-use rate_limit_core::{Amount, Counters, Error, ErrorKind, Handle, Result, encoding};
+use rate_limit_core::{Counters, Error, ErrorKind, Handle, LatestLimit, Result, encoding};
 use smallvec::SmallVec;
 
 use super::clock::Clock;
@@ -160,7 +160,7 @@ impl LockedCounters<'_> {
     }
 
     /// Remembers the limit that a counter is under, for reports.
-    pub fn note_limit(&mut self, handle: Handle, limit: Option<Amount>) {
+    pub fn note_limit(&mut self, handle: Handle, limit: Option<LatestLimit>) {
         self.locked.get(&self.counters[handle.0].pin).value.set_limit(limit);
     }
 }

@@ -13,7 +13,7 @@ use crate::pg::Postgres;
 use crate::shmem::Pin;
 use crate::store::RuleIdentity;
 
-/// No call has this key. Its counters say whether any other key may have a block, or credit.
+/// No call has this key. Its counters say whether any other key may have a block, or an account.
 pub(super) const ANY_KEY: &str = "";
 
 pub type ApplyingRule<'a> = Applying<Resolved<'a, Postgres, Member>>;
@@ -25,19 +25,22 @@ pub struct Member {
     pub identity: RuleIdentity,
     /// The database's `block_version`, and until when [`ANY_KEY`] was blocked as of that.
     pub(super) blocks: Cell<Option<(u32, Instant)>>,
-    /// Likewise, whether [`ANY_KEY`] had credit.
-    pub(super) has_credit: Cell<Option<(u32, bool)>>,
+    /// Likewise, until when it had an account.
+    pub(super) accounts: Cell<Option<(u32, Instant)>>,
+    /// See [`Rule::needs_accounts`].
+    pub(super) needs_accounts: bool,
     pub(super) stats: OnceCell<Pin<Stats>>,
 }
 
 impl From<DefinedRule> for Member {
     fn from(DefinedRule { rule, rule_set, identity }: DefinedRule) -> Self {
         Self {
+            needs_accounts: rule.needs_accounts(),
             rule,
             rule_set,
             identity,
             blocks: Cell::new(None),
-            has_credit: Cell::new(None),
+            accounts: Cell::new(None),
             stats: OnceCell::new(),
         }
     }

@@ -3,6 +3,7 @@
 //! The files here are what all of it needs: a rule set and its rules in use, their counters, and
 //! the clock. Each folder has one use of those.
 
+mod account_lookup;
 pub mod accounts;
 pub mod allocations;
 mod clock;

@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 
 use rate_limit_core::rule::Storage;
-use rate_limit_core::{Identity, Result, encoding};
+use rate_limit_core::{Identity, Result, Shape, encoding};
 
+use super::member::Member;
 use crate::ledger::{Database, Entries, each_entry};
 use crate::shmem::Locking;
 use crate::store::{counters, journal};
@@ -37,4 +38,14 @@ pub fn find(
                 note(identity, row.storage)
             })?;
     Ok((found, corrupt))
+}
+
+/// The shapes of a key's counters of usage.
+pub fn shapes(database: &Database, member: &Member, key: &str) -> Result<Vec<Shape>> {
+    let (found, _) = find(database, |counter| {
+        let is_usage = counter.shape != Shape::Block && !counter.shape.is_account();
+        counter.key == key && is_usage && member.owns(counter)
+    })?;
+    let shape = |label: &Vec<u8>| encoding::decode(label).map(|of: Identity<'_>| of.shape);
+    found.keys().map(shape).collect()
 }

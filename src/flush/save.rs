@@ -8,7 +8,7 @@ use std::collections::HashMap;
 use std::mem;
 use std::rc::Rc;
 
-use rate_limit_core::counter::{Cells, Effect, Hold};
+use rate_limit_core::counter::{Hold, StateChange};
 use rate_limit_core::rule::Storage;
 use rate_limit_core::stored::{JournalRecord, Sequence, StoredCounter};
 use rate_limit_core::time::Instant;
@@ -128,7 +128,7 @@ impl<'a> Saver<'a> {
             return Ok(None);
         }
         if entry.has_expired(now) {
-            entry.value.pending.unsaved = Effect::Unchanged;
+            entry.value.pending.unsaved = StateChange::Unchanged;
             return Ok(None);
         }
         let identity = encoding::decode(entry.label())?;
@@ -148,14 +148,14 @@ impl<'a> Saver<'a> {
         match &write {
             // The records stay for a later fold, and there is one more.
             Write::Tail { .. } => {
-                entry.value.pending.unsaved = Effect::Unchanged;
+                entry.value.pending.unsaved = StateChange::Unchanged;
                 entry.note_record(self.database);
                 to_restore.records = 0;
             }
             Write::Row(counter) | Write::Fold { counter, .. } => {
                 entry.value.pending =
                     Pending { first_record: counter.first_record, ..Pending::NONE };
-                self.done += entry.cells.count() / CELLS_PER_ROW;
+                self.done += entry.cells.weight() / CELLS_PER_ROW;
             }
             Write::Superseded => entry.value.pending = Pending::NONE,
         }
@@ -180,8 +180,10 @@ impl<'a> Saver<'a> {
             return Write::Row(entry.final_state(identity));
         }
         let tail = entry.counter(&mut Hold::default(), 0).take_tail();
-        let can_append =
-            unsaved == Effect::Grew && !moved && !entry.has_many_records() && !self.is_subscriber;
+        let can_append = unsaved == StateChange::Grew
+            && !moved
+            && !entry.has_many_records()
+            && !self.is_subscriber;
         if can_append && let Some(delta) = tail {
             let record = JournalRecord::new(identity, entry.value.limit(), delta);
             return Write::Tail { sequence: self.database.sequencer.take_number(), record };
@@ -209,7 +211,7 @@ impl<'a> Saver<'a> {
             Backlog::Journaled if !self.folds_all => {
                 let is_busy = mem::take(&mut entry.value.pending.has_new_record);
                 let records = entry.value.pending.records as usize;
-                let has_few = records < entry.cells.count() / CELLS_PER_RECORD_DUE;
+                let has_few = records < entry.cells.weight() / CELLS_PER_RECORD_DUE;
                 (is_busy && has_few).then_some(Backlog::Journaled)
             }
             _ => None,

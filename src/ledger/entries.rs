@@ -1,7 +1,7 @@
 //! A counter's entry: whether it counts, what its row lacks, and when it can go.
 
 use rate_limit_core::Identity;
-use rate_limit_core::counter::{Cells, CounterMut, Effect, Hold, Owner, State};
+use rate_limit_core::counter::{CounterMut, Hold, Owner, State, StateChange};
 use rate_limit_core::rule::{SHORT_MEMORY, Storage};
 use rate_limit_core::stored::StoredCounter;
 use rate_limit_core::time::{Instant, SECOND, Span};
@@ -9,7 +9,7 @@ use rate_limit_core::time::{Instant, SECOND, Span};
 use super::database::{Backlog, SharedDatabase};
 use super::state::{Entries, Pending};
 use crate::pg::session;
-use crate::shmem::{CellList, CellRef, Entry};
+use crate::shmem::{CellList, CellRef, Entry, LinePin};
 
 /// How many journal records make a fold urgent. A counter gets one more for each few cells, so that
 /// rewriting its row costs each record little.
@@ -21,7 +21,7 @@ const RECENT: Span = 5 * SECOND;
 impl<'e> Entry<'e, Entries> {
     pub fn counter<'a>(
         &'a mut self,
-        hold: &'a mut Hold<CellRef>,
+        hold: &'a mut Hold<CellRef, LinePin>,
         owner: Owner,
     ) -> CounterMut<'a, CellList<'e>> {
         CounterMut::new(&mut self.value.counter, &mut self.cells, hold, owner)
@@ -55,7 +55,8 @@ impl<'e> Entry<'e, Entries> {
     pub fn has_expired(&self, now: Instant) -> bool {
         let Pending { unsaved, records, moved, .. } = self.value.pending;
         let is_empty = || self.value.counter.expires_at(&self.cells) <= now;
-        !self.value.loaded || (unsaved != Effect::Shrank && records == 0 && !moved && is_empty())
+        !self.value.loaded
+            || (unsaved != StateChange::NeedsRewrite && records == 0 && !moved && is_empty())
     }
 
     /// Whether the entry has expired, and its key is not about to be called again. An entry that is
@@ -66,8 +67,8 @@ impl<'e> Entry<'e, Entries> {
     }
 
     /// Notes a change to what is final that is in no table. Neither allocates nor fails.
-    pub fn note_unsaved(&mut self, database: &SharedDatabase, effect: Effect) {
-        if effect == Effect::Unchanged || self.value.storage == Storage::Memory {
+    pub fn note_unsaved(&mut self, database: &SharedDatabase, effect: StateChange) {
+        if effect == StateChange::Unchanged || self.value.storage == Storage::Memory {
             return;
         }
         let pending = &mut self.value.pending;
@@ -93,7 +94,7 @@ impl<'e> Entry<'e, Entries> {
     pub fn move_to(&mut self, database: &SharedDatabase, storage: Storage) {
         self.set_storage(database, storage);
         self.value.pending.moved = true;
-        self.note_unsaved(database, Effect::Grew);
+        self.note_unsaved(database, StateChange::Grew);
         self.enqueue(database);
     }
 
@@ -122,7 +123,7 @@ impl<'e> Entry<'e, Entries> {
 
     pub fn has_many_records(&self) -> bool {
         self.value.pending.records as usize
-            >= MANY_RECORDS + self.cells.count() / CELLS_PER_RECORD_URGENT
+            >= MANY_RECORDS + self.cells.weight() / CELLS_PER_RECORD_URGENT
     }
 
     fn enqueue(&mut self, database: &SharedDatabase) {

@@ -6,7 +6,7 @@ use std::rc::Rc;
 use rate_limit_core::counter::{Cells, CounterMut};
 use rate_limit_core::local::LocalCounter;
 use rate_limit_core::rule::Counts;
-use rate_limit_core::{Amount, Id, Result};
+use rate_limit_core::{Id, LatestLimit, Result};
 
 use super::database::Database;
 use super::state::{Denials, Entries};
@@ -17,8 +17,7 @@ use crate::shmem::{Entry, Locking, PARTITIONS, Pin};
 
 /// What is known of a counter besides its usage.
 pub struct Remarks {
-    /// The limit at the latest call.
-    pub limit: Option<Amount>,
+    pub limit: Option<LatestLimit>,
     pub denials: Denials,
 }
 

@@ -1,10 +1,10 @@
 //! The table of counters' entries.
 
-use rate_limit_core::Amount;
-use rate_limit_core::counter::{Counter, Effect};
+use rate_limit_core::counter::{Counter, StateChange};
 use rate_limit_core::rule::Storage;
 use rate_limit_core::stored::Sequence;
 use rate_limit_core::time::Instant;
+use rate_limit_core::{Amount, LatestLimit};
 
 use crate::store::DatabaseKey;
 use crate::{shareable, shared_table};
@@ -28,7 +28,7 @@ shareable! {
         /// One of them is from after the last pass that left the counter unfolded.
         pub has_new_record: bool,
         /// How what is final differs from the row and the journal together.
-        pub unsaved: Effect,
+        pub unsaved: StateChange,
         /// The counter has moved, and may have left a row or records in another storage.
         pub moved: bool,
     }
@@ -40,18 +40,18 @@ impl Pending {
         first_record: 0,
         records: 0,
         has_new_record: false,
-        unsaved: Effect::Unchanged,
+        unsaved: StateChange::Unchanged,
         moved: false,
     };
 
     pub fn is_unsaved(&self) -> bool {
-        self.unsaved != Effect::Unchanged
+        self.unsaved != StateChange::Unchanged
     }
 
     /// Has what is unsaved go into the row, and not into a record that adds to it.
     pub fn must_rewrite(&mut self) {
         if self.is_unsaved() {
-            self.unsaved = Effect::Shrank;
+            self.unsaved = StateChange::NeedsRewrite;
         }
     }
 
@@ -64,7 +64,8 @@ shareable! {
     #[derive(Clone, Copy)]
     pub struct EntryState {
         pub counter: Counter,
-        /// The limit at the latest call; negative for none. As bytes it needs no padding.
+        /// Twice the limit at the latest call, and one more if it is scaled. Negative for none.
+        /// As bytes it needs no padding.
         pub(super) limit: [u8; 16],
         pub pending: Pending,
         /// See [`Denials`]. As two fields they fit where there would be padding.
@@ -83,7 +84,7 @@ shareable! {
 
 pub(super) const NO_LIMIT: [u8; 16] = (-1i128).to_ne_bytes();
 
-// With a short label, an entry then fits the arena's size class of 384 bytes. The next is 448.
+// With a label of up to 64 bytes, an entry then fits the arena's size class of 448 bytes.
 const _: () = assert!(size_of::<EntryState>() <= 264);
 
 /// The calls that a counter has denied since its entry was made. They are never saved.
@@ -117,11 +118,14 @@ impl EntryState {
         (self.denied, self.last_denied_at) = (self.denied.saturating_add(1), now);
     }
 
-    pub fn limit(&self) -> Option<Amount> {
-        Some(Amount(i128::from_ne_bytes(self.limit))).filter(|&limit| limit >= Amount::ZERO)
+    pub fn limit(&self) -> Option<LatestLimit> {
+        let packed = i128::from_ne_bytes(self.limit);
+        (packed >= 0)
+            .then_some(LatestLimit { amount: Amount(packed >> 1), is_scaled: packed & 1 == 1 })
     }
 
-    pub fn set_limit(&mut self, limit: Option<Amount>) {
-        self.limit = limit.map_or(NO_LIMIT, |limit| limit.0.to_ne_bytes());
+    pub fn set_limit(&mut self, limit: Option<LatestLimit>) {
+        let pack = |limit: LatestLimit| limit.amount.0 << 1 | i128::from(limit.is_scaled);
+        self.limit = limit.map_or(NO_LIMIT, |limit| pack(limit).to_ne_bytes());
     }
 }

@@ -6,7 +6,7 @@ use std::rc::Rc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use rate_limit_core::Id;
-use rate_limit_core::counter::{CounterMut, Effect, Hold, Owner};
+use rate_limit_core::counter::{CounterMut, Hold, Owner, StateChange};
 use rate_limit_core::rule::{Counts, Storage};
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
@@ -15,7 +15,7 @@ use super::state::{Entries, Pending};
 use super::table_edits::TableEdits;
 use super::undo_log::UndoLog;
 use crate::pg::{Backend, session};
-use crate::shmem::{self, CellList, CellRef, Entry, Locking, Pin, commits};
+use crate::shmem::{self, CellList, CellRef, Entry, LinePin, Locking, Pin, commits};
 
 const TOP_LEVEL: Owner = 1;
 /// A transaction is large if its entries take more bytes than this: see [`shmem::Share`]. The
@@ -44,7 +44,7 @@ impl From<Storage> for SavedBy {
 /// An entry that the transaction holds.
 pub struct Held {
     pub pin: Pin<Entries>,
-    pub hold: Hold<CellRef>,
+    pub hold: Hold<CellRef, LinePin>,
     pub saved_by: SavedBy,
     /// The entry's size as of this transaction's last call.
     bytes: usize,
@@ -154,7 +154,7 @@ impl Transaction {
             }
         };
         entry.note_unsaved(database, effect);
-        if effect != Effect::Unchanged && entry.value.storage != Storage::Memory {
+        if effect != StateChange::Unchanged && entry.value.storage != Storage::Memory {
             self.final_changes += 1;
             self.has_final_logged_change |= entry.value.storage == Storage::Logged;
         }
@@ -166,7 +166,7 @@ impl Transaction {
         entry: &mut Entry<'_, Entries>,
         owner: Owner,
         operation: impl FnOnce(&mut CounterMut<'_, CellList<'_>>) -> T,
-    ) -> (T, Effect) {
+    ) -> (T, StateChange) {
         let known = self.positions.get(&entry.key()).copied();
         let mut new_hold = Hold::default();
         let hold = match known {

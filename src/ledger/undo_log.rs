@@ -7,7 +7,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use rate_limit_core::counter::{Bookmark, Effect, Hold, Owner};
+use rate_limit_core::counter::{Bookmark, Hold, Owner, StateChange};
 use rate_limit_core::time::Instant;
 use rate_limit_core::{Identity, encoding};
 use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
@@ -207,7 +207,7 @@ impl Undo {
         let mut entry = locked.get(&self.pin);
         let is_rewound = entry.counter(&mut Hold::default(), 0).rewind(&self.bookmark);
         if is_rewound && may_be_saved && entry.is_in(database) {
-            entry.note_unsaved(database, Effect::Shrank);
+            entry.note_unsaved(database, StateChange::NeedsRewrite);
         }
     }
 
@@ -219,7 +219,7 @@ impl Undo {
             entry.value.set_limit(None);
             entry.value.set_denials(Denials::NONE);
             if may_be_saved && entry.is_in(database) {
-                entry.note_unsaved(database, Effect::Shrank);
+                entry.note_unsaved(database, StateChange::NeedsRewrite);
             }
         }
     }

@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 
 use pgrx::pg_sys::{self, Datum};
 use rate_limit_core::host::Found;
-use rate_limit_core::{Error, Result};
+use rate_limit_core::{Amount, Error, Result};
 
 use super::builtin::{call, catch_bad_input};
 use super::function::{Args, NumericResult, Output};
@@ -47,5 +47,11 @@ impl Exact<'_> {
         // SAFETY: `numeric_mul` takes two numerics, and returns a new one in the current context.
         let product = catch_bad_input(|| unsafe { call(pg_sys::numeric_mul, [self.0, other.0]) });
         Ok(Output::Numeric(NumericResult(product.map_err(Error::invalid)?)))
+    }
+}
+
+impl From<Amount> for Output {
+    fn from(amount: Amount) -> Self {
+        Self::Numeric(NumericResult(numeric::make(amount)))
     }
 }

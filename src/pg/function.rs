@@ -69,8 +69,10 @@ impl Declaration {
         Self(Cell::new(Signature { function: none, arguments: [none; _], result: none }))
     }
 
-    fn signature(&self, function: Oid) -> Signature {
-        if self.0.get().function != function {
+    fn signature(&self, function: Oid, arguments: usize) -> Signature {
+        let known = self.0.get();
+        let last = arguments.checked_sub(1).and_then(|last| known.arguments.get(last));
+        if known.function != function || last == Some(&Oid::INVALID) {
             self.look_up(function);
         }
         self.0.get()
@@ -229,7 +231,8 @@ pub unsafe fn enter(
     // SAFETY: as the caller promises.
     unsafe {
         guard(|| {
-            let signature = declaration.signature((*(*fcinfo).flinfo).fn_oid);
+            let signature =
+                declaration.signature((*(*fcinfo).flinfo).fn_oid, (*fcinfo).nargs as usize);
             let args = &mut Args {
                 fcinfo,
                 signature,

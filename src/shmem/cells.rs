@@ -8,9 +8,13 @@ use rate_limit_core::time::Instant;
 
 use super::arena::{Pointer, address};
 use super::header::Header;
+use super::lines::LineTree;
 
 /// What a cell takes of the arena.
 pub(super) const CELL_SIZE: usize = size_of::<Node>();
+
+/// A line takes about as much of a row as so many cells.
+const CELLS_PER_LINE: usize = 4;
 
 struct Node {
     cell: Cell,
@@ -30,6 +34,7 @@ pub struct CellRef {
 /// Cells leave only at the front, so a reference is good exactly while its number is in range.
 pub struct CellList<'a> {
     header: &'a Header,
+    pub(super) lines: LineTree<'a>,
 }
 
 /// Cells are numbered in runs, and each jumps to the first of its run. The first jumps to the cell
@@ -45,7 +50,12 @@ fn jump_length(number: u64) -> Option<u32> {
 
 impl<'a> CellList<'a> {
     pub(super) fn new(header: &'a Header) -> Self {
-        Self { header }
+        Self { header, lines: LineTree::new(header) }
+    }
+
+    /// How many cells would take as long to save as the entry's cells and lines do.
+    pub fn weight(&self) -> usize {
+        self.count() + self.header.line_count.get() as usize * CELLS_PER_LINE
     }
 
     fn number(&self, position: u32) -> u64 {
@@ -84,8 +94,17 @@ impl<'a> CellList<'a> {
     }
 }
 
-impl Cells for CellList<'_> {
+impl<'a> Cells for CellList<'a> {
     type Ref = CellRef;
+    type Lines = LineTree<'a>;
+
+    fn lines(&self) -> &LineTree<'a> {
+        &self.lines
+    }
+
+    fn lines_mut(&mut self) -> &mut LineTree<'a> {
+        &mut self.lines
+    }
 
     fn count(&self) -> usize {
         self.header.cell_count.get() as usize

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicI64, AtomicU32, AtomicU64, AtomicUsize};
 
-use rate_limit_core::counter::{Counter, Effect};
+use rate_limit_core::counter::{Counter, StateChange};
 use rate_limit_core::rule::Storage;
 use rate_limit_core::{Amount, Id, Reason};
 
@@ -24,7 +24,7 @@ macro_rules! plain {
     )+};
 }
 
-plain!((), bool, u8, u32, u64, i32, i64, usize, Oid, Id, Amount, Counter, Effect, Storage);
+plain!((), bool, u8, u32, u64, i32, i64, usize, Oid, Id, Amount, Counter, StateChange, Storage);
 plain!(Reason);
 plain!(AtomicBool, AtomicI32, AtomicI64, AtomicU32, AtomicU64, AtomicUsize);
 // SAFETY: it adds nothing to its elements.

@@ -8,6 +8,7 @@ use super::arena::Pointer;
 use super::cells::{CELL_SIZE, CellList};
 use super::declare::Table;
 use super::header::{EntryData, Header};
+use super::lines::LINE_SIZE;
 use super::pin::Pin;
 
 /// An entry whose partition is locked.
@@ -48,11 +49,12 @@ impl<'a, T: Table> Entry<'a, T> {
         self.pointer
     }
 
-    /// About how many bytes it takes, with its cells.
+    /// About how many bytes it takes, with its cells and lines.
     pub fn size(&self) -> usize {
         size_of::<EntryData<T>>()
             + self.label().len()
             + self.header().cell_count.get() as usize * CELL_SIZE
+            + self.header().line_count.get() as usize * LINE_SIZE
     }
 
     pub fn is_pinned(&self) -> bool {

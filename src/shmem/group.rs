@@ -49,7 +49,9 @@ pub(super) unsafe fn join(
         let entry = &*address::<Header>(created);
         entry.previous_in_group.set(pointer);
         entry.next_in_group.set(head.next_in_group.replace(created));
-        next.inspect(|next| next.previous_in_group.set(created));
+        if let Some(next) = next {
+            next.previous_in_group.set(created);
+        }
         Ok(created)
     }
 }
@@ -67,7 +69,9 @@ pub(super) unsafe fn leave(heads: &mut Index, entry: &Header) -> Option<Unlinked
             return unlink_head(heads, previous.id);
         }
         previous.next_in_group.set(entry.next_in_group.get());
-        next.inspect(|next| next.previous_in_group.set(entry.previous_in_group.get()));
+        if let Some(next) = next {
+            next.previous_in_group.set(entry.previous_in_group.get());
+        }
         None
     }
 }

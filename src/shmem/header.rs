@@ -26,7 +26,10 @@ pub(super) struct Header {
     pub back: Cell<Pointer>,
     /// The number of the front cell. Each entry numbers its cells from another start.
     pub first_number: Cell<u64>,
+    /// The root of the entry's lines.
+    pub lines: Cell<Pointer>,
     pub cell_count: Cell<u32>,
+    pub line_count: Cell<u32>,
     label_length: u32,
     pub pins: AtomicU32,
     pub queued: [Cell<bool>; LINKS],
@@ -71,7 +74,7 @@ impl<T: Table> EntryData<T> {
     }
 
     /// # Safety
-    /// The entry must have no cells, be in no chain or queue, and not be pinned.
+    /// The entry must have no cells or lines, be in no chain or queue, and not be pinned.
     pub unsafe fn destroy(pointer: Pointer) {
         // SAFETY: as the caller promises, nobody else can reach the entry.
         unsafe {

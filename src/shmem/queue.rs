@@ -92,9 +92,10 @@ impl<T: Table> Queue<T> {
         for mut link in [&lane.incoming, &lane.round] {
             // SAFETY: the partition is locked, and each entry is dropped before the next is made.
             while let Some(entry) = unsafe { entry_at(link.get()) } {
-                match keep(&entry) {
-                    true => link = &entry.header().next_queued[self.link],
-                    false => self.unlink(link, &entry, partition),
+                if keep(&entry) {
+                    link = &entry.header().next_queued[self.link];
+                } else {
+                    self.unlink(link, &entry, partition);
                 }
             }
         }

@@ -219,6 +219,7 @@ impl<T: Table> Locked<T> {
             while entry.cells.count() > 0 {
                 entry.cells.pop();
             }
+            entry.cells.lines.free_all();
             EntryData::<T>::destroy(pointer);
             if let Some(head) = head {
                 head.free();

@@ -26,6 +26,10 @@ pub struct ReservationRow {
 }
 
 impl ReservationRow {
+    pub fn new(set: SetName<'_>, reservation: Reservation) -> Self {
+        Self { rule_set: set.name.to_owned(), generation: set.generation, reservation }
+    }
+
     pub fn set(&self) -> SetName<'_> {
         SetName { name: &self.rule_set, generation: self.generation }
     }
@@ -44,17 +48,26 @@ pub struct RowSlot<'a> {
 
 impl RowSlot<'_> {
     pub fn put(self, row: &ReservationRow) {
-        self.table.put(
-            self.old,
-            &[
-                Value::Uuid(self.id),
-                Value::Time(row.reservation.forgotten_at()),
-                Value::Int8(row.generation),
-                Value::Text(&row.rule_set),
-                Value::Bytes(&encoding::seal(&row.reservation)),
-            ],
-        );
+        write(self.table, self.old, self.id, row);
     }
+
+    /// Adds a row under an id that nobody else can be writing.
+    pub fn put_other(&self, id: Id, row: &ReservationRow) {
+        write(self.table, None, id, row);
+    }
+}
+
+fn write(table: &Relation, old: Option<Place<'_>>, id: Id, row: &ReservationRow) {
+    table.put(
+        old,
+        &[
+            Value::Uuid(id),
+            Value::Time(row.reservation.forgotten_at()),
+            Value::Int8(row.generation),
+            Value::Text(&row.rule_set),
+            Value::Bytes(&encoding::seal(&row.reservation)),
+        ],
+    );
 }
 
 /// Runs `body` as the only one at work on this reservation.
@@ -77,6 +90,12 @@ pub fn with<T>(
     let result = body(row, RowSlot { table: &table, id, old })?;
     lock_for(id).release();
     Ok(result)
+}
+
+/// A row as it has committed, or as this transaction has left it. Waits for nobody.
+pub fn get(schema: &Schema, id: Id) -> Result<Option<ReservationRow>> {
+    let table = schema.open(TableName::Reservations, Access::Read)?;
+    table.fetch(Value::Uuid(id), Sees::Newest, |found| read(found.row))
 }
 
 fn read(row: Row<'_>) -> Result<ReservationRow> {

@@ -64,7 +64,7 @@ pub struct RuleIdentity {
     generation: i64,
     /// The rule's stored name.
     pub rule: String,
-    cleared_at: Option<Instant>,
+    pub cleared_at: Option<Instant>,
     /// Each [`Series`] as text, which every call needs.
     usage_series: String,
     account_series: String,

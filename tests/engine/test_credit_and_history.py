@@ -31,7 +31,7 @@ def history(conn: Conn) -> list[tuple[Any, ...]]:
     rows = conn.rows("SELECT * FROM rl_history('r', %s)", USER)
     view = "SELECT * FROM rate_limit.history WHERE key = '7' ORDER BY period_start"
     assert conn.rows(view) == [("r", *row) for row in rows]
-    return [((row[2] - T0).days, *row[4:]) for row in rows]
+    return [((row[2] - T0).days, *row[4:7]) for row in rows]
 
 
 def reserve(conn: Conn, cost: int) -> Any:
@@ -139,7 +139,7 @@ def test_history_has_a_refund_of_what_a_savepoint_charged(conn: Conn) -> None:
         with conn.transaction():
             conn.consume("r", USER | {"limit": 10}, 8)
         conn.one("SELECT rl_refund('r', %s, 6)", USER | {"limit": 10})
-    assert history(conn) == [(0, 10, 3, 0)]
+    assert history(conn) == [(0, 10, 3, 1)]
 
 
 def test_old_periods_go_and_their_spending_stays(conn: Conn) -> None:

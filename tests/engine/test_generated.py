@@ -4,6 +4,7 @@ FUZZ_SEEDS=500 scripts/pytest tests/engine/test_generated.py runs a longer searc
 """
 
 import os
+import re
 from collections import Counter
 from typing import Any
 
@@ -15,13 +16,16 @@ from harness.generator import EXTREME_CLOCKS, Generator
 from harness.rules import Json, fixed, rule
 
 DOCUMENTED = {"PT429", "PGRST", "22023", "22004", "42704", "54000"}
+GIVES_CREDIT = re.compile("rl_credit|rollover")
 ARGUMENTS = "'r', %(context)s::jsonb, %(cost)s::numeric"
 CALLS = [
     *[f"rl_{name}({ARGUMENTS})" for name in ("consume", "consume", "consume", "allow", "enforce")],
     *[f"rl_{name}({ARGUMENTS})" for name in ("peek", "charge", "enforce_request", "explain")],
     f"rl_headers(rl_consume({ARGUMENTS}))",
     f"rl_wait({ARGUMENTS}, '1 ms')",
+    f"rl_charge({ARGUMENTS}, %(id)s, %(at)s::timestamptz)",
     f"rl_refund({ARGUMENTS}, %(rule)s)",
+    f"rl_refund({ARGUMENTS}, %(rule)s, %(id)s)",
     f"rl_reserve({ARGUMENTS}, %(id)s, %(interval)s::interval)",
     "rl_settle(%(token)s, %(context)s::jsonb)",
     "rl_settle(%(token)s, cost => %(cost)s::numeric)",
@@ -29,6 +33,9 @@ CALLS = [
     "rl_extend(%(token)s, %(interval)s::interval)",
     f"rl_credit({ARGUMENTS}, 'a', %(id)s, %(expiry)s::timestamptz)",
     f"rl_credit({ARGUMENTS}, %(rule)s)",
+    "rl_revoke_credit('r', %(context)s::jsonb, 'a', %(credit)s)",
+    "count(*) FROM rl_credits('r', %(context)s::jsonb)",
+    "count(*) FROM rl_usage('r', %(context)s::jsonb)",
     "count(*) FROM rl_history('r', %(context)s::jsonb)",
     "count(*) FROM rate_limit.history",
     "rl_reset('r', %(context)s::jsonb, %(rule)s)",
@@ -82,13 +89,15 @@ class Session:
             # Calls on one id may wait for each other, so each connection has its own.
             id=generator.choice([None, None, f"{self.conn.info.backend_pid}"]),
             token=self.token,
+            credit=f"{self.conn.info.backend_pid}",
+            at=generator.earlier(),
             expiry=generator.choice([None, "2040-02-01Z", "2041-01-01Z", *EXTREME_CLOCKS[-5:]]),
         )
         if isinstance(answer, dict) and "allowed" in answer:
             self.history.append(f"-- {answer}")
             self.token = answer.get("reservation", self.token)
             try:
-                check_decision(answer, any("rl_credit" in line for line in self.history))
+                check_decision(answer, any(map(GIVES_CREDIT.search, self.history)))
             except AssertionError as error:
                 error.add_note("\n".join(self.history))
                 raise
@@ -105,7 +114,7 @@ def test_generated_calls(db: Database, conn: Conn, seed: int) -> None:
         if generator.chance(0.5):
             editor.ask("rl_drop('r')")
             history.clear()
-        if editor.ask("rl_define('r', %(rules)s::jsonb)", rules=generator.document()) is None:
+        if editor.ask("rl_define('r', %(rules)s::jsonb, true)", rules=generator.document()) is None:
             continue
         exported = conn.one("SELECT rl_export('r')::text")
         conn.define("r", exported)
@@ -114,4 +123,6 @@ def test_generated_calls(db: Database, conn: Conn, seed: int) -> None:
             with first.conn.transaction(force_rollback=generator.chance(0.4)):
                 for _ in range(7):
                     generator.choice([first, second]).step(generator)
-    assert set(CALLS) <= set(answered), "the generator is too wild to reach every function"
+    # It answers only if the same connection has topped up the same key.
+    rare = {call for call in CALLS if "rl_revoke_credit" in call}
+    assert set(CALLS) - rare <= set(answered), "the generator is too wild to reach every function"

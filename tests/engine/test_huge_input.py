@@ -177,6 +177,7 @@ class Backend:
         run(["prlimit", f"--pid={self.pid}", f"--as={ADDRESS_SPACE}"], **UNPRIVILEGED)
         self.conn.define("r", [RULE, rule(fixed(1000), name="plain")])
         self.conn.one("SELECT rl_credit('r', %s, 1, 'n', id => 'paid')", CONTEXT)
+        self.conn.one("SELECT rl_charge('r', %s, id => 'paid')", CONTEXT)
         reservation = self.conn.one("SELECT rl_reserve('r', %s) ->> 'reservation'", CONTEXT)
         self.ordinary = {
             name: value if isinstance(value, str) else json.dumps(value)
@@ -271,7 +272,7 @@ def test_the_functions_that_sql_does_not_call(backend: Backend) -> None:
 def test_a_rule_is_refused_or_else_is_safe_to_use(backend: Backend, field: str) -> None:
     chance = random.Random(field)
     on_a_set = [it for it in functions(backend.conn) if "rule_set" in it.types]
-    define = "SELECT rl_define('r', %s::jsonb)"
+    define = "SELECT rl_define('r', %s::jsonb, discard => true)"
     for about, document in DOCUMENTS.items():
         rules = json.dumps([{**RULE, field: "<here>"}]).replace('"<here>"', document)
         backend.survives(f"{field}: {about}", define, [rules])

@@ -29,7 +29,7 @@ PARAMETERS = {
     "leaky_bucket": ["capacity", "leak_rate", "per?"],
     "shaping_leaky_bucket": ["leak_rate", "per?", "capacity?", "burst?"],
     "gcra": ["burst", "interval"],
-    "quota": ["limit", "period?"],
+    "quota": ["limit", "period?", "overage?"],
     "concurrency": ["limit", "held_by?"],
     "unlimited": [],
 }
@@ -37,6 +37,7 @@ CHOICES: dict[str, list[Any]] = {
     "slices": [1, 2, 7, 1000],
     "period": ["1 hour", "5 hours", "1 day", "1 week", "1 month", "3 months", "100 years"],
     "keep": ["1 hour", "13 months", "1 month 2 days", 1, "100 years"],
+    "rollover": [0, 1, 2, 120],
     "start": ["clock", "first_call", "first_call"],
     "held_by": ["reservation", "transaction", "transaction"],
     "time_zone": ["UTC", "Asia/Kathmandu", "America/Sao_Paulo", "Pacific/Apia"],
@@ -91,7 +92,7 @@ class Generator(random.Random):
         algorithm = self.choice([*PARAMETERS, "quota", "quota"])
         names = [n.rstrip("?") for n in PARAMETERS[algorithm] if n[-1] != "?" or self.chance(0.6)]
         if "period" in names:
-            names += self.sample(["time_zone", "anchor", "keep"], self.randint(0, 3))
+            names += self.sample(["time_zone", "anchor", "keep", "rollover"], self.randint(0, 4))
         values = {name: self.value(name) for name in names}
         if algorithm == "quota" and self.chance(0.2):
             values["limit"] = "unlimited"
@@ -127,6 +128,11 @@ class Generator(random.Random):
 
     def interval(self) -> Any:
         return self.choice(BAD_INTERVALS if self.chance(0.2) else INTERVALS)
+
+    def earlier(self) -> str:
+        if self.chance(0.1):
+            return self.choice(EXTREME_CLOCKS)
+        return (self.now - timedelta(seconds=self.choice(JUMPS))).isoformat()
 
     def clock(self) -> str:
         if self.chance(0.1):

@@ -31,7 +31,7 @@ def test_skipped_and_unseen(db: Database, conn: Conn) -> None:
     with db.connect() as other:
         for rule_set, path in [("r", "/x"), ("r", "/y"), ("r", "/z"), ("outer", "/x")]:
             other.allow(rule_set, {"path": path})
-    assert conn.rows(STATS) == [("right", 1, 3, 0, []), ("typo", 0, 4, 0, ["$.pth", '$.h."x-y"'])]
+    assert conn.rows(STATS) == [("right", 1, 3, 0, []), ("typo", 0, 4, 0, ['$.h."x-y"', "$.pth"])]
 
     # Edits lose no count, and give a rule none from before its time.
     for number in range(3):

@@ -103,7 +103,7 @@ def test_credit_history_and_overrides_go_too(db: Database, conn: Conn):
     conn.consume("api", {"mail": ANN})
     conn.one("SELECT rl_credit('api', %s, 5, 'user', id => 'order 1')", {"mail": ANN})
     conn.one("SELECT rl_ban('api', %s)", {"mail": ANN})
-    # Usage, history, credit, the top-up's id and the ban.
-    assert conn.one(FORGET, {"mail": ANN}) == 5
+    # Usage, the account, the top-up's id and the ban.
+    assert conn.one(FORGET, {"mail": ANN}) == 4
     assert found_in(everything(db)) == []
     assert conn.rows("SELECT remaining, credit FROM rl_usage('api', %s)", {"mail": ANN}) == [(2, 0)]

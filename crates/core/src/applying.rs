@@ -1,10 +1,10 @@
 //! A rule that applies to a call: what it asks, of which counters, and its answer.
 
-use crate::accounts::Accounts;
 use crate::amount::Amount;
 use crate::counter::{Reading, Receipt};
 use crate::counters::Handle;
-use crate::policy::Policy;
+use crate::policy::{LatestLimit, Policy};
+use crate::quota::{Account, Quota};
 use crate::time::{Instant, Span};
 
 /// A call is a list of these, in the order of its rules.
@@ -16,16 +16,39 @@ pub struct Applying<T> {
     pub usage: Option<Handle>,
     /// The counter of blocks. A rule whose keys cannot be blocked has none.
     pub block: Option<Handle>,
-    /// Only a quota has any.
-    pub accounts: Accounts,
+    /// Only a quota has one.
+    pub account: Account,
     /// Filled in by [`crate::decide`].
     pub verdict: Verdict,
 }
 
 impl<T> Applying<T> {
     pub fn new(resolved: T, claim: Claim) -> Self {
-        let (accounts, verdict) = (Accounts::default(), Verdict::unlimited(0));
-        Self { resolved, claim, usage: None, block: None, accounts, verdict }
+        let (account, verdict) = (Account::default(), Verdict::unlimited(0));
+        Self { resolved, claim, usage: None, block: None, account, verdict }
+    }
+
+    pub fn quota(&self) -> Quota<'_> {
+        Quota { policy: &self.claim.policy, usage: self.usage, account: &self.account }
+    }
+
+    /// What reports need of the limit, to put it under the overrides of a later time.
+    pub fn latest_limit(&self) -> Option<LatestLimit> {
+        let (amount, is_scaled) = match self.account.scaling {
+            Some(scaling) if scaling.follows_from_key => (scaling.plan_limit, false),
+            scaling => (self.claim.policy.limit, scaling.is_some()),
+        };
+        amount.map(|amount| LatestLimit { amount, is_scaled })
+    }
+
+    /// Whether the rule lets its call be charged to it.
+    pub fn takes_charge(&self) -> bool {
+        self.verdict.reason.is_none() || self.claim.counts_all
+    }
+
+    /// Whether the rule is charged if its call is.
+    pub(crate) fn is_due(&self) -> bool {
+        self.takes_charge() && self.claim.cost > Amount::ZERO
     }
 }
 
@@ -36,6 +59,15 @@ pub struct Claim {
     pub cost: Amount,
     pub block_for: Option<Span>,
     pub shadow: bool,
+    /// It counts even what it would deny. A paused quota does, since people are billed by it.
+    pub counts_all: bool,
+}
+
+impl Claim {
+    /// That of a rule which is enforced, and blocks nobody.
+    pub fn new(policy: Policy, cost: Amount) -> Self {
+        Self { policy, cost, block_for: None, shadow: false, counts_all: false }
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -65,8 +97,8 @@ pub struct Verdict {
     /// Why the rule denies, if it does.
     pub reason: Option<Reason>,
     pub reading: Reading,
-    /// The credit that the key has left, which the reading's `remaining` includes.
-    pub credit: Amount,
+    /// If the key has an account, the credit that is left. The reading's `remaining` includes it.
+    pub credit: Option<Amount>,
     pub available_at: Instant,
     pub blocked_until: Option<Instant>,
     /// Until when this call's charge counts.
@@ -84,7 +116,7 @@ impl Verdict {
         Self {
             reason: None,
             reading,
-            credit: Amount::ZERO,
+            credit: None,
             available_at: now,
             blocked_until: None,
             charged_until: now,

@@ -9,7 +9,7 @@ use crate::host::Host;
 use crate::time::{self, DAY, HOUR, Instant, Interval, Span};
 
 /// Stored and hashed by position, as part of a [`crate::Shape`].
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Period {
     /// Hours on the wall clock, so that 24 of them are a day however long it is.
     Hours(u32),

@@ -2,14 +2,16 @@
 
 use smallvec::SmallVec;
 
-use crate::accounts::Transfer;
 use crate::amount::Amount;
 use crate::applying::{Applying, Claim, Reason, Verdict};
-use crate::counter::Reserving;
-use crate::counters::Counters;
+use crate::counter::{Cells, CounterMut, Reading, Reserving};
+use crate::counters::{Counters, Handle};
 use crate::decision::Decision;
 use crate::error::{Error, Result};
+use crate::line::Posting;
 use crate::policy::{HeldBy, Policy, Shape};
+use crate::quota::AccountCharge;
+use crate::terms::Standing;
 use crate::time::{Instant, NEVER};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -29,6 +31,7 @@ pub struct Call {
     pub book_until: Instant,
     /// A denial that ends by then is no denial yet: the caller will wait and ask again.
     pub wait_until: Option<Instant>,
+    /// Set if the charges may be taken back: those of a reservation, or of an event with an id.
     pub reserving: Option<Reserving>,
 }
 
@@ -46,7 +49,11 @@ impl Call {
     /// Fails if the call would take slots that it has no way to give back.
     pub fn check_can_release(&self, claim: &Claim) -> Result<()> {
         let needs_reservation = claim.policy.shape.held_by() == Some(HeldBy::Reservation);
-        if needs_reservation && !claim.shadow && self.act != Act::Peek && self.reserving.is_none() {
+        if needs_reservation
+            && !claim.shadow
+            && self.act != Act::Peek
+            && self.reservation().is_none()
+        {
             return Err(Error::invalid("this function could not give back a concurrency slot")
                 .hint("Use rl_reserve, or give the policy \"held_by\": \"transaction\"."));
         }
@@ -55,6 +62,11 @@ impl Call {
 
     pub fn waits_for(&self, decision: &Decision) -> bool {
         !decision.allowed() && self.wait_until.is_some_and(|until| decision.available_at <= until)
+    }
+
+    /// Only a reservation's charges are estimates, and only it can free slots.
+    fn reservation(&self) -> Option<Reserving> {
+        if self.act == Act::Charge { None } else { self.reserving }
     }
 }
 
@@ -74,49 +86,86 @@ pub fn decide<T>(
         decision = conclude(rules, now);
     }
     let charges = decision.allowed() && call.act != Act::Peek;
-    for rule in rules.iter_mut().filter(|rule| !(charges && is_due(&rule.claim, &rule.verdict))) {
-        find_refill(rule, counters, now);
+    let mut prepared = SmallVec::<[_; 8]>::new();
+    for rule in &mut *rules {
+        match rule.usage {
+            Some(usage) if charges && rule.is_due() => {
+                prepared.push((prepare(rule, usage, counters, call, now)?, rule));
+            }
+            Some(usage) => find_refill(rule, usage, counters, now),
+            None => {}
+        }
     }
-    if charges {
-        charge(rules, counters, &decision, call.reserving)?;
+    for (charge, rule) in prepared {
+        apply(rule, charge, counters, call, &decision);
     }
     Ok(decision)
 }
 
 fn judge<T>(rule: &Applying<T>, counters: &mut impl Counters, call: Call, now: Instant) -> Verdict {
-    let credit = rule.accounts.balance(counters, now);
-    let (policy, cost) = (&rule.claim.policy.with_credit(credit), rule.claim.cost);
-    let mut verdict = Verdict { credit, ..Verdict::unlimited(now) };
-    if let Some(usage) = rule.usage {
-        counters.with(usage, |counter| {
-            if call.act != Act::Peek {
-                counter.advance(policy, now);
-            }
-            let (reading, fit) = counter.judge(policy, now, Some(cost));
-            verdict.reading = reading;
-            if !policy.shape.is_bucket() {
-                verdict.charged_until = counter.expiry(policy, now, &reading);
-            }
-            let slot = fit.slot.filter(|_| cost > Amount::ZERO);
-            let late_slot = slot.filter(|&slot| slot > call.book_until);
-            (verdict.reason, verdict.available_at) = match late_slot.or(fit.wait_until) {
-                _ if call.act == Act::Charge => (None, now),
-                _ if policy.limit.is_some_and(|limit| cost > limit) => (Some(Reason::Cost), NEVER),
-                Some(at) => (Some(Reason::Limit), at),
-                None => (None, slot.unwrap_or(now)),
-            };
-        });
+    let mut verdict = match rule.usage {
+        Some(usage) => counters.with(usage, |counter| judge_usage(counter, &rule.claim, call, now)),
+        None => Verdict::unlimited(now),
+    };
+    if let Some(standing) = rule.quota().standing(counters, now) {
+        judge_account(&mut verdict, rule, standing, now);
     }
-    let block = rule.block.filter(|_| call.act != Act::Charge);
-    if let Some(until) =
-        block.and_then(|block| counters.with(block, |block| block.blocked_until(now)))
+    // What is charged afterwards has already happened.
+    if call.act == Act::Charge {
+        return Verdict { reason: None, available_at: now, ..verdict };
+    }
+    if let Some(block) = rule.block
+        && let Some(until) = counters.with(block, |block| block.blocked_until(now))
     {
-        if verdict.reason.replace(Reason::Blocked).is_none() {
+        if verdict.reason.is_none() {
             verdict.available_at = now;
         }
+        verdict.reason = Some(Reason::Blocked);
         verdict.block(until);
     }
     verdict
+}
+
+fn judge_usage(
+    counter: &mut CounterMut<'_, impl Cells>,
+    Claim { policy, cost, .. }: &Claim,
+    call: Call,
+    now: Instant,
+) -> Verdict {
+    if call.act != Act::Peek {
+        counter.advance(policy, now);
+    }
+    let (reading, fit) = counter.judge(policy, now, Some(*cost));
+    let mut verdict = Verdict { reading, ..Verdict::unlimited(now) };
+    if !policy.shape.is_bucket() {
+        verdict.charged_until = counter.expiry(policy, now, &reading);
+    }
+    let slot = if *cost > Amount::ZERO { fit.slot } else { None };
+    let late_slot = slot.filter(|&slot| slot > call.book_until);
+    if policy.limit.is_some_and(|limit| cost.0 > limit.0 + policy.overage.0) {
+        verdict.deny(Reason::Cost, NEVER);
+    } else if let Some(at) = late_slot.or(fit.wait_until) {
+        verdict.deny(Reason::Limit, at);
+    } else {
+        verdict.available_at = slot.unwrap_or(now);
+    }
+    verdict
+}
+
+/// Replaces what the counter of usage has said.
+fn judge_account<T>(verdict: &mut Verdict, rule: &Applying<T>, standing: Standing, now: Instant) {
+    let Claim { policy, cost, .. } = &rule.claim;
+    verdict.read_account(standing, policy, now);
+    (verdict.reason, verdict.available_at) = (None, now);
+    let Some(limit) = policy.limit else { return };
+    // Each of the earlier periods but one can have rolled over into a period.
+    let earlier = rule.account.periods.as_ref().map_or(0, |periods| periods.earlier.len());
+    let most = limit.0 * earlier.max(1) as i128 + standing.credit;
+    if cost.0 > most + policy.overage.0 {
+        verdict.deny(Reason::Cost, NEVER);
+    } else if cost.0 > standing.balance(limit.0) + policy.overage.0 {
+        verdict.deny(Reason::Limit, verdict.charged_until.max(standing.until));
+    }
 }
 
 /// Sums the verdicts up. Usage only falls as time passes, so the call passes every rule once it
@@ -154,81 +203,132 @@ fn start_blocks<T>(
     Ok(())
 }
 
-/// Whether a rule is charged if its call is.
-fn is_due(claim: &Claim, verdict: &Verdict) -> bool {
-    verdict.reason.is_none() && claim.cost > Amount::ZERO
-}
-
 /// Finds when more comes free of a rule that is not charged. A block has its own time for that.
-fn find_refill<T>(rule: &mut Applying<T>, counters: &mut impl Counters, now: Instant) {
-    let Applying { claim, usage, verdict, .. } = rule;
-    let Some(usage) = usage.filter(|_| verdict.blocked_until.is_none()) else { return };
-    let policy = &claim.policy.with_credit(verdict.credit);
-    verdict.refill_at =
-        counters.with(usage, |counter| counter.refill_at(policy, now, &verdict.reading));
+fn find_refill<T>(
+    rule: &mut Applying<T>,
+    usage: Handle,
+    counters: &mut impl Counters,
+    now: Instant,
+) {
+    let Applying { claim, verdict, .. } = rule;
+    if verdict.blocked_until.is_some() {
+        return;
+    }
+    if verdict.credit.is_none() {
+        verdict.refill_at =
+            counters.with(usage, |counter| counter.refill_at(&claim.policy, now, &verdict.reading));
+    }
     if verdict.reason.is_some() {
         verdict.refill_at = verdict.refill_at.min(verdict.available_at);
     }
 }
 
-fn charge<T>(
-    rules: &mut [Applying<T>],
-    counters: &mut impl Counters,
-    decision: &Decision,
-    reserving: Option<Reserving>,
-) -> Result<()> {
-    let (now, mut prepared) = (decision.now, SmallVec::<[_; 8]>::new());
-    for Applying { claim, usage, accounts, verdict, .. } in rules {
-        let Some(usage) = usage.filter(|_| is_due(claim, verdict)) else { continue };
-        let place = counters.with(usage, |counter| match claim.policy.shape.held_by() {
-            None => {
-                counter.prepare(&claim.policy, claim.cost, verdict.charged_until).map(Place::Cell)
-            }
-            Some(held_by) => {
-                let line = counter.slot_line(held_by, claim.cost.0, reserving);
-                counter.make_room(line.map(|line| (line, claim.cost.0)).as_slice())?;
-                Ok(Place::Line(held_by))
-            }
-        })?;
-        let change = (Some(verdict.reading.used), claim.cost);
-        let transfer = (!accounts.is_empty())
-            .then(|| accounts.prepare(counters, &claim.policy, change, now).map(Box::new))
-            .transpose()?;
-        prepared.push((&*claim, verdict, usage, place, transfer));
-    }
-    for (claim, verdict, usage, place, transfer) in &mut prepared {
-        let from_credit = transfer.as_ref().map_or(0, |transfer| transfer.credit.0);
-        transfer.take().into_iter().for_each(|transfer| Transfer::apply(*transfer, counters));
-        verdict.credit.0 -= from_credit;
-        let policy = &claim.policy.with_credit(verdict.credit);
-        // The call runs when its last slot starts, so that is when it occupies every shaper.
-        let start = Some(decision.available_at)
-            .filter(|&start| policy.shape == Shape::Shaper && start > verdict.available_at);
-        counters.with(*usage, |counter| {
-            match *place {
-                Place::Line(held_by) => {
-                    let line = counter.slot_line(held_by, claim.cost.0, reserving);
-                    line.inspect(|&line| counter.post(line, claim.cost.0));
-                }
-                Place::Cell(cell) => {
-                    let cost = Amount(claim.cost.0 - from_credit);
-                    verdict.charged_until = counter.charge(cost, cell, start);
-                    // The estimate is the whole cost: another settlement may return its credit.
-                    verdict.receipt = reserving.and_then(|reserving| {
-                        counter.reserve(claim.cost, verdict.charged_until, reserving)
-                    });
-                }
-            }
-            verdict.reading = counter.read(policy, now);
-            verdict.refill_at = counter.refill_at(policy, now, &verdict.reading);
-            verdict.available_at = start.unwrap_or(verdict.available_at);
-        });
-    }
-    Ok(())
+/// A rule's charge that can no longer fail.
+struct Prepared<R> {
+    usage: Handle,
+    change: UsageChange<R>,
+    account: Option<Box<AccountCharge>>,
 }
 
-/// Where in its counter a prepared charge goes.
-enum Place<R> {
-    Cell(Option<R>),
-    Line(HeldBy),
+/// What a charge does to the counter of usage.
+enum UsageChange<R> {
+    /// A window has the cell, and a bucket has none.
+    Charge(Option<R>),
+    Slots(Box<Posting>),
+    None,
+}
+
+fn prepare<T, K: Counters>(
+    rule: &Applying<T>,
+    usage: Handle,
+    counters: &mut K,
+    call: Call,
+    now: Instant,
+) -> Result<Prepared<K::Ref>> {
+    let Applying { claim: Claim { policy, cost, .. }, verdict, .. } = rule;
+    let change = counters.with(usage, |counter| {
+        if rule.account.late.is_some() {
+            return Ok(UsageChange::None);
+        }
+        let Some(held_by) = policy.shape.held_by() else {
+            return counter.prepare(policy, *cost, verdict.charged_until).map(UsageChange::Charge);
+        };
+        let Some(slots) = counter.slot_posting(held_by, *cost, call.reservation()) else {
+            return Ok(UsageChange::None);
+        };
+        counter.make_room(&slots)?;
+        Ok(UsageChange::Slots(Box::new(slots)))
+    })?;
+    let open_until = call.reserving.map_or(0, |reserving| reserving.forgotten_at(now));
+    let account = rule.quota().prepare_charge(counters, *cost, open_until, now)?.map(Box::new);
+    Ok(Prepared { usage, change, account })
+}
+
+fn apply<T, K: Counters>(
+    rule: &mut Applying<T>,
+    Prepared { usage, change, account }: Prepared<K::Ref>,
+    counters: &mut K,
+    call: Call,
+    decision: &Decision,
+) {
+    let (Claim { policy, cost, .. }, now) = (&rule.claim, decision.now);
+    let verdict = &mut rule.verdict;
+    // The call runs when its last slot starts, so that is when it occupies every shaper.
+    let start = Some(decision.available_at)
+        .filter(|&start| policy.shape == Shape::Shaper && start > verdict.available_at);
+    verdict.available_at = start.unwrap_or(verdict.available_at);
+    counters.with(usage, |counter| {
+        match &change {
+            UsageChange::Charge(cell) => {
+                verdict.charged_until = counter.charge(*cost, *cell, start);
+                if let Some(reserving) = call.reservation() {
+                    verdict.receipt = counter.reserve(*cost, verdict.charged_until, reserving);
+                }
+            }
+            UsageChange::Slots(slots) => {
+                counter.post(slots);
+                verdict.charged_until = slots.label.position.at;
+            }
+            UsageChange::None => {}
+        }
+        let reading = counter.read(policy, now);
+        if policy.shape.is_quota() && matches!(change, UsageChange::Charge(_)) {
+            counter.note_cover(policy.limit, *cost, reading.used);
+        }
+        verdict.refill_at = counter.refill_at(policy, now, &reading);
+        verdict.reading = reading;
+    });
+    if let Some(charge) = account {
+        apply_to_account(rule, *charge, counters, call, now);
+    }
+    if let Some(until) = rule.verdict.blocked_until {
+        rule.verdict.block(until);
+    }
+}
+
+fn apply_to_account<T>(
+    rule: &mut Applying<T>,
+    AccountCharge { account, posting, booking, standing }: AccountCharge,
+    counters: &mut impl Counters,
+    call: Call,
+    now: Instant,
+) {
+    counters.with(account, |counter| counter.post(&posting));
+    if let Some(standing) = standing.or_else(|| rule.quota().standing(counters, now)) {
+        rule.verdict.read_account(standing, &rule.claim.policy, now);
+    }
+    if call.reserving.is_some() {
+        rule.account.booking = Some(Box::new(booking));
+    }
+}
+
+impl Verdict {
+    fn deny(&mut self, reason: Reason, available_at: Instant) {
+        (self.reason, self.available_at) = (Some(reason), available_at);
+    }
+
+    fn read_account(&mut self, standing: Standing, policy: &Policy, now: Instant) {
+        self.reading = Reading::of_account(standing, policy, now);
+        (self.credit, self.refill_at) = (Some(Amount(standing.credit)), self.reading.reset_at);
+    }
 }

@@ -36,9 +36,8 @@ impl Decision {
         self.failed.map(|failed| &rules[failed]).or_else(|| {
             let limited = rules.iter().filter(|rule| !rule.claim.shadow).filter_map(|rule| {
                 let (limit, reading) = (rule.claim.policy.limit?, &rule.verdict.reading);
-                let left = reading
-                    .remaining
-                    .map(|_| (limit.0 + rule.verdict.credit.0 - reading.used.0).max(0))?;
+                // What refills continuously is reported in whole units, but compared exactly.
+                let left = reading.remaining?.0.max(limit.0 - reading.used.0);
                 let cost = rule.claim.cost.0;
                 let calls = if cost == 0 { i128::MAX } else { left / cost };
                 Some((rule, calls, Fraction::new(left.min(limit.0), limit.0)))

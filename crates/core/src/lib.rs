@@ -4,7 +4,7 @@
 //! their [`counter`]s and charges all or none. What only a database can do comes in through
 //! [`host`], and time is always an argument.
 
-pub mod accounts;
+pub mod account;
 mod amount;
 mod applying;
 mod calendar;
@@ -19,6 +19,7 @@ pub mod host;
 pub mod http;
 mod identity;
 mod key;
+pub mod line;
 pub mod llm;
 pub mod local;
 pub mod member_path;
@@ -26,12 +27,14 @@ pub mod names;
 pub mod network;
 pub mod overrides;
 mod policy;
+pub mod quota;
 mod rate;
 pub mod reads;
 pub mod reservation;
 pub mod rule;
 pub mod simulate;
 pub mod stored;
+pub mod terms;
 pub mod time;
 
 pub use amount::{Amount, Decimal};
@@ -42,5 +45,5 @@ pub use decision::Decision;
 pub use error::{Error, ErrorKind, Result};
 pub use identity::{Id, Identity};
 pub use key::{Filters, check_length as check_key_length};
-pub use policy::{HeldBy, Policy, Shape};
+pub use policy::{HeldBy, LatestLimit, Policy, Shape};
 pub use rate::Rate;

@@ -51,6 +51,16 @@ impl MemberPath {
         self.0.iter().map_while(name).collect()
     }
 
+    /// Takes this member out of a value, or all of the array that it is in.
+    pub fn remove_from(&self, value: &mut serde_json::Value) {
+        let names = self.names();
+        let Some((last, above)) = names.split_last() else { return };
+        let parent = above.iter().try_fold(value, |value, name| value.get_mut(name));
+        if let Some(object) = parent.and_then(|parent| parent.as_object_mut()) {
+            object.remove(last);
+        }
+    }
+
     /// Why the context has nothing here. A near miss is an error.
     pub(crate) fn absence<H: Host>(&self, context: &impl Context<H>) -> Result<Absence> {
         match context.absence(&self.0) {

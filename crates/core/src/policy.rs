@@ -44,10 +44,10 @@ pub enum Shape {
     Concurrency {
         held_by: HeldBy,
     },
-    /// A key's top-ups of a quota.
-    Credit,
-    /// What a key has used of a quota in each period.
-    History,
+    /// A key's [account](crate::account) under a quota.
+    Account,
+    /// What a key used of a quota in each period under version 0.2.0. Nothing is added to it.
+    FormerHistory,
     /// What a key's rows hold. It is counted like a quota with no period.
     Allocation,
 }
@@ -78,9 +78,9 @@ impl Shape {
         matches!(self, Self::Quota { .. })
     }
 
-    /// Whether the counter is one of a quota's [accounts](crate::accounts).
+    /// Whether the counter is a quota's [account](crate::account), or an earlier part of that.
     pub fn is_account(self) -> bool {
-        matches!(self, Self::Credit | Self::History)
+        matches!(self, Self::Account | Self::FormerHistory)
     }
 
     /// What holds the slots, if this is a concurrency limit.
@@ -141,16 +141,18 @@ pub struct Policy {
     /// How much of a shaper's queue starts at once. Settling has no need of it.
     #[serde(skip)]
     pub burst: Amount,
+    /// How far a quota's calls may go beyond allowance and credit. Nor has it of this.
+    #[serde(skip)]
+    pub overage: Amount,
 }
 
 impl Policy {
     pub const UNLIMITED: Self = Self::new(Shape::Unlimited, None, None);
     pub const BLOCK: Self = Self::new(Shape::Block, None, None);
-    pub const CREDIT: Self = Self::new(Shape::Credit, None, None);
-    pub const HISTORY: Self = Self::new(Shape::History, None, None);
+    pub const ACCOUNT: Self = Self::new(Shape::Account, None, None);
 
     pub const fn new(shape: Shape, limit: Option<Amount>, rate: Option<Rate>) -> Self {
-        Self { shape, limit, rate, period: None, burst: Amount::ZERO }
+        Self { shape, limit, rate, period: None, burst: Amount::ZERO, overage: Amount::ZERO }
     }
 
     /// Whether a rule could have this policy. Stored state is untrusted.
@@ -180,14 +182,21 @@ impl Policy {
     }
 
     /// What is left of the limit: never below 0, and in whole units where it refills continuously.
-    pub(crate) fn remaining(&self, used: Amount) -> Option<Amount> {
+    pub fn remaining(&self, used: Amount) -> Option<Amount> {
         let left = Amount((self.limit?.0 - used.0).max(0));
         Some(if self.shape.refills_continuously() { left.whole_units() } else { left })
     }
 
-    /// This with a key's credit added to the limit.
-    pub fn with_credit(&self, credit: Amount) -> Self {
-        Self { limit: self.limit.map(|limit| Amount(limit.0 + credit.0)), ..*self }
+    /// Whether a charge made at `at` would no longer count at `now`. A bucket has forgotten it once
+    /// it could have drained both a full level and the charge.
+    pub fn has_forgotten(&self, cost: Amount, at: Instant, now: Instant) -> bool {
+        match self.rate {
+            Some(rate) => {
+                let level = cost.max(self.limit.unwrap_or_default());
+                i128::from(at) + rate.time_for(level) <= now.into()
+            }
+            None => self.expiry(at) <= now,
+        }
     }
 
     /// When a charge that a window or quota takes at `now` stops counting.
@@ -204,5 +213,20 @@ impl Policy {
             }
             _ => self.period.map_or(NEVER, |(_, end)| end).into(),
         })
+    }
+}
+
+/// The limit at a counter's latest call, for reports.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LatestLimit {
+    pub amount: Amount,
+    /// It includes an override that the key alone does not lead to. Otherwise it includes none.
+    pub is_scaled: bool,
+}
+
+impl LatestLimit {
+    /// Format 2 has the limit under whichever override there was.
+    pub(crate) fn upgrade(limit: Option<Amount>) -> Option<Self> {
+        limit.map(|amount| Self { amount, is_scaled: true })
     }
 }

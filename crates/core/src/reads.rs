@@ -62,6 +62,10 @@ impl Reads {
         next.is_some_and(|read| read.starts_with(names))
     }
 
+    pub fn touches_path(&self, path: &MemberPath) -> bool {
+        self.touches(&path.names().iter().map(String::as_str).collect::<Vec<_>>())
+    }
+
     /// A member that is read but not among `given`, and the one there that is a near miss of it.
     pub fn near_miss<'a>(&'a self, given: &[&'a str]) -> Option<(&'a str, &'a str)> {
         let mut missing: BTreeSet<_> =

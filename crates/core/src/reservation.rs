@@ -5,18 +5,16 @@
 use serde::{Deserialize, Serialize};
 
 use crate::amount::Amount;
-use crate::counter::Receipt;
+use crate::counter::{Booking, GRACE, Receipt};
 use crate::encoding::{Versioned, decode, unknown_version};
 use crate::error::{Error, Result};
 use crate::host::{Context, Host};
 use crate::identity::{Id, Identity};
-use crate::policy::Policy;
+use crate::policy::{Policy, Shape};
 use crate::reads::Reads;
 use crate::rule::{Cost, Storage};
-use crate::time::{DAY, Instant, NEVER};
-
-/// For how long after its `ttl` an overrun is still charged.
-const GRACE: Instant = DAY;
+use crate::terms::BillingPeriod;
+use crate::time::{Instant, NEVER};
 
 /// What a caller holds. The id finds the row and can be derived, so the secret is what counts.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -34,6 +32,11 @@ impl Token {
 
     pub fn to_text(self) -> String {
         hex::encode([self.id.0, self.secret].as_flattened())
+    }
+
+    /// Where its row is once a later reservation has taken its id.
+    pub fn id_once_replaced(&self) -> Id {
+        Id::of([self.id.0, self.secret].as_flattened())
     }
 
     /// Compares digests, so that the time taken says nothing of the secret.
@@ -61,12 +64,36 @@ pub struct Charge {
 }
 
 impl Charge {
+    /// What is kept of a top-up with its id.
+    pub fn of_top_up(account: Identity<'_>, amount: Amount, expires_at: Instant) -> Self {
+        Self {
+            rule_set: account.rule_set.to_owned(),
+            generation: account.generation,
+            rule: account.rule.to_owned(),
+            key: account.key.to_owned(),
+            first_storage: Storage::Logged,
+            storage: Storage::Logged,
+            policy: Policy::ACCOUNT,
+            shadow: false,
+            cost: amount,
+            until: expires_at,
+            pricing: None,
+        }
+    }
+
     pub fn identity(&self) -> Identity<'_> {
         let Self { rule_set, rule, key, .. } = self;
         let (generation, shape, first_storage) =
             (self.generation, self.policy.shape, self.first_storage);
         Identity { rule_set, generation, rule, key, shape, first_storage }
     }
+}
+
+/// What the caller has said of a top-up.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Payment {
+    pub id: String,
+    pub note: Option<String>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -90,17 +117,28 @@ pub struct Reservation {
     pub receipts: Vec<Option<Receipt>>,
     /// One for each charge too: until when the history keeps the charge's period.
     pub kept_until: Vec<Option<Instant>>,
+    /// Likewise, where in its account the charge is. These three are new in version 3.
+    pub bookings: Vec<Option<Booking>>,
+    /// It was closed before its `ttl` ended, and not cancelled.
+    pub is_settled: bool,
+    /// Set if this keeps the id of a top-up.
+    pub payment: Option<Payment>,
 }
 
 impl Versioned for Reservation {
-    const VERSION: u8 = 2;
+    const VERSION: u8 = 3;
 
     fn read_other(version: u8, bytes: &[u8]) -> Result<Self> {
-        match version {
-            // It ends where the receipts begin, and each zero is an empty list.
-            1 => decode(&[bytes, &[0, 0]].concat()),
-            _ => Err(unknown_version(version)),
-        }
+        // An earlier version ends sooner, and a zero stands for each field that it lacks.
+        let lacking = match version {
+            1 => 5,
+            2 => 3,
+            _ => return Err(unknown_version(version)),
+        };
+        let mut reservation: Self = decode(&[bytes, &vec![0; lacking]].concat())?;
+        let has_cost = reservation.charges.iter().any(|charge| charge.cost > Amount::ZERO);
+        reservation.is_settled = reservation.closed && has_cost;
+        Ok(reservation)
     }
 
     fn is_sound(&self) -> bool {
@@ -110,6 +148,7 @@ impl Versioned for Reservation {
         (0..=NEVER).contains(&self.expires_at)
             && self.charges.iter().all(is_sound)
             && self.receipts.iter().flatten().all(Receipt::is_sound)
+            && self.bookings.iter().flatten().all(Booking::is_sound)
             && self.kept_until.iter().flatten().all(|at| (0..=NEVER).contains(at))
     }
 }
@@ -134,20 +173,54 @@ impl Status {
 }
 
 impl Reservation {
-    /// A closed one that is never forgotten, and so keeps the id of a top-up taken.
-    pub fn for_top_up(secret: [u8; 16], charge: Charge) -> Self {
+    /// One that only keeps an id taken until `expires_at`.
+    pub fn closed(secret: [u8; 16], expires_at: Instant) -> Self {
         Self {
             secret,
-            expires_at: NEVER,
+            expires_at,
             closed: true,
             request: [0; 16],
             answer: None,
             reads_cost: false,
             reads: Reads::default(),
             context: "{}".to_owned(),
-            charges: vec![charge],
+            charges: Vec::new(),
             receipts: Vec::new(),
             kept_until: Vec::new(),
+            bookings: Vec::new(),
+            is_settled: false,
+            payment: None,
+        }
+    }
+
+    /// One that is never forgotten.
+    pub fn for_top_up(secret: [u8; 16], charge: Charge, payment: Payment) -> Self {
+        Self { charges: vec![charge], payment: Some(payment), ..Self::closed(secret, NEVER) }
+    }
+
+    pub fn receipt(&self, charge: usize) -> Option<Receipt> {
+        *self.receipts.get(charge)?
+    }
+
+    pub fn booking(&self, charge: usize) -> Option<&Booking> {
+        self.bookings.get(charge)?.as_ref()
+    }
+
+    /// The period of a quota's charge.
+    pub fn period(&self, charge: usize) -> BillingPeriod {
+        let Policy { shape, period, .. } = self.charges[charge].policy;
+        let cycle = if let Shape::Quota { period } = shape { period } else { None };
+        let (start, end) = period.unwrap_or((0, NEVER));
+        let kept_until = self.kept_until.get(charge).copied().flatten().unwrap_or(0);
+        BillingPeriod { kept_until, ..BillingPeriod::new(cycle, start, end.max(0)) }
+    }
+
+    /// Whether a call with the same id is a retry of this one. If not, it is decided afresh.
+    pub fn holds_id(&self, now: Instant) -> bool {
+        if self.closed {
+            self.is_settled && now < self.forgotten_at()
+        } else {
+            now < self.expires_at
         }
     }
 
@@ -164,7 +237,7 @@ impl Reservation {
     /// The first answer, for a call that has come with the same id.
     pub fn answer_for(&self, retry: &Self) -> Result<&str> {
         match &self.answer {
-            None => Err(Error::invalid("id: the reservation has been settled or cancelled")),
+            None => Err(Error::invalid("id: the reservation has been settled")),
             Some(_) if self.request != retry.request => {
                 Err(Error::invalid("id: was reserved with another cost"))
             }
@@ -234,7 +307,7 @@ impl Reservation {
             Amount(cost.0 - std::mem::replace(&mut charge.cost, cost).0)
         });
         let changes = changes.collect();
-        (self.closed, self.answer) = (true, None);
+        (self.closed, self.is_settled, self.answer) = (true, status == Status::Settled, None);
         (status, changes)
     }
 }

@@ -2,12 +2,11 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::amount::Amount;
-use crate::counter::{Delta, Replay, State, StateV1};
+use crate::counter::{Delta, Delta2, Replay, State, State1, State2};
 use crate::encoding::{Versioned, corrupt, decode, unknown_version};
 use crate::error::Result;
 use crate::identity::Identity;
-use crate::policy::Shape;
+use crate::policy::{LatestLimit, Shape};
 use crate::rule::Storage;
 
 /// The number of a commit that writes to the journal. Later ones have higher numbers.
@@ -22,8 +21,7 @@ pub struct StoredCounter {
     pub shape: Shape,
     pub first_storage: Storage,
     pub storage: Storage,
-    /// The limit at the latest call, for reports.
-    pub limit: Option<Amount>,
+    pub limit: Option<LatestLimit>,
     pub state: State,
     /// The first number that no commit had when this was saved.
     pub horizon: Sequence,
@@ -36,20 +34,23 @@ impl Versioned for StoredCounter {
     const VERSION: u8 = 3;
 
     fn read_other(version: u8, bytes: &[u8]) -> Result<Self> {
-        let (shape, first_storage, storage, limit, state, horizon) = match version {
-            1 => {
-                let (shape, first, storage, limit, state): (_, _, _, _, StateV1) = decode(bytes)?;
-                (shape, first, storage, limit, state.into(), 0)
-            }
-            2 => decode(bytes)?,
-            _ => return Err(unknown_version(version)),
-        };
+        let (shape, first_storage, storage, limit, state, horizon): (_, _, _, _, State2, _) =
+            match version {
+                1 => {
+                    let (shape, first, storage, limit, state): (_, _, _, _, State1) =
+                        decode(bytes)?;
+                    (shape, first, storage, limit, state.into(), 0)
+                }
+                2 => decode(bytes)?,
+                _ => return Err(unknown_version(version)),
+            };
+        let (state, limit) = (state.upgrade(shape, limit), LatestLimit::upgrade(limit));
         Ok(Self { shape, first_storage, storage, limit, state, horizon, first_record: 0 })
     }
 
     fn is_sound(&self) -> bool {
         self.shape.is_sound()
-            && self.limit.is_none_or(Amount::is_sound)
+            && self.limit.is_none_or(|limit| limit.amount.is_sound())
             && self.state.is_sound(self.shape)
             && (0..MAX_SEQUENCE).contains(&self.horizon)
             && (0..=self.horizon).contains(&self.first_record)
@@ -61,12 +62,12 @@ impl Versioned for StoredCounter {
 pub struct JournalRecord {
     pub shape: Shape,
     pub first_storage: Storage,
-    pub limit: Option<Amount>,
+    pub limit: Option<LatestLimit>,
     pub delta: Delta,
 }
 
 impl JournalRecord {
-    pub fn new(counter: &Identity<'_>, limit: Option<Amount>, delta: Delta) -> Self {
+    pub fn new(counter: &Identity<'_>, limit: Option<LatestLimit>, delta: Delta) -> Self {
         Self { shape: counter.shape, first_storage: counter.first_storage, limit, delta }
     }
 }
@@ -74,14 +75,18 @@ impl JournalRecord {
 impl Versioned for JournalRecord {
     const VERSION: u8 = 3;
 
-    /// Format 3 only adds kinds of change.
     fn read_other(version: u8, bytes: &[u8]) -> Result<Self> {
-        if version == 2 { decode(bytes) } else { Err(unknown_version(version)) }
+        if version != 2 {
+            return Err(unknown_version(version));
+        }
+        let (shape, first_storage, limit, delta): (_, _, _, Delta2) = decode(bytes)?;
+        let (delta, limit) = (delta.upgrade(shape, limit), LatestLimit::upgrade(limit));
+        Ok(Self { shape, first_storage, limit, delta })
     }
 
     fn is_sound(&self) -> bool {
         self.shape.is_sound()
-            && self.limit.is_none_or(Amount::is_sound)
+            && self.limit.is_none_or(|limit| limit.amount.is_sound())
             && self.delta.is_sound(self.shape)
     }
 }

@@ -17,10 +17,10 @@ pub const NEVER: Instant = 253_402_300_800 * SECOND;
 
 /// Checks that a time to decide at leaves room for every window before never.
 pub fn plausible(instant: Instant) -> Result<Instant> {
-    match (0..NEVER - 2 * MAX_SPAN).contains(&instant) {
-        true => Ok(instant),
-        false => Err(Error::invalid("the time is not between the years 1970 and 9799")),
+    if !(0..NEVER - 2 * MAX_SPAN).contains(&instant) {
+        return Err(Error::invalid("the time is not between the years 1970 and 9799"));
     }
+    Ok(instant)
 }
 
 /// An instant from wider arithmetic, where all that is too far off is never.

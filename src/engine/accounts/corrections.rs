@@ -1,7 +1,7 @@
 //! Resetting and refunding keys.
 
 use rate_limit_core::host::Context;
-use rate_limit_core::{Amount, Counters, Policy, Result, Shape};
+use rate_limit_core::{Amount, Counters, Policy, Result, Shape, quota};
 
 use crate::engine::clock::Clock;
 use crate::engine::counters::{Intent, PinnedCounters};
@@ -29,18 +29,28 @@ fn reset_with(
     members: &[&Member],
     key_and_shapes: impl Fn(&Member) -> Result<(String, Vec<Shape>)>,
 ) -> Result<i64> {
-    let (mut pinned, mut counters) = (PinnedCounters::new(Intent::Change)?, Vec::new());
+    let (mut pinned, clock) = (PinnedCounters::new(Intent::Change)?, Clock::current()?);
+    let (database, mut counters, mut accounts) = (pinned.database.clone(), Vec::new(), Vec::new());
     for member in members.iter().filter(|member| !member.rule.is_allocation()) {
-        let (key, shapes) = key_and_shapes(member)?;
+        let ((key, shapes), counts) = (key_and_shapes(member)?, member.rule.counts(false));
+        if shapes.iter().any(|shape| shape.is_quota())
+            && member.may_have_accounts(&database, clock)?
+        {
+            accounts.extend(pinned.add_to_lower(member.account_target(&key), counts)?);
+        }
         for shape in shapes.into_iter().chain([Shape::Block]) {
-            let handle =
-                pinned.add_to_lower(member.target(&key, shape), member.rule.counts(false))?;
+            let handle = pinned.add_to_lower(member.target(&key, shape), counts)?;
             counters.extend(handle.map(|handle| (handle, shape)));
         }
     }
-    let clock = Clock::current()?;
     pinned.operate(|locked| {
-        let (now, mut cleared) = (clock.now(), 0);
+        let (now, mut cleared, mut transfers) = (clock.now(), 0, Vec::new());
+        for &account in &accounts {
+            transfers.push(quota::prepare_reset(locked, account, now)?);
+        }
+        for transfer in transfers {
+            transfer.apply(locked);
+        }
         for &(handle, shape) in &counters {
             locked.with(handle, |counter| {
                 let policy = Policy::new(shape, None, None);
@@ -53,7 +63,7 @@ fn reset_with(
     })
 }
 
-/// Gives each rule its cost back, to a quota's credit first.
+/// Gives each rule its cost back, newest charges first.
 pub fn refund(rules: &mut [ApplyingRule<'_>]) -> Result<()> {
     let (mut pinned, clock) = (PinnedCounters::new(Intent::Change)?, Clock::current()?);
     let database = pinned.database.clone();
@@ -62,29 +72,27 @@ pub fn refund(rules: &mut [ApplyingRule<'_>]) -> Result<()> {
         let (member, key, shape) =
             (rule.resolved.member, &rule.resolved.key, rule.claim.policy.shape);
         let counts = member.rule.counts(false);
-        if shape.is_quota() {
-            member.find_accounts(&database, key, &mut rule.accounts, |it| {
-                pinned.add_to_lower(it, counts)
-            })?;
+        if shape.is_quota() && member.may_have_accounts(&database, clock)? {
+            member.describe_account(&mut rule.account);
+            rule.account.handle = pinned.add_to_lower(member.account_target(key), counts)?;
         }
         if shape.counted().is_some() {
             rule.usage = pinned.add_to_lower(member.target(key, shape), counts)?;
         }
     }
     pinned.operate(|locked| {
-        let (now, mut prepared) = (clock.now(), Vec::new());
+        let (now, mut transfers) = (clock.now(), Vec::new());
         for rule in &*rules {
-            let change = (None, Amount(-rule.claim.cost.0));
-            prepared.push(rule.accounts.prepare(locked, &rule.claim.policy, change, now)?);
+            transfers.push(rule.quota().prepare_refund(locked, rule.claim.cost, now)?);
         }
-        for (rule, transfer) in rules.iter().zip(prepared) {
+        for (rule, transfer) in rules.iter().zip(transfers) {
+            transfer.apply(locked);
             if let Some(usage) = rule.usage {
                 locked.with(usage, |counter| {
                     counter.advance(&rule.claim.policy, now);
-                    counter.refund(Amount(rule.claim.cost.0 + transfer.credit.0));
+                    counter.refund(rule.claim.cost);
                 });
             }
-            transfer.apply(locked);
         }
         Ok(())
     })

@@ -1,25 +1,32 @@
-//! A quota's credit and history. Both are logged counters, whatever the rule's storage.
+//! Top-ups: giving them, listing them and taking them back.
+//!
+//! A top-up's id is kept as a closed reservation, with its note. So a second delivery waits for the
+//! first, as on any unique key, and goes ahead if that rolls back.
 
-use std::rc::Rc;
 use std::sync::atomic::Ordering::SeqCst;
 
-use rate_limit_core::accounts::{Accounts, PeriodTotal};
-use rate_limit_core::counter::{Cells, CounterMut};
-use rate_limit_core::reservation::{Charge, Reservation};
-use rate_limit_core::rule::{Counts, Storage};
-use rate_limit_core::time::{Instant, NEVER};
-use rate_limit_core::{
-    Amount, Counters, Error, Handle, Id, Identity, Policy, Result, Shape, encoding,
-};
+use rate_limit_core::account::CreditRow;
+use rate_limit_core::host::Context;
+use rate_limit_core::overrides::Overrides;
+use rate_limit_core::quota::{Account, KeyQuotas, Quota};
+use rate_limit_core::reservation::{Charge, Payment, Reservation};
+use rate_limit_core::rule::Counts;
+use rate_limit_core::terms::{CreditSource, CreditTerms};
+use rate_limit_core::time::{Instant, NEVER, Span};
+use rate_limit_core::{Amount, Counters, Error, ErrorKind, Id, Policy, Result, Shape, encoding};
 
+use crate::engine::account_lookup::AccountReport;
 use crate::engine::clock::Clock;
-use crate::engine::counters::{Intent, PinnedCounters};
+use crate::engine::counters::{Intent, LockedCounters, PinnedCounters};
 use crate::engine::member::{ANY_KEY, Member};
+use crate::engine::scan;
 use crate::flush;
-use crate::ledger::{Database, Reader, Remarks, TRANSACTION, Target};
-use crate::pg::session;
+use crate::pg::{Postgres, session};
 use crate::store::Schema;
 use crate::store::reservations::{self, ReservationRow};
+
+/// What the id of a credit from version 0.2.0 starts with. Its expiry follows.
+const FORMER_ID: &str = "0.2.0:";
 
 /// The arguments of `rl_credit`.
 pub struct TopUp<'a> {
@@ -27,144 +34,204 @@ pub struct TopUp<'a> {
     /// Another with the same one adds nothing.
     pub id: Option<&'a str>,
     pub expires_at: Instant,
+    pub note: Option<&'a str>,
 }
 
-impl Member {
-    /// Whether any of the rule's keys may have credit. The first top-up leaves a mark under
-    /// [`ANY_KEY`], and until then no call looks for credit.
-    pub fn may_have_credit(&self, database: &Rc<Database>) -> Result<bool> {
-        let version = database.block_version.load(SeqCst);
-        if let Some((_, known)) = self.has_credit.get().filter(|(seen, _)| *seen == version) {
-            return Ok(known);
+/// The credit of the key that a context gives. The context may be partial.
+pub struct Credits<'a, C> {
+    member: &'a Member,
+    pub key: String,
+    context: &'a C,
+    clock: Clock,
+}
+
+impl<'a, C: Context<Postgres>> Credits<'a, C> {
+    pub fn of(member: &'a Member, context: &'a C) -> Result<Self> {
+        if !member.rule.can_have(Shape::Account) {
+            return Err(Error::invalid("only a quota takes credit").in_rule(&member.rule.name));
         }
-        self.look_for_credit(database, version)
+        Ok(Self { member, key: member.rule.key(context)?, context, clock: Clock::current()? })
     }
 
-    fn look_for_credit(&self, database: &Rc<Database>, version: u32) -> Result<bool> {
-        if self.counts_alone() {
-            return Ok(false);
+    /// Returns whether the credit is new.
+    pub fn top_up(&self, top_up: &TopUp<'_>) -> Result<bool> {
+        let id = top_up.id.map_or_else(
+            || format!("{:032x}", u128::from_be_bytes(session::random())),
+            str::to_owned,
+        );
+        if id.starts_with(FORMER_ID) {
+            return Err(Error::invalid(format!("id: cannot start with \"{FORMER_ID}\"")));
         }
-        let found = self.target(ANY_KEY, Shape::Credit).copy(database)?.expires_at() > 0;
-        // What a standby or an open edit by hand shows can change with no new version.
-        if !session::in_recovery() && TRANSACTION.with(|open| open.edits.is_empty()) {
-            self.has_credit.set(Some((version, found)));
-        }
-        Ok(found)
-    }
-
-    /// A standby's `memory` counters are its own, and it can neither spend credit nor add history.
-    fn counts_alone(&self) -> bool {
-        self.identity.storages.current.usage == Storage::Memory && session::in_recovery()
-    }
-
-    /// Fills in the accounts that a call on a quota has. `find` pins or copies a counter, or says
-    /// that it can be left out.
-    pub fn find_accounts(
-        &self,
-        database: &Rc<Database>,
-        key: &str,
-        accounts: &mut Accounts,
-        mut find: impl FnMut(Target<'_>) -> Result<Option<Handle>>,
-    ) -> Result<()> {
-        let mut find = |shape| find(self.target(key, shape));
-        let has_history = accounts.kept_until.is_some() && !self.counts_alone();
-        accounts.credit = if self.may_have_credit(database)? { find(Shape::Credit)? } else { None };
-        accounts.history = if has_history { find(Shape::History)? } else { None };
-        Ok(())
-    }
-
-    /// The credit that a key has left.
-    pub fn credit(&self, key: &str, now: Instant) -> Result<Amount> {
-        if !self.rule.can_have(Shape::Credit) || !self.may_have_credit(&flush::database()?)? {
-            return Ok(Amount::ZERO);
-        }
-        self.target(key, Shape::Credit).look(&flush::database()?, CreditAt(now))
-    }
-
-    /// A key's periods, oldest first.
-    pub fn history(&self, key: &str, now: Instant) -> Result<Vec<PeriodTotal>> {
-        self.target(key, Shape::History).look(&flush::database()?, HistoryAt(now))
-    }
-
-    /// Gives a key credit, and returns whether it did.
-    ///
-    /// An id is kept as a closed reservation. So a second delivery waits for the first, as on any
-    /// unique key, and goes ahead if that rolls back.
-    pub fn top_up(&self, key: &str, top_up: &TopUp<'_>) -> Result<bool> {
-        if !self.rule.can_have(Shape::Credit) {
-            return Err(Error::invalid("only a quota takes credit").in_rule(&self.rule.name));
-        }
-        let Some(id) = top_up.id else { return self.grant(key, top_up).map(|()| true) };
-        let identity = self.target(key, Shape::Credit).identity;
-        let id = Id::of(&encoding::encode(&(identity, id), Vec::new()));
-        reservations::with(&Schema::current()?, id, |earlier, slot| {
-            if earlier.is_some() {
-                return Ok(false);
+        let row_id = self.row_id(&id);
+        reservations::with(&Schema::current()?, row_id, |earlier, slot| {
+            if let Some(earlier) = earlier {
+                let amounts = earlier.reservation.charges.iter().map(|charge| charge.cost);
+                return match amounts.into_iter().find(|&amount| amount != top_up.amount) {
+                    Some(amount) => Err(Error::invalid(format!("id: was credited with {amount}"))),
+                    None => Ok(false),
+                };
             }
-            self.grant(key, top_up)?;
-            slot.put(&ReservationRow {
-                rule_set: identity.rule_set.to_owned(),
-                generation: identity.generation,
-                reservation: Reservation::for_top_up(session::random(), record(identity, top_up)),
-            });
+            if top_up.expires_at <= self.clock.now() {
+                return Err(Error::invalid("expires_at: must be in the future"));
+            }
+            let (source, expires_at) = (CreditSource::TopUp(row_id.0), top_up.expires_at);
+            let grant = CreditTerms { source, expires_at, keep: self.keep()? };
+            self.change(|wallet, locked, now| wallet.top_up(locked, grant, top_up.amount, now))?;
+            let payment = Payment { id: id.clone(), note: top_up.note.map(str::to_owned) };
+            slot.put(&self.row(payment, top_up.amount, expires_at));
             Ok(true)
         })
     }
 
-    fn grant(&self, key: &str, top_up: &TopUp<'_>) -> Result<()> {
-        let clock = Clock::current()?;
-        if top_up.expires_at <= clock.now() {
-            return Err(Error::invalid("expires_at: must be in the future"));
-        }
-        let mut pinned = PinnedCounters::new(Intent::Change)?;
-        let mark = pinned.add(self.target(ANY_KEY, Shape::Credit), Counts::Commits)?;
-        let credit = pinned.add(self.target(key, Shape::Credit), Counts::Commits)?;
-        let database = pinned.database.clone();
-        pinned.operate(|locked| {
-            let now = clock.now();
-            if locked.with(mark, |counter| counter.credit(now)) == Amount::ZERO {
-                // Under the lock, so that whoever finds the mark knows that all others will.
-                database.block_version.fetch_add(1, SeqCst);
-                locked.with(mark, |counter| counter.top_up(Amount(1), NEVER, now))?;
+    /// Makes a credit expire now, and returns what was left of it.
+    pub fn revoke(&self, id: &str) -> Result<Amount> {
+        let unknown = || {
+            ErrorKind::NotFound
+                .error(format!("id: the key has no credit \"{id}\""))
+                .hint("rl_credits shows the ids. Credit from version 0.2.0 has new ones.")
+        };
+        let row_id = self.row_id(id);
+        reservations::with(&Schema::current()?, row_id, |row, slot| {
+            let (source, expires_at) = match (former_expiry(id), &row) {
+                (Some(expires_at), _) => (CreditSource::Format2, expires_at),
+                (None, Some(ReservationRow { reservation, .. }))
+                    if reservation.payment.is_some() =>
+                {
+                    let charge = reservation.charges.first().ok_or_else(encoding::corrupt)?;
+                    (CreditSource::TopUp(row_id.0), charge.until)
+                }
+                _ => return Err(unknown()),
+            };
+            let left =
+                self.change(|wallet, locked, now| wallet.revoke(locked, source, expires_at, now))?;
+            if left.is_none() && row.is_none() {
+                return Err(unknown());
             }
-            locked.with(credit, |counter| counter.top_up(top_up.amount, top_up.expires_at, now))
+            // Writing the row has another revocation wait for this one.
+            let payment = Payment { id: id.to_owned(), note: None };
+            slot.put(&row.unwrap_or_else(|| self.row(payment, Amount::ZERO, expires_at)));
+            Ok(left.unwrap_or_default())
         })
     }
-}
 
-/// What is kept of a top-up with its id.
-fn record(identity: Identity<'_>, top_up: &TopUp<'_>) -> Charge {
-    Charge {
-        rule_set: identity.rule_set.to_owned(),
-        generation: identity.generation,
-        rule: identity.rule.to_owned(),
-        key: identity.key.to_owned(),
-        first_storage: Storage::Logged,
-        storage: Storage::Logged,
-        policy: Policy::CREDIT,
-        shadow: false,
-        cost: top_up.amount,
-        until: top_up.expires_at,
-        pricing: None,
+    /// Each credit, with its id and note unless it has rolled over.
+    pub fn list(&self, overrides: &Overrides) -> Result<Vec<(CreditRow, Option<Payment>)>> {
+        let shapes = self.shapes()?;
+        let given = self.member.rule.stated_policy(self.context).map(|policy| policy.shape);
+        let shape = given.filter(|shape| shape.is_quota()).or(shapes.first().copied());
+        let policy = Policy::new(shape.unwrap_or(Shape::Unlimited), None, None);
+        let now = self.clock.now();
+        let Some(mut report) =
+            AccountReport::new(self.member, &self.key, policy, self.context, now)?
+        else {
+            return Ok(Vec::new());
+        };
+        report.note_overrides(overrides);
+        let (schema, mut credits) = (Schema::current()?, Vec::new());
+        for credit in report.credits()? {
+            session::check_for_interrupts();
+            let payment = match credit.source {
+                CreditSource::TopUp(row_id) => {
+                    reservations::get(&schema, Id(row_id))?.and_then(|row| row.reservation.payment)
+                }
+                CreditSource::Format2 => {
+                    Some(Payment { id: former_id(credit.granted_until), note: None })
+                }
+                CreditSource::Rollover => None,
+            };
+            credits.push((credit, payment));
+        }
+        Ok(credits)
+    }
+
+    /// The shapes of the key's counters of usage that its account may have yet to learn of.
+    fn shapes(&self) -> Result<Vec<Shape>> {
+        let (member, database) = (self.member, flush::database()?);
+        let mut shapes = match member.rule.known_shapes(self.context) {
+            Some(shapes) => shapes,
+            None => match member.latest_period(&self.key)? {
+                Some(latest) => vec![Shape::Quota { period: latest.cycle }],
+                None => scan::shapes(&database, member, &self.key)?,
+            },
+        };
+        shapes.retain(|shape| shape.is_quota());
+        Ok(shapes)
+    }
+
+    /// For how long the rule keeps history.
+    fn keep(&self) -> Result<Span> {
+        let (now, latest) = (self.clock.now(), self.member.latest_period(&self.key)?);
+        let shapes = self.member.rule.known_shapes(self.context).unwrap_or_default();
+        let calendars = shapes
+            .into_iter()
+            .filter_map(|it| self.member.rule.calendar_of(it, self.context, latest));
+        let spans = calendars.filter_map(|calendar| Some(calendar.kept_until(now)? - now));
+        Ok(spans.chain(latest.map(|latest| latest.kept_until - latest.end)).fold(0, Span::max))
+    }
+
+    /// Runs `change` with the key's account and its counters of usage locked.
+    fn change<T>(
+        &self,
+        change: impl Fn(&KeyQuotas<'_>, &mut LockedCounters<'_>, Instant) -> Result<T>,
+    ) -> Result<T> {
+        let (member, mut pinned) = (self.member, PinnedCounters::new(Intent::Change)?);
+        let account = pinned.add(member.account_target(&self.key), Counts::Commits)?;
+        let mark = pinned.add(member.account_target(ANY_KEY), Counts::Commits)?;
+        let mut counters = Vec::new();
+        for shape in self.shapes()? {
+            let mut of_shape = Account { handle: Some(account), ..Account::default() };
+            member.describe_account(&mut of_shape);
+            of_shape.is_required = true;
+            let calendar = member.rule.calendar_of(shape, self.context, None);
+            of_shape.periods = calendar.map(|it| member.rule.periods_at(it, self.clock.now()));
+            let usage = pinned.add_to_lower(member.target(&self.key, shape), Counts::Commits)?;
+            counters.push((Policy::new(shape, None, None), usage, of_shape));
+        }
+        let quotas = counters.iter().map(|(policy, usage, account)| Quota {
+            policy,
+            usage: *usage,
+            account,
+        });
+        let (quotas, database) = (quotas.collect::<Vec<_>>(), pinned.database.clone());
+        pinned.operate(|locked| {
+            let now = self.clock.now();
+            if locked.with(mark, |counter| counter.sure_statement(now).credits().is_empty()) {
+                // Under the locks, so that no call charges the key's usage and not its account.
+                database.block_version.fetch_add(1, SeqCst);
+                // Others may charge the account before this commits, and even if it does not.
+                locked.with_final(mark, |counter| counter.mark_in_use(NEVER, now))?;
+                let grant =
+                    CreditTerms { source: CreditSource::TopUp([0; _]), expires_at: NEVER, keep: 0 };
+                locked.with(mark, |counter| counter.top_up(grant, Amount(1), now))?;
+            }
+            change(&KeyQuotas { account, quotas: &quotas }, locked, now)
+        })
+    }
+
+    fn row_id(&self, id: &str) -> Id {
+        let identity = self.member.account_target(&self.key).identity;
+        Id::of(&encoding::encode(&(identity, id), Vec::new()))
+    }
+
+    fn row(&self, payment: Payment, amount: Amount, expires_at: Instant) -> ReservationRow {
+        let identity = self.member.account_target(&self.key).identity;
+        let charge = Charge::of_top_up(identity, amount, expires_at);
+        let reservation = Reservation::for_top_up(session::random(), charge, payment);
+        ReservationRow::new(self.member.identity.set(), reservation)
     }
 }
 
-struct CreditAt(Instant);
-
-impl Reader for CreditAt {
-    type Output = Amount;
-
-    fn read(self, counter: &mut CounterMut<'_, impl Cells>, _: Remarks) -> Amount {
-        counter.credit(self.0)
+fn former_id(expires_at: Instant) -> String {
+    if expires_at == NEVER {
+        format!("{FORMER_ID}never")
+    } else {
+        format!("{FORMER_ID}{expires_at}")
     }
 }
 
-struct HistoryAt(Instant);
-
-impl Reader for HistoryAt {
-    type Output = Vec<PeriodTotal>;
-
-    fn read(self, counter: &mut CounterMut<'_, impl Cells>, _: Remarks) -> Vec<PeriodTotal> {
-        counter.history(self.0)
+fn former_expiry(id: &str) -> Option<Instant> {
+    match id.strip_prefix(FORMER_ID)? {
+        "never" => Some(NEVER),
+        micros => micros.parse().ok().filter(|at| (0..NEVER).contains(at)),
     }
 }

@@ -1,6 +1,7 @@
-//! What a key has used and may use, beyond a plain call: reservations, credit and corrections.
+//! What a key has used and may use, beyond a plain call: reservations, events, credit and corrections.
 
 pub mod corrections;
 pub mod credit;
+pub mod events;
 pub mod reserving;
 pub mod settlement;

@@ -1,12 +1,15 @@
 //! Reserving on an estimate.
 
+use std::iter;
+
 use rate_limit_core::counter::Reserving;
+use rate_limit_core::member_path::MemberPath;
 use rate_limit_core::reads::Reads;
 use rate_limit_core::reservation::{Charge, Reservation, Token};
 use rate_limit_core::rule::{Counts, Storage};
 use rate_limit_core::time::Span;
 use rate_limit_core::{
-    Act, Amount, Applying, Call, Counters, Decision, Error, Id, Result, encoding,
+    Act, Amount, Applying, Call, Counters, Decision, Error, Filters, Id, Result, encoding,
 };
 use serde_json::Value as Json;
 
@@ -36,7 +39,8 @@ pub fn reserve(
     report: impl Fn(&Evaluation<'_>, &Decision, Option<&str>) -> JsonbBuf,
 ) -> Result<JsonbBuf> {
     let mut evaluation = limiter.resolve(&estimate.context, estimate.cost)?;
-    let mut reservation = draft(limiter, &evaluation, estimate)?;
+    let secrets = hashed_paths(limiter);
+    let mut reservation = draft(limiter, &evaluation, estimate, &secrets)?;
     let resolved = evaluation.rules.iter().map(|rule| &rule.resolved);
     let keys: Vec<_> = resolved.map(|rule| (&rule.member.identity.rule, &rule.key)).collect();
     let id = match estimate.id {
@@ -44,8 +48,11 @@ pub fn reserve(
         None => Id(session::random()),
     };
     let clock = Clock::current()?;
-    reservations::with(&Schema::current()?, id, |earlier, slot| {
-        if let Some(earlier) = earlier.filter(|row| clock.now() < row.reservation.forgotten_at()) {
+    let schema = Schema::current()?;
+    reservations::with(&schema, id, |earlier, slot| {
+        if let Some(earlier) = &earlier
+            && earlier.reservation.holds_id(clock.now())
+        {
             let answer = earlier.reservation.answer_for(&reservation)?;
             return JsonbBuf::parse(answer).map_err(Error::invalid);
         }
@@ -59,37 +66,83 @@ pub fn reserve(
         let answer = report(&evaluation, &decision, Some(&token));
         reservation.expires_at = decision.now + estimate.ttl;
         reservation.answer = estimate.id.is_some().then(|| answer.get().to_text());
-        let charged = evaluation.rules.iter().filter(|rule| rule.verdict.reason.is_none());
-        reservation.kept_until = charged.clone().map(|rule| rule.accounts.kept_until).collect();
-        (reservation.charges, reservation.receipts) =
-            charged.map(|rule| (charge(rule), rule.verdict.receipt)).unzip();
-        journal_attempts(&evaluation)?;
-        let set = limiter.identity.set();
-        slot.put(&ReservationRow {
-            rule_set: set.name.to_owned(),
-            generation: set.generation,
-            reservation,
+        note_charges(&mut reservation, &evaluation, |rule| {
+            rule.resolved
+                .member
+                .rule
+                .cost
+                .as_ref()
+                .map(|cost| cost.without(&secrets, &estimate.context).to_string())
         });
+        journal_attempts(&evaluation)?;
+        // Whoever has the earlier token can still settle an overrun.
+        if let Some(earlier) = earlier.filter(|row| !row.reservation.closed) {
+            let token = Token { id, secret: earlier.reservation.secret };
+            slot.put_other(token.id_once_replaced(), &earlier);
+        }
+        slot.put(&ReservationRow::new(limiter.identity.set(), reservation));
         Ok(answer)
     })
+}
+
+/// Has a reservation remember what a call has charged. `pricing` gives each [`Charge::pricing`].
+pub(super) fn note_charges(
+    reservation: &mut Reservation,
+    evaluation: &Evaluation<'_>,
+    pricing: impl Fn(&ApplyingRule<'_>) -> Option<String>,
+) {
+    for rule in evaluation.rules.iter().filter(|rule| rule.takes_charge()) {
+        let late = rule.account.late.as_ref().map(|late| late.period);
+        let period = late.or(rule.account.periods.as_ref().map(|periods| periods.current));
+        let mut charge = charge(rule, pricing(rule));
+        if let Some(late) = late {
+            (charge.policy.period, charge.until) = (Some((late.start, late.end)), late.end);
+        }
+        reservation.charges.push(charge);
+        reservation.receipts.push(rule.verdict.receipt);
+        reservation.kept_until.push(period.map(|period| period.kept_until));
+        reservation.bookings.push(rule.account.booking.as_deref().copied());
+    }
 }
 
 /// A logged counter's attempts are saved a moment later. An estimate has to be saved with its
 /// reservation, or a crash in between could leave one to give back what was never counted.
 fn journal_attempts(evaluation: &Evaluation<'_>) -> Result<()> {
-    for rule @ Applying { resolved, claim, verdict, .. } in &evaluation.rules {
-        let target = resolved.member.target(&resolved.key, claim.policy.shape);
-        let is_attempt = verdict.receipt.is_some() && evaluation.counts(rule) == Counts::Attempts;
-        if is_attempt && target.placement.storage == Storage::Logged {
-            let mut pinned = PinnedCounters::new(Intent::Change)?;
-            let handle = pinned.add(target, Counts::Commits)?;
-            pinned.operate(|locked| {
-                locked.with(handle, |counter| counter.vouch_for(verdict.charged_until));
-                Ok(())
-            })?;
+    for rule @ Applying { resolved, claim, verdict, account, .. } in &evaluation.rules {
+        if verdict.receipt.is_none() || evaluation.counts(rule) != Counts::Attempts {
+            continue;
         }
+        let (member, key) = (resolved.member, &resolved.key);
+        let (mut pinned, target) =
+            (PinnedCounters::new(Intent::Change)?, member.target(key, claim.policy.shape));
+        let mut add = |target| pinned.add(target, Counts::Commits);
+        let usage =
+            (target.placement.storage == Storage::Logged).then(|| add(target)).transpose()?;
+        let booked =
+            account.booking.as_ref().map(|_| add(member.account_target(key))).transpose()?;
+        pinned.operate(|locked| {
+            if let Some(usage) = usage {
+                locked.with(usage, |counter| counter.restate(verdict.charged_until));
+            }
+            if let (Some(booked), Some(booking)) = (booked, &account.booking) {
+                locked.with(booked, |counter| counter.restate_booking(booking));
+            }
+            Ok(())
+        })?;
     }
     Ok(())
+}
+
+/// What a cost reads although a key hashes it, so that it must be stored nowhere.
+fn hashed_paths(limiter: &Limiter) -> Vec<&MemberPath> {
+    let rules = || limiter.members.iter().map(|member| &member.rule);
+    let costs: Vec<_> = rules().filter_map(|rule| rule.cost.as_ref()).collect();
+    let mut paths = Vec::new();
+    for rule in rules() {
+        let hashed = rule.key_paths().filter(|path| Filters::on(iter::once(rule), path).hash);
+        paths.extend(hashed.filter(|path| costs.iter().any(|cost| cost.reads.touches_path(path))));
+    }
+    paths
 }
 
 /// All of a reservation that can be known, or can fail, before anything is charged.
@@ -97,29 +150,30 @@ fn draft(
     limiter: &Limiter,
     evaluation: &Evaluation<'_>,
     estimate: &Estimate<'_>,
+    secrets: &[&MemberPath],
 ) -> Result<Reservation> {
     let own_costs = || limiter.members.iter().map(|member| member.rule.cost.as_ref());
     let mut reads = Reads::default();
     own_costs().flatten().for_each(|cost| reads.extend(&cost.reads));
     let read = estimate.context.filter(|name| reads.touches(&[name])).get().to_value()?;
+    let mut context = Json::from(read.as_object().map(|read| reads.select(read)));
+    for secret in secrets {
+        secret.remove_from(&mut context);
+    }
     let costs: Vec<_> = evaluation.rules.iter().map(|rule| rule.claim.cost).collect();
     Ok(Reservation {
-        secret: session::random(),
-        expires_at: 0,
         closed: false,
         request: Id::of(&encoding::encode(&(estimate.cost, costs), Vec::new())).0,
-        answer: None,
         reads_cost: own_costs().any(|cost| cost.is_none()),
-        context: Json::from(read.as_object().map(|read| reads.select(read))).to_string(),
+        context: context.to_string(),
         reads,
-        charges: Vec::new(),
-        receipts: Vec::new(),
-        kept_until: Vec::new(),
+        ..Reservation::closed(session::random(), 0)
     })
 }
 
-fn charge(Applying { resolved, claim, verdict, .. }: &ApplyingRule<'_>) -> Charge {
-    let (member, identity) = (resolved.member, &resolved.member.identity);
+fn charge(rule: &ApplyingRule<'_>, pricing: Option<String>) -> Charge {
+    let Applying { resolved, claim, verdict, .. } = rule;
+    let identity = &resolved.member.identity;
     let counter = identity.counter(&resolved.key, claim.policy.shape);
     Charge {
         rule_set: counter.rule_set.to_owned(),
@@ -132,6 +186,6 @@ fn charge(Applying { resolved, claim, verdict, .. }: &ApplyingRule<'_>) -> Charg
         shadow: claim.shadow,
         cost: claim.cost,
         until: verdict.charged_until,
-        pricing: member.rule.cost.as_ref().map(|cost| cost.source.to_string()),
+        pricing,
     }
 }

@@ -1,7 +1,7 @@
 //! What becomes of a reservation: settling, cancelling and extending it.
 
-use rate_limit_core::accounts::Accounts;
-use rate_limit_core::counter::{Amendment, Reading, Reserving};
+use rate_limit_core::counter::{Amendment, Lease, Reading, Reserving};
+use rate_limit_core::quota::{Account, Correction, PastPeriod, Quota};
 use rate_limit_core::reservation::{Charge, Reservation, Status, Token};
 use rate_limit_core::rule::Counts;
 use rate_limit_core::time::{Instant, Span};
@@ -18,27 +18,46 @@ use crate::store::reservations::{self, ReservationRow, RowSlot};
 
 pub struct Settlement {
     pub status: Status,
-    /// Each charge, with its claim as of today and its counter afterwards.
-    pub rules: Vec<(Charge, Claim, Reading)>,
+    pub rules: Vec<SettledRule>,
 }
 
-/// The counters of one charge, and its claim as of today.
-struct Part {
+/// One charge, with its rule's name and claim as of today, and its counter afterwards.
+pub struct SettledRule {
+    pub name: String,
+    pub key: String,
+    pub claim: Claim,
+    pub reading: Reading,
+}
+
+/// One charge of a reservation, with its counters.
+struct PinnedCharge {
     usage: Option<Handle>,
-    accounts: Accounts,
+    account: Account,
+    period: PastPeriod,
+    /// These two are as of today.
     claim: Claim,
-    /// The rule's name of today.
-    name: Option<String>,
+    name: String,
     /// The rule has been cleared since. `usage` is then its new counter, which has none of the
     /// charge.
     is_cleared: bool,
+}
+
+impl PinnedCharge {
+    fn quota(&self) -> Quota<'_> {
+        Quota { policy: &self.claim.policy, usage: self.usage, account: &self.account }
+    }
+
+    fn has_slots(&self) -> bool {
+        let Claim { policy, cost, .. } = self.claim;
+        policy.shape.held_by() == Some(HeldBy::Reservation) && cost > Amount::ZERO
+    }
 }
 
 /// Settles a reservation at the prices given, or cancels it if there are none. That always follows
 /// the transaction, like the reservation's row: a settlement that is rolled back can be made again.
 pub fn close(
     token: &str,
-    prices: impl FnOnce(&Reservation) -> Result<Option<Vec<Amount>>>,
+    prices: impl Fn(&Reservation) -> Result<Option<Vec<Amount>>>,
 ) -> Result<Settlement> {
     let clock = Clock::current()?;
     with_reservation(token, |limiter, mut row, slot| {
@@ -48,19 +67,34 @@ pub fn close(
             (status, changes) = row.reservation.close(prices.as_deref(), clock.now());
             slot.put(&row);
         }
-        let (mut pinned, parts) = pin(limiter, &row.reservation)?;
-        let readings: Vec<_> = pinned.operate(|locked| {
-            let now = clock.now();
-            amend(locked, &row.reservation, &parts, &changes, now)?;
-            locked.log_debts();
-            Ok(parts.iter().map(|part| read(locked, part, now)).collect())
-        })?;
-        let rules = row.reservation.charges.into_iter().zip(parts).zip(readings);
-        let rules = rules.map(|((charge, part), reading)| {
-            (Charge { rule: part.name.unwrap_or(charge.rule), ..charge }, part.claim, reading)
-        });
-        Ok(Settlement { status, rules: rules.collect() })
+        Ok(Settlement { status, rules: correct(limiter, &row.reservation, &changes, clock)? })
     })
+}
+
+/// Changes each charge by as much as is given for it, and frees the reservation's slots. The
+/// reservation already has the new costs.
+pub(super) fn correct(
+    limiter: &Limiter,
+    reservation: &Reservation,
+    changes: &[Amount],
+    clock: Clock,
+) -> Result<Vec<SettledRule>> {
+    let mut pinned = PinnedCounters::new(Intent::Change)?;
+    let charges = pin(&mut pinned, limiter, reservation, clock)?;
+    let readings: Vec<_> = pinned.operate(|locked| {
+        let now = clock.now();
+        amend(locked, reservation, &charges, changes, now)?;
+        locked.log_debts();
+        Ok(charges.iter().map(|charge| read(locked, charge, now)).collect())
+    })?;
+    let rules = charges.into_iter().zip(&reservation.charges).zip(readings);
+    let rules = rules.map(|((PinnedCharge { name, claim, .. }, charge), reading)| SettledRule {
+        name,
+        key: charge.key.clone(),
+        claim,
+        reading,
+    });
+    Ok(rules.collect())
 }
 
 /// Has a live reservation last for `ttl` from now, and returns whether it was live.
@@ -71,9 +105,10 @@ pub fn extend(token: &str, ttl: Span) -> Result<bool> {
         if reservation.closed {
             return Ok(false);
         }
-        let (mut pinned, parts) = pin(limiter, reservation)?;
+        let mut pinned = PinnedCounters::new(Intent::Change)?;
+        let charges = pin(&mut pinned, limiter, reservation, clock)?;
         let renewed =
-            pinned.operate(|locked| renew(locked, reservation, &parts, ttl, clock.now()))?;
+            pinned.operate(|locked| renew(locked, reservation, &charges, ttl, clock.now()))?;
         if renewed {
             slot.put(&row);
         }
@@ -84,133 +119,160 @@ pub fn extend(token: &str, ttl: Span) -> Result<bool> {
 /// Runs `body` as the only one at work on a reservation that the current user may use.
 fn with_reservation<T>(
     token: &str,
-    body: impl FnOnce(&Limiter, ReservationRow, RowSlot<'_>) -> Result<T>,
+    body: impl Fn(&Limiter, ReservationRow, RowSlot<'_>) -> Result<T>,
 ) -> Result<T> {
     let unknown = || ErrorKind::NotFound.error("reservation does not exist");
-    let token = Token::parse(token).ok_or_else(unknown)?;
-    reservations::with(&Schema::current()?, token.id, |row, slot| {
-        let row = row.filter(|row| token.opens(&row.reservation)).ok_or_else(unknown)?;
-        let name = Limiter::name_of(row.set())?.ok_or_else(unknown)?;
-        let limiter = Limiter::get(&name, acl::current_user(), Right::Use)?;
-        if limiter.identity.set() != row.set() {
-            return Err(unknown());
+    let (token, schema) = (Token::parse(token).ok_or_else(unknown)?, Schema::current()?);
+    for id in [token.id, token.id_once_replaced()] {
+        let result = reservations::with(&schema, id, |row, slot| {
+            let Some(row) = row.filter(|row| token.opens(&row.reservation)) else {
+                return Ok(None);
+            };
+            let name = Limiter::name_of(row.set())?.ok_or_else(unknown)?;
+            let limiter = Limiter::get(&name, acl::current_user(), Right::Use)?;
+            if limiter.identity.set() != row.set() {
+                return Err(unknown());
+            }
+            body(&limiter, row, slot).map(Some)
+        })?;
+        if let Some(result) = result {
+            return Ok(result);
         }
-        body(&limiter, row, slot)
-    })
+    }
+    Err(unknown())
 }
 
 /// Pins each charge's counters. An edit since may have moved them to another storage, or changed
 /// the limit.
-fn pin(limiter: &Limiter, reservation: &Reservation) -> Result<(PinnedCounters, Vec<Part>)> {
-    let (mut pinned, mut parts) = (PinnedCounters::new(Intent::Change)?, Vec::new());
-    let database = pinned.database.clone();
+fn pin(
+    pinned: &mut PinnedCounters,
+    limiter: &Limiter,
+    reservation: &Reservation,
+    clock: Clock,
+) -> Result<Vec<PinnedCharge>> {
+    let (database, mut charges) = (pinned.database.clone(), Vec::new());
     for (index, charge) in reservation.charges.iter().enumerate() {
         let (mut identity, shape) = (charge.identity(), charge.policy.shape);
-        let rule = limiter.members.iter().find(|member| member.identity.is_rule_of(&identity));
-        let cleared = rule.filter(|rule| rule.identity.has_cleared(&identity));
-        if let Some(rule) = cleared {
-            identity.rule = rule.identity.counter(&charge.key, shape).rule;
+        let member = limiter.members.iter().find(|member| member.identity.is_rule_of(&identity));
+        let cleared = member.filter(|member| member.identity.has_cleared(&identity));
+        if let Some(member) = cleared {
+            identity.rule = member.identity.counter(&charge.key, shape).rule;
         }
-        let today = rule.filter(|rule| rule.owns(&identity));
+        let today = member.filter(|member| member.owns(&identity));
         let placement = today.map_or(Placement::wherever_found(charge.storage), |today| {
             today.target(&charge.key, shape).placement
         });
         let mut add = |target: Target<'_>| pinned.add(target, Counts::Commits);
         let usage = shape.counted().map(|_| add(Target { identity, placement })).transpose()?;
-        let kept_until = reservation.kept_until.get(index).copied().flatten();
-        let mut accounts = Accounts { kept_until, ..Accounts::default() };
-        // The accounts are the rule's, even if its period is no longer that of the charge.
-        if let Some(rule) = rule.filter(|_| shape.is_quota()) {
-            rule.find_accounts(&database, &charge.key, &mut accounts, |it| add(it).map(Some))?;
+        let is_booked = reservation.booking(index).is_some();
+        let mut period = PastPeriod { period: reservation.period(index), formerly_used: None };
+        let mut account = Account::default();
+        // The account is the rule's, even if its period is no longer that of the charge.
+        if let Some(member) = member
+            && shape.is_quota()
+            && (is_booked || member.may_have_accounts(&database, clock)?)
+        {
+            member.describe_account(&mut account);
+            account.handle = Some(add(member.account_target(&charge.key))?);
+            if !is_booked {
+                period = member.past_period(&charge.key, period.period, clock.now())?;
+            }
         }
         let limit = today.map_or(Ok(None), |today| limiter.fixed_limit(today, shape))?;
         let policy = Policy { limit: limit.or(charge.policy.limit), ..charge.policy };
-        let claim = Claim { policy, cost: charge.cost, block_for: None, shadow: charge.shadow };
-        parts.push(Part {
+        let claim = Claim { shadow: charge.shadow, ..Claim::new(policy, charge.cost) };
+        let name = member.map_or(&charge.rule, |member| &member.rule.name).clone();
+        charges.push(PinnedCharge {
             usage,
-            accounts,
+            account,
+            period,
             claim,
-            name: rule.map(|it| it.rule.name.clone()),
+            name,
             is_cleared: cleared.is_some(),
         });
     }
-    Ok((pinned, parts))
+    Ok(charges)
 }
 
-/// Changes each charge by as much as is given for it, and frees the reservation's slots.
 fn amend(
     locked: &mut LockedCounters<'_>,
     reservation: &Reservation,
-    parts: &[Part],
+    charges: &[PinnedCharge],
     changes: &[Amount],
     now: Instant,
 ) -> Result<()> {
     let mut prepared = Vec::new();
-    for (index, (part, &by)) in parts.iter().zip(changes).enumerate() {
-        let (Some(usage), charge) = (part.usage, &reservation.charges[index]) else { continue };
-        let receipt = reservation.receipts.get(index).copied().flatten();
-        let amendment = Amendment { until: charge.until, receipt, by };
-        let used = locked.with(usage, |counter| {
-            counter.prepare_amendment(&charge.policy, now, &amendment)?;
-            let is_running =
-                !(part.accounts.is_empty() || part.is_cleared) && counter.time(now) < charge.until;
-            Ok(is_running.then(|| counter.read(&charge.policy, now).used))
-        })?;
-        let transfer = part.accounts.prepare(locked, &part.claim.policy, (used, by), now)?;
-        let amendment = Amendment { by: Amount(by.0 - transfer.credit.0), ..amendment };
-        prepared.push((usage, &charge.policy, amendment, transfer, part.is_cleared));
+    for (index, (pinned, &by)) in charges.iter().zip(changes).enumerate() {
+        let (Some(usage), charge) = (pinned.usage, &reservation.charges[index]) else { continue };
+        let amendment = Amendment { until: charge.until, receipt: reservation.receipt(index), by };
+        locked.with(usage, |counter| counter.prepare_amendment(&charge.policy, now, &amendment))?;
+        let correction = Correction {
+            amendment: &amendment,
+            cost: Amount(charge.cost.0 - by.0),
+            booking: reservation.booking(index),
+            period: pinned.period,
+        };
+        let transfer = pinned.quota().prepare_correction(locked, &correction, now)?;
+        prepared.push((usage, charge, amendment, transfer, pinned.is_cleared));
     }
-    for (usage, policy, amendment, transfer, is_cleared) in prepared {
+    for (usage, charge, amendment, transfer, is_cleared) in prepared {
         transfer.apply(locked);
-        locked.with(usage, |counter| match policy.shape.held_by() {
-            Some(_) => counter.release_slots(reservation.nonce()),
-            None if is_cleared => {}
-            None => counter.amend(policy, &amendment),
+        locked.with(usage, |counter| match charge.policy.shape.held_by() {
+            Some(HeldBy::Reservation) => counter.release_slots(lease(reservation, charge)),
+            None if !is_cleared => counter.amend(&charge.policy, &amendment),
+            _ => {}
         });
     }
     Ok(())
 }
 
-fn read(locked: &mut LockedCounters<'_>, part: &Part, now: Instant) -> Reading {
-    let credit = part.accounts.balance(locked, now);
-    let policy = Policy { rate: None, ..part.claim.policy.with_credit(credit) };
-    part.usage
-        .map_or(Reading::unlimited(now), |usage| locked.with(usage, |it| it.read(&policy, now)))
+fn lease(reservation: &Reservation, charge: &Charge) -> Lease {
+    Lease { nonce: reservation.nonce(), until: charge.until }
+}
+
+fn read(locked: &mut LockedCounters<'_>, charge: &PinnedCharge, now: Instant) -> Reading {
+    let Some(usage) = charge.usage else { return Reading::unlimited(now) };
+    let policy = Policy { rate: None, ..charge.claim.policy };
+    (charge.quota().read(locked, now))
+        .unwrap_or_else(|| locked.with(usage, |counter| counter.read(&policy, now)))
 }
 
 /// Renews the slots and the estimates of a reservation, unless it has expired or lost a slot.
 fn renew(
     locked: &mut LockedCounters<'_>,
     reservation: &mut Reservation,
-    parts: &[Part],
+    charges: &[PinnedCharge],
     ttl: Span,
     now: Instant,
 ) -> Result<bool> {
     let reserving = Reserving { ttl, nonce: reservation.nonce() };
-    let has_slots = |claim: &Claim| {
-        claim.policy.shape.held_by() == Some(HeldBy::Reservation) && claim.cost > Amount::ZERO
-    };
-    let counted = || {
-        let all = parts.iter().enumerate();
-        all.filter_map(|(index, part)| Some((index, part.usage?, &part.claim)))
-    };
     let mut is_live = now < reservation.expires_at;
-    for (_, usage, claim) in counted() {
+    for (pinned, charge) in charges.iter().zip(&reservation.charges) {
+        let Some(usage) = pinned.usage else { continue };
         is_live &= locked.with(usage, |counter| {
-            counter.advance(&Policy { rate: None, ..claim.policy }, now);
-            Ok(!has_slots(claim) || counter.prepare_slot_renewal(reserving)? || claim.shadow)
+            counter.advance(&Policy { rate: None, ..pinned.claim.policy }, now);
+            Ok(!pinned.has_slots()
+                || counter.prepare_slot_renewal(lease(reservation, charge), reserving)?
+                || pinned.claim.shadow)
         })?;
     }
     if !is_live {
         return Ok(false);
     }
-    for (index, usage, claim) in counted() {
-        let until = reservation.charges[index].until;
-        locked.with(usage, |counter| match reservation.receipts.get_mut(index) {
-            _ if has_slots(claim) => counter.renew_slots(reserving),
-            Some(Some(receipt)) => *receipt = counter.renew(until, *receipt, reserving),
-            _ => {}
-        });
+    for (index, pinned) in charges.iter().enumerate() {
+        let Some(usage) = pinned.usage else { continue };
+        let lease = lease(reservation, &reservation.charges[index]);
+        if pinned.has_slots() {
+            let renewed = locked.with(usage, |counter| counter.renew_slots(lease, reserving));
+            reservation.charges[index].until = renewed.until;
+        } else if let Some(Some(receipt)) = reservation.receipts.get_mut(index) {
+            *receipt =
+                locked.with(usage, |counter| counter.renew(lease.until, *receipt, reserving));
+        }
+        if let (Some(account), Some(booking)) = (pinned.account.handle, reservation.booking(index))
+        {
+            locked.with(account, |counter| counter.keep_open(booking, reserving.forgotten_at(now)));
+        }
     }
     reservation.expires_at = now + ttl;
     Ok(true)

@@ -93,8 +93,7 @@ pub(super) fn charge(
     cost: Amount,
     now: Instant,
 ) -> Result<()> {
-    let mut rule =
-        Applying::new((), Claim { policy: NO_LIMIT, cost, block_for: None, shadow: false });
+    let mut rule = Applying::new((), Claim::new(NO_LIMIT, cost));
     rule.usage = Some(usage);
     decide(&mut [rule], counters, Call::booking(Act::Charge), now)?;
     Ok(())

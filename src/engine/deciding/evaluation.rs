@@ -1,12 +1,13 @@
 //! Deciding a call on its counters.
 
 use std::rc::Rc;
+use std::sync::atomic::Ordering::SeqCst;
 
 use rate_limit_core::local::LocalCounters;
-use rate_limit_core::rule::{Counts, Storage};
+use rate_limit_core::rule::{Counts, Mode, Storage};
 use rate_limit_core::time::Instant;
 use rate_limit_core::{
-    Act, Applying, Call, Counters, Decision, Handle, Reason, Result, Shape, decide,
+    Act, Amount, Applying, Call, Counters, Decision, Error, Handle, Reason, Result, Shape, decide,
 };
 
 use super::ban::Ban;
@@ -30,6 +31,10 @@ pub struct Evaluation<'a> {
     pub for_request: bool,
     /// The call is a tracked table's, and so may charge allocations.
     pub for_tracked_row: bool,
+    /// A rollback gives every charge back, whatever its rule counts.
+    pub follows_transaction: bool,
+    /// Set if the call is for something that happened earlier.
+    pub happened_at: Option<Instant>,
     pub ban: Option<Ban<'a>>,
     /// Set if any of the call's overrides has an end.
     pub(super) endings: Option<Endings<'a>>,
@@ -38,6 +43,8 @@ pub struct Evaluation<'a> {
 /// What comes of one try at a decision.
 enum Attempt {
     Decided(Decision),
+    /// The counters that were found for the call may not be all.
+    Outdated,
     /// A calendar quota's counter is at a time outside the period that was worked out for its rule.
     /// The calendar is Postgres's, so it cannot be asked under a lock.
     WrongPeriod {
@@ -54,6 +61,8 @@ impl<'a> Evaluation<'a> {
             rules,
             for_request: false,
             for_tracked_row: false,
+            follows_transaction: false,
+            happened_at: None,
             ban: None,
             endings: None,
         }
@@ -63,6 +72,7 @@ impl<'a> Evaluation<'a> {
         match rule.claim.policy.shape.held_by() {
             // A rollback takes away whatever could give a slot back.
             Some(_) => Counts::Commits,
+            None if self.follows_transaction => Counts::Commits,
             None => rule.resolved.member.rule.counts(self.for_request),
         }
     }
@@ -99,12 +109,15 @@ impl<'a> Evaluation<'a> {
             }
             let name = &rule.resolved.member.rule.name;
             call.check_can_release(&rule.claim).map_err(|error| error.in_rule(name))?;
-            rule.set_period(|| clock.now());
+            place_in_time(rule, self.happened_at, || clock.now())?;
         }
         if call.act == Act::Peek && session::in_recovery() {
-            self.decide_on_copies(call, clock)
-        } else {
-            self.decide_on_entries(call, clock)
+            return self.decide_on_copies(call, clock);
+        }
+        loop {
+            if let Some(decision) = self.decide_on_entries(call, clock)? {
+                return Ok(decision);
+            }
         }
     }
 
@@ -123,14 +136,23 @@ impl<'a> Evaluation<'a> {
         decision
     }
 
-    /// Pins the counters, locks them, reads the clock and decides.
-    fn decide_on_entries(&mut self, call: Call, clock: Clock) -> Result<Decision> {
+    /// Pins the counters, locks them, reads the clock and decides. `None` if a quota may have got its
+    /// first accounts meanwhile, which would miss this call.
+    fn decide_on_entries(&mut self, call: Call, clock: Clock) -> Result<Option<Decision>> {
         let intent = if call.act == Act::Peek { Intent::Read } else { Intent::Change };
         let mut pinned = PinnedCounters::new(intent)?;
         let database = pinned.database.clone();
+        let version = database.block_version.load(SeqCst);
         self.find_counters(&database, clock, |target, counts| pinned.add(target, counts))?;
+        if intent == Intent::Change {
+            self.announce_accounts(clock)?;
+        }
         self.until_decided(|rules| {
             pinned.operate(|locked| {
+                if database.block_version.load(SeqCst) != version && rules.iter().any(lacks_account)
+                {
+                    return Ok(Attempt::Outdated);
+                }
                 let attempt = attempt(rules, locked, call, clock.now())?;
                 if let Attempt::Decided(decision) = &attempt {
                     annotate(rules, locked, call, decision);
@@ -147,7 +169,9 @@ impl<'a> Evaluation<'a> {
             Storage::Unlogged => Err(not_on_standby(&target)),
             _ => Ok(copies.add(target.copy(&database)?)),
         })?;
-        self.until_decided(|rules| attempt(rules, &mut copies, call, clock.now()))
+        let decision =
+            self.until_decided(|rules| attempt(rules, &mut copies, call, clock.now()))?;
+        Ok(decision.expect("copies are never outdated"))
     }
 
     /// Gives each rule its counters, which `find` pins or copies.
@@ -162,10 +186,10 @@ impl<'a> Evaluation<'a> {
             let rule = &mut self.rules[index];
             let (member, key, shape) =
                 (rule.resolved.member, &rule.resolved.key, rule.claim.policy.shape);
-            if shape.is_quota() {
-                member.find_accounts(database, key, &mut rule.accounts, |it| {
-                    find(it, counts).map(Some)
-                })?;
+            (rule.account.handle, rule.block) = (None, None);
+            if shape.is_quota() && member.may_have_accounts(database, clock)? {
+                member.describe_account(&mut rule.account);
+                rule.account.handle = Some(find(member.account_target(key), counts)?);
             }
             if let Some(shape) = shape.counted() {
                 rule.usage = Some(find(member.target(key, shape), counts)?);
@@ -180,14 +204,27 @@ impl<'a> Evaluation<'a> {
     fn until_decided(
         &mut self,
         mut attempt: impl FnMut(&mut [ApplyingRule<'a>]) -> Result<Attempt>,
-    ) -> Result<Decision> {
+    ) -> Result<Option<Decision>> {
         loop {
             match attempt(&mut self.rules)? {
-                Attempt::Decided(decision) => return Ok(decision),
-                Attempt::WrongPeriod { rule, at } => self.rules[rule].set_period(|| at),
+                Attempt::Decided(decision) => return Ok(Some(decision)),
+                Attempt::Outdated => return Ok(None),
+                Attempt::WrongPeriod { rule, at } => {
+                    place_in_time(&mut self.rules[rule], self.happened_at, || at)?;
+                }
             }
             session::check_for_interrupts();
         }
+    }
+
+    /// An account that `keep` or `rollover` has started outlasts an edit that takes that away.
+    fn announce_accounts(&self, clock: Clock) -> Result<()> {
+        for Applying { resolved, account, .. } in &self.rules {
+            if let (Some(_), Some(periods)) = (account.handle, &account.periods) {
+                unless_full(resolved.member.announce_accounts(periods.current, clock))?;
+            }
+        }
+        Ok(())
     }
 
     /// A block that `block_for` has started outlasts an edit that takes `block_for` away.
@@ -201,6 +238,41 @@ impl<'a> Evaluation<'a> {
     }
 }
 
+fn lacks_account(rule: &ApplyingRule<'_>) -> bool {
+    rule.claim.policy.shape.is_quota() && rule.account.handle.is_none()
+}
+
+/// Puts a calendar quota in the period that holds the time that `now` gives. What happened in the
+/// period before is charged there. What another rule would have forgotten costs it nothing.
+fn place_in_time(
+    rule: &mut ApplyingRule<'_>,
+    happened_at: Option<Instant>,
+    now: impl Fn() -> Instant,
+) -> Result<()> {
+    rule.set_period(&now);
+    let Some(at) = happened_at else { return Ok(()) };
+    let (Some(calendar), Some((start, _))) = (rule.resolved.calendar, rule.claim.policy.period)
+    else {
+        if rule.claim.policy.has_forgotten(rule.claim.cost, at, now()) {
+            rule.claim.cost = Amount::ZERO;
+        }
+        return Ok(());
+    };
+    if at >= start {
+        return Ok(());
+    }
+    let (member, before) = (rule.resolved.member, calendar.period_at(start - 1));
+    if at >= before.start && start > 0 {
+        rule.account.late =
+            Some(Box::new(member.past_period(&rule.resolved.key, before, now())?));
+    } else if member.rule.mode == Mode::Shadow {
+        rule.claim.cost = Amount::ZERO;
+    } else {
+        return Err(Error::invalid("at: is before the previous period").in_rule(&member.rule.name));
+    }
+    Ok(())
+}
+
 fn attempt(
     rules: &mut [ApplyingRule<'_>],
     counters: &mut impl Counters,
@@ -208,8 +280,8 @@ fn attempt(
     now: Instant,
 ) -> Result<Attempt> {
     for (index, rule) in rules.iter().enumerate() {
-        if let (Some((start, end)), Some(usage)) = (rule.claim.policy.period, rule.usage) {
-            let at = counters.with(usage, |counter| counter.time(now));
+        if let Some((start, end)) = rule.claim.policy.period {
+            let at = rule.quota().time(counters, now);
             if !(start..end).contains(&at) {
                 return Ok(Attempt::WrongPeriod { rule: index, at });
             }
@@ -229,9 +301,9 @@ fn annotate(
         return;
     }
     let is_denied = !decision.allowed() && !call.waits_for(decision);
-    for Applying { claim, usage, block, verdict, .. } in rules {
+    for rule @ Applying { claim, usage, block, verdict, .. } in rules {
         if let Some(usage) = *usage {
-            locked.note_limit(usage, claim.policy.limit);
+            locked.note_limit(usage, rule.latest_limit());
         }
         // A block can outlast the entry of the usage, and its count with it.
         let denier = if verdict.blocked_until.is_some() { *block } else { *usage };

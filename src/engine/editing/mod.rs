@@ -4,3 +4,4 @@ mod arrivals;
 pub mod clearing;
 pub mod edits;
 mod overrides;
+pub mod top_ups;

@@ -10,13 +10,15 @@ use rate_limit_core::local::LocalCounter;
 use rate_limit_core::rule::Storage;
 use rate_limit_core::stored::{JournalRecord, Recovery, Sequence, StoredCounter};
 use rate_limit_core::time::Instant;
-use rate_limit_core::{Amount, Id, Identity, Policy, Result, Shape, encoding};
+use rate_limit_core::{Amount, Id, Identity, Result, Shape, encoding};
 use serde::{Deserialize, Serialize};
+use serde_json::json;
 
+use super::customer::{self, Customer};
 use crate::engine::limiter::{Limiter, LimiterRef};
 use crate::engine::member::{ANY_KEY, Member};
 use crate::ledger::{Database, Entries, each_entry};
-use crate::pg::{error, session, sort};
+use crate::pg::{JsonbBuf, error, session, sort};
 use crate::shmem::Locking;
 use crate::store::generations::Generations;
 use crate::store::{SetName, counters, journal};
@@ -51,21 +53,23 @@ pub fn for_each(
     let (database, rules) = (flush::database()?, catalog::all_rules()?);
     let generations = Generations::load(&database.schema)?;
     let owner = |identity: &Identity<'_>| owner(&rules, &generations, identity);
+    let no_context = JsonbBuf::from_value(&json!({}))?;
     let mut show =
         |label: &[u8], stored: Option<StoredCounter>, denied: u32, block: Option<&Block>| {
             let identity: Identity<'_> = encoding::decode(label)?;
             let Some((limiter, position)) = owner(&identity)? else { return Ok(()) };
             let (member, rule) = (&limiter.members[position], &limiter.members[position].rule);
             let identity = Identity { rule_set: &limiter.name, rule: &rule.name, ..identity };
-            let fixed_limit = limiter.fixed_limit(&limiter.members[position], identity.shape)?;
-            let limit = fixed_limit.or(stored.as_ref().and_then(|stored| stored.limit));
-            let mut counter =
-                LocalCounter::restore(identity.shape, stored.as_ref().map(|stored| &stored.state))?;
-            let mut policy = Policy::new(identity.shape, limit, None);
-            if identity.shape.is_quota() {
-                policy = policy.with_credit(member.credit(identity.key, now)?);
-            }
-            let mut reading = counter.with(|counter| counter.read(&policy, now));
+            let (key, shape) = (identity.key, identity.shape);
+            let overrides = &customer::overrides_of_key(&limiter, member, key, now)?;
+            let (limiter, context) = (&limiter, &no_context.get());
+            let customer =
+                Customer { limiter, member, key, context, overrides, is_named: false, now };
+            let latest = stored.as_ref().and_then(|stored| stored.limit);
+            let policy = customer.policy(customer.plan_of(shape, latest), latest)?;
+            let mut counter = LocalCounter::restore(shape, stored.as_ref().map(|it| &it.state))?;
+            let reading = counter.with(|counter| counter.read(&policy, now));
+            let ((mut reading, _), limit) = (customer.reading(reading, policy)?, policy.limit);
             let blocked_until = block.map(|block| block.until);
             if let Some(until) = blocked_until {
                 reading.block(until);
@@ -77,10 +81,10 @@ pub fn for_each(
     let mut block: Option<Block> = None;
     each_counter(&database, only, |label, stored, denied| {
         let identity: Identity<'_> = encoding::decode(&label)?;
-        let expires_at = stored.state.expires_at(stored.shape).filter(|&at| at > now);
-        let Some(expires_at) =
-            expires_at.filter(|_| identity.key != ANY_KEY && !identity.shape.is_account())
-        else {
+        if identity.key == ANY_KEY || identity.shape.is_account() {
+            return Ok(());
+        }
+        let Some(expires_at) = stored.state.expires_at(stored.shape).filter(|&at| at > now) else {
             return Ok(());
         };
         let is_other_key =
@@ -105,17 +109,22 @@ pub fn for_each(
     }
 }
 
-/// Visits each key that has a counter of this shape, with its rule.
-pub fn for_each_key(
-    shape: Shape,
-    mut visit: impl FnMut(&Member, &str) -> Result<()>,
-) -> Result<()> {
+/// Visits each key that has an account, with its rule.
+pub fn for_each_account(mut visit: impl FnMut(&Member, &str) -> Result<()>) -> Result<()> {
     let (database, rules) = (flush::database()?, catalog::all_rules()?);
     let generations = Generations::load(&database.schema)?;
-    each_counter(&database, None, |label, stored, _| {
+    // A key's history from version 0.2.0 comes next to its account.
+    let mut last = Vec::new();
+    each_counter(&database, None, |label, _, _| {
         let identity: Identity<'_> = encoding::decode(&label)?;
-        let found = (stored.shape == shape).then(|| owner(&rules, &generations, &identity));
-        let Some((limiter, position)) = found.transpose()?.flatten() else { return Ok(()) };
+        let key = encoding::encode(&key_of(&identity), Vec::new());
+        if !identity.shape.is_account() || identity.key == ANY_KEY || key == last {
+            return Ok(());
+        }
+        last = key;
+        let Some((limiter, position)) = owner(&rules, &generations, &identity)? else {
+            return Ok(());
+        };
         visit(&limiter.members[position], identity.key)
     })
 }

@@ -3,15 +3,16 @@
 use super::bucket::Bucket;
 use super::cells::Cells;
 use super::change::Change;
-use super::hold::{Hold, Step};
+use super::hold::{HeldChange, Hold};
 use super::level::{Counter, Level};
-use super::notes::{Entry, Owner, Returns};
+use super::lines::Lines;
+use super::notes::{Owner, Remark};
 use super::refunds::Refunds;
-use super::tally;
-use super::window::Window;
+use super::window::{Cover, Window};
 use crate::amount::Amount;
 use crate::error::{Error, Result};
 use crate::policy::{Policy, Shape};
+use crate::terms::{Standing, UNLIMITED};
 use crate::time::{Instant, NEVER};
 
 /// How many cells a call looks through only to report when more comes free.
@@ -19,11 +20,11 @@ const REFILL_CELLS: usize = 32;
 
 /// What an operation did to the final state, which is all that is ever stored.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Effect {
+pub enum StateChange {
     Unchanged,
     Grew,
-    /// The counter may now expire sooner than a stored copy does.
-    Shrank,
+    /// A stored copy may now have too much, or outlast the counter, so adding to it will not do.
+    NeedsRewrite,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -36,6 +37,12 @@ pub struct Reading {
 impl Reading {
     pub fn unlimited(now: Instant) -> Self {
         Self { used: Amount::ZERO, remaining: None, reset_at: now }
+    }
+
+    pub(crate) fn of_account(standing: Standing, policy: &Policy, now: Instant) -> Self {
+        let used = Amount(standing.allowance + standing.debt);
+        let remaining = policy.limit.map(|limit| Amount(standing.balance(limit.0).max(0)));
+        Self { used, remaining, reset_at: if used > Amount::ZERO { standing.until } else { now } }
     }
 
     /// Nothing is left to a key that is blocked.
@@ -54,13 +61,15 @@ pub(crate) struct Fit {
     pub slot: Option<Instant>,
 }
 
+type HoldOn<C> = Hold<<C as Cells>::Ref, <<C as Cells>::Lines as Lines>::Pin>;
+
 /// Exclusive access to a counter, on behalf of one transaction.
 pub struct CounterMut<'a, C: Cells> {
     pub(super) counter: &'a mut Counter,
     pub(super) cells: &'a mut C,
-    pub(super) hold: &'a mut Hold<C::Ref>,
+    pub(super) hold: &'a mut HoldOn<C>,
     pub(super) owner: Owner,
-    pub effect: Effect,
+    pub effect: StateChange,
     /// What is final and expires after this is not pruned, since time may yet go back to it.
     pub keep_after: Instant,
 }
@@ -70,27 +79,22 @@ impl<'a, C: Cells> CounterMut<'a, C> {
     pub fn new(
         counter: &'a mut Counter,
         cells: &'a mut C,
-        hold: &'a mut Hold<C::Ref>,
+        hold: &'a mut HoldOn<C>,
         owner: Owner,
     ) -> Self {
         let mut this =
-            Self { counter, cells, hold, owner, effect: Effect::Unchanged, keep_after: NEVER };
-        this.update_forfeited(0);
+            Self { counter, cells, hold, owner, effect: StateChange::Unchanged, keep_after: NEVER };
+        this.update_lapsed(0);
         this
     }
 
-    /// Works out what the hold's settlements will have forfeited by `now`.
-    fn update_forfeited(&mut self, now: Instant) {
-        if let Some(returns) = self.hold.returns() {
-            self.forfeit(&returns, now);
-        }
-    }
-
-    fn forfeit(&mut self, returns: &Returns, now: Instant) {
+    /// Works out how much the hold's settlements can no longer give back at `now`.
+    fn update_lapsed(&mut self, now: Instant) {
+        let Some(returns) = self.hold.returns() else { return };
         let mut counter = *self.counter;
         counter.pass_time(counter.time(now), true);
-        let forfeited = returns.forfeited_by(counter.progress(), counter.at);
-        if std::mem::replace(&mut self.hold.forfeited, forfeited) != forfeited {
+        let lapsed = returns.lapsed_by(counter.odometer(), counter.at);
+        if std::mem::replace(&mut self.hold.lapsed, lapsed) != lapsed {
             self.hold.by_cell = None;
         }
     }
@@ -103,24 +107,26 @@ impl<'a, C: Cells> CounterMut<'a, C> {
     /// change comes after this.
     pub fn advance(&mut self, policy: &Policy, now: Instant) {
         let now = self.time(now);
-        let held = self.counter.holders > 0;
-        self.counter.pass_time(now, held);
+        let is_held = self.counter.holders > 0;
+        self.counter.pass_time(now, is_held);
         match &mut self.counter.level {
-            Level::Window(window) => window.prune(self.cells, now, held, self.keep_after),
-            Level::Tally => tally::prune(self.cells, now.min(self.keep_after)),
+            Level::Window(window) => window.prune(self.cells, now, is_held, self.keep_after),
+            Level::Tally(_) => self.advance_tally(now),
             Level::Bucket(bucket) => {
                 if policy.rate.is_some_and(|rate| bucket.speed_up(rate)) {
-                    self.effect = Effect::Shrank;
+                    self.effect = StateChange::NeedsRewrite;
                 }
             }
         }
-        self.update_forfeited(now);
+        self.update_lapsed(now);
     }
 
     /// A copy of a bucket as [`Self::advance`] would leave it.
     fn advanced(&self, mut bucket: Bucket, policy: &Policy, now: Instant) -> Bucket {
         bucket.drain(now - self.counter.at, true);
-        policy.rate.map(|rate| bucket.speed_up(rate));
+        if let Some(rate) = policy.rate {
+            bucket.speed_up(rate);
+        }
         bucket
     }
 
@@ -136,8 +142,11 @@ impl<'a, C: Cells> CounterMut<'a, C> {
         cost: Option<Amount>,
     ) -> (Reading, Fit) {
         let at = self.time(now);
-        self.update_forfeited(at);
-        let target = policy.limit.zip(cost).map(|(limit, cost)| Amount((limit.0 - cost.0).max(0)));
+        self.update_lapsed(at);
+        let target = policy
+            .limit
+            .zip(cost)
+            .map(|(limit, cost)| Amount((limit.0 + policy.overage.0 - cost.0).max(0)));
         let (used, empty_at, fit) = match &mut self.counter.level {
             &mut Level::Bucket(bucket) => {
                 let bucket = self.advanced(bucket, policy, at);
@@ -145,20 +154,26 @@ impl<'a, C: Cells> CounterMut<'a, C> {
                 let empty_at = bucket.time_to(at, level, 0);
                 let target = target.map(|target| bucket.size(target));
                 let wait_until = target.and_then(|target| bucket.time_to(at, level, target));
-                let slot = cost.filter(|_| bucket.shaper).and_then(|cost| {
+                let booked = if bucket.shaper { cost } else { None };
+                let slot = booked.and_then(|cost| {
                     let ahead = Amount((policy.burst.0 - cost.0).max(0));
                     bucket.time_to(at, level, bucket.size(ahead))
                 });
                 (bucket.amount(level), empty_at, Fit { wait_until, slot })
             }
-            Level::Tally => return self.judge_slots(policy, now, target),
+            Level::Tally(_) => return self.judge_slots(policy, now, target),
             Level::Window(window) => {
                 let refunds = self.hold.refunds.then(|| own_refunds(self.hold, window, self.cells));
+                let within = window.cover.within;
                 let mut view = window.view(self.cells, refunds);
-                let wait_until =
-                    target.and_then(|target| view.time_to(policy.shape, at, target.0, usize::MAX));
+                let used = view.used(policy.shape, at);
+                // What a quota's plan covered before a downgrade is no debt.
+                let covered = policy.limit.map_or(0, |limit| (within.min(used) - limit.0).max(0));
+                let wait_until = target.and_then(|target| {
+                    view.time_to(policy.shape, at, target.0 + covered, usize::MAX)
+                });
                 let empty_at = view.empty_at().filter(|&empty_at| empty_at > at);
-                (Amount(view.used(policy.shape, at)), empty_at, Fit { wait_until, slot: None })
+                (Amount(used), empty_at, Fit { wait_until, slot: None })
             }
         };
         let remaining = policy.remaining(used);
@@ -185,10 +200,10 @@ impl<'a, C: Cells> CounterMut<'a, C> {
             return reading.reset_at;
         };
         let (at, target) = (self.time(now), limit.0 - remaining.whole_units().0 - Amount::ONE.0);
-        self.update_forfeited(at);
+        self.update_lapsed(at);
         let refill_at = match &mut self.counter.level {
             _ if target <= 0 => None,
-            Level::Tally => None,
+            Level::Tally(_) => None,
             &mut Level::Bucket(bucket) => {
                 let bucket = self.advanced(bucket, policy, at);
                 bucket.time_to(at, bucket.level(&self.hold.change()), bucket.size(Amount(target)))
@@ -213,14 +228,14 @@ impl<'a, C: Cells> CounterMut<'a, C> {
             && let (Some(rate), Some(capacity)) = (policy.rate, policy.limit)
             && bucket.slow_down(rate, capacity)
         {
-            self.effect = Effect::Shrank;
+            self.effect = StateChange::NeedsRewrite;
         }
         self.check_room(cost)?;
-        let held = self.counter.holders > 0;
+        let is_held = self.counter.holders > 0;
         match &mut self.counter.level {
-            Level::Bucket(_) | Level::Tally => Ok(None),
+            Level::Bucket(_) | Level::Tally(_) => Ok(None),
             Level::Window(window) => {
-                window.open(self.cells, policy.shape, expires_at, held).map(Some)
+                window.open(self.cells, policy.shape, expires_at, is_held).map(Some)
             }
         }
     }
@@ -229,7 +244,7 @@ impl<'a, C: Cells> CounterMut<'a, C> {
         let fits = match &self.counter.level {
             Level::Window(window) => window.total + cost.0 <= Amount::MAX_USAGE,
             Level::Bucket(bucket) => bucket.has_room(cost, self.counter.at),
-            Level::Tally => true,
+            Level::Tally(_) => true,
         };
         fits.then_some(()).ok_or_else(too_much_debt)
     }
@@ -250,14 +265,25 @@ impl<'a, C: Cells> CounterMut<'a, C> {
                 (change, bucket.time_to(at, bucket.live_level(), 0))
             }
             Level::Window(window) => {
-                cell.inspect(|&cell| window.charge(self.cells, cell, cost.0));
+                if let Some(cell) = cell {
+                    window.charge(self.cells, cell, cost.0);
+                }
                 let change = Change { add: cost.0, mark: cost.0, gross: cost.0, ..Change::NONE };
                 (change, cell.and_then(|cell| self.cells.get(cell)).map(|cell| cell.expires_at))
             }
-            Level::Tally => return at,
+            Level::Tally(_) => return at,
         };
         self.record(cell, change);
         until.unwrap_or(at)
+    }
+
+    /// Notes that a quota has been charged `cost` under `limit`, and now has `used`.
+    pub(crate) fn note_cover(&mut self, limit: Option<Amount>, cost: Amount, used: Amount) {
+        if let Level::Window(window) = &mut self.counter.level {
+            let limit = limit.map_or(UNLIMITED, |limit| limit.0);
+            let before = window.cover.within.min(used.0 - cost.0);
+            window.cover = Cover { within: before.max(used.0.min(limit)), limit };
+        }
     }
 
     /// Makes a [`crate::Shape::Block`] counter block until `until`, or longer if it already does.
@@ -275,10 +301,12 @@ impl<'a, C: Cells> CounterMut<'a, C> {
 
     pub(super) fn record(&mut self, cell: Option<C::Ref>, change: Change) {
         self.counter.holders += u32::from(self.hold.is_empty());
-        if let (Some(refunds), Some(at)) = (&mut self.hold.by_cell, cell) {
-            self.cells.get(at).inspect(|cell| refunds.add(at, cell, &change));
+        if let (Some(refunds), Some(at)) = (&mut self.hold.by_cell, cell)
+            && let Some(cell) = self.cells.get(at)
+        {
+            refunds.add(at, &cell, &change);
         }
-        let step = Step { owner: self.owner, cell, change };
+        let step = HeldChange { owner: self.owner, cell, change };
         self.hold.push(step, |cell| self.cells.get(cell).is_some());
     }
 
@@ -298,14 +326,17 @@ impl<'a, C: Cells> CounterMut<'a, C> {
                     window.commit(self.cells, cell, &change);
                 }
             }
-            Level::Tally => {
-                for (cell, change) in self.hold.cell_steps() {
-                    tally::finish(self.cells, cell, &change, true);
+            Level::Tally(tally) => {
+                if let Some(lines) = self.hold.lines.take() {
+                    lines.commit(tally, self.cells.lines_mut());
                 }
             }
         }
-        self.effect =
-            self.effect.max(if self.hold.refunds { Effect::Shrank } else { Effect::Grew });
+        self.effect = self.effect.max(if self.hold.refunds {
+            StateChange::NeedsRewrite
+        } else {
+            StateChange::Grew
+        });
         self.hold.steps.clear();
         self.release();
     }
@@ -316,23 +347,24 @@ impl<'a, C: Cells> CounterMut<'a, C> {
             return;
         }
         while let Some(note) = self.hold.notes.pop_if(|note| note.owner >= owner) {
-            if let Entry::Opened(receipt) = &note.entry {
+            if let Remark::Opened(receipt) = &note.remark {
                 self.counter.estimates.close(receipt, self.counter.at);
             }
         }
-        self.hold.forfeited = 0;
-        self.update_forfeited(0);
+        self.hold.lapsed = 0;
+        self.update_lapsed(0);
         let gross = self.hold.change().gross;
         while let Some(&step) = self.hold.steps.last().filter(|step| step.owner >= owner) {
             self.hold.steps.pop();
             self.hold.by_cell = None;
-            match (&mut self.counter.level, step.cell) {
-                (Level::Window(window), Some(cell)) => {
-                    window.update(self.cells, cell, |cell| cell.held -= step.change.gross);
-                }
-                (Level::Tally, Some(cell)) => tally::finish(self.cells, cell, &step.change, false),
-                _ => {}
+            if let (Level::Window(window), Some(cell)) = (&mut self.counter.level, step.cell) {
+                window.update(self.cells, cell, |cell| cell.held -= step.change.gross);
             }
+        }
+        if let (Level::Tally(tally), Some(lines)) = (&mut self.counter.level, &mut self.hold.lines)
+        {
+            lines.replay = None;
+            lines.roll_back(tally, self.cells.lines_mut(), owner);
         }
         if let Level::Bucket(bucket) = &mut self.counter.level {
             let remaining = self.hold.change();
@@ -347,9 +379,10 @@ impl<'a, C: Cells> CounterMut<'a, C> {
     }
 
     fn release(&mut self) {
-        (self.hold.refunds, self.hold.vouches, self.hold.by_cell) = (false, false, None);
+        (self.hold.refunds, self.hold.restates, self.hold.by_cell) = (false, false, None);
         self.hold.notes.clear();
-        self.hold.forfeited = 0;
+        self.hold.lines = None;
+        self.hold.lapsed = 0;
         self.counter.holders = self.counter.holders.saturating_sub(1);
     }
 }
@@ -360,7 +393,7 @@ pub(super) fn too_much_debt() -> Error {
 
 /// The hold's index of its refunds, brought up to date.
 pub(super) fn own_refunds<'a, C: Cells>(
-    hold: &'a mut Hold<C::Ref>,
+    hold: &'a mut HoldOn<C>,
     window: &Window,
     cells: &C,
 ) -> &'a mut Refunds<C::Ref> {

@@ -30,7 +30,7 @@ pub(super) struct Bucket {
     pub shaper: bool,
     /// At some time since the bucket was last free of holds, only open charges kept its level above
     /// the sum of its estimates.
-    propped: bool,
+    relies_on_holds: bool,
 }
 
 impl Bucket {
@@ -39,7 +39,16 @@ impl Bucket {
     }
 
     pub fn restore(shaper: bool, level: i128, rate: i128, scale: i64) -> Self {
-        Self { drained: 0, kept: level, live: level, held: 0, rate, scale, shaper, propped: false }
+        Self {
+            drained: 0,
+            kept: level,
+            live: level,
+            held: 0,
+            rate,
+            scale,
+            shaper,
+            relies_on_holds: false,
+        }
     }
 
     pub fn scale(&self) -> i128 {
@@ -65,11 +74,11 @@ impl Bucket {
     }
 
     /// Lets time pass. Marks are moved back to zero when no hold remembers one.
-    pub fn drain(&mut self, elapsed: Span, held: bool) {
+    pub fn drain(&mut self, elapsed: Span, is_held: bool) {
         self.drained += self.pace().saturating_mul(elapsed.into()).min(self.live_level());
-        if !held {
+        if !is_held {
             (self.kept, self.live, self.drained) = (self.kept_level(), self.live_level(), 0);
-            self.propped = false;
+            self.relies_on_holds = false;
         }
     }
 
@@ -89,14 +98,14 @@ impl Bucket {
     }
 
     /// Notes whether the level would be below `estimates` without the open charges.
-    pub fn check_propped(&mut self, estimates: i128) {
-        self.propped |= self.held > 0 && self.live_amount() - self.held < estimates;
+    pub fn check_reliance_on_holds(&mut self, estimates: i128) {
+        self.relies_on_holds |= self.held > 0 && self.live_amount() - self.held < estimates;
     }
 
     /// How much more the estimates may turn out to have lost if all open charges but `staying` are
     /// rolled back: what has drained of those would have drained of the estimates instead.
     pub fn at_risk(&self, staying: i128) -> i128 {
-        if self.propped { (self.held - staying).min(self.drained_amount()) } else { 0 }
+        if self.relies_on_holds { (self.held - staying).min(self.drained_amount()) } else { 0 }
     }
 
     /// Takes on a call's rate, unless that would slow the draining of what was charged at a faster

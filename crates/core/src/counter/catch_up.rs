@@ -2,10 +2,11 @@
 
 use super::access::CounterMut;
 use super::cells::Cells;
+use super::lines::Lines;
 use super::state::{KeptLevel, State};
-use super::tally;
 use crate::amount::Amount;
 use crate::error::Result;
+use crate::line::{Item, Label, Posting};
 use crate::local::LocalCounter;
 use crate::policy::{Policy, Shape};
 
@@ -16,14 +17,7 @@ impl<C: Cells> CounterMut<'_, C> {
         let policy = Policy::new(shape, None, None);
         self.advance(&policy, stored.at);
         if let KeptLevel::Tally(lines) = &stored.level {
-            for &(heading, amount) in lines {
-                let kept = tally::find(self.cells, heading.label).map_or(0, |row| row.amount.kept);
-                if amount.0 > kept && heading.expires_at > self.counter.at {
-                    self.make_room(&[(heading, amount.0 - kept)])?;
-                    self.post(heading, amount.0 - kept);
-                }
-            }
-            return Ok(());
+            return self.catch_up_lines(lines);
         }
         let now = self.counter.at;
         let read = |state: &State| {
@@ -35,6 +29,20 @@ impl<C: Cells> CounterMut<'_, C> {
             let missing = Amount(theirs.used.0 - ours.used.0);
             let cell = self.prepare(&policy, missing, theirs.reset_at)?;
             self.charge(missing, cell, None);
+        }
+        Ok(())
+    }
+
+    /// Raises slots and facts. Another opening would count a second time what is here as facts.
+    fn catch_up_lines(&mut self, stored: &[Posting]) -> Result<()> {
+        let horizon = self.horizon();
+        for line in stored {
+            let is_fact = line.label >= Label::FIRST_FACT && Some(line.label.position) > horizon;
+            let is_slots = line.item == Item::Slots && !line.label.has_expired(self.counter.at);
+            let kept = self.cells.lines().line(line.label).map_or(0, |line| line.kept);
+            if (is_fact || is_slots) && line.amount > kept {
+                self.post_now(&Posting { amount: line.amount - kept, ..*line })?;
+            }
         }
         Ok(())
     }

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::iter;
 
+use super::lines::{LineMap, Lines};
 use crate::error::Result;
 use crate::time::Instant;
 
@@ -30,8 +31,14 @@ impl Cell {
 /// A queue of cells, in order of expiry. A reference stays good until its cell is popped,
 /// and finds nothing afterwards, so a commit can reach its cells without a search. References
 /// sort in the order of their cells.
+///
+/// A tally has lines instead, which are reached from here too.
 pub trait Cells {
     type Ref: Copy + Ord;
+    type Lines: Lines;
+
+    fn lines(&self) -> &Self::Lines;
+    fn lines_mut(&mut self) -> &mut Self::Lines;
 
     fn count(&self) -> usize;
     fn front(&self) -> Option<Self::Ref>;
@@ -72,10 +79,20 @@ pub trait Cells {
 pub struct CellQueue {
     cells: VecDeque<Cell>,
     popped: usize,
+    lines: LineMap,
 }
 
 impl Cells for CellQueue {
     type Ref = usize;
+    type Lines = LineMap;
+
+    fn lines(&self) -> &LineMap {
+        &self.lines
+    }
+
+    fn lines_mut(&mut self) -> &mut LineMap {
+        &mut self.lines
+    }
 
     fn count(&self) -> usize {
         self.cells.len()

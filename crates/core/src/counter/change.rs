@@ -24,11 +24,11 @@ impl Change {
     }
 
     /// This with up to `amount` less refunded.
-    pub fn forfeit(self, amount: i128) -> Self {
-        match self.refunds {
-            true => Self { add: self.add.saturating_add(amount).min(self.gross), ..self },
-            false => self,
+    pub fn refunding_less(self, amount: i128) -> Self {
+        if !self.refunds {
+            return self;
         }
+        Self { add: self.add.saturating_add(amount).min(self.gross), ..self }
     }
 
     /// `zero` is the mark of an empty counter.

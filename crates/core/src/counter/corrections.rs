@@ -6,7 +6,7 @@ use super::cells::{Cell, Cells};
 use super::change::Change;
 use super::estimates::{Estimates, Receipt, Reserving};
 use super::level::Level;
-use super::notes::{Entry, Note, Returns};
+use super::notes::{Note, Remark, Returns};
 use crate::amount::Amount;
 use crate::error::Result;
 use crate::policy::Policy;
@@ -25,7 +25,7 @@ pub struct Amendment {
 impl<C: Cells> CounterMut<'_, C> {
     /// Gives back `amount`, newest charges first. Slots are never refunded.
     pub fn refund(&mut self, amount: Amount) {
-        if !self.is_shaper() && !matches!(self.counter.level, Level::Tally) {
+        if !self.is_shaper() && !matches!(self.counter.level, Level::Tally(_)) {
             self.give_back(amount.0);
         }
     }
@@ -42,7 +42,7 @@ impl<C: Cells> CounterMut<'_, C> {
     fn give_back(&mut self, amount: i128) {
         match &mut self.counter.level {
             _ if amount == 0 => {}
-            Level::Tally => self.clear_lines(|_| true),
+            Level::Tally(_) => self.empty_lines(),
             Level::Bucket(bucket) if bucket.live_level() == 0 => {}
             &mut Level::Bucket(bucket) => {
                 let level = bucket.own_amount(&self.hold.change());
@@ -55,7 +55,9 @@ impl<C: Cells> CounterMut<'_, C> {
                 let mut view = window.view(self.cells, Some(refunds));
                 let mut left = amount.min(view.total());
                 let mut next = view.last_charged().map(|(cell, _)| cell);
-                while let Some(cell) = next.filter(|_| left > 0) {
+                while let Some(cell) = next
+                    && left > 0
+                {
                     left -= self.refund_from(cell, left);
                     next = self.cells.before(cell);
                 }
@@ -92,11 +94,15 @@ impl<C: Cells> CounterMut<'_, C> {
         let mut returns = self.returns();
         returns.refunded = returns.refunded.saturating_add(amount);
         returns.wiped = returns.wiped.saturating_add(wiped);
-        self.hold.note(Note { owner: self.owner, entry: Entry::Refunded, returns: Some(returns) });
+        self.hold.note(Note {
+            owner: self.owner,
+            remark: Remark::Refunded,
+            returns: Some(returns),
+        });
     }
 
     fn returns(&self) -> Returns {
-        self.hold.returns().unwrap_or_else(|| Returns::new(self.counter.progress()))
+        self.hold.returns().unwrap_or_else(|| Returns::new(self.counter.odometer()))
     }
 
     /// Makes an estimate of the charge that has just been made, and that counts until `until`.
@@ -118,16 +124,16 @@ impl<C: Cells> CounterMut<'_, C> {
         let receipt = estimates.open(cost.0, expires_at, reserving.nonce, wiped);
         // The receipt relies on a loss of at least this much.
         let returns = self.hold.returns().map(|returns| Returns { wiped, ..returns });
-        self.hold.note(Note { owner: self.owner, entry: Entry::Opened(receipt), returns });
+        self.hold.note(Note { owner: self.owner, remark: Remark::Opened(receipt), returns });
         Some(receipt)
     }
 
     /// Changes nothing, but has this transaction's [`Self::delta`] include a charge that is already
     /// final, and that counts until `until`.
-    pub fn vouch_for(&mut self, until: Instant) {
+    pub fn restate(&mut self, until: Instant) {
         let cell = self.cells.first_from(until);
         self.record(cell, Change::none(self.counter.scale()));
-        self.hold.vouches = true;
+        self.hold.restates = true;
     }
 
     /// Advances the counter, and does all that can fail of an [`Self::amend`]. A bucket that has
@@ -155,26 +161,36 @@ impl<C: Cells> CounterMut<'_, C> {
     pub fn amend(&mut self, policy: &Policy, &Amendment { until, receipt, by }: &Amendment) {
         let left = until - self.counter.at;
         match self.counter.level {
-            Level::Tally => return,
+            Level::Tally(_) => return,
             _ if by <= Amount::ZERO => {}
             Level::Bucket(_) => _ = self.charge(by, None, None),
             Level::Window(_) if left <= 0 => {}
-            Level::Window(_) => _ = self.charge(by, self.cells.first_from(until), None),
+            Level::Window(window) => {
+                self.charge(by, self.cells.first_from(until), None);
+                if policy.shape.is_quota() {
+                    let used = self.read(policy, self.counter.at).used;
+                    self.note_cover(Some(Amount(window.cover.limit)), by, used);
+                }
+            }
         }
         let excess = (-by.0).max(0);
         match (receipt, policy.rate) {
             (Some(receipt), _) => self.close(policy, until, receipt, excess),
             (None, _) if left <= 0 => {}
             (None, Some(rate)) => self.refund(Amount(excess).min(rate.amount_in(left))),
-            (None, None) => _ = self.cell_of(policy, until).map(|at| self.refund_from(at, excess)),
+            (None, None) => {
+                if let Some(at) = self.cell_of(policy, until) {
+                    self.refund_from(at, excess);
+                }
+            }
         }
     }
 
     /// How much of an estimate can still come back.
-    fn left_of(&self, receipt: &Receipt) -> i128 {
+    pub(crate) fn left_of(&self, receipt: &Receipt) -> i128 {
         let at_risk = match &self.counter.level {
             Level::Bucket(bucket) => bucket.at_risk(self.hold.change().gross),
-            Level::Window(_) | Level::Tally => 0,
+            Level::Window(_) | Level::Tally(_) => 0,
         };
         (self.counter.estimates.left_of(receipt, self.wiped(), self.counter.at) - at_risk).max(0)
     }
@@ -188,8 +204,8 @@ impl<C: Cells> CounterMut<'_, C> {
         }
         self.record(None, Change::none(self.counter.scale()));
         let renewed = self.reserve(Amount(left), until, reserving).unwrap_or(receipt);
-        let (entry, returns) = (Entry::Closed(receipt), self.hold.returns());
-        self.hold.note(Note { owner: self.owner, entry, returns });
+        let (remark, returns) = (Remark::Closed(receipt), self.hold.returns());
+        self.hold.note(Note { owner: self.owner, remark, returns });
         renewed
     }
 
@@ -202,7 +218,7 @@ impl<C: Cells> CounterMut<'_, C> {
                 self.record(None, bucket.refund(due));
                 due
             }
-            Level::Window(_) | Level::Tally => {
+            Level::Window(_) | Level::Tally(_) => {
                 self.cell_of(policy, until).map_or(0, |at| self.take_from(at, due).1)
             }
         };
@@ -218,8 +234,8 @@ impl<C: Cells> CounterMut<'_, C> {
             // Only a hold with a step is committed or rolled back.
             self.record(None, Change::none(self.counter.scale()));
         }
-        let entry = Entry::Closed(receipt);
-        self.hold.note(Note { owner: self.owner, entry, returns: Some(returns) });
+        let remark = Remark::Closed(receipt);
+        self.hold.note(Note { owner: self.owner, remark, returns: Some(returns) });
     }
 
     /// The cell of a charge that counts until `until`, if it is still there.
@@ -232,7 +248,7 @@ impl<C: Cells> CounterMut<'_, C> {
     pub(super) fn wiped(&self) -> i128 {
         let Some(returns) = self.hold.returns() else { return 0 };
         let most = self.counter.estimates.total().max(returns.wiped);
-        returns.wiped_by(self.counter.progress()).min(most)
+        returns.wiped_by(self.counter.odometer()).min(most)
     }
 
     /// The estimates as committing the hold will leave them.
@@ -240,7 +256,7 @@ impl<C: Cells> CounterMut<'_, C> {
         let mut estimates = self.counter.estimates;
         estimates.add_loss(self.wiped());
         for note in &self.hold.notes {
-            if let Entry::Closed(receipt) = &note.entry {
+            if let Remark::Closed(receipt) = &note.remark {
                 estimates.close(receipt, self.counter.at);
             }
         }

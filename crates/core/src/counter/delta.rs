@@ -11,9 +11,11 @@ use super::change::{Change, rescale};
 use super::estimates::Estimates;
 use super::level::Level;
 use super::state::{KeptLevel, State};
-use super::tally::{Heading, Label};
+use super::window::Cover;
 use crate::amount::Amount;
+use crate::line::{Label, Posting};
 use crate::policy::Shape;
+use crate::terms::is_sum;
 use crate::time::{Instant, NEVER};
 
 /// A window with fewer cells is as quickly saved whole.
@@ -23,23 +25,24 @@ const FEWEST_CELLS_FOR_TAIL: usize = 64;
 /// the counter holds. Stored by position: see [`crate::encoding`].
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Delta {
-    at: Instant,
-    change: LevelChange,
+    pub(super) at: Instant,
+    pub(super) change: LevelChange,
     /// The estimates as the commit leaves them. `wiped` is what its refunds take out of them.
-    estimates: Option<Estimates>,
-    wiped: i128,
+    pub(super) estimates: Option<Estimates>,
+    pub(super) wiped: i128,
+    pub(super) cover: Option<Cover>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-enum LevelChange {
+pub(super) enum LevelChange {
     /// Part of a charge may have drained by the time of its commit, so a sum alone would be too
     /// high. The level afterwards is at least `least`, which counts what was final, and at most
     /// `most`, which counts other open transactions too. With none of those, both are exact.
     Bucket { add: i128, least: i128, most: i128, rate: i128, scale: i64 },
     /// Each cell's expiry, what is added to it, and the least that it holds afterwards.
     Window(SmallVec<[(Instant, i128, i128); 1]>),
-    /// What is added to each line.
-    Tally(Vec<(Heading, i128)>),
+    /// What is added to each line, and the least that it has before that.
+    Tally(Vec<(Posting, i128)>),
     /// These cells replace all of a window that expire at `from` or later.
     Tail { from: Instant, cells: Vec<(Instant, i128)> },
 }
@@ -61,16 +64,16 @@ impl<C: Cells> CounterMut<'_, C> {
                     Some((cell.expires_at, change.add, change.mark))
                 });
                 // These come first, so that the steps apply to them.
-                let vouched =
-                    self.hold.cell_steps().filter(|_| self.hold.vouches).filter_map(|(cell, _)| {
-                        self.cells.get(cell).map(|cell| (cell.expires_at, 0, cell.kept))
-                    });
-                LevelChange::Window(vouched.chain(steps).collect())
+                let restated = self.hold.restates.then(|| self.hold.cell_steps());
+                let restated = restated.into_iter().flatten().filter_map(|(cell, _)| {
+                    self.cells.get(cell).map(|cell| (cell.expires_at, 0, cell.kept))
+                });
+                LevelChange::Window(restated.chain(steps).collect())
             }
-            Level::Tally => LevelChange::Tally(self.postings()),
+            Level::Tally(_) => LevelChange::Tally(self.postings()),
         };
         let estimates = self.committed_estimates().stored();
-        Delta { at: self.counter.at, change, estimates, wiped: self.wiped() }
+        Delta { at: self.counter.at, change, estimates, wiped: self.wiped(), cover: self.cover() }
     }
 
     /// For whoever is about to save the counter: the cells of a long window that have changed since
@@ -91,7 +94,7 @@ impl<C: Cells> CounterMut<'_, C> {
         }
         let (change, estimates) =
             (LevelChange::Tail { from, cells }, self.counter.estimates.stored());
-        Some(Delta { at: self.counter.at, change, estimates, wiped: 0 })
+        Some(Delta { at: self.counter.at, change, estimates, wiped: 0, cover: self.cover() })
     }
 }
 
@@ -106,13 +109,16 @@ impl Delta {
 
     /// Whether a counter of this shape could have made this change. Rows can be written by hand.
     pub fn is_sound(&self, shape: Shape) -> bool {
-        if self.wiped < 0 || self.estimates.is_some_and(|estimates| !estimates.is_sound()) {
+        if self.wiped < 0
+            || self.estimates.is_some_and(|estimates| !estimates.is_sound())
+            || self.cover.is_some_and(|cover| !cover.is_sound())
+        {
             return false;
         }
         match self.change {
             LevelChange::Bucket { least, most, rate, scale, .. } => [least, most]
                 .map(|level| KeptLevel::Bucket { level, rate, scale })
-                .map(|level| State { at: self.at, level, estimates: None })
+                .map(|level| State { at: self.at, level, estimates: None, cover: None })
                 .iter()
                 .all(|state| state.is_sound(shape)),
             LevelChange::Window(ref steps) => {
@@ -128,7 +134,7 @@ impl Delta {
                 shape.is_window() && (0..=NEVER).contains(&self.at) && cells.iter().all(is_sound)
             }
             LevelChange::Tally(ref postings) => {
-                let is_sound = postings.iter().all(|(heading, _)| heading.is_sound());
+                let is_sound = postings.iter().all(|(it, least)| it.is_sound() && is_sum(*least));
                 shape.is_tally() && (0..=NEVER).contains(&self.at) && is_sound
             }
         }
@@ -159,8 +165,9 @@ pub struct Replay {
     at: Instant,
     bucket: Option<BucketLevel>,
     cells: BTreeMap<Instant, i128>,
-    lines: BTreeMap<Label, (Heading, Amount)>,
+    lines: BTreeMap<Label, Posting>,
     estimates: Estimates,
+    cover: Option<Cover>,
 }
 
 impl Replay {
@@ -168,7 +175,8 @@ impl Replay {
         let at = state.map_or(0, State::time);
         let estimates = state.and_then(|state| state.estimates).unwrap_or_default();
         let (cells, lines) = Default::default();
-        let mut replay = Self { shape, at, bucket: None, cells, lines, estimates };
+        let cover = state.and_then(|state| state.cover);
+        let mut replay = Self { shape, at, bucket: None, cells, lines, estimates, cover };
         match state.map(|state| &state.level) {
             Some(&KeptLevel::Bucket { level, rate, scale }) => {
                 replay.bucket = Some(BucketLevel { level, rate, scale });
@@ -181,7 +189,7 @@ impl Replay {
                 replay.cells = expiries.collect();
             }
             Some(KeptLevel::Tally(lines)) => {
-                replay.lines = lines.iter().map(|&line| (line.0.label, line)).collect();
+                replay.lines = lines.iter().map(|&line| (line.label, line)).collect();
             }
             None => {}
         }
@@ -221,9 +229,11 @@ impl Replay {
                 }
             }
             LevelChange::Tally(ref postings) => {
-                for &(heading, add) in postings {
-                    let line = self.lines.entry(heading.label).or_insert((heading, Amount::ZERO));
-                    *line = (heading, Amount(line.1.0.saturating_add(add).max(0)));
+                for &(posting, least) in postings {
+                    let line = self.lines.entry(posting.label);
+                    let line = line.or_insert(Posting { amount: 0, ..posting });
+                    line.item = line.item.updated(posting.item);
+                    line.amount = line.amount.max(least).saturating_add(posting.amount).max(0);
                 }
             }
         }
@@ -231,6 +241,9 @@ impl Replay {
             first.remove();
         }
         self.estimates.merge(&delta.estimates.unwrap_or_default(), delta.wiped, late);
+        if !late || self.cover.is_none() {
+            self.cover = delta.cover;
+        }
         self.at = now;
     }
 
@@ -239,14 +252,9 @@ impl Replay {
         let level = match self.bucket {
             Some(BucketLevel { level, rate, scale }) => KeptLevel::Bucket { level, rate, scale },
             None if self.shape.is_bucket() => return None,
-            None if self.shape.is_tally() => {
-                let lines = self.lines.into_values();
-                let live =
-                    lines.filter(|(heading, amount)| amount.0 > 0 && heading.expires_at > self.at);
-                KeptLevel::Tally(live.collect())
-            }
+            None if self.shape.is_tally() => KeptLevel::tally(self.lines.into_values(), self.at),
             None => KeptLevel::window(self.cells.into_iter()),
         };
-        Some(State { at: self.at, level, estimates: self.estimates.stored() })
+        Some(State { at: self.at, level, estimates: self.estimates.stored(), cover: self.cover })
     }
 }

@@ -7,7 +7,10 @@
 use serde::{Deserialize, Serialize};
 
 use crate::amount::Amount;
-use crate::time::{Instant, NEVER, Span};
+use crate::time::{DAY, Instant, NEVER, Span};
+
+/// For how long after its `ttl` a reservation's overrun is still charged.
+pub const GRACE: Span = DAY;
 
 /// Makes a call's charges estimates.
 #[derive(Debug, Clone, Copy)]
@@ -15,6 +18,13 @@ pub struct Reserving {
     pub ttl: Span,
     /// A random number.
     pub nonce: u64,
+}
+
+impl Reserving {
+    /// Until when charges that are made at `now` can be corrected.
+    pub fn forgotten_at(&self, now: Instant) -> Instant {
+        NEVER.min(now + self.ttl + GRACE)
+    }
 }
 
 /// What a reservation keeps of a counter, to claim its estimate back with. Stored by position.

@@ -3,11 +3,14 @@
 use smallvec::SmallVec;
 
 use super::change::Change;
-use super::notes::{Entry, Note, Owner, Returns};
+use super::held_lines::HeldLines;
+use super::notes::{Note, Owner, Remark, Returns};
 use super::refunds::Refunds;
+use crate::line::Label;
 
+/// One step of a hold.
 #[derive(Debug, Clone, Copy)]
-pub(super) struct Step<R> {
+pub(super) struct HeldChange<R> {
     pub owner: Owner,
     /// The cell that the change is to; none for a bucket.
     pub cell: Option<R>,
@@ -15,7 +18,7 @@ pub(super) struct Step<R> {
     pub change: Change,
 }
 
-impl<R: PartialEq> Step<R> {
+impl<R: PartialEq> HeldChange<R> {
     /// Whether no rollback can drop `next` and keep this.
     fn absorbs(&self, next: &Self) -> bool {
         self.owner >= next.owner && self.cell == next.cell
@@ -27,36 +30,39 @@ impl<R: PartialEq> Step<R> {
     }
 }
 
-/// The steps of one transaction on one counter, oldest first.
+/// The steps of one transaction on one counter, oldest first. `R` reaches a cell, and `P` a line.
 #[derive(Debug)]
-pub struct Hold<R> {
-    pub(super) steps: SmallVec<[Step<R>; 1]>,
+pub struct Hold<R, P = Label> {
+    pub(super) steps: SmallVec<[HeldChange<R>; 1]>,
     /// Some step may be a refund.
     pub(super) refunds: bool,
-    /// See [`super::CounterMut::vouch_for`].
-    pub(super) vouches: bool,
+    /// See [`super::CounterMut::restate`].
+    pub(super) restates: bool,
     /// The steps on a window, summed by cell. Made when a refund needs it.
     pub(super) by_cell: Option<Box<Refunds<R>>>,
     /// What the steps do to estimates, oldest first.
     pub(super) notes: Vec<Note>,
-    /// See [`Returns::forfeited_by`]. Brought up to date for each operation.
-    pub(super) forfeited: i128,
+    /// See [`Returns::lapsed_by`]. Brought up to date for each operation.
+    pub(super) lapsed: i128,
+    /// What the steps do to a tally.
+    pub(super) lines: Option<Box<HeldLines<P>>>,
 }
 
-impl<R> Default for Hold<R> {
+impl<R, P> Default for Hold<R, P> {
     fn default() -> Self {
         Self {
             steps: SmallVec::new(),
             refunds: false,
-            vouches: false,
+            restates: false,
             by_cell: None,
             notes: Vec::new(),
-            forfeited: 0,
+            lapsed: 0,
+            lines: None,
         }
     }
 }
 
-impl<R: Copy + Ord> Hold<R> {
+impl<R: Copy + Ord, P> Hold<R, P> {
     pub fn is_empty(&self) -> bool {
         self.steps.is_empty()
     }
@@ -79,20 +85,19 @@ impl<R: Copy + Ord> Hold<R> {
         let earlier = self.steps.iter().rev().nth(1);
         let first = earlier.is_none_or(|earlier| earlier.owner != parent);
         self.fold();
+        if let Some(lines) = &mut self.lines {
+            lines.adopt(child, parent);
+        }
         first
     }
 
     /// Adds a step, folding what can no longer be rolled back apart and forgetting cells that
     /// have expired, so that a hold stays small however many calls make it.
-    pub(super) fn push(&mut self, step: Step<R>, exists: impl Fn(R) -> bool) {
+    pub(super) fn push(&mut self, mut step: HeldChange<R>, exists: impl Fn(R) -> bool) {
         self.refunds |= step.change.refunds;
-        match self.steps.is_empty() {
-            true => self.steps.push(step),
-            false => self.push_another(step, exists),
+        if self.steps.is_empty() {
+            return self.steps.push(step);
         }
-    }
-
-    fn push_another(&mut self, mut step: Step<R>, exists: impl Fn(R) -> bool) {
         if step.cell.is_none() {
             let earlier = self.steps.last().filter(|last| last.cell.is_none());
             step.change = earlier.map_or(Change::NONE, |last| last.change).then(step.change);
@@ -109,7 +114,7 @@ impl<R: Copy + Ord> Hold<R> {
 
     /// Adds a note to the latest step.
     pub(super) fn note(&mut self, note: Note) {
-        let is_refund = |note: &Note| matches!(note.entry, Entry::Refunded);
+        let is_refund = |note: &Note| matches!(note.remark, Remark::Refunded);
         if is_refund(&note) {
             self.notes.pop_if(|last| is_refund(last) && last.owner == note.owner);
         }
@@ -131,11 +136,13 @@ impl<R: Copy + Ord> Hold<R> {
 
     /// The whole hold on a bucket, as one change.
     pub(super) fn change(&self) -> Change {
-        self.steps.last().map_or(Change::NONE, |last| last.change.forfeit(self.forfeited))
+        self.steps.last().map_or(Change::NONE, |last| last.change.refunding_less(self.lapsed))
     }
 
     /// The steps on a window, with their cells.
     pub(super) fn cell_steps(&self) -> impl Iterator<Item = (R, Change)> {
-        self.steps.iter().filter_map(|step| Some((step.cell?, step.change.forfeit(self.forfeited))))
+        self.steps
+            .iter()
+            .filter_map(|step| Some((step.cell?, step.change.refunding_less(self.lapsed))))
     }
 }

@@ -3,8 +3,8 @@
 use super::bucket::Bucket;
 use super::cells::Cells;
 use super::estimates::Estimates;
-use super::notes::Progress;
-use super::tally;
+use super::notes::Odometer;
+use super::tally::Tally;
 use super::window::Window;
 use crate::policy::Shape;
 use crate::time::Instant;
@@ -25,31 +25,34 @@ pub struct Counter {
 pub(super) enum Level {
     Bucket(Bucket),
     Window(Window),
-    /// Has all of its state in its cells.
-    Tally,
+    Tally(Tally),
 }
 
 impl Counter {
     pub fn new(shape: Shape) -> Self {
-        let level = match shape.is_bucket() {
-            true => Level::Bucket(Bucket::new(shape == Shape::Shaper)),
-            false if shape.is_tally() => Level::Tally,
-            false => Level::Window(Window::default()),
+        let level = if shape.is_bucket() {
+            Level::Bucket(Bucket::new(shape == Shape::Shaper))
+        } else if shape.is_tally() {
+            Level::Tally(Tally::default())
+        } else {
+            Level::Window(Window::default())
         };
         Self { at: 0, holders: 0, commits: 0, level, estimates: Estimates::default() }
     }
 
     /// Lets time pass, up to an instant that is not before the counter's own. Cells are not pruned.
-    pub(super) fn pass_time(&mut self, now: Instant, held: bool) {
+    pub(super) fn pass_time(&mut self, now: Instant, is_held: bool) {
         let has_estimates = !self.estimates.is_empty();
         if has_estimates {
             self.estimates.expire(now);
         }
         if let Level::Bucket(bucket) = &mut self.level {
             let before = (has_estimates && now > self.at).then(|| bucket.live_amount());
-            bucket.drain(now - self.at, held);
-            if let Some(before) = before.filter(|_| !self.estimates.is_empty()) {
-                bucket.check_propped(self.estimates.total());
+            bucket.drain(now - self.at, is_held);
+            if let Some(before) = before
+                && !self.estimates.is_empty()
+            {
+                bucket.check_reliance_on_holds(self.estimates.total());
                 self.estimates.add_loss(self.estimates.share_of_fall(before, bucket.live_amount()));
             }
         }
@@ -60,16 +63,16 @@ impl Counter {
     pub(super) fn scale(&self) -> i128 {
         match &self.level {
             Level::Bucket(bucket) => bucket.scale(),
-            Level::Window(_) | Level::Tally => 1,
+            Level::Window(_) | Level::Tally(_) => 1,
         }
     }
 
-    pub(super) fn progress(&self) -> Progress {
+    pub(super) fn odometer(&self) -> Odometer {
         let drained = match &self.level {
             Level::Bucket(bucket) => bucket.drained_amount(),
-            Level::Window(_) | Level::Tally => 0,
+            Level::Window(_) | Level::Tally(_) => 0,
         };
-        Progress { commits: self.commits, drained, lost: self.estimates.lost() }
+        Odometer { commits: self.commits, drained, lost: self.estimates.lost() }
     }
 
     /// The time at which a call made at `now` is judged.
@@ -91,9 +94,7 @@ impl Counter {
         match &self.level {
             Level::Bucket(bucket) => bucket.time_to(self.at, bucket.live_level(), 0),
             &Level::Window(mut window) => window.view(cells, None).empty_at(),
-            Level::Tally => (tally::rows(cells).filter(|row| row.amount.total() > 0))
-                .map(|row| row.heading.expires_at)
-                .max(),
+            Level::Tally(tally) => tally.expires_at(),
         }
         .unwrap_or(0)
     }

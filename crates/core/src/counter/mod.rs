@@ -5,6 +5,7 @@
 //! that there is one at a time.
 
 mod access;
+mod bookings;
 mod bucket;
 mod catch_up;
 mod cells;
@@ -12,26 +13,34 @@ mod change;
 mod corrections;
 mod delta;
 mod estimates;
+mod format2;
+mod held_lines;
 mod hold;
+mod horizon;
 mod level;
+mod lines;
 mod notes;
 mod postings;
 mod refunds;
 mod rewind;
 mod slots;
 mod state;
+mod survey;
 mod tally;
 mod window;
 
-pub use access::{CounterMut, Effect, Reading};
+pub use access::{CounterMut, Reading, StateChange};
+pub use bookings::Booking;
 pub use cells::{Cell, CellQueue, Cells};
 pub use corrections::Amendment;
 pub use delta::{Delta, Replay};
-pub use estimates::{Receipt, Reserving};
+pub use estimates::{GRACE, Receipt, Reserving};
+pub(crate) use format2::{Delta2, State1, State2};
 pub use hold::Hold;
 pub use level::Counter;
+pub use lines::{LineMap, Lines};
 pub use notes::Owner;
 pub use rewind::Bookmark;
+pub use slots::Lease;
 pub use state::State;
-pub(crate) use state::StateV1;
-pub(crate) use tally::{Heading, Item, Label};
+pub use survey::{PlainUsage, Situation};

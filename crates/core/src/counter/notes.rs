@@ -7,7 +7,7 @@ use crate::time::Instant;
 pub type Owner = u32;
 
 #[derive(Debug, Clone, Copy)]
-pub(super) enum Entry {
+pub(super) enum Remark {
     /// Counts at once, and is undone by a rollback.
     Opened(Receipt),
     /// Counts only from the commit, as `Refunded` does.
@@ -18,7 +18,7 @@ pub(super) enum Entry {
 /// How far a counter has come. Two of these can be compared only if it was held all the time
 /// between them.
 #[derive(Debug, Clone, Copy)]
-pub(super) struct Progress {
+pub(super) struct Odometer {
     pub commits: u32,
     pub drained: i128,
     pub lost: i128,
@@ -27,8 +27,8 @@ pub(super) struct Progress {
 /// All that a transaction has given back so far, in millionths.
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Returns {
-    /// The counter's progress at the first refund or settlement.
-    pub since: Progress,
+    /// The counter's odometer at the first refund or settlement.
+    pub since: Odometer,
     /// By refunds and resets.
     pub refunded: i128,
     /// What of that came out of estimates, as far as could be told at the time.
@@ -40,36 +40,37 @@ pub(super) struct Returns {
 }
 
 impl Returns {
-    pub fn new(since: Progress) -> Self {
+    pub fn new(since: Odometer) -> Self {
         Self { since, refunded: 0, wiped: 0, settled: 0, expires_at: Instant::MAX }
     }
 
     /// What the refunds take out of estimates if they commit now.
-    pub fn wiped_by(&self, now: Progress) -> i128 {
-        match now.commits == self.since.commits {
-            true => self.refunded.min(self.wiped.saturating_add(now.drained - self.since.drained)),
-            false => self.refunded,
+    pub fn wiped_by(&self, now: Odometer) -> i128 {
+        if now.commits != self.since.commits {
+            return self.refunded;
         }
+        self.refunded.min(self.wiped.saturating_add(now.drained - self.since.drained))
     }
 
     /// What the settlements can no longer give back: it may have drained or been wiped meanwhile,
     /// and another transaction's charges have taken its place.
-    pub fn forfeited_by(&self, now: Progress, at: Instant) -> i128 {
-        let drained = now.drained - self.since.drained;
-        match now.commits == self.since.commits {
-            true => 0,
-            // Losses are no longer counted. With no refunds to spare, the answer need never change.
-            false if at >= self.expires_at && self.refunded == 0 => i128::MAX,
-            false if at >= self.expires_at => self.settled,
-            false => self.settled.min(drained.saturating_add(now.lost - self.since.lost)).max(0),
+    pub fn lapsed_by(&self, now: Odometer, at: Instant) -> i128 {
+        if now.commits == self.since.commits {
+            return 0;
         }
+        if at >= self.expires_at {
+            // Losses are no longer counted. With no refunds to spare, the answer need never change.
+            return if self.refunded == 0 { i128::MAX } else { self.settled };
+        }
+        let drained = now.drained - self.since.drained;
+        self.settled.min(drained.saturating_add(now.lost - self.since.lost)).max(0)
     }
 }
 
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Note {
     pub owner: Owner,
-    pub entry: Entry,
+    pub remark: Remark,
     /// Includes all earlier notes, so that no call has to add them up.
     pub returns: Option<Returns>,
 }

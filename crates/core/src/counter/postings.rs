@@ -1,114 +1,134 @@
 //! Reading and changing the lines of a tally, as one transaction sees them.
 
-use std::collections::BTreeMap;
-
 use super::access::{CounterMut, too_much_debt};
-use super::cells::{Cell, Cells};
+use super::cells::Cells;
 use super::change::Change;
-use super::tally::{Heading, Label, Line, Row, find, row, rows, set_heading};
+use super::held_lines::LineChange;
+use super::level::Level;
+use super::lines::Lines;
+use super::tally::Tally;
 use crate::amount::Amount;
 use crate::error::Result;
+use crate::line::{Item, Label, Line, Posting, Seen};
 use crate::time::Instant;
 
 impl<C: Cells> CounterMut<'_, C> {
-    /// The lines that have something at `now`.
-    pub(crate) fn lines(&self, now: Instant) -> Vec<Line> {
-        let (now, mut own) = (self.time(now), BTreeMap::<C::Ref, (i128, i128)>::new());
-        for (at, change) in self.hold.cell_steps() {
-            let (add, gross) = own.entry(at).or_default();
-            (*add, *gross) = (*add + change.add, *gross + change.gross);
+    pub(super) fn tally(&self) -> Tally {
+        match self.counter.level {
+            Level::Tally(tally) => tally,
+            _ => Tally::default(),
         }
-        let lines = rows(self.cells).map(|Row { at, heading, amount }| {
-            let (add, gross) = own.get(&at).copied().unwrap_or_default();
-            let sure = (amount.kept + add).max(0);
-            Line { heading, sure, most: sure + amount.held - gross, own: add }
-        });
-        lines.filter(|line| line.most > 0 && line.heading.expires_at > now).collect()
     }
 
-    /// Does all that can fail of [`Self::post`] for each of these amounts.
-    pub(crate) fn make_room(&mut self, postings: &[(Heading, i128)]) -> Result<()> {
-        let mut needed = 0;
-        for (heading, amount) in postings.iter().filter(|(_, amount)| *amount > 0) {
-            let total = find(self.cells, heading.label).map(|row| row.amount.total());
-            if total.unwrap_or(0) + amount > Amount::MAX_USAGE {
-                return Err(too_much_debt());
-            }
-            needed += usize::from(total.is_none());
+    /// Changes a tally's lines in a way that is no part of any transaction.
+    pub(super) fn with_tally<T: Default>(
+        &mut self,
+        change: impl FnOnce(&mut Tally, &mut C::Lines) -> T,
+    ) -> T {
+        match &mut self.counter.level {
+            Level::Tally(tally) => change(tally, self.cells.lines_mut()),
+            _ => T::default(),
         }
-        if needed > 0 && self.counter.holders == 0 {
-            let now = self.counter.at.min(self.keep_after);
-            let expired = rows(self.cells).filter(|row| row.heading.expires_at <= now);
-            for at in expired.map(|row| row.at).collect::<Vec<_>>() {
-                self.cells.set(at, Cell::default());
-            }
+    }
+
+    pub(super) fn own_change(&self, label: Label) -> LineChange {
+        self.hold.lines.as_ref().map(|held| held.change(label)).unwrap_or_default()
+    }
+
+    /// `None` if there is nothing on the line for this transaction.
+    fn see(&self, Line { label, item, kept, held, .. }: Line) -> Option<Seen> {
+        let own = self.own_change(label);
+        let sure = (kept + own.net()).max(0);
+        Some(Seen { label, item, sure, most: sure + held - own.added }).filter(|seen| seen.most > 0)
+    }
+
+    pub(super) fn seen(&self, label: Label) -> Option<Seen> {
+        self.see(self.cells.lines().line(label)?)
+    }
+
+    pub(super) fn seen_from(&self, first: Label) -> impl Iterator<Item = Seen> {
+        self.cells.lines().lines_from(first).filter_map(|line| self.see(line))
+    }
+
+    pub(super) fn seen_back_from(&self, last: Label) -> impl Iterator<Item = Seen> {
+        self.cells.lines().lines_back_from(last).filter_map(|line| self.see(line))
+    }
+
+    /// Does all that can fail of [`Self::post`]. The counter must not be advanced in between.
+    pub(crate) fn make_room(&mut self, posting: &Posting) -> Result<()> {
+        let line = self.cells.lines().line(posting.label);
+        if line.map_or(0, |line| line.kept + line.held) + posting.amount > Amount::MAX_USAGE {
+            return Err(too_much_debt());
         }
-        let free = rows(self.cells).take_while(|_| needed > 0);
-        let free = free.filter(|row| row.amount.total() == 0).take(needed).count();
-        for _ in free..needed {
-            if self.cells.count().is_multiple_of(2) {
-                self.cells.push(Cell::default())?;
-            }
-            self.cells.push(Cell::default())?;
+        match line {
+            Some(_) => Ok(()),
+            None => self.cells.lines_mut().put_line(Line::new(posting.label, posting.item, 0)),
         }
+    }
+
+    /// Adds to a line.
+    pub(crate) fn post(&mut self, posting: &Posting) {
+        let change = LineChange { added: posting.amount, ..LineChange::default() };
+        self.change_line(posting.label, posting.item, change);
+    }
+
+    /// Both at once, for a line that does no harm if the rest of its call fails.
+    pub(super) fn post_now(&mut self, posting: &Posting) -> Result<()> {
+        self.make_room(posting)?;
+        self.post(posting);
         Ok(())
     }
 
-    /// Adds to a line, or takes from it. Others see an addition at once, as something that may
-    /// come, and a subtraction once it has committed.
-    pub(crate) fn post(&mut self, heading: Heading, add: i128) {
-        let free = || rows(self.cells).find(|row| row.amount.total() == 0).filter(|_| add > 0);
-        let row = find(self.cells, heading.label).or_else(free).filter(|_| add != 0);
-        let Some(Row { at, amount, .. }) = row else { return };
-        let own = || self.hold.cell_steps().filter(|step| step.0 == at).map(|step| step.1.add);
-        let add = if add < 0 { add.max(-amount.kept - own().sum::<i128>()).min(0) } else { add };
-        if add > 0 {
-            set_heading(self.cells, at, heading);
-            self.cells.set(at, Cell { held: amount.held + add, ..amount });
+    pub(super) fn change_line(&mut self, label: Label, item: Item, change: LineChange) {
+        // Only a hold with a step is committed or rolled back.
+        self.record(None, Change { refunds: change.taken > 0, ..Change::NONE });
+        let Level::Tally(tally) = &mut self.counter.level else { return };
+        let (held, version) = (self.hold.lines.get_or_insert_default(), tally.version);
+        held.record(tally, self.cells.lines_mut(), self.owner, Line::new(label, item, 0), change);
+        if let Some(replay) = &mut held.replay
+            && replay.version == version
+            && label >= replay.next
+            && label.position.at >= replay.books.at
+        {
+            replay.version = tally.version;
         }
-        let change = Change { add, gross: add.max(0), refunds: add < 0, ..Change::NONE };
-        // A transaction that takes turns among lines still has one step for each.
-        let (owner, steps) = (self.owner, self.hold.steps.iter_mut().rev());
-        let mut own = steps.take_while(|step| step.owner == owner);
-        match own.find(|step| step.cell == Some(at)) {
-            Some(step) => {
-                step.change = step.change.then(change);
-                self.hold.refunds |= change.refunds;
+    }
+
+    /// Takes all that this transaction can from every line.
+    pub(super) fn empty_lines(&mut self) {
+        for line in self.seen_from(Label::FIRST).collect::<Vec<_>>() {
+            let change = LineChange { taken: line.sure, ..LineChange::default() };
+            self.change_line(line.label, line.item, change);
+        }
+    }
+
+    /// Has this transaction's [`Self::delta`] include all that is final of a line.
+    pub(super) fn restate_line(&mut self, label: Label) {
+        let Some(line) = self.cells.lines().line(label) else { return };
+        self.change_line(label, line.item, LineChange::default());
+        if let Some(held) = self.hold.lines.as_mut().and_then(|held| held.lines.get_mut(&label)) {
+            held.at_least = line.kept;
+        }
+    }
+
+    /// What committing the hold adds to each line, and the least that the line has before that.
+    pub(super) fn postings(&self) -> Vec<(Posting, i128)> {
+        let held = self.hold.lines.iter().flat_map(|held| &held.lines);
+        let postings = held.filter_map(|(&label, held)| {
+            let item = self.cells.lines().line(label)?.item;
+            Some((Posting { label, item, amount: held.change.net() }, held.at_least))
+        });
+        postings.collect()
+    }
+
+    /// Starts a tally afresh once nothing of it makes a difference, and otherwise prunes it.
+    pub(super) fn advance_tally(&mut self, now: Instant) {
+        let (keep_after, is_held) = (self.keep_after, self.counter.holders > 0);
+        self.with_tally(|tally, lines| {
+            if !is_held && tally.expires_at().is_some_and(|at| at <= now.min(keep_after)) {
+                tally.clear(lines);
             }
-            None => self.record(Some(at), change),
-        }
-    }
-
-    /// Takes all that this transaction can from the lines that `chosen` picks.
-    pub(crate) fn clear_lines(&mut self, chosen: impl Fn(Label) -> bool) {
-        for line in self.lines(0).into_iter().filter(|line| chosen(line.heading.label)) {
-            self.post(line.heading, -line.sure);
-        }
-    }
-
-    /// Moves lines to the labels that `merged` gives, if nobody holds the counter. This is not
-    /// stored as a change, so the tally must mean the same either way.
-    pub(crate) fn merge_lines(&mut self, merged: impl Fn(Label) -> Label) {
-        let is_due = |row: &Row<C::Ref>| merged(row.heading.label) != row.heading.label;
-        let due = rows(self.cells).filter(|row| row.amount.total() > 0 && is_due(row));
-        let due: Vec<_> = due.filter(|_| self.counter.holders == 0).collect();
-        for Row { at, heading, amount } in due {
-            let label = merged(heading.label);
-            match find(self.cells, label) {
-                Some(into) if into.amount.kept + amount.kept > Amount::MAX_USAGE => {}
-                Some(into) => {
-                    self.cells
-                        .set(into.at, Cell { kept: into.amount.kept + amount.kept, ..amount });
-                    self.cells.set(at, Cell::default());
-                }
-                None => set_heading(self.cells, at, Heading { label, ..heading }),
-            }
-        }
-    }
-
-    /// What committing the hold adds to each line.
-    pub(super) fn postings(&self) -> Vec<(Heading, i128)> {
-        let steps = self.hold.cell_steps();
-        steps.filter_map(|(at, change)| Some((row(self.cells, at)?.heading, change.add))).collect()
+            tally.prune(lines, now, keep_after);
+        });
     }
 }

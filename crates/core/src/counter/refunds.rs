@@ -43,7 +43,9 @@ impl<R: Copy + Ord> Refunds<R> {
         let mut refunds =
             Self { cells: BTreeMap::new(), total: 0, versions, charged_until: Instant::MAX };
         for (at, change) in steps {
-            cells.get(at).inspect(|cell| refunds.add(at, cell, &change));
+            if let Some(cell) = cells.get(at) {
+                refunds.add(at, &cell, &change);
+            }
         }
         refunds
     }

@@ -3,6 +3,9 @@
 use super::access::CounterMut;
 use super::cells::{Cell, Cells};
 use super::level::{Counter, Level};
+use super::lines::Lines;
+use super::tally::Tally;
+use crate::line::{Label, Line};
 use crate::time::Instant;
 
 /// A counter as it was at some point. It has no copy of the cells, so those that are final must
@@ -38,9 +41,10 @@ impl<C: Cells> CounterMut<'_, C> {
         if !to.is_current(self.counter) || self.counter.holders != to.counter.holders {
             return false;
         }
-        let level @ Level::Window(_) = self.counter.level else {
-            *self.counter = to.counter;
-            return true;
+        // The other levels are sums of cells or lines, which stay as they are.
+        let level = match self.counter.level {
+            Level::Bucket(_) => to.counter.level,
+            level => level,
         };
         *self.counter = Counter { level, ..to.counter };
         // A later charge would share the expiry of an empty cell at the back.
@@ -61,11 +65,20 @@ impl<C: Cells> CounterMut<'_, C> {
         if self.counter.holders > 0 {
             return false;
         }
+        let version = self.tally().version;
         *self.counter = to.counter;
         let mut next = self.cells.front();
         while let Some(at) = next {
             self.cells.set(at, Cell::default());
             next = self.cells.after(at);
+        }
+        let mut next = self.cells.lines().lines_from(Label::FIRST).next();
+        while let Some(line) = next {
+            _ = self.cells.lines_mut().put_line(Line { kept: 0, ..line });
+            next = self.cells.lines().lines_from(line.label).nth(1);
+        }
+        if let Level::Tally(tally) = &mut self.counter.level {
+            *tally = Tally::after_version(version);
         }
         true
     }

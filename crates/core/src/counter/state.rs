@@ -7,10 +7,12 @@ use super::bucket::Bucket;
 use super::cells::{Cell, Cells};
 use super::estimates::Estimates;
 use super::level::{Counter, Level};
-use super::tally::{self, Heading};
-use super::window::Window;
+use super::lines::Lines;
+use super::tally::Tally;
+use super::window::{Cover, Window};
 use crate::amount::Amount;
 use crate::error::Result;
+use crate::line::{Label, Line, Posting};
 use crate::policy::Shape;
 use crate::rate::MAX_SCALE;
 use crate::time::{Instant, NEVER, Span};
@@ -21,16 +23,7 @@ pub struct State {
     pub(super) at: Instant,
     pub(super) level: KeptLevel,
     pub(super) estimates: Option<Estimates>,
-}
-
-/// A [`State`] as format 1 has it.
-#[derive(Deserialize)]
-pub(crate) struct StateV1(Instant, KeptLevel);
-
-impl From<StateV1> for State {
-    fn from(StateV1(at, level): StateV1) -> Self {
-        Self { at, level, estimates: None }
-    }
+    pub(super) cover: Option<Cover>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -42,8 +35,8 @@ pub(super) enum KeptLevel {
     },
     /// Each cell's amount, and how long after the one before it expires.
     Window(Vec<(Span, Amount)>),
-    /// Oldest first.
-    Tally(Vec<(Heading, Amount)>),
+    /// In the order of their labels.
+    Tally(Vec<Posting>),
 }
 
 impl KeptLevel {
@@ -54,6 +47,11 @@ impl KeptLevel {
             (expires_at - std::mem::replace(&mut previous, expires_at), Amount(amount))
         });
         Self::Window(charged.collect())
+    }
+
+    /// From lines in order. Those that are empty or have expired are left out.
+    pub fn tally(lines: impl Iterator<Item = Posting>, now: Instant) -> Self {
+        Self::Tally(lines.filter(|line| line.amount > 0 && !line.label.has_expired(now)).collect())
     }
 }
 
@@ -67,7 +65,9 @@ impl State {
             }
             KeptLevel::Window(ref cells) if cells.is_empty() => None,
             KeptLevel::Window(ref cells) => Some(cells.iter().map(|(gap, _)| gap).sum()),
-            KeptLevel::Tally(ref lines) => lines.iter().map(|(line, _)| line.expires_at).max(),
+            KeptLevel::Tally(ref lines) => {
+                lines.iter().map(|line| line.item.lasts_until(line.label)).max()
+            }
         }
     }
 
@@ -80,6 +80,7 @@ impl State {
     pub fn is_sound(&self, shape: Shape) -> bool {
         (0..=NEVER).contains(&self.at)
             && self.estimates.is_none_or(|estimates| estimates.is_sound())
+            && self.cover.is_none_or(|cover| cover.is_sound())
             && match self.level {
                 KeptLevel::Bucket { level, rate, scale } => {
                     shape.is_bucket()
@@ -96,10 +97,7 @@ impl State {
                     shape.is_window() && sum.is_some()
                 }
                 KeptLevel::Tally(ref lines) => {
-                    let is_sound = |(heading, amount): &(Heading, Amount)| {
-                        heading.is_sound() && (1..=Amount::MAX_USAGE).contains(&amount.0)
-                    };
-                    shape.is_tally() && lines.iter().all(is_sound)
+                    shape.is_tally() && lines.iter().all(|line| line.is_sound() && line.amount > 0)
                 }
             }
     }
@@ -108,15 +106,15 @@ impl State {
 impl<C: Cells> CounterMut<'_, C> {
     /// What is final.
     pub fn state(&self) -> State {
-        self.state_with(|cell| cell.kept, Bucket::kept_level)
+        self.state_with(|kept, _| kept, Bucket::kept_level)
     }
 
     /// The same, counting what open transactions hold as well.
     pub fn live_state(&self) -> State {
-        self.state_with(Cell::total, Bucket::live_level)
+        self.state_with(|kept, held| kept + held, Bucket::live_level)
     }
 
-    fn state_with(&self, of_cell: fn(&Cell) -> i128, of_bucket: fn(&Bucket) -> i128) -> State {
+    fn state_with(&self, amount: fn(i128, i128) -> i128, of_bucket: fn(&Bucket) -> i128) -> State {
         let mut estimates = self.counter.estimates;
         let level = match self.counter.level {
             Level::Bucket(bucket) => {
@@ -126,20 +124,24 @@ impl<C: Cells> CounterMut<'_, C> {
                 KeptLevel::Bucket { level: of_bucket(&bucket), rate, scale }
             }
             Level::Window(_) => KeptLevel::window(
-                self.cells.iter().map(|(_, cell)| (cell.expires_at, of_cell(&cell))),
+                self.cells.iter().map(|(_, cell)| (cell.expires_at, amount(cell.kept, cell.held))),
             ),
-            Level::Tally => {
-                let lines =
-                    tally::rows(self.cells).map(|row| (row.heading, Amount(of_cell(&row.amount))));
-                let is_live = |(heading, amount): &(Heading, Amount)| {
-                    amount.0 > 0 && heading.expires_at > self.counter.at
-                };
-                let mut lines: Vec<_> = lines.filter(is_live).collect();
-                lines.reverse();
-                KeptLevel::Tally(lines)
+            Level::Tally(_) => {
+                let lines = self.cells.lines().lines_from(Label::FIRST).map(|line| {
+                    let Line { label, item, kept, held, .. } = line;
+                    Posting { label, item, amount: amount(kept, held) }
+                });
+                KeptLevel::tally(lines, self.counter.at)
             }
         };
-        State { at: self.counter.at, level, estimates: estimates.stored() }
+        State { at: self.counter.at, level, estimates: estimates.stored(), cover: self.cover() }
+    }
+
+    pub(super) fn cover(&self) -> Option<Cover> {
+        match self.counter.level {
+            Level::Window(window) => window.cover.stored(),
+            _ => None,
+        }
     }
 
     /// Puts a counter that nobody holds into a sound `state`, or empties it. If memory is full,
@@ -148,6 +150,7 @@ impl<C: Cells> CounterMut<'_, C> {
         while self.cells.count() > 0 {
             self.cells.pop();
         }
+        Tally::default().clear(self.cells.lines_mut());
         *self.counter = Counter::new(shape);
         let Some(state) = state else { return Ok(()) };
         let level = match state.level {
@@ -165,15 +168,16 @@ impl<C: Cells> CounterMut<'_, C> {
                     total,
                     charged_until: expires_at,
                     changed_from: NEVER,
+                    cover: state.cover.unwrap_or_default(),
                     ..Window::default()
                 })
             }
             KeptLevel::Tally(ref lines) => {
-                for &(heading, amount) in lines {
-                    self.cells.push(heading.to_cell())?;
-                    self.cells.push(Cell { kept: amount.0, ..Cell::default() })?;
+                let mut tally = Tally::default();
+                for &Posting { label, item, amount } in lines {
+                    tally.put(self.cells.lines_mut(), Line::new(label, item, amount))?;
                 }
-                Level::Tally
+                Level::Tally(tally)
             }
         };
         let estimates = state.estimates.unwrap_or_default();

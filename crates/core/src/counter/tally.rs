@@ -1,144 +1,153 @@
-//! The level of a counter that keeps labelled amounts: concurrency slots, credit and history.
+//! The level of a counter that keeps [lines](crate::line): concurrency slots, or a quota's account.
 //!
-//! A tally is a list of lines in no order. Each line takes two cells, its heading and its amount.
-//! Changes are plain sums, so they commute. An empty line is free for the next label.
+//! Changes are plain sums, so they commute. A commit or rollback may leave a line empty, and a
+//! later call removes it.
 
-use std::iter;
+use super::lines::Lines;
+use crate::error::Result;
+use crate::line::{Item, Label, Line, Part, Position, Section};
+use crate::time::Instant;
 
-use serde::{Deserialize, Serialize};
+/// How many empty lines a tally may have beyond one for each line that is not.
+const SPARE_LINES: usize = 8;
 
-use super::cells::{Cell, Cells};
-use super::change::Change;
-use crate::amount::Amount;
-use crate::time::{Instant, NEVER};
-
-/// What a line counts. Stored by position.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub(crate) enum Item {
-    /// The slots of the reservation `subject`, until `end`.
-    Reserved,
-    /// Slots held by transactions. A commit frees them, just as a rollback does.
-    Held,
-    /// Credit that expires at `subject`.
-    Granted,
-    /// Such credit, spent in the period that ends at `end`.
-    Spent,
-    /// What has come back of that.
-    Returned,
-    /// All that was charged in the period from `subject` to `end`.
-    Used,
-    /// The part of that which credit paid for.
-    CreditUsed,
+#[derive(Debug, Clone, Copy, Default)]
+#[repr(C, packed(8))]
+pub(super) struct Tally {
+    /// The slots on all lines that expire after `counted_after`.
+    pub slots: i128,
+    pub counted_after: Instant,
+    /// No line makes a difference after this.
+    lasts_until: Instant,
+    /// How many lines are not empty.
+    filled: u32,
+    /// Counts the changes that call for a new replay. Wraps around.
+    pub version: u32,
+    /// The segment that takes new charges. Replays leave it out, so its sums change no version.
+    pub open_segment: Option<Position>,
 }
 
-impl Item {
-    const ALL: [Self; 7] = {
-        use Item::{CreditUsed, Granted, Held, Reserved, Returned, Spent, Used};
-        [Reserved, Held, Granted, Spent, Returned, Used, CreditUsed]
-    };
-}
-
-/// Tells one line from another. Stored by position.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub(crate) struct Label {
-    pub end: Instant,
-    pub subject: i64,
-    pub item: Item,
-}
-
-/// A label, with what the line's latest charge said of it. Stored by position.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Heading {
-    pub label: Label,
-    pub expires_at: Instant,
-    pub limit: Option<Amount>,
-}
-
-impl Heading {
-    pub fn new(item: Item, subject: i64, end: Instant, expires_at: Instant) -> Self {
-        Self { label: Label { end, subject, item }, expires_at, limit: None }
+impl Tally {
+    /// An empty one, for which no replay of an earlier one holds.
+    pub fn after_version(version: u32) -> Self {
+        Self { version: version.wrapping_add(1), ..Self::default() }
     }
 
-    pub(super) fn is_sound(&self) -> bool {
-        [self.label.end, self.expires_at].iter().all(|at| (0..=NEVER).contains(at))
-            && (self.label.item == Item::Reserved || (-NEVER..=NEVER).contains(&self.label.subject))
-            && self.limit.is_none_or(Amount::is_sound)
+    pub fn expires_at(&self) -> Option<Instant> {
+        (self.filled > 0).then_some(self.lasts_until)
     }
 
-    /// An instant leaves the lowest three of 64 bits for the item.
-    pub(super) fn to_cell(self) -> Cell {
-        let Label { end, subject, item } = self.label;
-        Cell {
-            expires_at: self.expires_at,
-            kept: self.limit.map_or(-1, |limit| limit.0),
-            held: i128::from(subject) << 64 | i128::from(end) << 3 | item as i128,
+    pub fn note_change(&mut self) {
+        self.version = self.version.wrapping_add(1);
+    }
+
+    pub fn is_in_open_segment(&self, label: Label) -> bool {
+        let open_segment = self.open_segment;
+        label.section == Section::Facts
+            && Some(label.position) == open_segment
+            && label.part <= Part::Returned
+    }
+
+    /// Changes a line, and keeps the sums over all lines right.
+    pub fn update(&mut self, line: &mut Line, change: impl FnOnce(&mut Line)) {
+        self.count(line, -1);
+        change(line);
+        self.count(line, 1);
+        if !line.is_empty() {
+            self.lasts_until = line.item.lasts_until(line.label).max(self.lasts_until);
+        }
+        if !self.is_in_open_segment(line.label) {
+            self.note_change();
         }
     }
 
-    fn from_cell(Cell { expires_at, kept, held }: Cell) -> Self {
-        let item = Item::ALL[(held & 7) as usize];
-        let label = Label { end: held as i64 >> 3, subject: (held >> 64) as i64, item };
-        Self { label, expires_at, limit: (kept >= 0).then_some(Amount(kept)) }
-    }
-}
-
-/// A line as one transaction sees it, in millionths.
-#[derive(Debug, Clone, Copy)]
-pub(crate) struct Line {
-    pub heading: Heading,
-    /// What is final, with this transaction's own changes.
-    pub sure: i128,
-    /// The same, with what other transactions may yet add.
-    pub most: i128,
-    /// This transaction's own changes.
-    pub own: i128,
-}
-
-/// A line where it is kept. `at` is the cell of its amount.
-#[derive(Clone, Copy)]
-pub(super) struct Row<R> {
-    pub at: R,
-    pub heading: Heading,
-    pub amount: Cell,
-}
-
-pub(super) fn row<C: Cells>(cells: &C, at: C::Ref) -> Option<Row<C::Ref>> {
-    let heading = Heading::from_cell(cells.get(cells.before(at)?)?);
-    Some(Row { at, heading, amount: cells.get(at)? })
-}
-
-/// Every line, newest first. When memory ran out, the last heading may have no amount yet.
-pub(super) fn rows<C: Cells>(cells: &C) -> impl Iterator<Item = Row<C::Ref>> {
-    let is_whole = cells.count().is_multiple_of(2);
-    let last = cells.back().and_then(|back| if is_whole { Some(back) } else { cells.before(back) });
-    iter::successors(last, |&at| cells.before(cells.before(at)?)).map_while(|at| row(cells, at))
-}
-
-pub(super) fn find<C: Cells>(cells: &C, label: Label) -> Option<Row<C::Ref>> {
-    rows(cells).find(|row| row.heading.label == label && row.amount.total() > 0)
-}
-
-pub(super) fn set_heading<C: Cells>(cells: &mut C, at: C::Ref, heading: Heading) {
-    cells.before(at).inspect(|&before| cells.set(before, heading.to_cell()));
-}
-
-/// Drops the lines at the front that have expired or are empty.
-pub(super) fn prune<C: Cells>(cells: &mut C, now: Instant) {
-    while let Some(first) = cells.front().and_then(|front| row(cells, cells.after(front)?))
-        && (first.heading.expires_at <= now || first.amount.total() == 0)
-    {
-        cells.pop();
-        cells.pop();
-    }
-}
-
-/// Ends a step, which is final if `commits`. Neither allocates nor fails.
-pub(super) fn finish<C: Cells>(cells: &mut C, at: C::Ref, change: &Change, commits: bool) {
-    if let Some(Row { heading, mut amount, .. }) = row(cells, at) {
-        amount.held -= change.gross;
-        if commits && heading.label.item != Item::Held {
-            amount.kept = (amount.kept + change.add).max(0);
+    fn count(&mut self, line: &Line, sign: i32) {
+        if !line.is_empty() {
+            self.filled = self.filled.wrapping_add_signed(sign);
         }
-        cells.set(at, amount);
+        if line.label.position.at > self.counted_after {
+            self.slots += i128::from(sign) * slots_on(line);
+        }
     }
+
+    /// Adds a line, or replaces one that no transaction holds.
+    pub fn put(&mut self, lines: &mut impl Lines, new: Line) -> Result<()> {
+        let mut line = lines.line(new.label).unwrap_or(Line { kept: 0, ..new });
+        lines.put_line(new)?;
+        self.update(&mut line, |line| *line = new);
+        Ok(())
+    }
+
+    /// Returns false if a transaction holds the line.
+    pub fn remove(&mut self, lines: &mut impl Lines, mut line: Line) -> bool {
+        let is_removed = lines.remove_line(line.label);
+        if is_removed && !line.is_empty() {
+            self.update(&mut line, |line| line.kept = 0);
+        }
+        is_removed
+    }
+
+    /// The slots on all lines that expire after `now`.
+    pub fn slots_at(&self, lines: &impl Lines, now: Instant) -> i128 {
+        let (from, to) = (now.min(self.counted_after), now.max(self.counted_after));
+        if from == to {
+            return self.slots;
+        }
+        let between: i128 = expiring(lines, from, to).map(|line| slots_on(&line)).sum();
+        if now > self.counted_after { self.slots - between } else { self.slots + between }
+    }
+
+    /// Lets time pass, and removes what is of no more use. What expires after `keep_after` stays.
+    pub fn prune(&mut self, lines: &mut impl Lines, now: Instant, keep_after: Instant) {
+        let (before, past) = (self.counted_after, now.min(keep_after));
+        (self.slots, self.counted_after) = (self.slots_at(lines, now), now);
+        let is_gone = |line: &Line| {
+            line.label.has_expired(past)
+                || (line.label.section == Section::Expiring && line.is_empty())
+        };
+        while let Some(first) = first_line(lines).filter(is_gone)
+            && self.remove(lines, first)
+        {}
+        while let Some(last) = last_line(lines).filter(is_gone)
+            && self.remove(lines, last)
+        {}
+        // A line that is held does not keep those behind it.
+        let mut gone: Vec<_> = expiring(lines, before, past).collect();
+        if lines.line_count() > 2 * self.filled as usize + SPARE_LINES {
+            gone =
+                lines.lines_from(Label::FIRST).filter(|it| it.is_empty() || is_gone(it)).collect();
+        }
+        for line in gone {
+            self.remove(lines, line);
+        }
+    }
+
+    /// Removes every line. Nobody may hold the counter.
+    pub fn clear(&mut self, lines: &mut impl Lines) {
+        while let Some(first) = first_line(lines)
+            && lines.remove_line(first.label)
+        {}
+        *self = Self::after_version(self.version);
+    }
+}
+
+pub(super) fn slots_on(line: &Line) -> i128 {
+    match line.item {
+        Item::Slots | Item::TransactionSlots => line.kept + line.held - line.doubled,
+        _ => 0,
+    }
+}
+
+fn first_line(lines: &impl Lines) -> Option<Line> {
+    lines.lines_from(Label::FIRST).next()
+}
+
+fn last_line(lines: &impl Lines) -> Option<Line> {
+    lines.lines_back_from(Label::LAST).next()
+}
+
+/// The lines that expire after one instant, and by another.
+fn expiring(lines: &impl Lines, after: Instant, by: Instant) -> impl Iterator<Item = Line> {
+    let first = Label::first_at(Section::Expiring, after + 1);
+    lines.lines_from(first).take_while(move |line| line.label.has_expired(by))
 }

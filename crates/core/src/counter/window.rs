@@ -1,12 +1,14 @@
 //! The level of a window, sliding log or quota: a queue of cells, and their sum.
 
 use num_integer::Integer;
+use serde::{Deserialize, Serialize};
 
 use super::cells::{Cell, Cells};
 use super::change::Change;
 use super::refunds::{Refunds, Versions};
 use crate::error::Result;
 use crate::policy::{EXACT_CELLS, Shape};
+use crate::terms::is_amount;
 use crate::time::{Instant, instant};
 
 #[derive(Debug, Clone, Copy, Default)]
@@ -19,6 +21,29 @@ pub(super) struct Window {
     pub versions: Versions,
     /// What is final of the cells that expire sooner is as it was last saved.
     pub changed_from: Instant,
+    pub cover: Cover,
+}
+
+/// What a quota's plan has covered of its usage, in millionths. What was within the plan stays so
+/// after a downgrade, and an account that is opened later needs to know. Stored by position.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[repr(C, packed(8))]
+pub(super) struct Cover {
+    /// The usage up to this much was within the plan.
+    pub within: i128,
+    /// That of the latest charge.
+    pub limit: i128,
+}
+
+impl Cover {
+    /// `None` unless a quota has been charged, which is how that is stored.
+    pub fn stored(self) -> Option<Self> {
+        (self != Self::default()).then_some(self)
+    }
+
+    pub fn is_sound(&self) -> bool {
+        is_amount(self.within) && is_amount(self.limit)
+    }
 }
 
 impl Window {
@@ -27,11 +52,11 @@ impl Window {
         &mut self,
         cells: &mut C,
         now: Instant,
-        held: bool,
+        is_held: bool,
         keep_after: Instant,
     ) {
         while let Some(front) = cells.front().and_then(|front| cells.get(front))
-            && (front.expires_at <= now || (!held && front.total() == 0))
+            && (front.expires_at <= now || (!is_held && front.total() == 0))
             && (front.expires_at <= keep_after || front.kept == 0)
         {
             cells.pop();
@@ -46,7 +71,7 @@ impl Window {
         cells: &mut C,
         shape: Shape,
         expires_at: Instant,
-        held: bool,
+        is_held: bool,
     ) -> Result<C::Ref> {
         if let Some((back, cell)) = cells.last() {
             let crowded = cells.count() >= EXACT_CELLS;
@@ -55,7 +80,7 @@ impl Window {
                 let first = (cell.total() == 0).then(|| cells.first_from(cell.expires_at));
                 return Ok(first.flatten().unwrap_or(back));
             }
-            if (!held && cell.total() == 0)
+            if (!is_held && cell.total() == 0)
                 || (crowded && shape.are_neighbours(cell.expires_at, expires_at))
                 || cells.count() > 2 * EXACT_CELLS
             {
@@ -123,7 +148,10 @@ impl<C: Cells> WindowView<'_, C> {
 
     /// The cell that expires last of those that are not empty.
     pub fn last_charged(&mut self) -> Option<(C::Ref, Cell)> {
-        let back = self.cells.last().filter(|_| self.total() > 0)?;
+        if self.total() <= 0 {
+            return None;
+        }
+        let back = self.cells.last()?;
         if self.own(back).total() > 0 {
             return Some(back);
         }

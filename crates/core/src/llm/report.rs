@@ -4,7 +4,7 @@ use std::iter;
 
 use super::counts::{Counts, Tokens, Usage};
 use super::json::{Json, at, shown, text_at};
-use super::shapes::{Count, MESSAGE_DELTA, MESSAGES, ORIGINALS, PLACES, Repeats, Shape, WRAPPERS};
+use super::shapes::{Count, Layout, MESSAGE_DELTA, MESSAGES, ORIGINALS, PLACES, Repeats, WRAPPERS};
 use crate::error::{Error, Result};
 use crate::host::Found;
 
@@ -37,17 +37,17 @@ impl Report {
 
 /// A usage object of a known shape.
 #[derive(Clone, Copy)]
-pub(super) struct Source<J> {
+pub(super) struct UsageObject<J> {
     event: J,
     response: J,
     object: J,
-    shape: &'static Shape,
+    shape: &'static Layout,
     /// The member of `response` that `object` is.
     pub place: &'static str,
     is_delta: bool,
 }
 
-impl<J: Json> Source<J> {
+impl<J: Json> UsageObject<J> {
     pub fn find(event: J) -> Option<Self> {
         let wrapped = WRAPPERS.iter().filter_map(|name| event.member(name));
         let mut responses = iter::once(event).chain(wrapped).filter(|json| json.is_object());
@@ -190,7 +190,7 @@ impl<J: Json> Source<J> {
     }
 }
 
-fn fits(shape: &Shape, object: impl Json) -> bool {
+fn fits(shape: &Layout, object: impl Json) -> bool {
     shape.marks.is_empty() || shape.marks.iter().any(|mark| at(object, mark).is_some())
 }
 

@@ -22,7 +22,7 @@ pub(super) enum Repeats {
     UntilCompleted,
 }
 
-pub(super) struct Shape {
+pub(super) struct Layout {
     /// The shape applies if the usage object has any of these. With none, it always does.
     pub marks: &'static [&'static str],
     /// The counts of input and of output that must be there.
@@ -38,7 +38,7 @@ pub(super) struct Shape {
     pub write_apart: Count,
 }
 
-const EMPTY: Shape = Shape {
+const EMPTY: Layout = Layout {
     marks: &[],
     needs_input: None,
     needs_output: None,
@@ -53,8 +53,8 @@ const EMPTY: Shape = Shape {
 };
 
 /// A shape with one count of input and one of output, both required.
-const fn pair(input: &'static str, output: &'static str) -> Shape {
-    Shape {
+const fn pair(input: &'static str, output: &'static str) -> Layout {
+    Layout {
         needs_input: Some(input),
         needs_output: Some(output),
         input: At(input),
@@ -71,7 +71,7 @@ pub(super) const WRAPPERS: &[&str] =
 pub(super) const ALL_STEPS: &str = "totalUsage";
 
 /// The members of a response that can be its usage object, and their shapes. The first fit wins.
-pub(super) const PLACES: &[(&str, &[Shape])] = &[
+pub(super) const PLACES: &[(&str, &[Layout])] = &[
     (ALL_STEPS, &[CONVERSE_OR_AI_SDK]),
     (
         "usage",
@@ -99,7 +99,7 @@ pub(super) const ORIGINALS: &[&str] =
     &["usage.raw", "providerMetadata.anthropic.usage", "response_metadata.usage"];
 
 /// OpenAI Chat and embeddings, and the many APIs that copy them.
-const CHAT: Shape = Shape {
+const CHAT: Layout = Layout {
     marks: &["prompt_tokens"],
     repeats: Repeats::UnderOneId,
     total: At("total_tokens"),
@@ -113,7 +113,7 @@ const CHAT: Shape = Shape {
 };
 
 /// Anthropic, OpenAI Responses and OpenAI Realtime, which differ only in optional members.
-pub(super) const MESSAGES: Shape = Shape {
+pub(super) const MESSAGES: Layout = Layout {
     marks: &["input_tokens"],
     total: At("total_tokens"),
     read_within: Most(&[
@@ -127,10 +127,10 @@ pub(super) const MESSAGES: Shape = Shape {
 };
 
 /// Anthropic's `message_delta` event, which need not repeat the input.
-pub(super) const MESSAGE_DELTA: Shape = Shape { needs_input: None, ..MESSAGES };
+pub(super) const MESSAGE_DELTA: Layout = Layout { needs_input: None, ..MESSAGES };
 
 /// Bedrock Converse counts the cache apart and the AI SDK within, under different names.
-const CONVERSE_OR_AI_SDK: Shape = Shape {
+const CONVERSE_OR_AI_SDK: Layout = Layout {
     marks: &["inputTokens"],
     total: At("totalTokens"),
     read_within: Most(&[At("inputTokenDetails.cacheReadTokens"), At("cachedInputTokens")]),
@@ -141,16 +141,16 @@ const CONVERSE_OR_AI_SDK: Shape = Shape {
 };
 
 /// What the AI SDK's middleware sees.
-const AI_SDK_PROVIDER: Shape = Shape {
+const AI_SDK_PROVIDER: Layout = Layout {
     marks: &["inputTokens.total"],
     read_within: At("inputTokens.cacheRead"),
     write_within: At("inputTokens.cacheWrite"),
     ..pair("inputTokens.total", "outputTokens.total")
 };
 
-const AI_SDK_EMBEDDING: Shape = Shape { marks: &["tokens"], input: At("tokens"), ..EMPTY };
+const AI_SDK_EMBEDDING: Layout = Layout { marks: &["tokens"], input: At("tokens"), ..EMPTY };
 
-const GEMINI: Shape = Shape {
+const GEMINI: Layout = Layout {
     needs_input: Some("promptTokenCount"),
     repeats: Repeats::UnlessIdsDiffer,
     input: Sum(&[At("promptTokenCount"), At("toolUsePromptTokenCount")]),
@@ -161,7 +161,7 @@ const GEMINI: Shape = Shape {
     ..EMPTY
 };
 
-const GEMINI_SNAKE: Shape = Shape {
+const GEMINI_SNAKE: Layout = Layout {
     needs_input: Some("prompt_token_count"),
     repeats: Repeats::UnlessIdsDiffer,
     input: Sum(&[At("prompt_token_count"), At("tool_use_prompt_token_count")]),
@@ -175,7 +175,7 @@ const GEMINI_SNAKE: Shape = Shape {
     ..EMPTY
 };
 
-const GEMINI_INTERACTIONS: Shape = Shape {
+const GEMINI_INTERACTIONS: Layout = Layout {
     marks: &["total_input_tokens"],
     repeats: Repeats::UntilCompleted,
     input: Sum(&[At("total_input_tokens"), At("total_tool_use_tokens")]),
@@ -187,7 +187,7 @@ const GEMINI_INTERACTIONS: Shape = Shape {
 
 /// With OpenAI, the details are named after the service tier. With Anthropic, writes may be only
 /// under their lifetimes.
-const LANGCHAIN: Shape = Shape {
+const LANGCHAIN: Layout = Layout {
     marks: &["input_tokens"],
     total: At("total_tokens"),
     read_within: Most(&[
@@ -208,7 +208,7 @@ const LANGCHAIN: Shape = Shape {
 };
 
 /// Cohere's `cached_tokens` is a part of its `tokens`, not of what it bills, so it is not read.
-const COHERE_BILLED: Shape = Shape {
+const COHERE_BILLED: Layout = Layout {
     marks: &["billed_units.input_tokens", "billed_units.text_tokens", "billed_units.image_tokens"],
     input: Sum(&[
         Most(&[At("billed_units.input_tokens"), At("billed_units.text_tokens")]),
@@ -218,7 +218,7 @@ const COHERE_BILLED: Shape = Shape {
     ..EMPTY
 };
 
-const COHERE_BILLED_CAMEL: Shape = Shape {
+const COHERE_BILLED_CAMEL: Layout = Layout {
     marks: &["billedUnits.inputTokens", "billedUnits.textTokens", "billedUnits.imageTokens"],
     input: Sum(&[
         Most(&[At("billedUnits.inputTokens"), At("billedUnits.textTokens")]),
@@ -229,14 +229,14 @@ const COHERE_BILLED_CAMEL: Shape = Shape {
 };
 
 /// All that the model saw, for a response that does not say what is billed.
-const COHERE_TOKENS: Shape = Shape {
+const COHERE_TOKENS: Layout = Layout {
     marks: &["tokens.input_tokens", "tokens.inputTokens"],
     input: Most(&[At("tokens.input_tokens"), At("tokens.inputTokens")]),
     output: Most(&[At("tokens.output_tokens"), At("tokens.outputTokens")]),
     ..EMPTY
 };
 
-const OLLAMA: Shape = Shape {
+const OLLAMA: Layout = Layout {
     marks: &["eval_count", "prompt_eval_count"],
     input: At("prompt_eval_count"),
     output: At("eval_count"),

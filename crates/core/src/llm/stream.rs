@@ -4,7 +4,7 @@ use std::mem;
 
 use super::counts::Usage;
 use super::json::{Json, at};
-use super::report::{Report, Source};
+use super::report::{Report, UsageObject};
 use super::shapes::ALL_STEPS;
 use crate::error::{Error, Result};
 
@@ -21,7 +21,8 @@ pub fn usage(response: impl Json) -> Result<Usage> {
 }
 
 fn of_response(response: impl Json) -> Result<Option<Usage>> {
-    let own = Source::find(response).map(|source| source.read()).transpose()?.map(Report::usage);
+    let own =
+        UsageObject::find(response).map(|source| source.read()).transpose()?.map(Report::usage);
     // A result of the AI SDK may have its usage only in its steps, and has more detail there.
     let steps = match at(response, "steps").and_then(Json::elements) {
         Some(steps) => of_events(steps).map_err(|error| error.within("steps"))?,
@@ -34,7 +35,7 @@ fn of_response(response: impl Json) -> Result<Option<Usage>> {
 fn of_events<J: Json>(events: impl Iterator<Item = J>) -> Result<Option<Usage>> {
     let mut stream = Stream { calls: None, steps: Usage::default(), open: None };
     for (index, event) in events.enumerate() {
-        if let Some(source) = Source::find(event) {
+        if let Some(source) = UsageObject::find(event) {
             stream.add(source).map_err(|error| error.within(format_args!("element {index}")))?;
         }
     }
@@ -49,11 +50,11 @@ struct Stream<J> {
     /// The finished responses since then.
     steps: Usage,
     /// The latest response, which a later event may restate.
-    open: Option<(Source<J>, Report)>,
+    open: Option<(UsageObject<J>, Report)>,
 }
 
 impl<J: Json> Stream<J> {
-    fn add(&mut self, source: Source<J>) -> Result<()> {
+    fn add(&mut self, source: UsageObject<J>) -> Result<()> {
         let report = match source.read() {
             Err(_) if source.is_blank()? => return Ok(()),
             report => report?,

@@ -1,13 +1,14 @@
 //! Lists of cases, of which the first that holds is taken.
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::condition::Condition;
-use super::param::Param;
+use super::param::{Param, Path};
 use super::value;
 use crate::amount::Amount;
 use crate::error::{Error, Result};
 use crate::host::{Context, Host};
+use crate::member_path::MemberPath;
 use crate::names::{self, Fields};
 use crate::reads::Reads;
 
@@ -87,5 +88,38 @@ impl<H: Host> Cost<H> {
     pub fn of(&self, context: &impl Context<H>) -> Result<Amount> {
         let (_, cost) = self.cases.choose(context).map_err(|error| error.within("cost"))?;
         cost.get(context)
+    }
+
+    /// A document for this cost that reads none of the `secrets`. What does read one is worked out
+    /// now, from the context.
+    pub fn without(&self, secrets: &[&MemberPath], context: &impl Context<H>) -> Value {
+        let reads_secret = |reads: &Reads| secrets.iter().any(|path| reads.touches_path(path));
+        if !reads_secret(&self.reads) {
+            return self.source.clone();
+        }
+        let is_secret = |path: &Path<H>| {
+            let mut reads = Reads::default();
+            Path::<H>::with_canonical_text(&path.text.as_str().into(), &mut reads).is_err()
+                || reads_secret(&reads)
+        };
+        let mut cases = Vec::new();
+        for (when, cost) in &self.cases.0 {
+            let cost = match (cost, cost.get(context)) {
+                (Param::Path { path, .. }, _) if !is_secret(path) => path.text.clone(),
+                (_, Ok(amount)) => amount.to_string(),
+                (_, Err(_)) => continue,
+            };
+            match when {
+                Some(when) if !is_secret(&when.path) => {
+                    cases.push(json!({"when": when.text(), "cost": cost}));
+                }
+                Some(when) if when.holds(context) != Ok(true) => {}
+                _ => {
+                    cases.push(json!({"cost": cost}));
+                    break;
+                }
+            }
+        }
+        cases.into()
     }
 }

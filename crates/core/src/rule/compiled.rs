@@ -6,7 +6,8 @@ use super::cases::{Cases, Cost};
 use super::condition::Condition;
 use super::options::{Counts, Mode, Storage};
 use super::param::Param;
-use super::spec::{self, LastPeriod, Spec};
+use super::periods::LastPeriod;
+use super::spec::{self, Spec};
 use crate::amount::Amount;
 use crate::error::Result;
 use crate::host::{Context, Found, Host};
@@ -32,12 +33,12 @@ pub struct Rule<H: Host> {
     pub(super) when: Vec<Condition<H>>,
     pub(super) counts: Option<Counts>,
     pub(super) block_for: Option<Param<H, Span>>,
-    pub(super) sources: Vec<Source>,
+    pub(super) sources: Vec<Inclusion>,
     pub(super) last_period: LastPeriod<H>,
 }
 
 /// An included rule set that a rule comes from, directly or through others.
-pub(super) struct Source {
+pub(super) struct Inclusion {
     rule_set: String,
     /// How many of the rule's conditions are those of the includes that lead to that set.
     conditions: usize,
@@ -69,7 +70,11 @@ impl<H: Host> Rule<H> {
         if self.mode == Mode::Enforce || include.mode == Mode::Off {
             self.mode = include.mode;
         }
-        self.sources.push(Source { rule_set: include.rule_set, conditions: 0, is_enforced: true });
+        self.sources.push(Inclusion {
+            rule_set: include.rule_set,
+            conditions: 0,
+            is_enforced: true,
+        });
         for source in &mut self.sources {
             source.conditions += usize::from(include.when.is_some());
             source.is_enforced &= include.mode == Mode::Enforce;

@@ -9,8 +9,9 @@ use super::include::check_count;
 use super::limits;
 use super::options::{Counts, Mode, Storage};
 use super::param::Param;
+use super::periods::LastPeriod;
 use super::pitfalls;
-use super::spec::{LastPeriod, Spec};
+use super::spec::Spec;
 use super::value;
 use crate::error::{Error, Result};
 use crate::host::Host;
@@ -36,7 +37,7 @@ const FIELDS: [&str; 12] = [
 
 const INCLUDE_FIELDS: [&str; 4] = ["include", "when", "mode", "description"];
 
-pub enum Line<H: Host> {
+pub enum Definition<H: Host> {
     Rule(Box<Rule<H>>),
     Include(Include<H>),
 }
@@ -45,7 +46,7 @@ pub enum Line<H: Host> {
 type Tidied = Map<String, Value>;
 
 /// Checks a document, and returns each of its lines.
-pub fn lines<H: Host>(document: &Value) -> Result<Vec<(Line<H>, Tidied)>> {
+pub fn lines<H: Host>(document: &Value) -> Result<Vec<(Definition<H>, Tidied)>> {
     let lines = match document {
         Value::Array(lines) => lines.as_slice(),
         Value::Object(_) => std::slice::from_ref(document),
@@ -58,7 +59,7 @@ pub fn lines<H: Host>(document: &Value) -> Result<Vec<(Line<H>, Tidied)>> {
     limits::check_rule_set(lines.iter().map(limits::size).sum())?;
     let mut checked = Vec::new();
     for (line, position) in lines.iter().zip(1..) {
-        let compiled = Line::parse(line, position)?;
+        let compiled = Definition::parse(line, position)?;
         let fields = Fields::new(line, &FIELDS)?;
         let mut fields: Tidied =
             fields.iter().map(|(name, value)| (name.to_owned(), value.clone())).collect();
@@ -70,7 +71,7 @@ pub fn lines<H: Host>(document: &Value) -> Result<Vec<(Line<H>, Tidied)>> {
     Ok(checked)
 }
 
-impl<H: Host> Line<H> {
+impl<H: Host> Definition<H> {
     /// `position` names the line in an error, if it has no name.
     pub fn parse(line: &Value, position: i32) -> Result<Self> {
         Self::read(line).map_err(|error| {

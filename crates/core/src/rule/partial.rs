@@ -3,13 +3,30 @@
 use serde_json::{Value as Json, json};
 
 use super::compiled::Rule;
-use crate::host::{Context, Host, Step};
+use crate::host::{Context, Found, Host, Step};
+use crate::key::Filters;
+use crate::member_path::MemberPath;
 use crate::policy::{Policy, Shape};
 
 impl<H: Host> Rule<H> {
     /// The policy, if the context has all that it takes.
     pub fn known_policy(&self, context: &impl Context<H>) -> Option<Policy> {
         self.policy(context).ok().map(|(_, (policy, _))| policy)
+    }
+
+    /// The same, unless the context lacks something that the choice of a case reads. A call could
+    /// mean that as null, but a partial context may just have left it out.
+    pub fn stated_policy(&self, context: &impl Context<H>) -> Option<Policy> {
+        let (case, (policy, _)) = self.policy(context).ok()?;
+        let mut read = self.policy.conditions().take(case + 1).flat_map(|when| &when.path.members);
+        read.all(|path| context.member(&path.0) != Found::Nothing).then_some(policy)
+    }
+
+    /// Whether a key has the value at a path, in a form that an override on it would match.
+    pub(super) fn key_shows(&self, path: &MemberPath) -> bool {
+        let Filters { ip, hash, .. } = Filters::on(std::iter::once(self), path);
+        let is_named = path.names().len() == path.0.len();
+        is_named && !ip && !hash && self.key_paths().any(|own| own == path)
     }
 
     /// The shapes of all counters that a key can have. `None` if the context lacks what one of

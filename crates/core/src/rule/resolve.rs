@@ -2,12 +2,13 @@
 
 use super::compiled::Rule;
 use super::options::Mode;
-use super::spec::Calendar;
+use super::periods::Calendar;
 use crate::amount::Amount;
 use crate::applying::{Applying, Claim};
 use crate::error::{Error, Result};
 use crate::host::{Context, Host};
 use crate::overrides::Overrides;
+use crate::quota::Scaling;
 use crate::time::Instant;
 
 /// A rule's reading of one context. `M` is a rule with whatever the caller keeps beside it.
@@ -30,9 +31,9 @@ impl<H: Host, M: AsRef<Rule<H>>> Applying<Resolved<'_, H, M>> {
     /// Puts a calendar quota in the period that holds the time that `now` gives.
     pub fn set_period(&mut self, now: impl FnOnce() -> Instant) {
         if let Some(calendar) = self.resolved.calendar {
-            let (period, kept_until) =
-                self.resolved.member.as_ref().last_period.at(calendar, now());
-            (self.claim.policy.period, self.accounts.kept_until) = (Some(period), kept_until);
+            let periods = self.resolved.member.as_ref().last_period.at(calendar, now());
+            self.claim.policy.period = Some((periods.current.start, periods.current.end));
+            self.account.periods = Some(periods);
         }
     }
 }
@@ -86,10 +87,19 @@ pub fn resolve_one<'a, H: Host, M: AsRef<Rule<H>>>(
     let cost = rule.named(|| rule.cost.as_ref().map_or(Ok(cost), |own| own.of(context)))?;
     let block_for =
         rule.named(|| rule.block_for.as_ref().map(|span| span.get(context)).transpose())?;
-    let mut claim = Claim { policy, cost, block_for, shadow: rule.mode == Mode::Shadow };
-    if !overrides.is_empty() {
-        claim.policy = overrides.scaling(rule, policy).map_or(policy, |(_, scaled)| scaled);
-        claim.shadow |= overrides.pause(rule).is_some();
+    let claim = Claim { block_for, shadow: rule.mode == Mode::Shadow, ..Claim::new(policy, cost) };
+    let mut applying = Applying::new(Resolved { member, key, case, calendar }, claim);
+    if overrides.is_empty() {
+        return Ok(applying);
     }
-    Ok(Applying::new(Resolved { member, key, case, calendar }, claim))
+    if let Some((by, scaled)) = overrides.scaling(rule, policy) {
+        applying.claim.policy = scaled;
+        let (plan_limit, follows_from_key) = (policy.limit, rule.key_shows(&by.scope.path));
+        applying.account.scaling = Some(Scaling { plan_limit, until: by.until, follows_from_key });
+    }
+    if overrides.pause(rule).is_some() {
+        applying.claim.counts_all = policy.shape.is_quota() && !claim.shadow;
+        applying.claim.shadow = true;
+    }
+    Ok(applying)
 }

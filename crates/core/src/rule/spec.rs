@@ -1,10 +1,9 @@
 //! One case of a rule's policy: an algorithm whose parameters may come from the context.
 
-use std::cell::Cell;
-
 use serde_json::Value;
 
 use super::param::{Param, Reader};
+use super::periods::Calendar;
 use super::value;
 use crate::amount::{Amount, Decimal};
 use crate::calendar::{Anchor, Period};
@@ -14,7 +13,8 @@ use crate::names::{self, Fields, choose, missing, text};
 use crate::policy::{HeldBy, Policy, Shape};
 use crate::rate::{MAX_SCALE, Rate};
 use crate::reads::Reads;
-use crate::time::{Instant, Interval, SECOND, Span, instant};
+use crate::terms::{BillingPeriod, UNLIMITED};
+use crate::time::{Interval, SECOND, Span};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum Algorithm {
@@ -33,6 +33,8 @@ enum Algorithm {
 
 type Names = &'static [&'static str];
 
+const QUOTA_OPTIONS: Names = &["period", "time_zone", "anchor", "keep", "overage", "rollover"];
+
 /// Each algorithm's name, its required parameters and its optional ones.
 const ALGORITHMS: [(&str, (Algorithm, Names, Names)); 12] = [
     ("fixed_window", (Algorithm::FixedWindow, &["limit", "window"], &["start"])),
@@ -43,7 +45,7 @@ const ALGORITHMS: [(&str, (Algorithm, Names, Names)); 12] = [
     ("leaky_bucket", (Algorithm::LeakyBucket, &["capacity", "leak_rate"], &["per"])),
     ("shaping_leaky_bucket", (Algorithm::Shaper, &["leak_rate"], &["per", "capacity", "burst"])),
     ("gcra", (Algorithm::Gcra, &["burst", "interval"], &[])),
-    ("quota", (Algorithm::Quota, &["limit"], &["period", "time_zone", "anchor", "keep"])),
+    ("quota", (Algorithm::Quota, &["limit"], QUOTA_OPTIONS)),
     ("allocation", (Algorithm::Allocation, &["limit"], &[])),
     ("concurrency", (Algorithm::Concurrency, &["limit"], &["held_by"])),
     ("unlimited", (Algorithm::Unlimited, &[], &[])),
@@ -58,6 +60,9 @@ pub(super) struct Spec<H: Host> {
     starts_at_first_call: Option<Param<H, bool>>,
     held_by: Option<Param<H, HeldBy>>,
     keep: Option<Param<H, Interval>>,
+    /// Its value is `None` if it is unlimited.
+    overage: Option<Param<H, Option<Amount>>>,
+    rollover: Option<Param<H, u32>>,
     /// The window, or the time that the rate is for.
     span: Option<Param<H, Span>>,
     rate: Option<Param<H, Decimal>>,
@@ -70,68 +75,6 @@ pub(super) struct Spec<H: Host> {
 }
 
 pub(super) type Built<H> = (Policy, Option<Calendar<H>>);
-
-/// A calendar quota's cycle.
-pub struct Calendar<H: Host> {
-    period: Period,
-    pub zone: H::Zone,
-    anchor: Option<Anchor>,
-    keep: Option<Interval>,
-}
-
-impl<H: Host> Clone for Calendar<H> {
-    fn clone(&self) -> Self {
-        *self
-    }
-}
-
-impl<H: Host> Copy for Calendar<H> {}
-
-/// The period that a rule was last asked for. Working one out takes longer than the rest of a call.
-pub(super) struct LastPeriod<H: Host>(Cell<Option<(Calendar<H>, Term)>>);
-
-/// A period's start and end, and until when the history keeps it.
-type Term = ((Instant, Instant), Option<Instant>);
-
-impl<H: Host> LastPeriod<H> {
-    pub fn new() -> Self {
-        Self(Cell::new(None))
-    }
-
-    pub fn at(&self, calendar: Calendar<H>, now: Instant) -> Term {
-        let parts = |it: Calendar<H>| (it.period, it.zone, it.anchor, it.keep);
-        let known = (self.0.get()).filter(|&(last, ((start, end), _))| {
-            parts(last) == parts(calendar) && (start..end).contains(&now)
-        });
-        known.map(|(_, term)| term).unwrap_or_else(|| {
-            let period = calendar.period_at(now);
-            let term = (period, calendar.kept_until(period.1));
-            // Hourly periods overlap where a zone's offset changes by part of an hour. Those are
-            // not remembered.
-            let is_whole = calendar.period != Period::Hours(1)
-                || [period.0, period.1 - 1].map(|at| calendar.period_at(at)) == [period; 2];
-            self.0.set(is_whole.then_some((calendar, term)));
-            term
-        })
-    }
-}
-
-impl<H: Host> Calendar<H> {
-    /// The start and end of the period that holds `now`.
-    pub fn period_at(&self, now: Instant) -> (Instant, Instant) {
-        self.period.around::<H>(now, self.zone, self.anchor)
-    }
-
-    /// Until when the history keeps a period that ends at `end`, if it does.
-    pub fn kept_until(&self, end: Instant) -> Option<Instant> {
-        let keep = self.keep?;
-        let after_months = match keep.months {
-            0 => end,
-            months => H::instant(self.zone, H::add_months(H::wall_clock(self.zone, end), months)),
-        };
-        Some(instant(i128::from(after_months) + keep.fixed_part()))
-    }
-}
 
 /// Reads the parameter that goes by one of `names`. No algorithm knows more than one of them.
 fn param<H: Host, T: Copy>(
@@ -186,6 +129,8 @@ impl<H: Host> Spec<H> {
             starts_at_first_call: param(source, &["start"], value::start)?,
             held_by: param(source, &["held_by"], value::held_by)?,
             keep: param(source, &["keep"], value::keep::<H>)?,
+            overage: param(source, &["overage"], value::quota_limit)?,
+            rollover: param(source, &["rollover"], value::rollover)?,
             span: param(source, &["window", "per", "interval"], value::duration::<H>)?,
             rate: param(source, &["refill_rate", "leak_rate"], value::rate)?,
             slices: param(source, &["slices"], value::slices)?,
@@ -202,6 +147,9 @@ impl<H: Host> Spec<H> {
         }
         if spec.period.is_none() && spec.keep.is_some() {
             return Err(Error::invalid("\"keep\" needs a \"period\""));
+        }
+        if spec.period.is_none() && spec.rollover.is_some() {
+            return Err(Error::invalid("\"rollover\" needs a \"period\""));
         }
         spec.fixed = is_fixed.then(|| spec.build(NO_CONTEXT)).transpose()?;
         Ok(spec)
@@ -245,15 +193,50 @@ impl<H: Host> Spec<H> {
         let rate = shape.is_bucket().then(|| self.build_rate(limit, context)).transpose()?;
         let calendar = match shape {
             Shape::Quota { period: Some(period) } => {
-                let utc = || value::zone::<H>(Found::Text("GMT".into()));
-                let zone = get(&self.zone, context)?.map_or_else(utc, Ok)?;
+                let zone = get(&self.zone, context)?.map_or_else(utc::<H>, Ok)?;
                 let (anchor, keep) = (get(&self.anchor, context)?, get(&self.keep, context)?);
-                Some(Calendar { period, zone, anchor, keep })
+                let rollover = get(&self.rollover, context)?.unwrap_or(0);
+                Some(Calendar { period, zone, anchor, keep, rollover })
             }
             _ => None,
         };
         let burst = get(&self.burst, context)?.unwrap_or_default();
-        Ok((Policy { burst, ..Policy::new(shape, limit, rate) }, calendar))
+        let overage = get(&self.overage, context)?;
+        let overage = overage.map_or(Amount::ZERO, |overage| overage.unwrap_or(Amount(UNLIMITED)));
+        Ok((Policy { burst, overage, ..Policy::new(shape, limit, rate) }, calendar))
+    }
+
+    /// The calendar as far as a partial context tells. What that lacks is taken from a period in
+    /// which the key has been charged, and the time zone is then taken to be UTC.
+    pub fn likely_calendar(
+        &self,
+        period: Period,
+        context: &impl Context<H>,
+        latest: Option<BillingPeriod>,
+    ) -> Option<Calendar<H>> {
+        let (zone, anchor) = (get(&self.zone, Some(context)), get(&self.anchor, Some(context)));
+        let is_known = zone.is_ok() && anchor.is_ok();
+        let zone = zone.ok().flatten().or_else(|| utc::<H>().ok())?;
+        let keep = get(&self.keep, Some(context)).ok().flatten();
+        let mut calendar =
+            Calendar { period, zone, anchor: anchor.ok().flatten(), keep, rollover: 0 };
+        if !is_known {
+            // A short month moves one bound of a period off the anchor's day, but never both.
+            let BillingPeriod { start, end, .. } = latest?;
+            calendar.anchor = Some(Anchor::At(start));
+            if calendar.bounds_at(start).1 != end {
+                calendar.anchor = Some(Anchor::At(end));
+            }
+        }
+        calendar.rollover = match get(&self.rollover, Some(context)) {
+            Ok(rollover) => rollover.unwrap_or(0),
+            Err(_) => latest.map_or(0, |latest| calendar.periods_rolled(latest)),
+        };
+        Some(calendar)
+    }
+
+    pub fn needs_account(&self) -> bool {
+        self.keep.is_some() || self.rollover.as_ref().is_some_and(|it| it.fixed() != Some(0))
     }
 
     fn build_rate(&self, limit: Option<Amount>, context: Option<&impl Context<H>>) -> Result<Rate> {
@@ -271,18 +254,17 @@ impl<H: Host> Spec<H> {
         }
     }
 
-    /// The policy, if the context has no say in it and it keeps no history.
+    /// The policy, if the context has no say in it.
     pub fn constant(&self) -> Option<Policy> {
-        let (policy, calendar) = self.fixed?;
-        calendar.is_none_or(|calendar| calendar.keep.is_none()).then_some(policy)
+        self.fixed.map(|(policy, _)| policy)
     }
 
     /// A shape that depends on the context could be any.
     pub fn can_have(&self, shape: Shape) -> bool {
-        match shape.is_account() {
-            true => self.algorithm == Algorithm::Quota,
-            false => self.shape(NO_CONTEXT).ok().is_none_or(|own| own == shape),
+        if shape.is_account() {
+            return self.algorithm == Algorithm::Quota;
         }
+        self.shape(NO_CONTEXT).ok().is_none_or(|own| own == shape)
     }
 
     pub fn is_allocation(&self) -> bool {
@@ -294,7 +276,8 @@ impl<H: Host> Spec<H> {
     }
 
     pub fn fixed_limit(&self, shape: Shape) -> Option<Amount> {
-        self.limit.as_ref()?.fixed()?.filter(|_| shape == Shape::Block || self.can_have(shape))
+        let limit = self.limit.as_ref()?.fixed()?;
+        if shape == Shape::Block || self.can_have(shape) { limit } else { None }
     }
 
     /// For how long a charge can matter, in microseconds, if that has a bound.
@@ -315,6 +298,10 @@ impl<H: Host> Spec<H> {
             _ => self.fixed?.0.window(),
         }
     }
+}
+
+fn utc<H: Host>() -> Result<H::Zone> {
+    value::zone::<H>(Found::Text("GMT".into()))
 }
 
 /// The type of a context that is not there.

@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 
+use super::periods::MAX_ROLLOVER;
 use crate::amount::{Amount, Decimal, Notation};
 use crate::calendar::{Anchor, Period};
 use crate::error::{Error, Result, quoted};
@@ -75,6 +76,16 @@ pub fn cost(found: Found<'_>) -> Result<Amount> {
 pub fn rate(found: Found<'_>) -> Result<Decimal> {
     let units = decimal(found)?;
     (units.scaled() > 0).then_some(units).ok_or_else(|| Error::invalid("a rate must be positive"))
+}
+
+/// A number of periods.
+pub fn rollover(found: Found<'_>) -> Result<u32> {
+    let periods = cost(found)?;
+    if periods > Amount::ONE.times(MAX_ROLLOVER.into()) {
+        return Err(Error::past_limit(format!("may be at most {MAX_ROLLOVER} periods")));
+    }
+    let whole = periods.as_integer().map(|periods| periods as u32);
+    whole.ok_or_else(|| Error::invalid(format!("{periods} is not a whole number of periods")))
 }
 
 pub fn slices(found: Found<'_>) -> Result<u32> {

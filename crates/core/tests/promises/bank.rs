@@ -3,7 +3,7 @@
 
 use std::mem::take;
 
-use rate_limit_core::counter::{CellQueue, CounterMut, Hold, Owner, Replay, State};
+use rate_limit_core::counter::{CellQueue, Cells, CounterMut, Hold, LineMap, Owner, Replay, State};
 use rate_limit_core::local::LocalCounter;
 use rate_limit_core::time::{Instant, SECOND};
 use rate_limit_core::{Counters, Handle, Shape, encoding};
@@ -83,6 +83,14 @@ impl<E> Bank<E> {
     /// What has committed, and the current transaction's own.
     pub fn seen(&self) -> impl Iterator<Item = &E> {
         self.committed.iter().chain(&self.transactions[self.current].events)
+    }
+
+    pub fn events_of(&self, transaction: usize) -> &[E] {
+        &self.transactions[transaction].events
+    }
+
+    pub fn lines(&self, of: Handle) -> &LineMap {
+        self.accounts[of.0].counter.cells.lines()
     }
 
     /// What the other open transactions have done.

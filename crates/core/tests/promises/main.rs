@@ -4,6 +4,8 @@
 mod bank;
 mod oracle;
 mod policies;
+mod quota_replay;
+mod quotas;
 mod settling;
 mod world;
 

@@ -120,7 +120,7 @@ impl World {
         cost: Amount,
         now: Instant,
     ) -> (Decision, Verdict) {
-        let claim = Claim { policy: self.policy, cost, block_for: None, shadow: false };
+        let claim = Claim::new(self.policy, cost);
         let mut rules = [Applying { usage: Some(Handle(0)), ..Applying::new((), claim) }];
         let counters = &mut Only(self.counter(transaction));
         (decide(&mut rules, counters, call, now).unwrap(), rules[0].verdict)

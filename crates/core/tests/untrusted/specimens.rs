@@ -6,7 +6,7 @@ use rate_limit_core::reservation::{Charge, Reservation};
 use rate_limit_core::rule::Storage::Logged;
 use rate_limit_core::stored::{JournalRecord, StoredCounter};
 use rate_limit_core::time::{HOUR, SECOND};
-use rate_limit_core::{Amount, Shape, Verdict, encoding};
+use rate_limit_core::{Amount, LatestLimit, Shape, Verdict, encoding};
 use serde_json::json;
 
 use crate::targets::{Journal, NOW, call, policy_of};
@@ -26,8 +26,12 @@ fn used(shape: Shape) -> (LocalCounter, Verdict) {
     call(counter, policy_of(shape), NOW + SECOND).unwrap()
 }
 
+fn limit_of(shape: Shape) -> Option<LatestLimit> {
+    policy_of(shape).limit.map(|amount| LatestLimit { amount, is_scaled: false })
+}
+
 fn row(shape: Shape) -> Vec<u8> {
-    let (state, limit) = (used(shape).0.with(|counter| counter.state()), policy_of(shape).limit);
+    let (state, limit) = (used(shape).0.with(|counter| counter.state()), limit_of(shape));
     let (first_storage, storage) = (Logged, Logged);
     encoding::seal(&StoredCounter {
         shape,
@@ -46,7 +50,7 @@ fn record(shape: Shape) -> Vec<u8> {
         counter.refund(Amount::ONE);
         counter.delta()
     });
-    let limit = policy_of(shape).limit;
+    let limit = limit_of(shape);
     encoding::seal(&JournalRecord { shape, first_storage: Logged, limit, delta }).into_vec()
 }
 
@@ -66,7 +70,6 @@ fn reservation(shape: Shape) -> Vec<u8> {
         pricing: (shape == Shape::Shaper).then(|| "\"$.tokens\"".into()),
     };
     encoding::seal(&Reservation {
-        secret: [1; 16],
         expires_at: NOW + HOUR,
         closed: false,
         request: [2; 16],
@@ -77,6 +80,7 @@ fn reservation(shape: Shape) -> Vec<u8> {
         charges: vec![charge],
         receipts: vec![verdict.receipt],
         kept_until: vec![Some(NOW + HOUR)],
+        ..Reservation::closed([1; 16], 0)
     })
     .into_vec()
 }

@@ -6,7 +6,7 @@ use rate_limit_core::host::{Absence, Context, Found, Host, Step};
 use rate_limit_core::local::{LocalCounter, LocalCounters};
 use rate_limit_core::overrides::Overrides;
 use rate_limit_core::reservation::Reservation;
-use rate_limit_core::rule::{Line, RuleIndex, lines, upgrade};
+use rate_limit_core::rule::{Definition, RuleIndex, lines, upgrade};
 use rate_limit_core::simulate::Simulation;
 use rate_limit_core::stored::{JournalRecord, Recovery, Sequence, StoredCounter};
 use rate_limit_core::time::{DAY, HOUR, Instant, Interval, SECOND};
@@ -64,7 +64,9 @@ pub fn reservation(bytes: &[u8]) -> Result<(), Error> {
 pub fn key_template(bytes: &[u8]) -> Result<(), Error> {
     let text = String::from_utf8_lossy(bytes);
     let line = json!({"name": "n", "key": text, "policy": {"algorithm": "quota", "limit": 1}});
-    let Line::<Bare>::Rule(rule) = Line::parse(&line, 1)? else { panic!("it is no include") };
+    let Definition::<Bare>::Rule(rule) = Definition::parse(&line, 1)? else {
+        panic!("it is no include")
+    };
     for value in ["2001:db8::1", " İ\\|%", &text] {
         assert!(rule.key(&Echo(value)).map_or(0, |key| key.len()) <= 64 * 1024);
     }
@@ -77,7 +79,7 @@ pub fn rule_document(bytes: &[u8]) -> Result<(), Error> {
     let mut rules = Vec::new();
     for (line, fields) in lines::<Bare>(&document)? {
         assert!(lines::<Bare>(&fields.into()).is_ok(), "what is saved can be read again");
-        if let Line::Rule(rule) = line {
+        if let Definition::Rule(rule) = line {
             upgrade::changes_of_meaning(&rule, "{id}", &upgrade::KnownMembers::default());
             _ = (rule.forgets_soon(), rule.context_of_key("7:7"), rule.shapes(&Echo("7")));
             rules.push(*rule);
@@ -97,7 +99,9 @@ fn exercise(stored: &StoredCounter) -> Result<(), Error> {
     state.expires_at(shape);
     for now in [0, NOW, NOW + HOUR] {
         let mut counter = LocalCounter::restore(shape, Some(state))?;
-        counter.with(|counter| counter.read(&Policy::new(shape, stored.limit, None), now));
+        counter.with(|counter| {
+            counter.read(&Policy::new(shape, stored.limit.map(|it| it.amount), None), now)
+        });
         if shape == Shape::Block {
             counter.with(|counter| (counter.blocked_until(now), counter.block(now + HOUR))).1?;
             continue;
@@ -133,7 +137,7 @@ pub fn call(
     now: Instant,
 ) -> Result<(LocalCounter, Verdict), Error> {
     let mut counters = LocalCounters::default();
-    let claim = Claim { policy, cost: Amount::ONE, block_for: None, shadow: false };
+    let claim = Claim::new(policy, Amount::ONE);
     let mut rules = [Applying::new((), claim)];
     rules[0].usage = Some(counters.add(counter));
     let reserving = Some(Reserving { ttl: HOUR, nonce: 1 });

@@ -1,0 +1,280 @@
+//! The replay of an account's facts, which derives who paid. Amounts are in millionths.
+//!
+//! What other transactions have yet to commit counts if it leaves the key less, as a charge or a
+//! revocation does, and otherwise not. So the balance is never above what any outcome will leave.
+
+use std::collections::BTreeMap;
+use std::ops::RangeFrom;
+
+use super::facts::Fact;
+use super::wallet::{Credit, Wallet};
+use crate::calendar::Period;
+use crate::line::{Carried, Item, Position, Running};
+use crate::terms::{
+    BillingPeriod, CreditSource, CreditTerms, PeriodKey, Standing, Terms, Totals, UNLIMITED,
+};
+use crate::time::{Instant, NEVER};
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct PeriodBook {
+    /// All that was charged, less what has come back.
+    pub used: i128,
+    pub totals: Totals,
+    pub running: Running,
+}
+
+impl PeriodBook {
+    pub fn new(period: BillingPeriod) -> Self {
+        let running = Running {
+            period,
+            allowance: 0,
+            debt: 0,
+            open_until: 0,
+            is_charged: false,
+            was_reset: false,
+            lifted: false,
+        };
+        Self { used: 0, totals: Totals::default(), running }
+    }
+
+    /// Takes up to `amount` off its debt, and returns how much.
+    fn lower_debt(&mut self, amount: i128) -> i128 {
+        let lowered = amount.min(self.running.debt);
+        self.running.debt -= lowered;
+        self.totals.overage = (self.totals.overage - lowered).max(0);
+        lowered
+    }
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Books {
+    /// The time that the replay has reached.
+    pub at: Instant,
+    pub periods: BTreeMap<PeriodKey, PeriodBook>,
+    pub wallet: Wallet,
+    /// The terms of the latest charge that is sure.
+    pub latest: Option<Terms>,
+    /// The least that could roll over under the charges of other transactions since then.
+    pub unsure_limit: Option<i128>,
+    /// The end of the latest period that has rolled over.
+    pub rolled_until: Instant,
+    /// The latest clearing of the rule that the account has followed.
+    pub clearing: i64,
+    /// The credit that version 0.2.0 spent in the period that ends at each instant.
+    pub spent_before: BTreeMap<Instant, i128>,
+    /// What has been carried over, and clearings: whoever relies on one must also commit it.
+    pub shared: Vec<Fact>,
+}
+
+impl Books {
+    pub fn apply(&mut self, fact: &Fact) {
+        self.advance(fact.position.at);
+        let Some(main) = fact.main else {
+            if let Some(period) = fact.period {
+                self.give_back(period, fact.sure_back);
+            }
+            return;
+        };
+        match main.item {
+            Item::Charges { terms, open_until } => {
+                self.note_terms(terms, fact);
+                let running = &mut self.period(terms.period).running;
+                running.open_until = open_until.max(running.open_until);
+                self.charge(terms.period, fact.net(), terms.limit, fact.is_sure());
+            }
+            Item::Carried(carried) => self.carry(carried, fact),
+            Item::TopUp(grant) => {
+                let (granted, amount) = (fact.position, main.sure);
+                self.wallet.add(Credit { grant, granted, amount, left: amount });
+                self.pay_debts();
+            }
+            Item::Revocation(credit) => self.wallet.end(credit, fact.position.at),
+            Item::Reset { clearing } => self.reset(clearing, fact),
+            Item::Idle { period, lifted } => self.period(period).running.lifted = lifted,
+            _ => {}
+        }
+    }
+
+    /// Lets time pass, so that periods end and credit expires.
+    pub fn advance(&mut self, to: Instant) {
+        while let Some(end) = self.next_period_end().filter(|&end| end <= to) {
+            let ending = self.running().take_while(|book| book.running.period.end == end);
+            let rolled: Vec<_> = ending.filter_map(|book| self.rollover(book)).collect();
+            self.at = end;
+            self.wallet.expire(end);
+            for credit in rolled {
+                self.rolled_until = end;
+                self.wallet.add(credit);
+            }
+            self.pay_debts();
+        }
+        self.at = self.at.max(to);
+        self.wallet.expire(self.at);
+    }
+
+    /// Until when time alone changes nothing. A segment has no charges on both sides of this.
+    pub fn next_change(&self) -> Instant {
+        self.next_period_end()
+            .into_iter()
+            .chain(self.wallet.next_expiry())
+            .fold(NEVER, Instant::min)
+    }
+
+    /// The standing in the running periods of one length. There are several only after a change of
+    /// anchor or time zone.
+    pub fn standing(&self, cycle: Option<Period>) -> Standing {
+        let mut standing = Standing { credit: self.wallet.total(), ..Standing::default() };
+        for book in self.running_in(cycle).filter(|book| book.running.is_charged) {
+            standing.allowance += book.running.allowance;
+            standing.debt += book.running.debt;
+            standing.until = book.running.period.end;
+        }
+        standing
+    }
+
+    /// Whether version 0.2.0 spent credit in a period that has yet to be carried over.
+    pub fn has_spent_before(&self, period: BillingPeriod) -> bool {
+        self.spent_before.get(&period.end).is_some_and(|&spent| spent > 0)
+    }
+
+    pub fn running_in(&self, cycle: Option<Period>) -> impl Iterator<Item = &PeriodBook> {
+        self.running().filter(move |book| book.running.period.cycle == cycle)
+    }
+
+    fn running(&self) -> impl Iterator<Item = &PeriodBook> {
+        self.periods.range(ending_after(self.at)).map(|(_, book)| book)
+    }
+
+    fn next_period_end(&self) -> Option<Instant> {
+        self.running().next().map(|book| book.running.period.end)
+    }
+
+    fn period(&mut self, period: BillingPeriod) -> &mut PeriodBook {
+        self.periods.entry(period.key()).or_insert_with(|| PeriodBook::new(period))
+    }
+
+    fn note_terms(&mut self, terms: Terms, fact: &Fact) {
+        let book = self.period(terms.period);
+        let kept_until = terms.period.kept_until.max(book.running.period.kept_until);
+        book.running.period = BillingPeriod { kept_until, ..terms.period };
+        book.running.is_charged = true;
+        book.totals.limit = terms.limit;
+        if !fact.is_sure() {
+            let least = if terms.rolls_over() { terms.limit.min(terms.plan_limit) } else { 0 };
+            let least = if least == UNLIMITED { 0 } else { least };
+            self.unsure_limit = Some(least.min(self.unsure_limit.unwrap_or(least)));
+        } else if terms.period.end > self.at {
+            (self.latest, self.unsure_limit) = (Some(terms), None);
+        }
+    }
+
+    /// Pays from the allowance, then from credit. The rest is overage.
+    fn charge(&mut self, period: BillingPeriod, amount: i128, limit: i128, is_sure: bool) {
+        // Only a period whose end is already in the opening is charged after that end.
+        let has_ended = period.end <= self.at;
+        let standing = if has_ended {
+            let Running { allowance, debt, .. } = self.period(period).running;
+            Standing { allowance, debt, ..Standing::default() }
+        } else {
+            self.standing(period.cycle)
+        };
+        let (taken, mut covered) = standing.cover(amount, limit, is_sure);
+        let book = self.period(period);
+        book.used += amount;
+        book.running.debt += amount;
+        book.totals.overage += amount;
+        book.running.allowance += taken;
+        covered -= book.lower_debt(covered);
+        for (key, book) in self.periods.range_mut(ending_after(self.at)) {
+            if key.cycle == period.cycle {
+                covered -= book.lower_debt(covered);
+            }
+        }
+        if let Some(book) = self.periods.get_mut(&period.key()) {
+            pay_debt(book, &mut self.wallet);
+        }
+    }
+
+    fn pay_debts(&mut self) {
+        for (_, book) in self.periods.range_mut(ending_after(self.at)) {
+            pay_debt(book, &mut self.wallet);
+        }
+    }
+
+    fn carry(&mut self, carried: Carried, fact: &Fact) {
+        let Carried { period, limit, amount, within, .. } = carried;
+        self.shared.push(*fact);
+        self.note_terms(carried.terms(), fact);
+        let spent = self.spent_before.remove(&period.end).unwrap_or(0).max(0);
+        let book = self.period(period);
+        book.used += spent;
+        book.totals.credit_used += spent;
+        book.totals.carried += amount + spent;
+        self.charge(period, amount, within.max(limit), true);
+        self.give_back(period.key(), fact.sure_back);
+    }
+
+    /// Lowers a period's usage where the charges are no longer known apart. The last to pay is
+    /// the first to get something back.
+    fn give_back(&mut self, period: PeriodKey, amount: i128) {
+        let Some(book) = self.periods.get_mut(&period) else { return };
+        let mut rest = amount.min(book.used);
+        book.used -= rest;
+        rest -= book.lower_debt(rest);
+        let credit = rest.min(book.totals.credit_used);
+        book.totals.credit_used -= credit;
+        rest -= credit;
+        let allowance = rest.min(book.running.allowance);
+        book.running.allowance -= allowance;
+        book.totals.overage = (book.totals.overage - (rest - allowance)).max(0);
+        if credit > 0 {
+            self.wallet.restore(credit);
+            self.pay_debts();
+        }
+    }
+
+    fn reset(&mut self, clearing: i64, fact: &Fact) {
+        let is_repeat = clearing > 0 && clearing <= self.clearing;
+        if clearing > self.clearing && !fact.is_sure() {
+            self.shared.push(*fact);
+        }
+        if is_repeat || !fact.is_sure() {
+            return;
+        }
+        self.clearing = self.clearing.max(clearing);
+        for (_, book) in self.periods.range_mut(ending_after(self.at)) {
+            book.running = Running { allowance: 0, debt: 0, was_reset: true, ..book.running };
+        }
+    }
+
+    /// The credit that a period leaves as it ends.
+    fn rollover(&self, book: &PeriodBook) -> Option<Credit> {
+        let (latest, period) = (self.latest.filter(Terms::rolls_over)?, book.running.period);
+        let is_idle = latest.period.key() != period.key();
+        // After a change of calendar periods overlap, and time must not roll over twice.
+        let overlaps = period.start < latest.period.end.max(self.rolled_until);
+        if is_idle && (overlaps || period.cycle != latest.period.cycle) {
+            return None;
+        }
+        let override_has_ended = latest.override_until < period.end || book.running.lifted;
+        let limit = if is_idle && override_has_ended { latest.plan_limit } else { latest.limit };
+        let amount = limit.min(self.unsure_limit.unwrap_or(limit)) - book.running.allowance;
+        if limit == UNLIMITED || period.rolls_until <= period.end {
+            return None;
+        }
+        // One of no amount still has an expiry, at which segments must end.
+        let grant =
+            CreditTerms { source: CreditSource::Rollover, expires_at: period.rolls_until, keep: 0 };
+        let (granted, amount) = (Position { at: period.end, number: 0 }, amount.max(0));
+        Some(Credit { grant, granted, amount, left: amount })
+    }
+}
+
+fn ending_after(at: Instant) -> RangeFrom<PeriodKey> {
+    PeriodKey { end: at + 1, cycle: None }..
+}
+
+fn pay_debt(book: &mut PeriodBook, wallet: &mut Wallet) {
+    let paid = book.lower_debt(wallet.spend(book.running.debt));
+    book.totals.credit_used += paid;
+}

@@ -1,0 +1,322 @@
+//! Adding facts to a quota's [account](crate::account), and reading it.
+
+use serde::{Deserialize, Serialize};
+
+use super::access::{CounterMut, Reading};
+use super::cells::Cells;
+use super::survey::{Situation, Survey, terms_of};
+use crate::account::{Fact, Facts, Statement};
+use crate::amount::Amount;
+use crate::error::Result;
+use crate::line::{Carried, Item, Label, Part, Position, Posting, Section, Seen};
+use crate::policy::Policy;
+use crate::terms::{BillingPeriod, CreditSource, CreditTerms, Standing, Terms, is_instant, is_sum};
+use crate::time::Instant;
+
+/// Where in an account a charge is, so that it can be taken back there. Stored by position.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Booking {
+    position: Position,
+    pub(crate) terms: Terms,
+    /// The sum of its segment's charges, up to and with this one.
+    through: i128,
+}
+
+impl Booking {
+    pub(crate) fn is_sound(&self) -> bool {
+        is_instant(self.position.at) && self.terms.is_sound() && is_sum(self.through)
+    }
+}
+
+impl<C: Cells> CounterMut<'_, C> {
+    /// Whether the account has anything that makes a difference at `now`.
+    pub fn is_open(&self, now: Instant) -> bool {
+        self.tally().expires_at().is_some_and(|at| at > self.time(now))
+    }
+
+    pub(crate) fn standing(&mut self, situation: &Situation<'_>, now: Instant) -> Standing {
+        self.survey(situation, now).standing
+    }
+
+    /// The reading of an account, and the credit that is left. `None` if it is not open.
+    pub fn read_account(
+        &mut self,
+        situation: &Situation<'_>,
+        policy: &Policy,
+        now: Instant,
+    ) -> Option<(Reading, Amount)> {
+        let standing = self.is_open(now).then(|| self.standing(situation, now))?;
+        Some((Reading::of_account(standing, policy, now), Amount(standing.credit)))
+    }
+
+    /// The period of the account's latest charge.
+    pub fn latest_period(&self) -> Option<BillingPeriod> {
+        let latest = self.facts_back_from(Instant::MAX).find_map(|fact| terms_of(&fact));
+        latest.or_else(|| self.opening().latest).map(|terms| terms.period)
+    }
+
+    /// All of the account, with what other transactions have charged.
+    pub fn statement(&mut self, situation: &Situation<'_>, now: Instant) -> Statement {
+        let lacking = self.survey(situation, now).lacking;
+        let mut statement = self.statement_with(&lacking, self.time(now));
+        let expiring = self.seen_from(Label::FIRST);
+        statement.lines.extend(expiring.take_while(|line| line.label.section == Section::Expiring));
+        statement
+    }
+
+    /// All of the account, without what other transactions hold.
+    pub fn sure_statement(&self, now: Instant) -> Statement {
+        let lines = self.seen_from(Label::FIRST).filter(|line| line.sure > 0);
+        let lines = lines.map(|line| Seen { most: line.sure, ..line }).collect();
+        Statement { lines, now: self.time(now) }
+    }
+
+    /// Advances the account, and adds what the situation knows. Every change comes after this.
+    pub(crate) fn bring_up_to_date(
+        &mut self,
+        situation: &Situation<'_>,
+        now: Instant,
+    ) -> Result<Survey> {
+        self.advance(&Policy::ACCOUNT, now);
+        let mut survey = self.survey(situation, now);
+        for posting in &survey.lacking {
+            self.post_now(posting)?;
+        }
+        let is_last =
+            |segment: &Fact| survey.lacking.iter().all(|it| it.label.position < segment.position);
+        survey.open_segment = survey.open_segment.filter(is_last);
+        Ok(survey)
+    }
+
+    /// Does all that can fail of a charge, given the open segment. If its period is over, the
+    /// charge is made at that period's end.
+    pub(crate) fn prepare_charge(
+        &mut self,
+        open_segment: Option<Fact>,
+        terms: Terms,
+        amount: Amount,
+        open_until: Instant,
+    ) -> Result<(Posting, Booking)> {
+        let at = self.counter.at.min(terms.period.end - 1).max(0);
+        let last = if at < self.counter.at { self.last_fact_at(at) } else { open_segment };
+        let segment = last.filter(|fact| fact.refunded == 0 && terms_of(fact) == Some(terms));
+        if segment.is_none() {
+            self.move_horizon()?;
+        }
+        let position = segment.map_or_else(|| self.new_position(at), |fact| fact.position);
+        let before = segment.and_then(|fact| fact.main).map_or(0, |main| main.most);
+        let (label, item) =
+            (Label::fact(position, Part::Main), Item::Charges { terms, open_until });
+        let posting = Posting { label, item, amount: amount.0 };
+        self.make_room(&posting)?;
+        Ok((posting, Booking { position, terms, through: before + amount.0 }))
+    }
+
+    fn last_fact_at(&self, at: Instant) -> Option<Fact> {
+        self.facts_back_from(at).next().filter(|fact| fact.position.at == at)
+    }
+
+    fn facts_back_from(&self, at: Instant) -> impl Iterator<Item = Fact> {
+        let lines = self.seen_back_from(Label::last_at(Section::Facts, at));
+        Facts::new(lines.take_while(|line| line.label.section == Section::Facts))
+    }
+
+    /// A period's charges, and what was carried over into it, newest first.
+    fn segments_of(&self, period: BillingPeriod) -> impl Iterator<Item = (Fact, Terms)> {
+        let facts = self.facts_back_from(period.end - 1);
+        let facts = facts.take_while(move |fact| fact.position.at >= period.start);
+        let segments = facts.filter_map(|fact| Some((fact, terms_or_carried(&fact)?)));
+        segments.filter(move |(_, terms)| terms.period.key() == period.key())
+    }
+
+    /// Whether the key was reset after the first of a period's charges that the account has.
+    pub(crate) fn was_reset_in(&self, period: BillingPeriod) -> bool {
+        let Some((first, _)) = self.segments_of(period).last() else { return false };
+        let mut later = self.seen_from(Label::fact(first.position, Part::Main));
+        later.any(|line| line.sure > 0 && matches!(line.item, Item::Reset { .. }))
+    }
+
+    /// The terms of a period's latest charge.
+    pub(crate) fn latest_terms(&self, period: BillingPeriod) -> Option<Terms> {
+        let mut segments = self.segments_of(period);
+        segments
+            .find(|(fact, _)| fact.is_sure())
+            .map(|(_, terms)| terms)
+            .or_else(|| self.opening().latest.filter(|latest| latest.period.key() == period.key()))
+    }
+
+    /// Carries over a period that ended before the account knew of it. `used` is what the history
+    /// of version 0.2.0 has of it, without credit.
+    pub(crate) fn carry_ended(&mut self, terms: Terms, used: Option<Amount>) -> Result<()> {
+        let Terms { period, limit, .. } = terms;
+        if self.segments_of(period).next().is_some() {
+            return Ok(());
+        }
+        let opening = self.opening();
+        if opening.periods.contains_key(&period.key()) {
+            return Ok(());
+        }
+        let amount = match used {
+            Some(used) => used.0,
+            // Credit was spent only once the allowance was gone.
+            None if opening.has_spent_before(period) => limit,
+            None => return Ok(()),
+        };
+        let label = Label::fact(self.new_position((period.end - 1).max(0)), Part::Main);
+        let item = Item::Carried(Carried { period, limit, amount, within: 0, may_fall: false });
+        self.post_now(&Posting { label, item, amount: 1 })
+    }
+
+    /// Does all that can fail of giving back up to `amount` of a charge of `cost`.
+    pub(crate) fn prepare_return(
+        &mut self,
+        booking: &Booking,
+        cost: Amount,
+        amount: Amount,
+    ) -> Result<Option<Posting>> {
+        let left = match self.fact(booking.position).and_then(|it| Some((it, it.main?))) {
+            Some((segment, main)) => {
+                let newer = (main.most - booking.through).max(0);
+                let refunded = (segment.refunded - newer).max(0);
+                (cost.0 - refunded).min(segment.returnable())
+            }
+            None if self.horizon() >= Some(booking.position) => cost.0,
+            None => 0,
+        };
+        let label = Label::fact(booking.position, Part::Returned);
+        self.prepare_posting_back(label, booking.terms.period, amount.0.min(left))
+    }
+
+    /// The same for a charge that was made before the account knew its period.
+    pub(crate) fn prepare_carried_return(
+        &mut self,
+        period: BillingPeriod,
+        amount: Amount,
+    ) -> Result<Option<Posting>> {
+        let oldest = self.segments_of(period).last().filter(|(fact, _)| terms_of(fact).is_none());
+        let position = oldest.map_or(before_all(period), |(fact, _)| fact.position);
+        self.prepare_posting_back(Label::fact(position, Part::Returned), period, amount.0)
+    }
+
+    /// Does all that can fail of a refund, which lowers the newest charges of the running period.
+    pub(crate) fn prepare_refund(
+        &mut self,
+        period: BillingPeriod,
+        amount: Amount,
+    ) -> Result<Vec<Posting>> {
+        let (mut rest, mut taken) = (amount.0, Vec::new());
+        for (fact, _) in self.segments_of(period) {
+            // What was carried over takes all the rest: the replay knows how much there is of it.
+            let amount = terms_of(&fact).map_or(rest, |_| rest.min(fact.returnable()));
+            taken.push((fact.position, amount));
+            rest -= amount;
+            if rest == 0 {
+                break;
+            }
+        }
+        if self.horizon().is_some_and(|horizon| horizon.at >= period.start) {
+            taken.push((before_all(period), rest));
+        }
+        let mut postings = Vec::new();
+        for (position, amount) in taken {
+            let label = Label::fact(position, Part::Refunded);
+            postings.extend(self.prepare_posting_back(label, period, amount)?);
+        }
+        Ok(postings)
+    }
+
+    fn prepare_posting_back(
+        &mut self,
+        label: Label,
+        period: BillingPeriod,
+        amount: i128,
+    ) -> Result<Option<Posting>> {
+        if amount <= 0 {
+            return Ok(None);
+        }
+        let posting = Posting { label, item: Item::Return(period.key()), amount };
+        self.make_room(&posting)?;
+        Ok(Some(posting))
+    }
+
+    /// Keeps a charge's segment apart until `open_until`, so that it can still be taken back there.
+    pub fn keep_open(&mut self, booking: &Booking, open_until: Instant) {
+        let label = Label::fact(booking.position, Part::Main);
+        if self.seen(label).is_some() {
+            let item = Item::Charges { terms: booking.terms, open_until };
+            self.post(&Posting { label, item, amount: 0 });
+        }
+    }
+
+    /// [`Self::restate`] for an account.
+    pub fn restate_booking(&mut self, booking: &Booking) {
+        self.restate_line(Label::fact(booking.position, Part::Main));
+    }
+
+    fn prepare_fact(&mut self, item: Item, amount: i128, now: Instant) -> Result<Posting> {
+        self.advance(&Policy::ACCOUNT, now);
+        let label = Label::fact(self.new_position(self.counter.at), Part::Main);
+        let posting = Posting { label, item, amount };
+        self.make_room(&posting)?;
+        Ok(posting)
+    }
+
+    /// Does all that can fail of a reset.
+    pub(crate) fn prepare_reset(&mut self, now: Instant) -> Result<Posting> {
+        self.prepare_fact(Item::Reset { clearing: 0 }, 1, now)
+    }
+
+    /// Before a top-up or a revocation: has the account know what the key has used. It is not
+    /// replayed for this alone, so that any number of top-ups take time in line with that number.
+    pub(crate) fn learn_usage(&mut self, situation: &Situation<'_>, now: Instant) -> Result<()> {
+        if !self.is_open(now) || self.memo(situation).is_none() {
+            self.bring_up_to_date(situation, now)?;
+        }
+        Ok(())
+    }
+
+    /// Has the account of a rule's own key last until `until`.
+    pub fn mark_in_use(&mut self, until: Instant, now: Instant) -> Result<()> {
+        self.advance(&Policy::ACCOUNT, now);
+        let label = Label::first_at(Section::Expiring, until);
+        self.post_now(&Posting { label, item: Item::InUse, amount: 1 })
+    }
+
+    pub fn top_up(&mut self, grant: CreditTerms, amount: Amount, now: Instant) -> Result<()> {
+        let posting = self.prepare_fact(Item::TopUp(grant), amount.0, now)?;
+        self.post(&posting);
+        Ok(())
+    }
+
+    /// Makes a credit expire now, and returns what was left of it. For credit that version 0.2.0
+    /// stored, `expires_at` says which. `None` if the key has no such credit that is still live.
+    pub(crate) fn revoke(
+        &mut self,
+        source: CreditSource,
+        expires_at: Instant,
+        now: Instant,
+    ) -> Result<Option<Amount>> {
+        let books = self.statement_with(&[], self.time(now)).books();
+        let is_meant =
+            |grant: CreditTerms| grant.source == source && grant.expires_at == expires_at;
+        let Some(credit) = books.wallet.live().find(|it| is_meant(it.grant) && it.amount > 0)
+        else {
+            return Ok(None);
+        };
+        let posting = self.prepare_fact(Item::Revocation(credit.key()), 1, now)?;
+        self.post(&posting);
+        Ok(Some(Amount(credit.left)))
+    }
+}
+
+fn terms_or_carried(fact: &Fact) -> Option<Terms> {
+    match fact.main?.item {
+        Item::Carried(carried) => Some(carried.terms()),
+        _ => terms_of(fact),
+    }
+}
+
+/// Where what comes back of a period goes if its charges are in the opening.
+fn before_all(period: BillingPeriod) -> Position {
+    Position { at: 0, number: period.end.cast_unsigned() }
+}

@@ -1,0 +1,93 @@
+//! Replacing an account's oldest facts by what they have come to, so that replays stay short.
+//!
+//! This is no change of any transaction, and has no journal record. The account means the same
+//! either way, and so do later records.
+
+use super::access::CounterMut;
+use super::cells::Cells;
+use super::lines::Lines;
+use super::survey::terms_of;
+use crate::account::{Fact, Facts};
+use crate::error::Result;
+use crate::line::{Item, Label, Line, Part, Position, Posting, Section};
+use crate::time::Instant;
+
+/// So many of the newest segments of a running period are kept apart, for refunds.
+const RECENT_SEGMENTS: usize = 100;
+/// No more than this many are, even if reservations or ids could still take from them.
+const MOST_SEGMENTS: usize = 1000;
+
+impl<C: Cells> CounterMut<'_, C> {
+    pub(super) fn move_horizon(&mut self) -> Result<()> {
+        let now = self.counter.at.min(self.keep_after);
+        let Some((horizon, running_from)) = self.next_horizon(now) else { return Ok(()) };
+        let (first, last) =
+            (Label::first_at(Section::Opening, Instant::MIN), Label::fact(horizon, Part::Memo));
+        let lines = self.cells.lines();
+        let old: Vec<_> = lines.lines_from(first).take_while(|line| line.label <= last).collect();
+        if old.iter().any(|line| lines.is_pinned(line.label)) {
+            return Ok(());
+        }
+        let mut books = self.opening();
+        for fact in self.facts().take_while(|fact| fact.position <= horizon) {
+            books.apply(&fact);
+        }
+        let mut new =
+            books.close(horizon.max(self.horizon().unwrap_or(horizon)), running_from, now);
+        // All that can fail comes first. Until then the new lines are empty.
+        for Posting { label, item, .. } in &mut new {
+            while label.section == Section::Expiring && self.seen(*label).is_some() {
+                label.position.number = label.position.number.wrapping_add(1);
+            }
+            self.make_room(&Posting { label: *label, item: *item, amount: 0 })?;
+        }
+        self.with_tally(|tally, lines| {
+            for line in &old {
+                _ = tally.put(lines, Line { kept: 0, ..*line });
+            }
+            for Posting { label, item, amount } in new {
+                _ = tally.put(lines, Line::new(label, item, amount));
+            }
+            for line in old {
+                if let Some(line) = lines.line(line.label).filter(Line::is_empty) {
+                    tally.remove(lines, line);
+                }
+            }
+        });
+        Ok(())
+    }
+
+    fn facts(&self) -> impl Iterator<Item = Fact> {
+        Facts::new(self.seen_from(Label::FIRST_FACT))
+    }
+
+    /// The last fact that can go into the opening, and the start of the latest period that has
+    /// been charged. A late event can still reach the period before that.
+    fn next_horizon(&self, now: Instant) -> Option<(Position, Instant)> {
+        let is_held = |fact: &Fact| {
+            let parts = [Part::Main, Part::Returned, Part::Refunded];
+            parts.iter().any(|&part| self.cells.lines().is_pinned(Label::fact(fact.position, part)))
+        };
+        let is_final = |fact: &Fact| fact.position.at <= now && !is_held(fact);
+        let facts: Vec<_> = self.facts().take_while(is_final).collect();
+        let running_from = facts.iter().rev().find_map(terms_of)?.period.start;
+        let mut newer = facts.iter().filter_map(terms_of).count();
+        let mut horizon = None;
+        for fact in facts {
+            let is_old = fact.position.at < running_from;
+            if let Some(Item::Charges { terms, open_until }) = fact.main.map(|main| main.item) {
+                newer -= 1;
+                let is_over = terms.period.end <= running_from || newer >= RECENT_SEGMENTS;
+                let is_closed = (is_over && open_until <= now) || newer >= MOST_SEGMENTS;
+                if !is_closed {
+                    break;
+                }
+            } else if !is_old {
+                // It goes along with the next segment that does.
+                continue;
+            }
+            horizon = Some(fact.position);
+        }
+        Some((horizon?, running_from))
+    }
+}

@@ -1,0 +1,221 @@
+//! Finding and reading a key's account. It is a logged counter, whatever the rule's storage.
+//!
+//! Most quotas have no accounts, and knowing that spares each of their calls a second counter. So a
+//! rule has an account under [`ANY_KEY`], which lasts as long as any other may have a running period.
+
+use std::rc::Rc;
+use std::sync::atomic::Ordering::SeqCst;
+
+use rate_limit_core::account::{CreditRow, PeriodRow, Statement};
+use rate_limit_core::counter::{Cells, CounterMut, PlainUsage, Reading, Situation};
+use rate_limit_core::host::Context;
+use rate_limit_core::overrides::Overrides;
+use rate_limit_core::quota::{Account, PastPeriod, Scaling};
+use rate_limit_core::rule::{Counts, Storage};
+use rate_limit_core::terms::BillingPeriod;
+use rate_limit_core::time::{Instant, NEVER};
+use rate_limit_core::{Amount, Counters, Policy, Result, Shape};
+
+use crate::engine::clock::Clock;
+use crate::engine::counters::{Intent, PinnedCounters};
+use crate::engine::member::{ANY_KEY, Member};
+use crate::flush;
+use crate::ledger::{Database, Reader, Remarks, TRANSACTION, Target};
+use crate::pg::{Postgres, session};
+
+impl Member {
+    /// Whether any of the rule's keys may have an account.
+    pub fn may_have_accounts(&self, database: &Rc<Database>, clock: Clock) -> Result<bool> {
+        // A standby's `memory` counters are its own, and it can neither spend credit nor add history.
+        if self.identity.storages.current.usage == Storage::Memory && session::in_recovery() {
+            return Ok(false);
+        }
+        if self.needs_accounts {
+            return Ok(true);
+        }
+        let until = self.accounts_until(database)?;
+        Ok(until > 0 && until > clock.now())
+    }
+
+    fn accounts_until(&self, database: &Rc<Database>) -> Result<Instant> {
+        let version = database.block_version.load(SeqCst);
+        if let Some((seen, until)) = self.accounts.get()
+            && seen == version
+        {
+            return Ok(until);
+        }
+        let until = self.account_target(ANY_KEY).copy(database)?.expires_at();
+        // What a standby or an open edit by hand shows can change with no new version.
+        if !session::in_recovery() && TRANSACTION.with(|open| open.edits.is_empty()) {
+            self.accounts.set(Some((version, until)));
+        }
+        Ok(until)
+    }
+
+    /// Has calls go on using the rule's accounts through a period, even if an edit takes away what
+    /// they are needed for. It adds time to spare, so that this seldom has to be extended.
+    pub fn announce_accounts(&self, period: BillingPeriod, clock: Clock) -> Result<()> {
+        if self.accounts_until(&flush::database()?)? >= period.end {
+            return Ok(());
+        }
+        let mut pinned = PinnedCounters::new(Intent::Change)?;
+        let mark = pinned.add(self.account_target(ANY_KEY), Counts::Attempts)?;
+        let (database, until) = (pinned.database.clone(), 2 * period.end - period.start);
+        pinned.operate(|locked| {
+            database.block_version.fetch_add(1, SeqCst);
+            locked.with(mark, |counter| counter.mark_in_use(until.min(NEVER), clock.now()))
+        })
+    }
+
+    pub fn account_target<'a>(&'a self, key: &'a str) -> Target<'a> {
+        self.target(key, Shape::Account)
+    }
+
+    /// Fills in what the rule knows of any key's account.
+    pub fn describe_account(&self, account: &mut Account) {
+        account.is_required = self.needs_accounts;
+        account.clearing = self.identity.cleared_at.unwrap_or(0);
+    }
+
+    /// A period that is over, for a charge or a correction there.
+    pub fn past_period(
+        &self,
+        key: &str,
+        period: BillingPeriod,
+        now: Instant,
+    ) -> Result<PastPeriod> {
+        let former = self.needs_accounts.then(|| self.former_history(key, now)).transpose()?;
+        Ok(PastPeriod { period, formerly_used: former.and_then(|it| it.formerly_used(period.end)) })
+    }
+
+    fn former_history(&self, key: &str, now: Instant) -> Result<Statement> {
+        self.target(key, Shape::FormerHistory).look(&flush::database()?, SureStatement(now))
+    }
+
+    /// A key's periods, oldest first.
+    pub fn history(&self, key: &str, now: Instant) -> Result<Vec<PeriodRow>> {
+        let statement = self.account_target(key).look(&flush::database()?, SureStatement(now))?;
+        Ok(statement.history(&self.former_history(key, now)?))
+    }
+
+    /// The period of a key's latest charge, if its account has one.
+    pub fn latest_period(&self, key: &str) -> Result<Option<BillingPeriod>> {
+        Ok(self.account_target(key).look(&flush::database()?, LatestPeriod(0))?.0)
+    }
+
+    /// Whether any key has had a top-up that has committed, or is this transaction's.
+    pub fn has_had_top_up(&self) -> Result<bool> {
+        let mark = self.account_target(ANY_KEY).look(&flush::database()?, SureStatement(0))?;
+        Ok(!mark.credits().is_empty())
+    }
+}
+
+/// Reads one key's account under a policy, without taking shared memory.
+pub struct AccountReport<'a> {
+    member: &'a Member,
+    target: Target<'a>,
+    policy: Policy,
+    account: Account,
+    usage: PlainUsage,
+    now: Instant,
+}
+
+impl<'a> AccountReport<'a> {
+    /// `None` if the key can have no account. The context may be partial.
+    pub fn new(
+        member: &'a Member,
+        key: &'a str,
+        policy: Policy,
+        context: &impl Context<Postgres>,
+        now: Instant,
+    ) -> Result<Option<Self>> {
+        let database = flush::database()?;
+        if !member.may_have_accounts(&database, Clock::current()?)? {
+            return Ok(None);
+        }
+        let (target, mut account) = (member.account_target(key), Account::default());
+        let (latest, now) = target.look(&database, LatestPeriod(now))?;
+        member.describe_account(&mut account);
+        let calendar = member.rule.calendar_of(policy.shape, context, latest);
+        account.periods = calendar.map(|calendar| member.rule.periods_at(calendar, now));
+        let mut usage = PlainUsage::default();
+        if policy.shape.is_quota() {
+            usage = member.target(key, policy.shape).look(&database, UsageAt(policy, now))?;
+        }
+        Ok(Some(Self { member, target, policy, account, usage, now }))
+    }
+
+    /// What idle periods have left depends on whether the key still has an override.
+    pub fn note_overrides(&mut self, overrides: &Overrides) {
+        let scaling = overrides.scaling(&self.member.rule, self.policy);
+        self.account.scaling = scaling.map(|(by, _)| Scaling {
+            plan_limit: None,
+            until: by.until,
+            follows_from_key: true,
+        });
+    }
+
+    /// The reading, and the credit that is left. `None` if the key has no account.
+    pub fn read(&self) -> Result<Option<(Reading, Amount)>> {
+        self.target.look(&flush::database()?, ReadingOf(self))
+    }
+
+    pub fn credits(&self) -> Result<Vec<CreditRow>> {
+        Ok(self.target.look(&flush::database()?, StatementOf(self))?.credits())
+    }
+
+    fn situation(&self) -> Situation<'_> {
+        self.account.situation(&self.policy, self.usage)
+    }
+}
+
+struct SureStatement(Instant);
+
+impl Reader for SureStatement {
+    type Output = Statement;
+
+    fn read(self, counter: &mut CounterMut<'_, impl Cells>, _: Remarks) -> Statement {
+        counter.sure_statement(self.0)
+    }
+}
+
+/// Also gives the time at which a call would be judged.
+struct LatestPeriod(Instant);
+
+impl Reader for LatestPeriod {
+    type Output = (Option<BillingPeriod>, Instant);
+
+    fn read(self, counter: &mut CounterMut<'_, impl Cells>, _: Remarks) -> Self::Output {
+        (counter.latest_period(), counter.time(self.0))
+    }
+}
+
+struct UsageAt(Policy, Instant);
+
+impl Reader for UsageAt {
+    type Output = PlainUsage;
+
+    fn read(self, counter: &mut CounterMut<'_, impl Cells>, _: Remarks) -> PlainUsage {
+        counter.usage(&self.0, self.1)
+    }
+}
+
+struct ReadingOf<'a>(&'a AccountReport<'a>);
+
+impl Reader for ReadingOf<'_> {
+    type Output = Option<(Reading, Amount)>;
+
+    fn read(self, counter: &mut CounterMut<'_, impl Cells>, _: Remarks) -> Self::Output {
+        counter.read_account(&self.0.situation(), &self.0.policy, self.0.now)
+    }
+}
+
+struct StatementOf<'a>(&'a AccountReport<'a>);
+
+impl Reader for StatementOf<'_> {
+    type Output = Statement;
+
+    fn read(self, counter: &mut CounterMut<'_, impl Cells>, _: Remarks) -> Statement {
+        counter.statement(&self.0.situation(), self.0.now)
+    }
+}

@@ -1,0 +1,224 @@
+"""What is delivered twice counts once, what is late lands in its period, and both can be undone."""
+
+import random
+
+import pytest
+
+from harness import Conn, Database, in_parallel, raises
+from harness.calls import define, left
+from harness.quotas import DAY, Customer, day
+from harness.rules import bucket, fixed, log, policies, quota, rule
+
+
+def test_an_event_counts_once_for_35_days_and_on_each_key(conn: Conn) -> None:
+    ann, bob = Customer(conn).define(), Customer(conn, key=8)
+    first, again = ann.charge(3, "e"), ann.charge(5, "e")
+    assert (first["repeat"], again["repeat"], again["remaining"]) == (False, True, 7)
+    assert "repeat" not in ann.charge(0)
+    assert not bob.charge(3, "e")["repeat"]
+    conn.at(35 * DAY - 1)
+    assert ann.charge(3, "e")["repeat"]
+    conn.at(35 * DAY)
+    assert not ann.charge(3, "e")["repeat"]
+
+
+@pytest.mark.parametrize("counts", ["commits", "attempts"])
+def test_an_event_that_was_rolled_back_counts_when_it_comes_again(conn: Conn, counts: str) -> None:
+    ann = Customer(conn).define(counts=counts)
+    with conn.transaction(force_rollback=True):
+        ann.charge(3, "e")
+    assert not ann.charge(3, "e")["repeat"]
+    assert ann.bills() == [(3, 0, 0)]
+
+
+def test_an_exemption_in_between_does_not_make_an_event_new(conn: Conn) -> None:
+    conn.define("r", [rule(quota(10), key="{id}"), rule(fixed(10), key="{id}", name="m")])
+    ann = Customer(conn)
+    ann.charge(3, "e")
+    conn.one("SELECT rl_exempt('r', %s, 'm')", ann.key)
+    assert ann.charge(3, "e")["repeat"]
+
+
+def test_a_crowd_delivers_once_and_spends_no_more_than_there_is(db: Database, conn: Conn) -> None:
+    ann = Customer(conn, 100).define(overage=40)
+    crowd = [ann.on(db.connect()) for _ in range(50)]
+    assert sum(in_parallel(50, lambda i: not crowd[i].charge(30, "event")["repeat"])) == 1
+
+    def spend(i: int) -> int:
+        chance, spent, allowed = random.Random(i), 0, True
+        is_new = crowd[i].top_up(200, "payment")
+        while allowed:
+            with crowd[i].conn.transaction(force_rollback=(undone := chance.random() < 0.3)):
+                allowed = crowd[i].consume(1)["allowed"]
+            spent += allowed and not undone
+        return spent + 1000 * int(is_new)
+
+    assert sum(in_parallel(50, spend)) == 1000 + 310
+    assert ann.bills() == [(340, 200, 40)]
+
+
+def test_the_first_top_up_misses_no_call_that_is_under_way(db: Database, conn: Conn) -> None:
+    ann = Customer(conn, 150).define(keep=None)
+    crowd = [ann.on(db.connect()) for _ in range(8)]
+
+    def spend(i: int) -> int:
+        spent = 0
+        for call in range(40):
+            spent += crowd[i].consume(1)["allowed"]
+            if (i, call) == (0, 5):
+                crowd[i].top_up(50)
+        return spent
+
+    assert sum(in_parallel(8, spend)) + ann.left() == 200
+
+
+def test_a_late_event_is_charged_to_its_own_period(conn: Conn) -> None:
+    ann = Customer(conn).define(rollover=1)
+    ann.consume(4)
+    conn.at("2040-02-02Z")
+    ann.top_up(100)
+    assert ann.consume(13)["remaining"] == 103
+    # January has 6 left, and no credit: the top-up came later.
+    assert ann.charge(9, "late", "2040-01-31 23:00Z")["remaining"] == 97
+    assert ann.bills() == [(13, 0, 3), (13, 3, 0)]
+    ann.refund(event="late")
+    assert (ann.left(), ann.bills()) == (103, [(4, 0, 0), (13, 3, 0)])
+
+
+def test_an_event_can_be_neither_too_old_nor_ahead(conn: Conn) -> None:
+    ann = Customer(conn).define(keep=None)
+    conn.at("2040-03-15Z")
+    for at in ("2040-01-31 23:59Z", "-infinity", "2040-03-15 00:01:01Z", "infinity"):
+        with raises("22023", "at: "):
+            ann.charge(1, "e", at)
+    for at in ("2040-02-01Z", "2040-03-01Z", "2040-03-15 00:01Z"):
+        ann.charge(1, at=at)
+    assert ann.left() == 8
+
+
+@pytest.mark.parametrize("policy", [fixed(10, 100), log(10, 100), bucket(10, per=100)])
+def test_other_algorithms_charge_now_unless_they_have_forgotten(conn: Conn, policy: object) -> None:
+    define(conn, policy)
+    conn.at(1050)
+    conn.one("SELECT rl_charge('r', '{}', 2, at => %s)", day(1010 / DAY))
+    conn.one("SELECT rl_charge('r', '{}', 3, at => %s)", day(940 / DAY))
+    assert left(conn) == 8
+
+
+@pytest.mark.parametrize("name", [name for name in policies(10) if "shaping" not in name])
+def test_a_refund_by_id_gives_back_that_charge_once(conn: Conn, name: str) -> None:
+    define(conn, policies(10)[name])
+    conn.execute("SELECT rl_charge('r', '{}', 3, 'a'), rl_charge('r', '{}', 4, 'b')")
+    for _ in range(2):
+        conn.one("SELECT rl_refund('r', '{}', id => 'a')")
+        assert left(conn) == 6
+    assert conn.one("SELECT rl_charge('r', '{}', 3, 'a') -> 'repeat'")
+    with raises("42704", "have not been charged"):
+        conn.one("SELECT rl_refund('r', '{}', id => 'c')")
+
+
+def test_a_refund_by_id_needs_only_the_keys_and_can_name_a_rule(conn: Conn) -> None:
+    rules = [rule(quota("$.limit"), key="{id}", name=name, cost="$.tokens") for name in "ab"]
+    conn.define("r", rules)
+    conn.one("SELECT rl_charge('r', %s, id => 'e')", {"id": 7, "limit": 9, "tokens": 4})
+    used = "SELECT array_agg(used) FROM rl_usage('r', '{\"id\": 7}')"
+    conn.one("SELECT rl_refund('r', %s, rule => 'b', id => 'e')", {"id": 7})
+    assert conn.one(used) == [4, 0]
+    conn.one("SELECT rl_refund('r', %s, id => 'e')", {"id": 7})
+    assert conn.one(used) == [0, 0]
+
+
+def test_credits_are_listed_and_can_be_revoked(conn: Conn) -> None:
+    ann = Customer(conn, 0).define(keep="10 days")
+    conn.one("SELECT rl_credit('r', %s, 50, 'n', 'order 1', note => 'Für Ann')", ann.key)
+    conn.at(day(1))
+    ann.top_up(20, expires_at=day(5))
+    ann.consume(30)
+    given = ann.credits()[1][0]
+    assert ann.credits("rule, key, id, amount, remaining, granted_at, expires_at, note") == [
+        ("n", "7", "order 1", 50, 40, day(0), None, "Für Ann"),
+        ("n", "7", given, 20, 0, day(1), day(5), None),
+    ]
+    with conn.transaction(force_rollback=True):
+        assert ann.revoke("order 1") == 40
+    assert [ann.revoke(name) for name in ("order 1", "order 1", given)] == [40, 0, 0]
+    assert (ann.left(), ann.bills(), ann.top_up(50, "order 1")) == (0, [(30, 30, 0)], False)
+    assert ann.credits("remaining, expires_at") == [(0, day(1))] * 2
+    conn.at(day(11))
+    assert ann.credits() == []
+
+
+def test_others_cannot_spend_credit_while_it_is_being_revoked(db: Database, conn: Conn) -> None:
+    ann = Customer(conn, 0).define()
+    other = ann.on(db.connect())
+    ann.top_up(50, "order")
+    with conn.transaction(force_rollback=True):
+        ann.revoke("order")
+        assert not other.consume(1)["allowed"]
+    assert other.consume(1)["allowed"]
+
+
+def test_a_payments_id_has_one_amount_and_only_a_manager_revokes(db: Database, conn: Conn) -> None:
+    ann = Customer(conn).define()
+    ann.top_up(50, "order")
+    with raises("22023", "was credited with 50"):
+        ann.top_up(60, "order")
+    with raises("42704", "no credit"):
+        ann.revoke("other")
+    conn.execute("CREATE ROLE cashier LOGIN; SELECT rl_grant('r', 'cashier')")
+    cashier = ann.on(db.connect("cashier"))
+    assert cashier.credits() == [("order", 50, 50)]
+    with raises("42501"):
+        cashier.revoke("order")
+
+
+def test_events_and_payments_follow_a_rename_and_are_forgotten(conn: Conn) -> None:
+    ann = Customer(conn).define(rollover=1)
+    ann.top_up(50, "order")
+    ann.charge(15, "event")
+    conn.execute("SELECT rl_rename('r', 'old'); UPDATE rate_limit.rules SET name = 'm'")
+    assert conn.one("SELECT rl_charge('old', %s, 15, 'event') -> 'repeat'", ann.context())
+    assert conn.rows("SELECT rule, id FROM rl_credits('old', %s)", ann.key) == [("m", "order")]
+    conn.execute("SELECT rl_rename('old', 'r'); UPDATE rate_limit.rules SET name = 'n'")
+    conn.one("SELECT rl_forget('r', %s)", ann.key)
+    assert conn.one("SELECT count(*) FROM rate_limit.reservations") == 0
+    conn.at(day(40))
+    assert (ann.credits(), ann.bills(), ann.left()) == ([], [], 10)
+
+
+@pytest.mark.parametrize("ending", ["expires", "is cancelled"])
+def test_the_id_of_a_reservation_that_has_ended_is_decided_afresh(conn: Conn, ending: str) -> None:
+    define(conn, {"algorithm": "concurrency", "limit": 1})
+    reserve = "SELECT rl_reserve('r', '{}', id => %s, ttl => '1 s') ->> 'reservation'"
+    first = conn.one(reserve, "a")
+    if ending == "expires":
+        conn.at(1)
+    else:
+        conn.one("SELECT rl_cancel(%s)", first)
+    other = conn.one(reserve, "b")
+    assert conn.one(reserve, "a") is None
+    conn.one("SELECT rl_settle(%s)", other)
+    second = conn.one(reserve, "a")
+    assert second not in (None, first)
+    assert conn.one(reserve, "a") == second
+
+
+def test_an_expired_reservation_can_overrun_after_its_id_was_taken(conn: Conn) -> None:
+    define(conn, quota(100))
+    reserve = "SELECT rl_reserve('r', '{}', 10, 'a', '1 s') ->> 'reservation'"
+    first = conn.one(reserve)
+    conn.at(1)
+    conn.one(reserve)
+    assert conn.one("SELECT rl_settle(%s, cost => 15) ->> 'status'", first) == "expired"
+    assert left(conn) == 75
+
+
+@pytest.mark.parametrize(("mail", "cost"), [("ann@example.org", 14), ("bob@example.org", 7)])
+def test_a_reservation_stores_no_value_that_a_key_hashes(conn: Conn, mail: str, cost: int) -> None:
+    cases = [{"when": '$.user.mail starts with "ann"', "cost": "$.n * 2"}, {"cost": "$.n"}]
+    define(conn, quota(100), key="{user.mail|hash}", cost=cases)
+    context = {"user": {"mail": mail}, "n": 10}
+    token = conn.one("SELECT rl_reserve('r', %s, id => 'a') ->> 'reservation'", context)
+    assert b"example" not in conn.one("SELECT state FROM rate_limit.reservations")
+    conn.one("SELECT rl_settle(%s, %s)", token, {"n": 7})
+    assert left(conn, context) == 100 - cost

@@ -1,0 +1,176 @@
+"""Random lives of one key give the answers of a replay, through SQL."""
+
+import random
+from dataclasses import dataclass
+from math import floor, inf
+
+import pytest
+
+from harness import T0, Conn, Database
+from harness.quota_model import Charge, Credit, Fact, Replay, Reset, Revocation
+from harness.quotas import Customer, day
+
+#: Before a period's end, and after all else in it.
+LAST = 1e-6
+
+
+@dataclass
+class Estimate:
+    """A charge that can be corrected, by its reservation's token or by its event's id."""
+
+    charge: Charge
+    name: str
+    is_reserved: bool
+
+
+class Life:
+    def __init__(self, conn: Conn, other: Conn, seed: int) -> None:
+        self.chance = chance = random.Random(seed)
+        self.rollover, self.overage = chance.choice([0, 0, 1, 2]), chance.choice([0, 0, 6])
+        self.customer = Customer(conn, key=seed)
+        self.customer.define(period="day", rollover=self.rollover, overage=self.overage)
+        self.conn, self.other = conn, other
+        self.facts: list[Fact] = []
+        self.estimates: list[Estimate] = []
+        self.factor, self.override_until, self.names = 1, 0.0, 0
+        self.move_to(1.25)
+
+    def move_to(self, now: float) -> None:
+        self.now = now
+        self.conn.at(day(now))
+        self.other.at(day(now))
+        self.estimates = [it for it in self.estimates if now < it.charge.at + 20]
+
+    def name(self) -> str:
+        self.names += 1
+        return f"id-{self.names}"
+
+    def fact(self, cost: int, at: float | None = None) -> Charge:
+        plan, is_scaled = self.customer.limit, self.now < self.override_until
+        limit, until = (plan * self.factor, self.override_until) if is_scaled else (plan, 0)
+        return Charge(self.now if at is None else at, cost, limit, plan, until)
+
+    def replay(self) -> Replay:
+        return Replay(self.facts, self.now, self.rollover)
+
+    def fits(self, charge: Charge) -> bool:
+        return charge.amount <= self.replay().balance(charge.limit) + self.overage
+
+    def consume(self) -> None:
+        charge = self.fact(self.chance.randint(1, 9))
+        assert self.customer.consume(charge.amount)["allowed"] == self.fits(charge)
+        self.facts += [charge] * self.fits(charge)
+
+    def reserve(self) -> None:
+        charge = self.fact(self.chance.randint(1, 9))
+        token = self.customer.reserve(charge.amount)
+        assert (token is not None) == self.fits(charge)
+        if token:
+            self.facts.append(charge)
+            self.estimates.append(Estimate(charge, token, is_reserved=True))
+
+    def report_event(self) -> None:
+        is_late, name = self.chance.random() < 0.4, self.name()
+        charge = self.fact(self.chance.randint(1, 15), floor(self.now) - LAST if is_late else None)
+        at = day(floor(self.now) - 0.5) if is_late else None
+        assert not self.customer.charge(charge.amount, name, at)["repeat"]
+        assert self.customer.charge(charge.amount, name, at)["repeat"]
+        self.facts.append(charge)
+        self.estimates.append(Estimate(charge, name, is_reserved=False))
+
+    def charges_in(self, period: int) -> list[Charge]:
+        charges = [it for it in self.facts if isinstance(it, Charge) and floor(it.at) == period]
+        return sorted(charges, key=lambda charge: charge.at)
+
+    def correct(self) -> None:
+        if not self.estimates:
+            return
+        estimate = self.estimates.pop(self.chance.randrange(len(self.estimates)))
+        charge, price = estimate.charge, self.chance.choice([0, self.chance.randint(1, 18)])
+        if not estimate.is_reserved:
+            price = 0
+            self.customer.refund(event=estimate.name)
+        elif price == 0:
+            self.customer.cancel(estimate.name)
+        else:
+            self.customer.settle(estimate.name, price)
+        if price > charge.amount:
+            latest = self.charges_in(floor(charge.at))[-1]
+            at, overrun = min(self.now, floor(charge.at) + 1 - LAST), price - charge.amount
+            self.facts.append(Charge(at, overrun, latest.limit, latest.plan, latest.override_until))
+        charge.amount = min(price, charge.amount)
+
+    def refund(self) -> None:
+        rest = self.chance.randint(1, 12)
+        self.customer.refund(rest)
+        for charge in reversed(self.charges_in(floor(self.now))):
+            taken = min(rest, charge.amount)
+            charge.amount, rest = charge.amount - taken, rest - taken
+        # Sums cannot always tell which of several estimates a refund has taken.
+        self.estimates = [it for it in self.estimates if it.charge.at < floor(self.now)]
+
+    def top_up(self) -> None:
+        expires = self.chance.choice([inf, self.now + self.chance.randint(1, 12) / 4])
+        credit = Credit(self.now, self.chance.randint(1, 20), expires, self.name())
+        self.customer.top_up(credit.amount, credit.name, None if expires == inf else day(expires))
+        self.facts.append(credit)
+
+    def revoke(self) -> None:
+        if names := [it.name for it in self.facts if isinstance(it, Credit) and it.name]:
+            name = self.chance.choice(names)
+            left = sum(credit.amount for credit in self.replay().credits if credit.name == name)
+            assert self.customer.revoke(name) == left
+            self.facts.append(Revocation(self.now, name))
+
+    def reset(self) -> None:
+        self.customer.reset()
+        self.facts.append(Reset(self.now))
+
+    def change_plan(self) -> None:
+        self.customer.limit = self.chance.choice([0, 5, 10, 30])
+
+    def override(self) -> None:
+        if self.now >= self.override_until:
+            self.factor = self.chance.choice([0, 2, 3])
+            self.override_until = self.now + self.chance.randint(1, 16) / 4
+            sql = "SELECT rl_override('r', %s, factor => %s, until => %s)"
+            self.conn.one(sql, self.customer.key, self.factor, day(self.override_until))
+
+    def wait(self) -> None:
+        self.move_to(self.now + self.chance.choice([1 / 64, 0.25, 0.5, 1, 3]))
+
+    def overlap(self) -> None:
+        """Another transaction charges, and ends only after more has happened."""
+        charge, commits = self.fact(self.chance.randint(1, 15)), self.chance.random() < 0.5
+        with self.other.transaction(force_rollback=not commits):
+            self.customer.on(self.other).charge(charge.amount)
+            self.facts += [charge] * commits
+            for step in self.chance.choices([self.report_event, self.top_up, self.wait], k=3):
+                step()
+
+    def check(self) -> None:
+        replay, limit = self.replay(), self.fact(0).limit
+        sql = "SELECT \"limit\", used, remaining, credit FROM rl_usage('r', %s)"
+        expected = (limit, replay.used, max(replay.balance(limit), 0), replay.credit)
+        assert self.conn.rows(sql, self.customer.context()) == [expected]
+        assert sum(left for (left,) in self.customer.credits("remaining")) == replay.credit
+        sql = "SELECT period_start, used, credit_used, overage FROM rl_history('r', %s)"
+        bills = {(start - T0).days: bill for start, *bill in self.conn.rows(sql, self.customer.key)}
+        periods = replay.periods.items()
+        assert bills == {n: [it.used, it.credit_used, it.overage] for n, it in periods if it.used}
+
+    def live(self) -> None:
+        steps = {self.consume: 5, self.reserve: 5, self.report_event: 3, self.correct: 6}
+        steps |= {self.top_up: 3, self.change_plan: 3, self.wait: 5, self.overlap: 2}
+        steps |= {self.refund: 1, self.revoke: 1, self.reset: 1, self.override: 1}
+        for step in self.chance.choices(list(steps), list(steps.values()), k=60):
+            step()
+            self.check()
+
+
+@pytest.mark.parametrize("first_seed", [0, 15])
+def test_every_answer_is_that_of_a_replay(db: Database, conn: Conn, first_seed: int) -> None:
+    other = db.connect()
+    for seed in range(first_seed, first_seed + 15):
+        print("seed", seed)
+        Life(conn, other, seed).live()

@@ -1,0 +1,105 @@
+"""Credit, history, debts and open reservations that 0.2.0 itself wrote keep their balances."""
+
+from pathlib import Path
+from typing import Any
+
+from harness import FROZEN, Conn, Installation, Server, raises
+from harness.quotas import Customer, day
+from harness.releases import RELEASES, Release
+from harness.rules import rule
+
+KEYS = range(1, 6)
+HISTORY = "SELECT key, period_start, used, credit_used FROM rate_limit.history ORDER BY 1, 2"
+
+
+def populate(conn: Conn) -> dict[str, str]:
+    """Returns the tokens of the reservations that stay open."""
+    Customer(conn).define()
+    spender, debtor, reserver, wallet, late = (Customer(conn, key=key) for key in KEYS)
+    spender.top_up(50, "order")
+    spender.top_up(30, expires_at=day(45))
+    spender.consume(25)
+    late.top_up(100)
+    tokens = {"overrun": late.reserve(10, ttl="60 days"), "low": late.reserve(8, ttl="60 days")}
+    conn.at(day(35))
+    spender.consume(14)
+    conn.one("SELECT rl_charge('r', %s, 17)", debtor.context())
+    reserver.top_up(20)
+    reserver.consume(4)
+    tokens["running"] = reserver.reserve(16)
+    wallet.top_up(40)
+    wallet.consume(15, limit=0)
+    conn.define("slots", [rule({"algorithm": "concurrency", "limit": 3})])
+    reserve = "SELECT rl_reserve('slots', '{}', ttl => '9 days') ->> 'reservation'"
+    return tokens | {"released": conn.one(reserve), "extended": conn.one(reserve)}
+
+
+def balances(conn: Conn) -> list[Any]:
+    answers: list[Any] = []
+    for now in (36, 50, 70):
+        conn.at(day(now))
+        answers += [Customer(conn, key=key).left() for key in KEYS]
+        answers += [conn.peek("slots")["remaining"], conn.rows(HISTORY)]
+    conn.at(day(36))
+    return answers
+
+
+def go_on(conn: Conn, tokens: dict[str, str]) -> None:
+    spender, debtor, reserver, wallet, late = (Customer(conn, key=key) for key in KEYS)
+    assert not spender.top_up(50, "order")
+    assert spender.consume(12)["remaining"] == 49
+    assert spender.bills() == [(25, 15, 0), (26, 16, 0)]
+    soonest, lasting = sorted(spender.credits(), key=lambda credit: credit[1])
+    assert (soonest[1:], lasting[1:]) == ((30, 0), (50, 49))
+    assert (spender.revoke(lasting[0]), spender.revoke(lasting[0]), spender.left()) == (49, 0, 0)
+
+    assert debtor.bills() == [(17, 0, 7)]
+    debtor.top_up(5)
+    assert (debtor.bills(), debtor.left()) == ([(17, 5, 2)], 0)
+
+    reserver.cancel(tokens["running"])
+    assert (reserver.left(), reserver.bills()) == (26, [(4, 0, 0)])
+
+    wallet.consume(5, limit=0)
+    assert (wallet.credit(), wallet.bills()) == (20, [(20, 20, 0)])
+
+    late.settle(tokens["low"], 3)
+    late.settle(tokens["overrun"], 30)
+    assert (late.credit(), late.bills()) == (77, [(33, 23, 0)])
+
+    conn.one("SELECT rl_settle(%s)", tokens["released"])
+    assert conn.one("SELECT rl_extend(%s, '30 days')", tokens["extended"])
+    conn.at(day(60))
+    assert conn.peek("slots")["remaining"] == 2
+
+
+def test_in_place_and_from_a_dump(scratch: Path) -> None:
+    installation = Release(RELEASES / "0.2.0").install(scratch)
+    with Server(FROZEN, installation=installation) as server:
+        db = server.create_database()
+        conn = db.connect()
+        tokens = populate(conn)
+        conn.execute("""
+            CREATE VIEW bills AS SELECT * FROM rl_history('r', '{"id": 1}');
+            CREATE VIEW charging AS
+              SELECT rl_charge('r', '{"id": 9, "limit": 5}', 2) -> 'remaining'""")
+        expected, bills = balances(conn), conn.rows("TABLE bills")
+        # Some of it is still in the journal.
+        dump = db.run("pg_dump")
+        conn.execute("REVOKE EXECUTE ON FUNCTION rl_credit FROM PUBLIC")
+
+        server.stop()
+        installation.copy_extension_from(Installation.staged())
+        conn = server.start().database(db.name).connect()
+        with raises("55000", "ALTER EXTENSION rate_limit UPDATE"):
+            conn.one("TABLE charging")
+        conn.execute("ALTER EXTENSION rate_limit UPDATE")
+        restored = server.create_database(extension=False)
+        restored.run("psql", "--no-psqlrc", "--set=ON_ERROR_STOP=1", stdin=dump)
+
+        for each in (conn, restored.connect()):
+            assert balances(each) == expected
+            assert (each.rows("TABLE bills"), each.one("TABLE charging")) == (bills, 3)
+            go_on(each, tokens)
+        may_credit = "SELECT has_function_privilege('pg_monitor', 'rl_credit'::regproc, 'execute')"
+        assert not conn.one(may_credit)
