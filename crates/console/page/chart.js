@@ -1,8 +1,9 @@
 // Calls over time, as the console has sampled them. Choosing a bar narrows the totals and the log to its time.
 
 import * as api from "./api.js";
+import { HEIGHT, scale, stackedBar } from "./bars.js";
 import { clipped, element, find, note, shape, show, update } from "./dom.js";
-import { amount, compact, duration, moment, roundUp, timeOfDay } from "./format.js";
+import { amount, duration, moment, roundUp, timeOfDay } from "./format.js";
 import * as route from "./route.js";
 
 const SERIES = /** @type {const} */ (["allowed", "shadow", "denied", "errors"]);
@@ -68,17 +69,13 @@ function drawBars(step, chosen) {
   const top = roundUp(Math.max(LOWEST_SCALE, ...bars.map((bar) => sum(SERIES.map((series) => bar[series])))));
   const shapes = bars.flatMap((bar, x) => {
     const marks = [bar.gap && "gap", bar.start === chosen && "chosen"].flatMap((mark) => mark || []);
-    const column = marks.map((mark) => shape("rect", { class: mark, x, y: 0, width: 1, height: top }));
-    let y = top;
-    for (const series of SERIES.filter((series) => bar[series] > 0)) {
-      y -= bar[series];
-      column.push(shape("rect", { class: series, x: x + 0.1, y, width: 0.8, height: bar[series] }));
-    }
-    return column;
+    const column = marks.map((mark) => shape("rect", { class: mark, x, y: 0, width: 1, height: HEIGHT }));
+    const parts = Object.fromEntries(SERIES.map((series) => [series, bar[series]]));
+    return [...column, ...stackedBar(parts, { x: x + 0.1, width: 0.8, top })];
   });
-  chart.setAttribute("viewBox", `0 0 ${bars.length} ${top}`);
+  chart.setAttribute("viewBox", `0 0 ${bars.length} ${HEIGHT}`);
   update(chart, shapes);
-  show("chart-scale", ...[top, top / 2, 0].map((mark) => element("span", {}, compact(mark))));
+  show("chart-scale", ...scale(top));
   const first = bars[0]?.start ?? 0;
   const times = [0, 0.25, 0.5, 0.75].map((part) => timeOfDay((first + part * step * bars.length) * 1000, step < 10));
   show("chart-times", ...[...times, "now"].map((time) => element("span", {}, time)));

@@ -1,7 +1,8 @@
 // What a customer has used in each period of their quotas, and who paid for it.
 
+import { HEIGHT, scale, stackedBar } from "./bars.js";
 import { cell, clipped, element, find, labelled, note, row, shape, show, updateTable } from "./dom.js";
-import { amount, compact, moment, roundUp } from "./format.js";
+import { amount, moment, roundUp } from "./format.js";
 
 /** @typedef {import("./api.js").Period} Period */
 
@@ -31,7 +32,7 @@ function chart(rule, periods) {
   const first = bars[0]?.start ?? last;
   const top = roundUp(Math.max(1, ...bars.map(({ used }) => used)));
   const svg = shape("svg", {
-    viewBox: `0 0 ${Math.max((last - first) / unit, FEWEST_BARS)} ${top}`,
+    viewBox: `0 0 ${Math.max((last - first) / unit, FEWEST_BARS)} ${HEIGHT}`,
     preserveAspectRatio: "none",
     role: "img",
     "aria-label": `Use of ${rule} in each period`,
@@ -39,18 +40,13 @@ function chart(rule, periods) {
   for (const { start, end, used, credit_used, overage = 0 } of bars) {
     const [left, room] = [(start - first) / unit, (end - start) / unit];
     const parts = { allowed: used - credit_used - overage, credited: credit_used, shadow: overage };
-    let y = top;
-    for (const [series, height] of Object.entries(parts).filter(([, height]) => height > 0)) {
-      y -= height;
-      svg.append(shape("rect", { class: series, x: left + 0.15 * room, y, width: 0.7 * room, height }));
-    }
+    svg.append(...stackedBar(parts, { x: left + 0.15 * room, width: 0.7 * room, top }));
   }
-  const scale = [top, top / 2, 0].map((mark) => element("span", {}, compact(mark)));
   return element(
     "figure",
     {},
     element("figcaption", {}, clipped(rule), note(`From ${moment(first)} to ${moment(last)}`)),
-    element("div", { className: "chart" }, element("div", { className: "scale" }, ...scale), svg),
+    element("div", { className: "chart" }, element("div", { className: "scale" }, ...scale(top)), svg),
   );
 }
 

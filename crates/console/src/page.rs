@@ -19,6 +19,7 @@ const FILES: &[(&str, &str, &str)] = &[
     embed!("actions.js", SCRIPT),
     embed!("api.js", SCRIPT),
     embed!("app.js", SCRIPT),
+    embed!("bars.js", SCRIPT),
     embed!("chart.js", SCRIPT),
     embed!("context.js", SCRIPT),
     embed!("customer.js", SCRIPT),
