@@ -2,7 +2,9 @@
 
 \echo Use "ALTER EXTENSION rate_limit UPDATE" to load this file. \quit
 
-ALTER TABLE rate_limit.generations ADD removed jsonb;
+ALTER TABLE rate_limit.generations ADD removed jsonb, ADD is_replicated boolean;
+COMMENT ON COLUMN rate_limit.generations.is_replicated IS
+  'The row has come from a publisher, so it stays when the first copy replaces its rule set.';
 COMMENT ON COLUMN rate_limit.generations.removed IS
   'Where removed rules kept their counters, so that a rule that is put back finds them.';
 

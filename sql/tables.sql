@@ -80,7 +80,8 @@ CREATE TABLE rate_limit.generations (
   stored_generation bigint,
   stored_rules      jsonb,
   cleared           jsonb,
-  removed           jsonb
+  removed           jsonb,
+  is_replicated     boolean
 ) USING heap;
 COMMENT ON TABLE rate_limit.generations IS
   'Tells a rule set from dropped ones of the same name, whose counters it must not inherit.';
@@ -88,6 +89,8 @@ COMMENT ON COLUMN rate_limit.generations.cleared IS
   'When rl_clear last gave rules new counters, by their stored names.';
 COMMENT ON COLUMN rate_limit.generations.removed IS
   'Where removed rules kept their counters, so that a rule that is put back finds them.';
+COMMENT ON COLUMN rate_limit.generations.is_replicated IS
+  'The row has come from a publisher, so it stays when the first copy replaces its rule set.';
 COMMENT ON COLUMN rate_limit.generations.stored_rule_set IS
   'For a renamed rule set, the name that its counters are stored under, with stored_generation.';
 COMMENT ON COLUMN rate_limit.generations.stored_rules IS

@@ -172,12 +172,11 @@ pub fn finish() -> Result<()> {
     check(&schema, EDITED.with(std::mem::take), SIZES.with(|sizes| *sizes))
 }
 
-/// Deletes the lines that one from a publisher replaces: all of its rule set's if `is_whole` says
-/// so, and otherwise the one of the same name.
-pub fn make_room(row: Row<'_>, is_whole: impl FnOnce(&str) -> bool) -> Result<()> {
+/// Deletes the lines that one from a publisher replaces: all of its rule set's if `is_whole`,
+/// and otherwise the one of the same name.
+pub fn make_room(row: Row<'_>, is_whole: bool) -> Result<()> {
     let rules = Schema::current()?.open(TableName::Rules, Access::Write)?;
     let rule_set = row.text(RULE_SET).unwrap_or_default();
-    let is_whole = is_whole(&rule_set);
     rules.delete(Range::Equal(Value::Text(&rule_set)), |own| {
         is_whole || [NAME, INCLUDE].into_iter().all(|column| own.text(column) == row.text(column))
     })?;

@@ -20,7 +20,6 @@ use super::{leftovers, worker_slots};
 use crate::ledger::{Backlog, Database, Databases, Entries, TRANSACTION, Target, events};
 use crate::pg::{Backend, process, session};
 use crate::shmem::{self, Entry, Locking, PARTITIONS, Pin};
-use crate::store::DatabaseKey;
 
 /// How many entries it takes to judge the whole area by. In a small area, a single partition can
 /// have none to drop by chance.
@@ -170,9 +169,11 @@ fn search_everywhere(database: Option<&Database>, shortage: Shortage) -> Result<
 
 /// A database or a transaction that has only reached its share takes nothing from small others.
 fn drop_events(database: Option<&Database>) -> bool {
-    let is_own = |key: &DatabaseKey| database.is_some_and(|database| database.key == *key);
-    let is_full = shmem::is_nearly_full();
-    events::drop_all(|key| is_full || is_own(key) || key.share().is_of_large_database()) > 0
+    let (own, is_full) = (database.map(|database| database.key), shmem::is_nearly_full());
+    // They are chosen first, since the arena gains nothing from blocks that are left partly used.
+    let mut chosen: Vec<_> = Databases::all().iter().map(|it| it.fixed().key).collect();
+    chosen.retain(|&key| is_full || own == Some(key) || key.share().is_of_large_database());
+    events::drop_all(|key| chosen.contains(key)) > 0
 }
 
 /// Hurries the workers, and waits until something can be evicted or they have nothing to save.

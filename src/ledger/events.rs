@@ -234,10 +234,11 @@ pub fn read(database: DatabaseKey) -> Vec<LoggedEvent> {
                 later.count += slot.count;
                 later.first_at = later.first_at.min(slot.first_at);
             }
-            first => {
-                first.map(|first| first.or_insert(events.len()));
+            Some(Entry::Vacant(latest)) => {
+                latest.insert(events.len());
                 events.push(*slot);
             }
+            None => events.push(*slot),
         }
     }
     events.reverse();

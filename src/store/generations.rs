@@ -30,6 +30,7 @@ const STORED_GENERATION: usize = 3;
 const STORED_RULES: usize = 4;
 const CLEARED: usize = 5;
 const REMOVED: usize = 6;
+pub const IS_REPLICATED: usize = 7;
 
 /// A rule set that has removed rules of so many names forgets one for each further name.
 const MOST_REMOVED: usize = 4096;
@@ -92,6 +93,10 @@ fn write_map(map: &BTreeMap<String, impl Serialize>) -> Result<Option<JsonbBuf>>
     if map.is_empty() { Ok(None) } else { JsonbBuf::from_value(&json!(map)).map(Some) }
 }
 
+fn is_replicated(row: Row<'_>) -> bool {
+    row.bool(IS_REPLICATED) == Some(true)
+}
+
 impl Generation {
     fn read(row: Row<'_>) -> (String, Self) {
         let name = row.text(RULE_SET).unwrap_or_default().into_owned();
@@ -129,6 +134,11 @@ impl Generation {
         ];
         let [rules, cleared, removed] =
             maps.each_ref().map(|map| Value::maybe(map.as_ref().map(JsonbBuf::get), Value::Jsonb));
+        let table = schema.open(TableName::Generations, Access::Write)?;
+        let old = table.fetch(Value::Text(rule_set), Sees::Newest, |found| {
+            Ok((found.place, is_replicated(found.row)))
+        })?;
+        let (old, is_replicated) = old.unzip();
         let values = [
             Value::Text(rule_set),
             Value::Int8(*latest),
@@ -137,9 +147,8 @@ impl Generation {
             rules,
             cleared,
             removed,
+            Value::Bool(is_replicated == Some(true)),
         ];
-        let table = schema.open(TableName::Generations, Access::Write)?;
-        let old = table.fetch(Value::Text(rule_set), Sees::Newest, |found| Ok(found.place))?;
         table.put(old, &values);
         Ok(())
     }
@@ -224,6 +233,19 @@ pub fn make_room(schema: &Schema, row: Row<'_>) -> Result<()> {
         identity.removed.clear();
         latest == 0 && identity == SetIdentity::new(&name, 0)
     })?;
+    Ok(())
+}
+
+/// Forgets the past that a name has had on this server, for a publisher's rule set of that name.
+/// That may have no row, which means generation 0.
+pub fn forget_own(schema: &Schema, rule_set: &str) -> Result<()> {
+    let table = schema.open(TableName::Generations, Access::Write)?;
+    if table.delete(Range::Equal(Value::Text(rule_set)), |row| !is_replicated(row))? > 0 {
+        // A set that was renamed from that name would share the publisher's counters.
+        let first = SetName { name: rule_set, generation: 0 };
+        let shares = |row: Row<'_>| Generation::read(row).1.identity.set() == first;
+        table.delete(Range::All, |row| !is_replicated(row) && shares(row))?;
+    }
     Ok(())
 }
 

@@ -111,15 +111,12 @@ def test_the_events_of_a_large_database_make_way_for_calls(new_server: NewServer
     server = new_server(TINY)
     denying, customers = server.create_database().connect(), server.create_database().connect()
     define(customers, quota(10), key="{id}")
-    # Events never make the cache grow.
-    flood(customers, "r", 1000, 3000)
-    wait_until_saved(customers)
-    for number in range(40):
+    for number in range(4):
         denying.define(f"d{number}", [rule(quota(0), key="{id}")])
-        for first in range(0, 1000, 100):
-            flood(denying, f"d{number}", first, 100)
-    assert denying.one("SELECT used_bytes FROM rate_limit.memory") > 3 * 2**20
-    assert flood(customers, "r", 0, 1000) == 1000
+        for first in range(0, 900, 20):
+            flood(denying, f"d{number}", first, 20)
+    assert denying.one("SELECT count(*) FROM rate_limit.events") > 3000
+    assert flood(customers, "r", 0, 3000) == 3000
 
 
 def test_a_transaction_on_a_few_long_logs_leaves_room_for_a_small_one(

@@ -2,9 +2,9 @@
 
 import pytest
 
-from harness import Conn, Database, raises
+from harness import Conn, Database, eventually, raises
 from harness.calls import define, left, names
-from harness.replication import Link, grants
+from harness.replication import DUMPED_TABLES, Link, grants
 from harness.rules import fixed, quota, rule
 
 EXPORT = "SELECT rl_export('r')"
@@ -29,6 +29,31 @@ def test_the_first_copy_replaces_what_migrations_have_defined(link: Link) -> Non
     assert grants(link.subscriber) == [("r", "app", False)]
     assert left(link.subscriber) == 90
     assert left(link.subscriber, rule_set="local") == 7
+
+
+@pytest.mark.parametrize("first", ["rules", "generations"])
+def test_the_first_copy_keeps_the_usage_of_the_subscribers_own_sets(link: Link, first: str) -> None:
+    publisher, subscriber = link.publisher, link.subscriber
+    for name in ("old", "cleared_here", "cleared_on_both"):
+        subscriber.define(name, [rule(quota(100))])
+        subscriber.one("SELECT rl_clear(%s)", name)
+        subscriber.consume(name, cost=5)
+    subscriber.one("SELECT rl_rename('old', 'own')")
+    for name in ("cleared_here", "cleared_on_both"):
+        publisher.define(name, [rule(quota(100))])
+    publisher.one("SELECT rl_clear('cleared_on_both')")
+    for name in ("cleared_here", "cleared_on_both"):
+        publisher.consume(name, cost=10)
+    others = [table for (table,) in publisher.rows(DUMPED_TABLES) if table != f"rate_limit.{first}"]
+    publisher.execute(f"""DROP PUBLICATION everything;
+        CREATE PUBLICATION everything FOR TABLE orders, rate_limit.{first}""")
+
+    link.subscribe()
+    publisher.execute(f"ALTER PUBLICATION everything ADD TABLE {', '.join(others)}")
+    link.alter("REFRESH PUBLICATION")
+    eventually(lambda: subscriber.one("SELECT bool_and(srsubstate = 'r') FROM pg_subscription_rel"))
+    sets = ["own", "cleared_here", "cleared_on_both"]
+    assert [left(subscriber, rule_set=name) for name in sets] == [95, 90, 90]
 
 
 def test_a_migration_may_run_on_both_sides(link: Link) -> None:

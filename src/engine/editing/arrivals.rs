@@ -8,30 +8,18 @@ use rate_limit_core::Result;
 use crate::catalog::{edit, plain_sql};
 use crate::engine::limiter::LIMITERS;
 use crate::flush;
-use crate::pg::relation::{Access, Range};
 use crate::pg::trigger::Trigger;
 use crate::pg::{Backend, Row};
-use crate::store::{Schema, TableName};
+use crate::store::{Schema, TableName, generations, rules};
 
 /// During the first copy of the rules, the rule sets that it has brought so far.
 static COPIED: Backend<Option<BTreeSet<String>>> = Backend::new(None);
 
 /// Only the first copy and TRUNCATE fire statement triggers.
-pub fn follow_statement(schema: &Schema, table: TableName, trigger: &Trigger<'_>) -> Result<()> {
-    match table {
-        _ if trigger.operation() != "INSERT" => {}
-        TableName::Rules => {
-            COPIED.with(|copied| *copied = (!trigger.is_after()).then(BTreeSet::new))
-        }
-        // A missing row has a meaning too, generation 0, so the first copy replaces the whole
-        // table.
-        TableName::Generations => {
-            edit::begin()?;
-            schema.open(table, Access::Write)?.delete(Range::All, |_| true)?;
-        }
-        _ => {}
+pub fn follow_statement(table: TableName, trigger: &Trigger<'_>) {
+    if table == TableName::Rules && trigger.operation() == "INSERT" {
+        COPIED.with(|copied| *copied = (!trigger.is_after()).then(BTreeSet::new));
     }
-    Ok(())
 }
 
 /// Makes room for a row, and has what is cached follow it.
@@ -50,10 +38,13 @@ pub fn follow_row(table: TableName, trigger: &Trigger<'_>, row: Row<'_>) -> Resu
     }
     match (operation, table) {
         ("INSERT", Rules) => {
-            plain_sql::make_room(row, |rule_set| {
-                COPIED
-                    .with(|copied| copied.as_mut().is_some_and(|sets| sets.insert(rule_set.into())))
-            })?;
+            let rule_set = row.text(rules::RULE_SET).unwrap_or_default();
+            let is_first_of_copy = COPIED
+                .with(|sets| sets.as_mut().is_some_and(|sets| sets.insert(rule_set.to_string())));
+            plain_sql::make_room(row, is_first_of_copy)?;
+            if is_first_of_copy {
+                generations::forget_own(&Schema::current()?, &rule_set)?;
+            }
         }
         ("INSERT", _) => trigger.delete_row_with_same_key(),
         _ => {}

@@ -62,7 +62,7 @@ pub fn follow(trigger: &Trigger<'_>) -> Result<Output> {
     })?;
     let is_applying = replication::is_applying();
     if is_applying && trigger.row().is_none() {
-        arrivals::follow_statement(&schema, table, trigger)?;
+        arrivals::follow_statement(table, trigger);
     }
     match (table, trigger.row()) {
         (Grants, Some(row)) if trigger.operation() == "INSERT" && is_grant_to_nobody(row) => {
@@ -108,6 +108,8 @@ pub fn follow(trigger: &Trigger<'_>) -> Result<Output> {
     {
         if table == Journal {
             flush::admit_record(row)?;
+        } else if table == Generations && is_applying {
+            return Ok(trigger.proceed(&[(generations::IS_REPLICATED, Value::Bool(true))]));
         } else if table == LoggedCounters
             && let Some(state) = flush::admit_row(row)?
         {
