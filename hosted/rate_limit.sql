@@ -326,8 +326,9 @@ DECLARE
   old_row jsonb;
   new_row jsonb;
   is_old_own boolean := false;
-  -- The limiter asks for a context function's result only if the row takes something.
-  under jsonb := CASE WHEN argument ->> 'context' IS NULL THEN '{}' END;
+  is_logged CONSTANT boolean := (SELECT relpersistence = 'p' FROM pg_class WHERE oid = TG_RELID);
+  -- What the context function returns. If it is NULL, the limiter asks for it only if the row takes.
+  under jsonb := CASE WHEN argument ->> 'context' IS NULL AND is_logged THEN '{}' END;
 BEGIN
   IF TG_OP <> 'INSERT' THEN
     old_row := rate_limit_relay.row_to_jsonb(TG_RELID, OLD);
@@ -340,6 +341,10 @@ BEGIN
     new_row::text, is_old_own::text, under::text, (rate_limit_relay.root(TG_RELID)).relname::text,
     rate_limit_relay.request())::boolean
   LOOP
+    IF NOT is_logged THEN
+      RAISE 'tracked table "%" is not logged', TG_TABLE_NAME USING ERRCODE = 'feature_not_supported',
+        HINT = 'Its rows could vanish without being given back. Use SET LOGGED.';
+    END IF;
     under := rate_limit_relay.context_of(TG_RELID, argument ->> 'context', NEW);
   END LOOP;
   RETURN NULL;
@@ -413,6 +418,11 @@ BEGIN
     -- A partition that has been detached still has these triggers.
     PERFORM set_config(is_due, 'on', true) FROM rate_limit_relay.tracked(rule_set)
     WHERE relation = (rate_limit_relay.root(TG_RELID)).oid;
+    -- A row whose own trigger has yet to fire would be counted twice.
+    IF FOUND AND pg_trigger_depth() > 1 THEN
+      RAISE 'a trigger cannot truncate tracked table "%"', TG_TABLE_NAME
+        USING ERRCODE = 'object_in_use', HINT = 'Use DELETE.';
+    END IF;
   ELSIF current_setting(is_due, true) = 'on' THEN
     PERFORM set_config(is_due, 'off', true);
     PERFORM rate_limit_relay.begin_count(rule_set);
@@ -550,7 +560,11 @@ BEGIN
   LOOP
     EXECUTE dropping;
   END LOOP;
-  PERFORM rate_limit_relay.count_rows(rule_set, is_set_up => false);
+  BEGIN
+    PERFORM rate_limit_relay.count_rows(rule_set, is_set_up => false);
+  EXCEPTION WHEN undefined_object THEN
+    -- The rule set has been dropped on the limiter, so there is nothing to give back.
+  END;
 END $$;
 
 -- The functions that only pass their arguments on

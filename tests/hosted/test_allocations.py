@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from allocations import test_context, test_load, test_rows, test_rules, test_tracking
+from allocations import test_context, test_load, test_rows, test_rules, test_tracking, test_truncate
 from allocations.test_context import TRACK, replace_function, set_up
 from harness import Conn, eventually, raises
 from harness.allocations import (
@@ -45,7 +45,6 @@ LEFT_OUT = {
     "test_a_rule_set_that_takes_the_name_of_a_deleted_one_is_counted": TABLES,
     "test_rl_forget_passes_over_a_count_that_commits_while_it_waits": "it watches a local wait",
     "test_dropping_the_last_table_gives_all_back": "a hosted database has no event trigger",
-    "test_a_table_that_has_become_unlogged_takes_nothing": "only rl_track checks that",
     "test_it_waits_for_writers_and_counts_what_they_commit": "only READ COMMITTED can count",
     "test_counting_takes_no_shared_memory": "it has a server of its own",
 }
@@ -101,6 +100,37 @@ def test_a_truncate_counts_after_another_transaction_has(db: Hosted, conn: Conn)
         conn.execute("TRUNCATE members")
         join(conn, 1)
     assert used(conn) == {"1": 1}
+
+
+def test_a_truncate_takes_new_partitions_along(conn: Conn) -> None:
+    test_truncate.test_a_partition_that_is_newer_than_rl_track_goes_with_its_parent(conn)
+
+
+def test_a_failed_truncate_gives_nothing_back(conn: Conn) -> None:
+    test_truncate.test_a_failed_one_gives_nothing_back(conn)
+
+
+@pytest.mark.parametrize("timing", ["BEFORE", "AFTER"])
+@pytest.mark.parametrize("name", ['"A"', "z"], ids=["earlier", "later"])
+def test_a_truncate_may_have_triggers_that_write(conn: Conn, timing: str, name: str) -> None:
+    body = """INSERT INTO members (account) VALUES (1); DELETE FROM members WHERE id = 1;
+              INSERT INTO invitations VALUES (1)"""
+    test_truncate.test_it_may_have_other_triggers(conn, timing, name, body)
+
+
+def test_a_trigger_cannot_truncate_while_rows_have_yet_to_take(conn: Conn) -> None:
+    with raises("55006", "Use DELETE"):
+        test_truncate.test_it_may_run_while_rows_have_yet_to_take(conn)
+    assert used(conn) == {"1": 2}
+
+
+def test_a_rule_set_that_is_dropped_on_the_limiter_can_be_untracked(db: Hosted, conn: Conn) -> None:
+    track(conn)
+    db.limiter.connect().one("SELECT rl_drop('r')")
+    with raises("42704"):
+        join(conn, 1)
+    conn.one("SELECT rl_untrack('r', 'members')")
+    join(conn, 1)
 
 
 def test_two_tables_that_are_tracked_at_once_both_count(db: Hosted, conn: Conn) -> None:
