@@ -94,6 +94,7 @@ ORDINARY: dict[str, Any] = {
     "response": [{"id": "a", "usage": {"input_tokens": 1, "output_tokens": 1, "iterations": []}}],
     "query": f"SELECT now(), '{json.dumps(CONTEXT)}'::jsonb",
     "model": "m",
+    "trigger_name": "t",
     "weights": {"m": 1},
     "tokens": "1",
     "amount": "1",
