@@ -24,6 +24,7 @@ ACTIONS = [
     "ban",
     "lift",
     "credit",
+    "revoke",
     "pause",
     "resume",
 ]

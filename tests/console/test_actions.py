@@ -114,7 +114,7 @@ def test_a_credit_whose_answer_is_lost_or_late_says_what_happened(live: Conn, de
     dialog = ask(desk, "Credit", amount="100")
     confirm(dialog, "may or may not have been done")
     dialog.locator("[name=amount]").fill("10")
-    confirm(dialog, "Nothing was added now")
+    confirm(dialog, "Nothing was added now: the earlier attempt had credited 100 in user")
     assert live.one(credit) == 100
     press(desk, "Close")
 
@@ -127,6 +127,19 @@ def test_a_credit_whose_answer_is_lost_or_late_says_what_happened(live: Conn, de
     held[0].continue_()
     expect(dialog.get_by_role("status")).to_contain_text("Credited")
     assert live.one(credit) == 103
+
+
+def test_credits_are_listed_with_their_notes_and_revoked_one_by_one(live: Conn, desk: Page):
+    live.one("SELECT rl_credit('api', %s, 20, 'user', 'payment-1', note => 'Bought')", SEVEN)
+    terms = {"amount": "500", "note": "Goodwill", "way": "for", "length": "2"}
+    act(desk, "Credit", "500 more in user", "Credited, and good until", **terms)
+    live.consume("api", SEVEN, 30)
+    rows = desk.locator("#credits tr")
+    expect(rows.locator(".left")).to_have_text(["470 of 500", "20 of 20"])
+    expect(rows.locator("td.note")).to_have_text(["Goodwill", "Bought"])
+    act(rows.first, "Revoke", "“Goodwill” in user: 470 of 500", "470 taken back")
+    expect(rows.locator(".left")).to_have_text(["20 of 20", "500, ended"])
+    assert live.peek("api", SEVEN)["remaining"] == 20
 
 
 def test_a_misspelt_customer_has_no_calls_seen_and_no_easy_credit(live: Conn, desk: Page):
@@ -171,7 +184,9 @@ def test_each_action_outlasts_a_restart_of_the_database(new_server: NewServer, p
         server.start()
         confirm(dialog, "cleared: 1")
         press(page, "Close")
-        act(page, "Credit", "Gives user:7 3 more in user", "Credited", amount="3")
+        act(page, "Credit", "Gives 3 more in user to user:7", "Credited", amount="3")
+        act(page, "Revoke", "3 of 3", "3 taken back")
+        act(page, "Credit", "Gives 3 more in user to user:7", "Credited", amount="3")
         act(page, "Override", "Multiplies by 4 the limit", "Overridden until", amount="4")
         act(page, "Exempt", "Skips every rule of api", "until it is lifted", way="ever")
         act(page, "Block", "Makes user deny user:7", "Blocked until")

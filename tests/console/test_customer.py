@@ -14,6 +14,13 @@ from harness.rules import quota_rule
 
 ANN = {"email": "ann@example.org"}
 
+#: Each bar's series, and where it starts and ends, in percent of the chart's height.
+BARS = """(bars) => bars.map((bar) => {
+  const { y, height } = bar.getBBox();
+  const whole = bar.ownerSVGElement.viewBox.baseVal.height;
+  return [bar.classList[0], ...[y + height, y].map((at) => Math.round(100 - (100 * at) / whole))];
+})"""
+
 
 @pytest.fixture
 def url(live_db: Database) -> Iterator[str]:
@@ -117,6 +124,34 @@ def test_a_search_that_gives_no_key_names_what_is_missing(live: Conn, url: str, 
     expect(page.locator("#customer-name")).to_contain_text("2001\\:db8")
     act(page, "Block", "Makes pair deny", "Blocked until")
     assert live.peek("login", {**ANN, "ip": "2001:db8::1"})["reason"] == "blocked"
+
+
+def test_overage_rollover_and_history_are_shown(db: Database, conn: Conn, page: Page):
+    policy = {"algorithm": "quota", "limit": 100e6, "period": "1 day", "keep": "1 year"}
+    conn.define("api", [{**quota_rule(0), "policy": {**policy, "overage": 50e6, "rollover": 1}}])
+    conn.at(-86_400)
+    conn.consume("api", {"id": 7}, 70e6)
+    conn.at(0)
+    assert [conn.allow("api", {"id": 7}, 140e6) for _ in range(2)] == [True, False]
+    with console_on(db.dsn, "--allow-actions") as console:
+        page.goto(f"{console.url}/#set=api&key=user:7")
+        soft = re.compile("Further calls are overage.*It last denied one")
+        expect(page.locator("#verdict .shadow")).to_contain_text(soft)
+        expect(page.locator("#usage .used")).to_contain_text("10,000,000 over the limit")
+        rolled = page.locator("#credits :is(.key, .left, button)")
+        expect(rolled).to_have_text(["Rolled over", "0 of 30,000,000"])
+        today = ["140,000,000 of 100,000,000", "30,000,000", "10,000,000"]
+        figures = [*today, "70,000,000 of 100,000,000", "0", "0"]
+        expect(page.locator("#history .number")).to_have_text(figures)
+        expect(page.locator("#history-charts .scale span")).to_have_text(["200M", "100M", "0"])
+        assert page.locator("#history-charts rect").evaluate_all(BARS) == [
+            ["allowed", 0, 35],
+            ["allowed", 0, 50],
+            ["credited", 50, 65],
+            ["shadow", 65, 70],
+        ]
+        act(page, "Credit", "first pays off any overage", "Credited", amount="4000000")
+        expect(page.locator("#history .overage").first).to_have_text("6,000,000")
 
 
 def test_each_quota_has_a_chart_in_which_an_idle_period_is_a_space(

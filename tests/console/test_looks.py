@@ -71,7 +71,8 @@ def test_text_has_contrast_fits_and_stays_in_one_piece(live_db: Database, live: 
         assert [live.allow("api", {"id": key}, it) for it in (1_234_567, 9e6)] == [True, False]
     customer = {"id": KEYS[0]}
     live.one("SELECT rl_block('api', %s, '1 day', 'month')", customer)
-    live.one("SELECT rl_credit('api', %s, 1000000000, 'month')", customer)
+    live.one("SELECT rl_credit('api', %s, 1e9, 'month', note => repeat('Why? ', 9))", customer)
+    live.one("SELECT rl_credit('api', %s, 5, 'month', %s, now() + '1 day')", customer, KEYS[3])
     live.one("SELECT rl_override('api', %s, 1000, note => repeat('Why? ', 40))", customer)
     live.one("SELECT rl_ban('api', %s, now() + '1 day')", customer)
     live.one("SELECT rl_exempt('api', %s, 'off')", {"id": KEYS[3]})
@@ -91,6 +92,7 @@ def test_text_has_contrast_fits_and_stays_in_one_piece(live_db: Database, live: 
 
         page.locator("#overrides a").first.click()
         expect(page.locator("#history .used")).to_contain_text("1,234,567")
+        expect(page.locator("#credits tr")).to_have_count(2)
         assert_readable(page)
         expect(ask(page, "Ban").get_by_role("alert")).to_be_visible()
         assert_readable(page)

@@ -102,7 +102,7 @@ function ask(name, subject) {
   if (isUnderWay) return;
   const action = ACTIONS[name];
   // With one id for the dialog, confirming again after a lost answer cannot credit twice.
-  asking = { name, subject, id: `console-${crypto.getRandomValues(new BigUint64Array(2)).join("-")}` };
+  asking = { name, subject, id: `console-${crypto.getRandomValues(new BigUint64Array(1)).join()}` };
   show("action-title", action.title);
   show("action-warning");
   show("action-result");

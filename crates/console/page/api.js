@@ -77,13 +77,24 @@
  * @property {number | null} limit
  * @property {number} used
  * @property {number} credit_used
- * @property {number} [overage]
+ * @property {number} overage
+ *
+ * @typedef {object} Credit
+ * @property {string} rule
+ * @property {string | null} id Null if it is allowance that has rolled over.
+ * @property {number} amount
+ * @property {number} remaining
+ * @property {string | null} granted_at
+ * @property {string | null} expires_at
+ * @property {boolean} has_ended
+ * @property {string | null} note
  *
  * @typedef {object} Customer
  * @property {string} at
  * @property {KeyUsage[]} usage
  * @property {KeyUsage[]} shared Of the keys that all callers share.
  * @property {Override[]} overrides
+ * @property {Credit[]} credits
  * @property {Period[]} history
  *
  * @typedef {"limit" | "blocked" | "cost" | "banned"} Reason
@@ -139,7 +150,7 @@
  * @typedef {{rule_set: string, context: string, cost: string, hold?: string}} Request
  * @typedef {{decision: Decision, at: string, log_events: LogEvents}} Call
  * @typedef {{rule_set: string, rule?: string}} Scope
- * @typedef {{result?: unknown, until?: string | null, replaced?: Override[]}} Outcome
+ * @typedef {{result?: unknown, until?: string | null, replaced?: Override[], earlier?: Credit | null}} Outcome
  */
 
 const TOKEN = "rate-limit-console-token";

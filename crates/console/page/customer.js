@@ -3,6 +3,7 @@
 import { actionButton, grantNote } from "./actions.js";
 import * as api from "./api.js";
 import { asContext, fieldInWords, missingFields } from "./context.js";
+import * as credits from "./credits.js";
 import { cell, clipped, element, find, labelled, note, row, show, strong, update, updateTable } from "./dom.js";
 import { amount, counted, moment, sentence } from "./format.js";
 import * as history from "./history.js";
@@ -85,6 +86,7 @@ function draw(ruleSet, found, rules) {
     denials.events.map((event) => denialRow(event, ruleSet)),
     "None in the log",
   );
+  credits.draw(found, { rule_set: ruleSet, title });
   history.draw(found.history);
 }
 

@@ -29,6 +29,7 @@ import { amount, effectInWords, moment, shortened } from "./format.js";
  * @property {import("./api.js").KeyUsage[]} [counters] To choose from, the likeliest first.
  * @property {{name: string, key: string}[]} [rules] To choose from.
  * @property {Override} [override]
+ * @property {import("./api.js").Credit} [credit]
  * @property {import("./api.js").Pause[]} [pauses] Those that the action may replace or end.
  * @property {string | null} [rule] Already chosen.
  *
@@ -123,6 +124,7 @@ const DEFINITIONS = {
       ruleField(ruleNames(subject)),
       amountField("Amount", "100"),
       ...endFields({ endless: "For ever" }),
+      noteField(),
       ...(subject.isUnseen
         ? [agreement("No calls have been seen from this customer. I have checked the spelling.")]
         : []),
@@ -131,20 +133,43 @@ const DEFINITIONS = {
       const isOver = chosenCounters(entered, subject).some(({ used, limit }) => limit !== null && used > limit);
       const debt = isOver ? " They are over the limit, and it first pays off any overage of this period." : "";
       return (
-        `Gives ${who(subject)} ${amount(Number(entered["amount"] ?? 0))} more in ${entered["rule"]}, to be spent once ` +
-        `the allowance is gone. It is good ${endInWords(entered, "for ever")}.${debt}`
+        `Gives ${amount(Number(entered["amount"] ?? 0))} more in ${entered["rule"]} to ${who(subject)}. It is spent once ` +
+        `the allowance is gone, and is good ${endInWords(entered, "for ever")}.${debt}`
       );
     },
     parameters: (entered, { context }) => ({
       context,
       rule: entered["rule"],
       amount: entered["amount"],
+      note: entered["note"],
       ...endOf(entered),
     }),
-    done: (outcome) =>
-      outcome.result
-        ? lasting("Credited, and good", "for ever")(outcome)
-        : "Nothing was added now: the earlier attempt had gone through.",
+    done(outcome) {
+      const { result, earlier } = outcome;
+      if (result) return lasting("Credited, and good", "for ever")(outcome);
+      const done = earlier
+        ? `credited ${amount(earlier.amount)} in ${earlier.rule}. To change that, revoke it`
+        : "gone through";
+      return `Nothing was added now: the earlier attempt had ${done}.`;
+    },
+  },
+  revoke: {
+    label: "Revoke",
+    title: "Take a credit back",
+    harsh: true,
+    fields: () => [],
+    summary(_, subject) {
+      const { rule, id, note, remaining = 0, amount: whole = 0 } = subject.credit ?? {};
+      return (
+        `Takes back from ${who(subject)} what is left of the credit “${shortened(note || id || "")}” in ${rule}: ` +
+        `${amount(remaining)} of ${amount(whole)}. What was spent stays paid, and other credits stay.`
+      );
+    },
+    parameters: (_, { context, credit }) => ({ context, rule: credit?.rule, credit_id: credit?.id }),
+    done: ({ result }) =>
+      result
+        ? `Revoked, and ${amount(Number(result))} taken back.`
+        : "It has ended. Nothing was taken back now: it was used up, or had ended before.",
   },
   override: {
     label: "Override",

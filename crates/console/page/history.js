@@ -37,7 +37,7 @@ function chart(rule, periods) {
     role: "img",
     "aria-label": `Use of ${rule} in each period`,
   });
-  for (const { start, end, used, credit_used, overage = 0 } of bars) {
+  for (const { start, end, used, credit_used, overage } of bars) {
     const [left, room] = [(start - first) / unit, (end - start) / unit];
     const parts = { allowed: used - credit_used - overage, credited: credit_used, shadow: overage };
     svg.append(...stackedBar(parts, { x: left + 0.15 * room, width: 0.7 * room, top }));
@@ -51,7 +51,7 @@ function chart(rule, periods) {
 }
 
 /** @param {Period} period */
-const periodRow = ({ rule, period_start, period_end, limit, used, credit_used, overage = 0 }) =>
+const periodRow = ({ rule, period_start, period_end, limit, used, credit_used, overage }) =>
   row(
     cell("", rule),
     labelled("From", "time", moment(period_start)),

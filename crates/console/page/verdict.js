@@ -22,8 +22,10 @@ const time = (instant, now) => `${moment(instant)}, in ${wait(instant, now)}`;
  * Whether anything shows that this customer has ever called.
  * @param {Found} found
  */
-export const isSeen = ({ usage, history, denials }) =>
-  history.length + denials.total > 0 || usage.some((it) => it.used > 0 || it.denied > 0);
+export const isSeen = ({ usage, credits, history, denials }) =>
+  history.length + denials.total > 0 ||
+  usage.some((it) => it.used > 0 || it.denied > 0) ||
+  credits.some((it) => it.id === null || (!it.has_ended && it.remaining < it.amount));
 
 /**
  * @param {Found} found

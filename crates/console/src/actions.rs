@@ -18,7 +18,8 @@ macro_rules! select {
     };
 }
 
-/// Each answer has what happened: the `result`, `until` when it lasts, and what it has `replaced`.
+/// Each answer has what happened: the `result`, `until` when it lasts, and what it has `replaced`. A credit
+/// that is tried again, perhaps with other terms, adds nothing to an `earlier` one with its id.
 const ACTIONS: &[(&str, &str)] = &[
     (
         "reset",
@@ -61,10 +62,15 @@ const ACTIONS: &[(&str, &str)] = &[
     (
         "credit",
         select!(
-            "jsonb_build_object('result', rl_credit(rule_set, context, amount, rule, id, until), 'until', until)
-             FROM given"
+            "jsonb_build_object(
+               'result', CASE WHEN earlier IS NULL THEN rl_credit(rule_set, context, amount, rule, id, until, note) END,
+               'until', until, 'earlier', earlier)
+             FROM given LEFT JOIN LATERAL (
+               SELECT to_jsonb(credit) FROM rl_credits(rule_set, context) AS credit WHERE credit.id = given.id LIMIT 1
+             ) AS retried (earlier) ON true"
         ),
     ),
+    ("revoke", select!("jsonb_build_object('result', rl_revoke_credit(rule_set, context, rule, credit_id)) FROM given")),
     (
         "pause",
         select!("jsonb_build_object('result', rl_pause(rule_set, duration, rule), 'until', until) FROM given"),

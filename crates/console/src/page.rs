@@ -22,6 +22,7 @@ const FILES: &[(&str, &str, &str)] = &[
     embed!("bars.js", SCRIPT),
     embed!("chart.js", SCRIPT),
     embed!("context.js", SCRIPT),
+    embed!("credits.js", SCRIPT),
     embed!("customer.js", SCRIPT),
     embed!("dom.js", SCRIPT),
     embed!("fields.js", SCRIPT),

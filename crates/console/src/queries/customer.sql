@@ -17,6 +17,9 @@ overrides AS (
   FROM rate_limit.overrides
   WHERE $1 ? 'digests' AND match <@ ($1 ->> 'digests')::jsonb AND (until IS NULL OR until > now())
     AND rule_set IN (SELECT (entry).rule_set FROM reached)),
+credits AS (
+  SELECT *, coalesce(expires_at <= clock_timestamp(), false) AS has_ended
+  FROM rl_credits($1 ->> 'rule_set', ($1 ->> 'context')::jsonb) WHERE $1 ? 'context'),
 periods AS (
   SELECT *, row_number() OVER (PARTITION BY rule ORDER BY period_start DESC) AS age
   FROM rl_history($1 ->> 'rule_set', ($1 ->> 'context')::jsonb) WHERE $1 ? 'context')
@@ -25,4 +28,5 @@ SELECT jsonb_build_object(
   'usage', (SELECT coalesce(jsonb_agg(usage), '[]') FROM usage),
   'shared', (SELECT coalesce(jsonb_agg(shared), '[]') FROM shared),
   'overrides', (SELECT coalesce(jsonb_agg(overrides ORDER BY kind, rule, match), '[]') FROM overrides),
+  'credits', (SELECT coalesce(jsonb_agg(credits ORDER BY has_ended, granted_at DESC, rule, id), '[]') FROM credits),
   'history', (SELECT coalesce(jsonb_agg(periods ORDER BY period_start DESC, rule), '[]') FROM periods WHERE age <= 120))
