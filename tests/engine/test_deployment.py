@@ -1,14 +1,19 @@
-"""Behind PgBouncer, and on a server with no slot for the worker."""
+"""Behind PgBouncer, on a server with no slot for the worker, and from a folder of its own."""
 
+import shutil
 from collections.abc import Iterator
+from pathlib import Path
 
 import pytest
 
 from harness import (
     FROZEN,
+    MAJOR,
     Conn,
     Database,
+    Installation,
     NewServer,
+    Server,
     eventually,
     in_parallel,
 )
@@ -72,3 +77,22 @@ def test_with_no_worker_commits_save_and_clean_for_others(new_server: NewServer)
     reader.execute("BEGIN READ ONLY; SELECT rl_consume('lasting'); COMMIT")
     flood(conn, "brief", 0, 200)
     eventually(lambda: conn.allow("r") and [stored(conn, table) for table in TABLES] == [1, 1])
+
+
+@pytest.mark.skipif(MAJOR < 18, reason="extension_control_path is new in 18")
+def test_mounted_beside_the_server_as_by_cloudnativepg(scratch: Path) -> None:
+    staged, mounted = Installation.staged(), scratch / "rate-limit"
+    (mounted / "lib").mkdir(parents=True)
+    (mounted / "share/extension").mkdir(parents=True)
+    shutil.copy(staged.directory("pkglibdir") / "rate_limit.so", mounted / "lib")
+    for file in staged.directory("sharedir").glob("extension/rate_limit*"):
+        shutil.copy(file, mounted / "share/extension")
+    paths = {
+        "extension_control_path": f"$system:{mounted}/share",
+        "dynamic_library_path": f"$libdir:{mounted}/lib",
+    }
+    with Server(paths, installation=Installation.bare(scratch / "postgresql")) as server:
+        conn = server.create_database().connect()
+        define(conn, quota(10**9), counts="attempts")
+        eventually(lambda: conn.allow("r") and workers(conn) == 1)
+        eventually(lambda: stored(conn, "logged") == 1)
