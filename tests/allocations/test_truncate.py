@@ -132,3 +132,11 @@ def test_with_more_keys_than_fit_it_counts_and_waits_for_nobody(new_server: NewS
         join(conn, 1, 2)
     conn.execute("TRUNCATE invitations")
     assert assert_usage_equals_rows(conn) == {1: 1}
+    # Just fewer keys than that need no count, and so no lock.
+    conn.execute("""ALTER TABLE invitations DISABLE TRIGGER USER;
+        INSERT INTO invitations SELECT generate_series(1, 1000);
+        SELECT rl_track('r', 'invitations')""")
+    with other.transaction():
+        other.define("s", [seats()])
+        conn.execute("TRUNCATE invitations")
+    assert assert_usage_equals_rows(conn) == {1: 1}
