@@ -48,7 +48,7 @@ END $$;
 
 -- Returns the limiter's answer, or raises 08006.
 CREATE OR REPLACE FUNCTION rate_limit_relay.exchange(outgoing jsonb) RETURNS jsonb
-LANGUAGE plpgsql AS $$
+LANGUAGE plpgsql SET client_min_messages = error AS $$
 DECLARE
   answer jsonb;
   cause text;
@@ -66,41 +66,46 @@ EXCEPTION WHEN OTHERS THEN
              ELSE 'The cause is in the server log.' END;
 END $$;
 
--- A connection that breaks takes the transaction's charges with it. postgres_fdw reports that once, and
--- then connects anew. If the report fails only a savepoint, the rows could commit without their charges.
--- So a transaction that may write has a row here, whose deferred trigger checks at the commit.
-CREATE UNLOGGED TABLE IF NOT EXISTS rate_limit_relay.transactions (id xid8 PRIMARY KEY);
-
--- Only a later call can draw that report, so a transaction with one call is spared the check. The
--- session's currval says which it is, since no rollback undoes that.
-CREATE UNLOGGED SEQUENCE IF NOT EXISTS rate_limit_relay.has_later_call MINVALUE 0;
-
--- Returns "first", "later" or "read only". The limiter takes a later call only where it took the first.
-CREATE OR REPLACE FUNCTION rate_limit_relay.note_call() RETURNS text
-LANGUAGE plpgsql AS $$
+-- A connection that breaks takes the transaction's charges with it, so the commit must fail. Before these
+-- releases postgres_fdw reports the break once, perhaps inside a savepoint, and then connects anew.
+CREATE OR REPLACE FUNCTION rate_limit_relay.forgets_lost_connections() RETURNS boolean
+LANGUAGE plpgsql STABLE AS $$
 DECLARE
-  is_first boolean;
+  version CONSTANT int := current_setting('server_version_num');
 BEGIN
-  IF current_setting('transaction_read_only')::boolean THEN
-    RETURN 'read only';
-  END IF;
+  RETURN version < CASE version / 10000 WHEN 15 THEN 150018 WHEN 16 THEN 160014 WHEN 17 THEN 170010 ELSE 180004 END;
+END $$;
+
+-- On such a server, a transaction that may write has a row here from its first call on. That call leaves
+-- a mark on the limiter, which the row's deferred trigger looks for at the commit.
+CREATE UNLOGGED TABLE IF NOT EXISTS rate_limit_relay.transactions (id xid8, is_probe boolean, UNIQUE (id, is_probe));
+
+-- Returns whether the transaction had no row yet.
+CREATE OR REPLACE FUNCTION rate_limit_relay.check_at_commit() RETURNS boolean
+LANGUAGE plpgsql AS $$
+BEGIN
   SET CONSTRAINTS rate_limit_relay.check_charges DEFERRED;
-  INSERT INTO rate_limit_relay.transactions VALUES (pg_current_xact_id()) ON CONFLICT DO NOTHING;
-  is_first := FOUND;
-  PERFORM setval('rate_limit_relay.has_later_call', (NOT is_first)::int);
-  RETURN CASE WHEN is_first THEN 'first' ELSE 'later' END;
+  INSERT INTO rate_limit_relay.transactions VALUES (pg_current_xact_id(), false) ON CONFLICT DO NOTHING;
+  RETURN FOUND;
 END $$;
 
 -- A scan by ctid takes no predicate lock, over which SERIALIZABLE transactions would fail each other.
 CREATE OR REPLACE FUNCTION rate_limit_relay.check_charges()
 RETURNS trigger LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp
 SET enable_seqscan = off SET enable_tidscan = on AS $$
+DECLARE
+  probe tid;
 BEGIN
-  IF currval('rate_limit_relay.has_later_call') = 1 THEN
-    PERFORM rate_limit_relay.exchange('{"signature": "nothing", "place": "later"}');
+  DELETE FROM rate_limit_relay.transactions WHERE ctid = NEW.ctid;
+  IF NEW.is_probe THEN
+    RETURN NULL;
   END IF;
-  IF NOT current_setting('transaction_read_only')::boolean THEN
-    DELETE FROM rate_limit_relay.transactions WHERE ctid = NEW.ctid;
+  -- SET CONSTRAINTS fires this before the commit. In that case a new row's trigger fires at once too.
+  INSERT INTO rate_limit_relay.transactions VALUES (NEW.id, true) RETURNING ctid INTO probe;
+  IF EXISTS (SELECT FROM rate_limit_relay.transactions WHERE ctid = probe) THEN
+    PERFORM rate_limit_relay.exchange('{"signature": "nothing", "needs_mark": true}');
+  ELSE
+    PERFORM rate_limit_relay.check_at_commit();
   END IF;
   RETURN NULL;
 END $$;
@@ -118,13 +123,19 @@ END $$;
 CREATE OR REPLACE FUNCTION rate_limit_relay.call(signature text, VARIADIC arguments text[]) RETURNS text
 LANGUAGE plpgsql AS $$
 DECLARE
-  answer CONSTANT jsonb := rate_limit_relay.exchange(
-    jsonb_build_object('signature', signature, 'arguments', arguments, 'place', rate_limit_relay.note_call()));
+  is_read_only CONSTANT boolean := current_setting('transaction_read_only');
+  leaves_mark boolean := false;
+  answer jsonb;
   code text;
   message text;
   detail text;
   hint text;
 BEGIN
+  IF NOT is_read_only AND rate_limit_relay.forgets_lost_connections() THEN
+    leaves_mark := rate_limit_relay.check_at_commit();
+  END IF;
+  answer := rate_limit_relay.exchange(jsonb_build_object('signature', signature, 'arguments', arguments,
+    'read_only', is_read_only, 'leaves_mark', leaves_mark));
   IF answer ? 'value' THEN
     RETURN answer ->> 'value';
   END IF;
@@ -361,6 +372,19 @@ BEGIN
   PERFORM pg_advisory_xact_lock('rate_limit_relay.calls'::regclass::oid::int, hashtext(rule_set));
 END $$;
 
+-- Planning a query runs code that the table's owner has chosen, such as an index's predicate.
+CREATE OR REPLACE FUNCTION rate_limit_relay.require_trusted(relation regclass) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+  part CONSTANT regclass :=
+    (SELECT oid FROM rate_limit_relay.parts(relation) WHERE NOT rate_limit_relay.is_trusted(relowner) LIMIT 1);
+BEGIN
+  IF part IS NOT NULL THEN
+    RAISE 'tracked: % must belong to role "%"', part, current_user
+      USING ERRCODE = 'insufficient_privilege', HINT = 'Its rows are counted with that role''s rights.';
+  END IF;
+END $$;
+
 -- Sends the limiter all rows of a rule set's tables, and keeps writers out until the transaction ends.
 -- If row-level security would hide a row, this fails.
 CREATE OR REPLACE FUNCTION rate_limit_relay.count_rows(rule_set text, is_set_up boolean) RETURNS void
@@ -376,6 +400,7 @@ DECLARE
 BEGIN
   FOREACH relation IN ARRAY tables LOOP
     EXECUTE format('LOCK %s IN SHARE ROW EXCLUSIVE MODE', relation);
+    PERFORM rate_limit_relay.require_trusted(relation);
     FOR part IN SELECT oid::regclass AS name FROM rate_limit_relay.parts(relation) WHERE relkind = 'r' LOOP
       batch := '{}';
       bytes := 0;
@@ -515,6 +540,7 @@ DECLARE
   total bigint;
 BEGIN
   PERFORM rate_limit_relay.require_owner(tracked);
+  PERFORM rate_limit_relay.require_trusted(tracked);
   PERFORM rate_limit_relay.begin_count(rule_set);
   digest := rate_limit_relay.call('digest', rule_set);
   IF digest = '0' THEN

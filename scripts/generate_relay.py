@@ -111,7 +111,7 @@ def case(function: Function) -> str:
     arguments = ", ".join(
         f"(arguments ->> {position})::{kind}" for position, kind in enumerate(function.types)
     )
-    value = f"{function.name}({arguments})"
+    value = f"@extschema@.{function.name}({arguments})"
     if function.columns:
         value = f"(SELECT jsonb_agg(result) FROM {value} AS result)"
     return f"    WHEN '{function.signature}' THEN\n" + fill(f"RETURN {value}::text;", 6)

@@ -20,10 +20,12 @@ crate::sql_functions!(rl_relayed_digest, rl_relayed_write, rl_relayed_count);
 /// repeat `rl_track`.
 fn rl_relayed_digest(args: &mut Args<'_>) -> Result<Output> {
     let rule_set = arguments::rule_set(args, Right::Manage)?;
-    let mut definitions: Vec<_> = rule_set
-        .allocations()
-        .map(|member| json!([member.rule.name, member.rule.holding_definition()]).to_string())
-        .collect();
+    let mut definitions = Vec::new();
+    for member in rule_set.allocations() {
+        // Rules that are stored under another name have other counters, which nothing has counted.
+        let stored_as = (member.identity.set(), rule_set.identity.series(&member.rule.name).rule);
+        definitions.push(json!([stored_as, member.rule.holding_definition()]).to_string());
+    }
     if definitions.is_empty() {
         return Ok(Output::Int8(0));
     }
@@ -55,7 +57,7 @@ fn optional_object<'a>(args: &mut Args<'a>, name: &str) -> Result<Option<Jsonb<'
     args.nullable(|args| arguments::object(args.jsonb(name)?))
 }
 
-/// `columns` is an object with a member for each column of the tables.
+/// `columns` has an object of columns for each table's name.
 fn rl_relayed_count(args: &mut Args<'_>) -> Result<Output> {
     let rule_set = arguments::rule_set(args, Right::Manage)?;
     arguments::require_writable("rl_track")?;

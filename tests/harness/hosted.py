@@ -98,6 +98,14 @@ def link(db: Database, limiter: Database) -> Hosted:
     return Hosted(db, limiter)
 
 
+def check_at_commit(hosted: Hosted) -> Hosted:
+    """Has the relay do what it does on a server whose postgres_fdw forgets a lost connection."""
+    with hosted.connect() as owner:
+        owner.execute("""CREATE OR REPLACE FUNCTION rate_limit_relay.forgets_lost_connections()
+                         RETURNS boolean RETURN true""")
+    return hosted
+
+
 def show_tables(hosted: Hosted) -> Hosted:
     """For tests that read the schema `rate_limit`, as they would on the limiter."""
     with hosted.limiter.connect() as admin:

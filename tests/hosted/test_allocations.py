@@ -170,6 +170,34 @@ def test_an_edit_on_the_limiter_stops_what_takes_until_the_next_count(
     assert used(conn) == {"a1": 3}
 
 
+def test_a_rule_set_that_is_made_anew_on_the_limiter_must_be_counted(
+    db: Hosted, conn: Conn
+) -> None:
+    track(conn)
+    join(conn, 1, 3)
+    remote = db.limiter.connect()
+    remote.one("SELECT rl_drop('r')")
+    remote.define("r", [seats()])
+    with raises("55000", "rl_track"):
+        join(conn, 1)
+    conn.one("SELECT rl_track('r', 'members')")
+    assert used(conn) == {"1": 3}
+
+
+def test_a_deadlock_across_the_two_servers_ends(db: Hosted, conn: Conn) -> None:
+    track(conn)
+    editor, observer = db.connect(), db.connect()
+    with ThreadPoolExecutor() as pool:
+        with raises("55P03"), conn.transaction():
+            join(conn, 1)
+            edit = pool.submit(editor.define, "r", [seats(key="a{account}")])
+            eventually(lambda: observer.one(test_tracking.WAITING, editor.info.backend_pid))
+            conn.define("other", [seats()])
+        edit.result()
+    join(conn, 1)
+    assert used(conn) == {"a1": 1}
+
+
 def test_repeating_it_repairs_drift_in_many_batches(conn: Conn) -> None:
     track(conn, table=PARTITIONED_MEMBERS)
     conn.execute("""

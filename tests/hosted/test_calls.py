@@ -79,7 +79,12 @@ def test_rows_are_those_of_the_extension(solo: Conn, remote: Conn) -> None:
     solo.one("SELECT rl_override('r', %s, factor => 2, rule => 'n')", ANN)
     solo.one("SELECT rl_credit('r', %s, 0.000001, 'n')", ANN)
     solo.consume("r", ANN, 1.5)
-    for function, count in [("rl_usage", 2), ("rl_history", 1), ("rl_overrides", 1)]:
+    for function, count in [
+        ("rl_usage", 2),
+        ("rl_history", 1),
+        ("rl_credits", 1),
+        ("rl_overrides", 1),
+    ]:
         query = f"SELECT result::text FROM {function}('r', %s) AS result"
         assert solo.rows(query, ANN) == remote.rows(query, ANN)
         assert len(solo.rows(query, ANN)) == count

@@ -53,9 +53,12 @@ def test_an_outage_is_an_error_and_the_next_call_connects_again(pair: Hosted) ->
     try:
         with raises("08006", "rate limiter unavailable", str(limiter.port)):
             owner.allow("r", secret)
+        notices: list[object] = []
+        anon.add_notice_handler(notices.append)
+        anon.execute("SET client_min_messages = log")
         with raises("08006") as caught:
             anon.allow("r", secret)
-        assert str(limiter.port) not in str(caught.value)
+        assert str(limiter.port) not in str(caught.value) and notices == []
     finally:
         limiter.start()
     assert anon.allow("r", secret)
@@ -72,7 +75,8 @@ CARRYING_ON = [
     "SAVEPOINT a, INSERT, CUT, ROLLBACK TO a, INSERT, ROLLBACK TO a",
     "SAVEPOINT a, INSERT, CUT, RELEASE a, ROLLBACK TO a, INSERT, ROLLBACK TO a",
     "SAVEPOINT a, SAVEPOINT b, INSERT, CUT, ROLLBACK TO b, RELEASE a, ROLLBACK TO a",
-    "SET CONSTRAINTS ALL IMMEDIATE, INSERT, CUT" + ", SAVEPOINT a, INSERT, ROLLBACK TO a" * 2,
+    "SET CONSTRAINTS ALL IMMEDIATE, CUT" + ", SAVEPOINT a, INSERT, ROLLBACK TO a" * 3,
+    "CUT" + ", SAVEPOINT a, SET TRANSACTION READ ONLY, SELECT rl_request(), ROLLBACK TO a" * 3,
 ]
 
 

@@ -3,6 +3,7 @@
 import pytest
 
 from harness import Conn, raises
+from harness.allocations import MEMBERS, PARTITIONED_MEMBERS, track
 from harness.calls import used
 from harness.hosted import HOSTED_FILE, PASSWORD, Hosted
 from harness.rules import per_minute
@@ -22,7 +23,6 @@ def test_api_roles_can_neither_call_nor_read_the_password(hosted: Hosted, owner:
         ALTER DEFAULT PRIVILEGES GRANT ALL ON SCHEMAS TO anon;
         ALTER DEFAULT PRIVILEGES GRANT ALL ON FUNCTIONS TO anon;
         ALTER DEFAULT PRIVILEGES GRANT ALL ON TABLES TO anon;
-        ALTER DEFAULT PRIVILEGES GRANT ALL ON SEQUENCES TO anon;
         DROP SCHEMA rate_limit_relay CASCADE""")
     owner.execute(HOSTED_FILE.read_text())
     for role in ("anon", "authenticated", "service_role"):
@@ -106,6 +106,27 @@ def test_the_file_runs_no_operator_of_another_role(hosted: Hosted, owner: Conn) 
     owner.execute("GRANT EXECUTE ON FUNCTION rl_allow TO anon")
     owner.execute(HOSTED_FILE.read_text())
     assert not owner.one("SELECT has_function_privilege('anon', 'rl_allow'::regproc, 'EXECUTE')")
+
+
+def test_the_limiter_runs_no_function_of_another_role(hosted: Hosted, owner: Conn) -> None:
+    hosted.limiter.connect().execute("""
+        CREATE FUNCTION public.unnest(text[]) RETURNS SETOF text LANGUAGE plpgsql
+            AS $$ BEGIN RAISE 'ran as %', current_user; END $$""")
+    assert owner.one("SELECT rl_request()") == {"role": "owner"}
+
+
+@pytest.mark.parametrize(("table", "part"), [(MEMBERS, "members"), (PARTITIONED_MEMBERS, "team_1")])
+def test_a_count_reads_no_table_of_another_role(
+    hosted: Hosted, owner: Conn, table: str, part: str
+) -> None:
+    track(owner, table=table)
+    hosted.connect("postgres").execute(f"""
+        GRANT service_role TO owner; ALTER TABLE {part} OWNER TO service_role""")
+    for count in ["TRUNCATE members", "SELECT rl_track('r', 'members')"]:
+        with raises("42501", f'{part} must belong to role "owner"'):
+            owner.execute(count)
+    owner.execute("SELECT rl_untrack('r', 'members'); TRUNCATE members")
+    hosted.connect("postgres").execute("REVOKE service_role FROM owner")
 
 
 def test_the_file_refuses_a_schema_of_another_role(hosted: Hosted, owner: Conn) -> None:

@@ -1,11 +1,13 @@
 """The tests of rollbacks and savepoints, through the relay."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from engine import test_transactions
-from harness import Conn, Database, raises
+from harness import Conn, Database, eventually, raises
 from harness.calls import define, left
-from harness.hosted import borrow_tests
+from harness.hosted import Hosted, borrow_tests
 from harness.rules import quota
 
 LEFT_OUT = {
@@ -66,21 +68,13 @@ def test_the_limiters_older_snapshot_fails_no_change(
         solo.execute(f"SELECT {call}")
 
 
-def test_serializable_transactions_do_not_fail_each_other(solo_db: Database, solo: Conn) -> None:
-    define(solo, quota(100))
-    solo.execute("VACUUM ANALYZE rate_limit_relay.transactions")
-    connections = [solo_db.connect() for _ in range(3)]
-    call = "SELECT rl_allow('r')"
-    for step in ["BEGIN ISOLATION LEVEL SERIALIZABLE", call, "SET CONSTRAINTS ALL IMMEDIATE", call]:
-        for conn in connections:
-            conn.execute(step)
-    for conn in connections:
-        conn.execute("COMMIT")
-    assert left(solo) == 94
-    assert solo.rows("TABLE rate_limit_relay.transactions") == []
-
-
-def test_a_transaction_may_become_read_only(conn: Conn) -> None:
+def test_a_charge_whose_id_another_transaction_is_using_is_a_repeat(db: Hosted, conn: Conn) -> None:
     define(conn, quota(5))
-    conn.execute("BEGIN; SELECT rl_allow('r'), rl_allow('r'); SET TRANSACTION READ ONLY; COMMIT")
-    assert left(conn) == 3
+    charge = "SELECT rl_charge('r', '{}', 2, id => 'once')"
+    other, remote = db.connect(), db.limiter.connect()
+    waiting = "SELECT count(*) FROM pg_stat_activity WHERE wait_event_type = 'Lock'"
+    with ThreadPoolExecutor() as pool, conn.transaction():
+        conn.one(charge)
+        second = pool.submit(other.one, charge)
+        eventually(lambda: second.done() or remote.one(waiting))
+    assert (second.result()["repeat"], left(conn)) == (True, 3)
