@@ -4,6 +4,7 @@ SELECT rl_define(name, jsonb_build_array(jsonb_build_object('name', name, 'key',
 FROM (VALUES
   ('three', '{"algorithm": "quota", "limit": 3}'::jsonb),
   ('thousand', '{"algorithm": "quota", "limit": 1000}'),
+  ('monthly', '{"algorithm": "quota", "limit": 10, "period": "1 month", "keep": "1 year"}'),
   ('web', '{"algorithm": "fixed_window", "limit": 3, "window": "1 minute"}'),
   ('once', '{"algorithm": "fixed_window", "limit": 1, "window": "1 minute"}'),
   ('brief', '{"algorithm": "gcra", "burst": 1, "interval": "1ms"}'),

@@ -236,6 +236,18 @@ def test_peek_charge_usage_and_reset(limiter: RateLimiter) -> None:
         limiter.peek("three\0 more", ANN)
 
 
+def test_a_charge_counts_once_for_each_id_and_in_its_period(
+    limiter: RateLimiter, client_conn: Conn
+) -> None:
+    first, again = (limiter.charge("monthly", ANN, cost=2, id="job") for _ in range(2))
+    assert (first.repeat, again.repeat, again.remaining) == (False, True, 8)
+    in_december = datetime.fromisoformat("2040-01-01 08:59+09:00")
+    assert limiter.charge("monthly", ANN, cost=5, at=in_december).remaining == 8
+    assert client_conn.rows("SELECT used FROM rl_history('monthly', %s)", ANN) == [(5,), (2,)]
+    with pytest.raises(ValueError, match="time zone"):
+        limiter.charge("monthly", ANN, at=in_december.replace(tzinfo=None))
+
+
 @pytest.mark.skipif(not psycopg.capabilities.has_cancel_safe(), reason="it needs libpq 17")
 def test_a_slow_database_is_left_with_no_waiting_backend_or_late_charge(
     client_db: Database, client_conn: Conn, caplog: pytest.LogCaptureFixture
@@ -266,6 +278,8 @@ def test_a_server_that_never_answers_times_out() -> None:
             limiter.reserve("three") as reservation,
         ):
             assert (reservation.decision.unavailable, reservation.settle(cost=1)) == (True, None)
+            with pytest.raises(RateLimitUnavailable):
+                limiter.charge("three", ANN)
 
 
 def test_a_call_that_is_late_before_it_leaves_is_not_charged(

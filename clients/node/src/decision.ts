@@ -34,6 +34,8 @@ export interface Decision {
   readonly rules?: readonly RuleDecision[];
   /** Present if the call asked for them. */
   readonly headers?: Headers;
+  /** Present if `charge` was given an `id`. True if that had been charged before, so nothing was now. */
+  readonly repeat?: boolean;
   /** The database gave no answer, and the application has chosen to allow such calls. */
   readonly unavailable?: true;
 }

@@ -19,6 +19,13 @@ export interface CallOptions {
   transaction?: ClientBase;
 }
 
+export interface ChargeOptions extends Pick<CallOptions, "cost" | "transaction"> {
+  /** Another charge with the same one, on the same keys within 35 days, charges nothing. */
+  id?: string;
+  /** When the work was done. A calendar quota charges the period that this is in. */
+  at?: Date;
+}
+
 const CALL_OPTIONS = ["cost", "headers", "book", "transaction"] as const;
 
 export class RateLimiter {
@@ -63,14 +70,10 @@ export class RateLimiter {
   }
 
   /** Charges for work that is done, even past the limit. An outage always throws, so that no charge is lost unseen. */
-  async charge(
-    ruleSet: string,
-    context: object = {},
-    options: Pick<CallOptions, "cost" | "transaction"> = {},
-  ): Promise<Decision> {
-    checkOptions(options, ["cost", "transaction"]);
-    const { cost = 1, transaction } = options;
-    return this.client.require("charge", [ruleSet, toJson(context), cost], transaction);
+  async charge(ruleSet: string, context: object = {}, options: ChargeOptions = {}): Promise<Decision> {
+    checkOptions(options, ["cost", "id", "at", "transaction"]);
+    const { cost = 1, id, at, transaction } = options;
+    return this.client.require("charge", [ruleSet, toJson(context), cost, id, at], transaction);
   }
 
   /** Clears the key's usage and blocks, and returns how many it cleared. It needs a `manage` grant. */

@@ -9,7 +9,7 @@ export function statements(schema: string | undefined, brief: boolean) {
   return {
     batch: `SELECT ${prefix}rl_batch_text($1, ${brief ? "true" : "false"})`,
     peek: `SELECT ${withHeaders}::text FROM ${prefix}rl_peek($1, $2, $3) AS decision`,
-    charge: `SELECT ${withHeaders}::text FROM ${prefix}rl_charge($1, $2, $3) AS decision`,
+    charge: `SELECT ${withHeaders}::text FROM ${prefix}rl_charge($1, $2, $3, $4, $5) AS decision`,
     usage: `SELECT coalesce(json_agg(usage), '[]')::text FROM ${prefix}rl_usage($1, $2) AS usage`,
     reset: `SELECT ${prefix}rl_reset($1, $2, $3)::text`,
     refund: `SELECT 'null' FROM ${prefix}rl_refund($1, $2)`,

@@ -3,7 +3,7 @@
 import assert from "node:assert/strict";
 import { beforeEach, test } from "node:test";
 import pg from "pg";
-import { RateLimiter, RateLimitExceeded, RateLimitUnavailable } from "pg-rate-limit";
+import { type ChargeOptions, RateLimiter, RateLimitExceeded, RateLimitUnavailable } from "pg-rate-limit";
 
 import { admin, directUrl, eventually, left, one, open, url, user } from "./support.js";
 
@@ -39,6 +39,19 @@ test("peeks, charges past the limit, shows the usage and resets", async (t) => {
   assert.equal((await limiter.consume("three", { user })).allowed, false);
   assert.equal(await limiter.reset("three", { user }), 1);
   assert.equal((await limiter.consume("three", { user })).remaining, 2);
+});
+
+test("charges once for each id, and in the period in which the work was done", async (t) => {
+  const limiter = open(t);
+  const charge = async (options: ChargeOptions) => {
+    const { repeat, remaining } = await limiter.charge("monthly", { user }, options);
+    return [repeat, remaining];
+  };
+  assert.deepEqual(await charge({ cost: 2, id: "job" }), [false, 8]);
+  assert.deepEqual(await charge({ cost: 2, id: "job" }), [true, 8]);
+  assert.deepEqual(await charge({ cost: 5, at: new Date("2039-12-31T23:59:59Z") }), [undefined, 8]);
+  const history = "SELECT json_agg(used ORDER BY period_start) FROM rl_history('monthly', $1)";
+  assert.deepEqual(await one(history, { user }), [5, 2]);
 });
 
 test("an unknown option is an error", async (t) => {

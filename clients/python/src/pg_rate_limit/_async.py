@@ -1,7 +1,7 @@
 """The limiter for asyncio."""
 
 import time
-from datetime import timedelta
+from datetime import datetime, timedelta
 from typing import Any, ClassVar, Self
 
 import psycopg
@@ -10,7 +10,15 @@ from ._client import Client
 from ._decision import Decision
 from ._denials import Denials
 from ._errors import RateLimitExceeded, RateLimitUnavailable
-from ._protocol import UNAVAILABLE, Amount, encode_batch, encode_call, encode_context, to_decision
+from ._protocol import (
+    UNAVAILABLE,
+    Amount,
+    encode_batch,
+    encode_call,
+    encode_context,
+    encode_instant,
+    to_decision,
+)
 from ._reservation import AsyncReservation, Duration, Reserving
 from ._runtime import EventLoop, Runtime
 
@@ -118,11 +126,17 @@ class AsyncRateLimiter:
         context: object = None,
         *,
         cost: Amount = 1,
+        id: str | None = None,
+        at: datetime | None = None,
         transaction: Connection | None = None,
     ) -> Decision:
-        """Charges for work that is done, even past the limit. The debt denies later calls."""
-        statement, values = self._statements.charge, [rule_set, encode_context(context), str(cost)]
-        return to_decision(await self._client.fetch_or(UNAVAILABLE, statement, values, transaction))
+        """Charges for work that is done, even past the limit. The debt denies later calls.
+
+        Another charge with the same `id`, on the same keys within 35 days, charges nothing. `at` is
+        when the work was done. An outage always raises, so that no charge is lost unseen.
+        """
+        values = [rule_set, encode_context(context), str(cost), id, encode_instant(at)]
+        return to_decision(await self._client.fetch(self._statements.charge, values, transaction))
 
     async def reset(self, rule_set: str, context: object, *, rule: str | None = None) -> int:
         """Clears a key's usage and blocks, and returns how many. It needs a `manage` grant."""

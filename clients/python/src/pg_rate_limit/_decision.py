@@ -24,6 +24,8 @@ class Decision:
     headers: Mapping[str, str] = field(default_factory=dict)
     #: The database gave no answer, and the application has chosen to allow such calls.
     unavailable: bool = False
+    #: `charge` was given an `id` that had been charged before, so nothing was now.
+    repeat: bool = False
 
     def __bool__(self) -> bool:
         return self.allowed

@@ -3,7 +3,7 @@
 import dataclasses
 import json
 from collections.abc import Mapping
-from datetime import date, time, timedelta
+from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
 from ipaddress import IPv4Address, IPv6Address
@@ -49,7 +49,7 @@ class Statements:
 
         self.batch = f"SELECT {prefix}rl_batch_text($1, {bool(brief)})"
         self.peek = with_headers("rl_peek($1, $2, $3)")
-        self.charge = with_headers("rl_charge($1, $2, $3)")
+        self.charge = with_headers("rl_charge($1, $2, $3, $4, $5)")
         self.reserve = with_headers("rl_reserve($1, $2, $3, $4, $5)")
         self.settle = f"SELECT {prefix}rl_settle($1, $2, $3)::text"
         self.cancel = f"SELECT {prefix}rl_cancel($1)::text"
@@ -93,6 +93,14 @@ def encode_context(context: object) -> str:
 
 def encode_seconds(seconds: float) -> str:
     return f"{seconds:f} seconds"
+
+
+def encode_instant(at: datetime | None) -> str | None:
+    if at is None:
+        return None
+    if at.utcoffset() is None:
+        raise ValueError("at needs a time zone, as in datetime.now(UTC)")
+    return at.isoformat()
 
 
 def encode_call(rule_set: str, context: object, cost: Amount, headers: bool, book: bool) -> str:

@@ -1,5 +1,6 @@
 """The limiter for threads. It runs the asyncio one's code on the caller's own thread."""
 
+from datetime import datetime
 from typing import Any, Self, cast
 
 import psycopg
@@ -120,11 +121,15 @@ class RateLimiter:
         context: object = None,
         *,
         cost: Amount = 1,
+        id: str | None = None,
+        at: datetime | None = None,
         transaction: Connection | None = None,
     ) -> Decision:
-        """Charges for work that is done, even past the limit. The debt denies later calls."""
+        """Charges for work that is done, even past the limit. See `AsyncRateLimiter.charge`."""
         own = cast(Any, transaction)
-        return complete(self._limiter.charge(rule_set, context, cost=cost, transaction=own))
+        return complete(
+            self._limiter.charge(rule_set, context, cost=cost, id=id, at=at, transaction=own)
+        )
 
     def reset(self, rule_set: str, context: object, *, rule: str | None = None) -> int:
         """Clears a key's usage and blocks, and returns how many. It needs a `manage` grant."""
