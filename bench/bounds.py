@@ -22,6 +22,9 @@ MOST_TIMES_A_TENTH = 12
 BUCKET = {"algorithm": "token_bucket", "capacity": PLENTY, "refill_rate": 1, "per": "1 hour"}
 LOG = {"algorithm": "sliding_window", "limit": PLENTY, "window": "1 hour"}
 QUOTA = {"algorithm": "quota", "limit": PLENTY}
+HOURLY = QUOTA | {"period": "1 hour", "keep": "2 years"}
+WALLET = {"algorithm": "quota", "limit": 0, "period": "1 month"}
+SLOTS = {"algorithm": "concurrency", "limit": PLENTY}
 WINDOW = {"algorithm": "fixed_window", "limit": PLENTY, "window": "10 min"}
 
 # In the select list generate_series streams, so the statement itself keeps no rows in memory.
@@ -87,6 +90,17 @@ def reservations(size: int) -> str:
 CHARGES = each("rl_allow('r')")
 RESETS = each("rl_allow('r')::text || rl_reset('r', '{}', 'n')::text")
 SETTLE = "SELECT count(rl_settle(token, cost => 1)) FROM calls"
+RESERVE = each("rl_reserve('r', '{}')")
+TOP_UPS = each("rl_credit('r', '{}', 1000, 'n', expires_at => now() + n * interval '1 day')")
+
+
+def hours(size: int) -> str:
+    return f"""DO $$ BEGIN FOR n IN 1..{size} LOOP
+      PERFORM set_config('rate_limit.now', to_timestamp(2e9 + 3600 * n)::text, true);
+      PERFORM set_config('synchronous_commit', 'off', true), rl_allow('r');
+      COMMIT;
+    END LOOP; END $$"""
+
 
 GROWTH = [
     Growth("rows on one key", 10**6, BUCKET, calls),
@@ -94,6 +108,9 @@ GROWTH = [
     Growth("settlements on one log", 10_000, LOG, lambda _: SETTLE, before=reservations),
     Growth("refunds on one log", 10_000, LOG, each("rl_refund('r', '{}')"), before=CHARGES),
     Growth("resets on one log", 10_000, LOG, RESETS, before=CHARGES),
+    Growth("open reservations on one concurrency key", 10_000, SLOTS, RESERVE),
+    Growth("top-ups of one key, each with its own expiry,", 3000, WALLET, TOP_UPS),
+    Growth("periods of one key's history", 8760, HOURLY, hours),
     Growth("nested savepoints", 10_000, BUCKET, savepoints),
     Growth("savepoints rolled back", 10_000, BUCKET, lambda _: "ROLLBACK", before=savepoints),
 ]
@@ -111,6 +128,17 @@ def growth() -> Iterator[Bound]:
             tenth, whole = map(min, times.values())
             sentence = f"{case.size:,} {case.what} take {{}} times as long as {case.size // 10:,}"
             yield Bound(sentence, whole / tenth, MOST_TIMES_A_TENTH)
+
+
+def many_credits() -> Iterator[Bound]:
+    def seconds(server: Server, credits: int) -> float:
+        with connect(server, WALLET, "all") as conn:
+            conn.execute(TOP_UPS(credits))
+            return min(processor_seconds(conn, CHARGES(10_000)) for _ in range(ROUNDS))
+
+    with Server() as server:
+        ratio = seconds(server, 3000) / seconds(server, 300)
+    yield Bound("A call takes {} times as long with 3,000 credits as with 300", ratio, 2)
 
 
 #: Calls about one customer, whose key is `n`.
@@ -364,6 +392,7 @@ def tracking() -> Iterator[Bound]:
 
 BOUNDS: dict[str, Callable[[], Iterator[Bound]]] = {
     "growth": growth,
+    "many-credits": many_credits,
     "one-customer": one_customer,
     "memory": memory,
     "many-overrides": many_overrides,

@@ -108,6 +108,20 @@ def guarded(title: str, sql: str, rules: str) -> Load:
 QUOTA = replace(guarded("An INSERT under a monthly quota", INSERT, MONTHLY), clients=32)
 RELAYED = replace(QUOTA.ours, set_up=TABLES + GUARD, limiter_set_up=MONTHLY)
 
+# Each key has used its allowance, so every call is paid from credit, and goes into the history.
+ROLLING = {"limit": 10, "period": "1 month", "keep": "1 year", "rollover": 1}
+ACCOUNT = f"""
+    {define(rule("monthly", "{account}", "quota", **ROLLING))}
+    SELECT count(rl_credit('bench', context, {PLENTY}, 'monthly')),
+           count(rl_charge('bench', context, 10))
+    FROM generate_series(0, $keys - 1) AS n, jsonb_build_object('account', n) AS context;"""
+WITH_ACCOUNT = Load(
+    "The INSERT under a quota with credit, history and rollover",
+    ours(Native(INSERT), TABLES + ACCOUNT + GUARD),
+    replace(QUOTA.ours, label="A plain quota"),
+    clients=32,
+)
+
 # One tenant, who starts with 10,000 rows. Each side looks the tenant's limit up for each row.
 SEATS = f"""
     CREATE TABLE accounts (id int PRIMARY KEY, seats int, used int);
@@ -159,6 +173,7 @@ SQL_LOADS = {
     "hot": against_upsert("A token bucket, one key", 1, 10_000_000),
     "many": against_upsert("A token bucket, 100,000 keys", MANY_KEYS, 1000),
     "quota": QUOTA,
+    "account": WITH_ACCOUNT,
     "standby": replace(QUOTA, title="The INSERT with a standby 20 ms away", standby=True),
     "hosted": replace(QUOTA, title="The INSERT through the relay", ours=RELAYED),
     "seats": against_trigger("A trigger that locks and counts", LOCK_AND_COUNT),
@@ -207,6 +222,7 @@ def scattered(key: int) -> object:
 NO_OVERRIDES = replace(ours(Native(ALLOW, context=scattered), bucket(1000)), label="No overrides")
 BULK_INSERT = f"""INSERT INTO orders (account, body)
     SELECT ($2 + n * 7) % {MANY_KEYS}, 'text' FROM generate_series(1, {BULK_ROWS}) AS n"""
+SPEND = Native(ALLOW, context=lambda key: {"account": key})
 TOKEN_BUCKET_LUA = Command.script("token_bucket.lua", f"1000 {1000 / REFILL_SECONDS}", 1)
 
 #: These run only when they are named.
@@ -234,6 +250,11 @@ EXTRA_LOADS = {
         clients=1,
         keys=MANY_KEYS,
         calls=BULK_ROWS,
+    ),
+    "account-alone": Load(
+        "A quota with credit, history and rollover, alone",
+        ours(SPEND, ACCOUNT),
+        replace(ours(SPEND, MONTHLY), label="A plain quota"),
     ),
     "batch-one": Load(
         "A token bucket, 100,000 keys, 32 calls at a time",

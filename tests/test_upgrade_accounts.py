@@ -6,7 +6,7 @@ from typing import Any
 from harness import FROZEN, Conn, Installation, Server, raises
 from harness.quotas import Customer, day
 from harness.releases import RELEASES, Release
-from harness.rules import rule
+from harness.rules import quota, rule
 
 KEYS = range(1, 6)
 HISTORY = "SELECT key, period_start, used, credit_used FROM rate_limit.history ORDER BY 1, 2"
@@ -46,6 +46,8 @@ def balances(conn: Conn) -> list[Any]:
 
 def go_on(conn: Conn, tokens: dict[str, str]) -> None:
     spender, debtor, reserver, wallet, late = (Customer(conn, key=key) for key in KEYS)
+    with raises("2BP01", "has had top-ups"):
+        conn.define("r", [rule(quota(10), name="other")])
     assert not spender.top_up(50, "order")
     assert spender.consume(12)["remaining"] == 49
     assert spender.bills() == [(25, 15, 0), (26, 16, 0)]

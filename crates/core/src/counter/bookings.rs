@@ -51,8 +51,12 @@ impl<C: Cells> CounterMut<'_, C> {
 
     /// The period of the account's latest charge.
     pub fn latest_period(&self) -> Option<BillingPeriod> {
-        let latest = self.facts_back_from(Instant::MAX).find_map(|fact| terms_of(&fact));
-        latest.or_else(|| self.opening().latest).map(|terms| terms.period)
+        let lines = self.seen_back_from(Label::fact(self.tally().last_segment, Part::Main));
+        let facts = lines.take_while(|line| line.label.section == Section::Facts);
+        facts.chain(self.seen(Label::only(Part::Latest))).find_map(|line| match line.item {
+            Item::Charges { terms, .. } | Item::Latest(terms) => Some(terms.period),
+            _ => None,
+        })
     }
 
     /// All of the account, with what other transactions have charged.

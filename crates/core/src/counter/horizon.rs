@@ -16,6 +16,8 @@ use crate::time::Instant;
 const RECENT_SEGMENTS: usize = 100;
 /// No more than this many are, even if reservations or ids could still take from them.
 const MOST_SEGMENTS: usize = 1000;
+/// An opening has a line for each live credit. It is rewritten once there is a fact for so many.
+const OPENING_LINES_PER_FACT: usize = 8;
 
 impl<C: Cells> CounterMut<'_, C> {
     pub(super) fn move_horizon(&mut self) -> Result<()> {
@@ -25,7 +27,9 @@ impl<C: Cells> CounterMut<'_, C> {
             (Label::first_at(Section::Opening, Instant::MIN), Label::fact(horizon, Part::Memo));
         let lines = self.cells.lines();
         let old: Vec<_> = lines.lines_from(first).take_while(|line| line.label <= last).collect();
-        if old.iter().any(|line| lines.is_pinned(line.label)) {
+        let opening_lines = old.partition_point(|line| line.label.section == Section::Opening);
+        let is_due = opening_lines <= (old.len() - opening_lines) * OPENING_LINES_PER_FACT;
+        if !is_due || old.iter().any(|line| lines.is_pinned(line.label)) {
             return Ok(());
         }
         let mut books = self.opening();

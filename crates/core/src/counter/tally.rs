@@ -25,6 +25,8 @@ pub(super) struct Tally {
     pub version: u32,
     /// The segment that takes new charges. Replays leave it out, so its sums change no version.
     pub open_segment: Option<Position>,
+    /// No segment comes after this, so a search for the latest need not pass later top-ups.
+    pub last_segment: Position,
 }
 
 impl Tally {
@@ -55,6 +57,9 @@ impl Tally {
         self.count(line, 1);
         if !line.is_empty() {
             self.lasts_until = line.item.lasts_until(line.label).max(self.lasts_until);
+        }
+        if matches!(line.item, Item::Charges { .. }) {
+            self.last_segment = line.label.position.max(self.last_segment);
         }
         if !self.is_in_open_segment(line.label) {
             self.note_change();
