@@ -16,6 +16,7 @@ mod outside_edits;
 mod replication;
 mod save;
 mod schedule;
+mod surplus;
 mod worker;
 mod worker_slots;
 

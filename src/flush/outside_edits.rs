@@ -1,7 +1,7 @@
 //! Writes to the extension's tables that are not its own: plain SQL, restores and replication.
 
 use rate_limit_core::rule::Storage;
-use rate_limit_core::stored::{Sequence, StoredCounter};
+use rate_limit_core::stored::{JournalRecord, Sequence, StoredCounter};
 use rate_limit_core::{Result, encoding};
 
 use super::current::database;
@@ -35,28 +35,37 @@ pub fn note_arrival(table: TableName, row: Row<'_>, deletes: bool) -> Result<()>
     replication::note_arrival(&database()?, table, row, deletes)
 }
 
-/// Comes before a journal record from outside is stored.
-pub fn admit_record(record: Row<'_>) -> Result<()> {
-    counters::admit_record(&database()?.schema, record, journal::sequence(record))
+/// Comes before a journal record from outside is stored. For a publisher's, this returns a `change`
+/// that says so.
+pub fn admit_record(row: Row<'_>, is_replicated: bool) -> Result<Option<Vec<u8>>> {
+    counters::admit_record(&database()?.schema, row, journal::sequence(row))?;
+    Ok(match journal::record(row) {
+        Ok(record) if is_replicated => {
+            Some(encoding::seal(&JournalRecord { is_replicated, ..record }).to_vec())
+        }
+        _ => None,
+    })
 }
 
 /// Comes before a logged row from outside is stored. It says which records it includes, but knows
-/// nothing of those made here. If there may be any, this returns a `state` that claims none.
+/// nothing of those made here. If there may be any, this returns a `state` that claims none. Nor is
+/// another server's surplus this one's.
 pub fn admit_row(row: Row<'_>) -> Result<Option<Vec<u8>>> {
     let (database, id) = (database()?, store::id(row));
-    let Ok(counter @ StoredCounter { first_record: 1.., .. }) = counters::state(row) else {
+    let Ok(counter) = counters::state(row) else { return Ok(None) };
+    if counter.first_record == 0 && counter.surplus.is_none() {
         return Ok(None);
-    };
+    }
     // In this order: a commit keeps its hold until its record can be seen. Later ones follow the clock.
     let is_held =
         |entry: &Entry<'_, Entries>| entry.is_in(&database) && entry.value.counter.is_held();
     let is_held = Entries::lock_for(id).find(id, is_held).is_some();
     let first = journal::first(&database.schema.open(TableName::Journal, Access::Read)?, id)?;
     let lowest = first.unwrap_or(Sequence::MAX).min(session::clock());
-    if !is_held && lowest >= counter.first_record {
+    if !is_held && lowest >= counter.first_record && counter.surplus.is_none() {
         return Ok(None);
     }
-    Ok(Some(encoding::seal(&StoredCounter { first_record: 0, ..counter }).to_vec()))
+    Ok(Some(encoding::seal(&StoredCounter { first_record: 0, surplus: None, ..counter }).to_vec()))
 }
 
 /// Has what an edit of rules leaves behind in shared memory freed after its commit.

@@ -12,6 +12,7 @@ use rate_limit_core::time::{SECOND, Span};
 use rate_limit_core::{ErrorKind, Id, Identity, Result};
 
 use super::schedule::DEFERRAL;
+use super::surplus;
 use crate::ledger::{Database, Entries, TRANSACTION};
 use crate::pg::relation::{Access, Relation};
 use crate::pg::{Row, session};
@@ -37,12 +38,19 @@ pub fn note_arrival(
         }
         transaction.join(database);
     });
+    // A row that is being deleted is locked already, and whoever has the stripe may be waiting for it.
+    if !deletes {
+        store::stripe(id).share();
+    }
+    if store::stripe(id).try_share() {
+        surplus::save_entry(database, id)?;
+    }
+    if table == TableName::LoggedCounters {
+        surplus::carry_over(database, row)?;
+    }
     if deletes {
-        // The row is locked already, and whoever has the stripe may be waiting for it.
-        store::stripe(id).try_share();
         return Ok(());
     }
-    store::stripe(id).share();
     let first = if table == TableName::Journal {
         journal::sequence(row)
     } else {
@@ -68,8 +76,8 @@ pub fn supersede_entries(database: &Database) {
     }
 }
 
-/// Whether a publisher may be about to send the counter's row. That would replace what is folded
-/// here, whereas records are kept and added to it.
+/// Whether a publisher may be about to send the counter's row. That would replace any of its records
+/// that are folded here, even one that committed too late to be in it.
 pub fn awaits_publisher(database: &Database, journal: &Relation, id: Id) -> Result<bool> {
     if session::has_passed(PUBLISHERS_FOLD, database.arrived_at.load(SeqCst)) {
         return Ok(false);
@@ -92,13 +100,14 @@ pub fn fold_from_tables(
         let folded = journal::replay(schema, id, &mut recovery)?;
         Ok((recovery.finish()?, folded))
     };
-    let (counter, folded) = match recover() {
+    let (mut counter, folded) = match recover() {
         Ok((Some(counter), folded)) if !folded.is_empty() => (counter, folded),
         // Calls on that key fail with the same error. The other keys are not held up.
         Err(error) if error.kind != ErrorKind::Corrupt => return Err(error),
         _ => return Ok(true),
     };
     let is_folded = |sequence| folded.binary_search(&sequence).is_ok();
+    counter.surplus = surplus::of_new_row(database, id, &counter, is_folded)?;
     if !journal::try_delete(journal, id, counter.first_record, is_folded)? {
         return Ok(false);
     }

@@ -3,6 +3,7 @@
 //! Under the partition's lock, [`Saver::take`] copies what an entry has to save. Under none,
 //! [`Saver::write`] puts that into the tables. If the transaction aborts, the entry goes back.
 
+use std::borrow::Cow;
 use std::cell::OnceCell;
 use std::collections::HashMap;
 use std::mem;
@@ -14,7 +15,7 @@ use rate_limit_core::stored::{JournalRecord, Sequence, StoredCounter};
 use rate_limit_core::time::Instant;
 use rate_limit_core::{Id, Identity, Result, encoding};
 
-use super::replication;
+use super::{replication, surplus};
 use crate::ledger::{Backlog, Database, Entries, Pending, Saving, TRANSACTION};
 use crate::pg::lock::Lock;
 use crate::pg::relation::{Access, Relation};
@@ -263,13 +264,17 @@ impl<'a> Saver<'a> {
             let Some(row) = self.find_row(name, id)? else { return Ok(false) };
             rows.push((name, row));
         }
-        if !journal::try_delete(journal, id, first_record, |sequence| included.contains(sequence))?
-        {
+        let is_folded = |sequence| included.contains(sequence);
+        let mut counter = Cow::Borrowed(counter);
+        if self.is_subscriber {
+            counter.to_mut().surplus = surplus::of_new_row(self.database, id, &counter, is_folded)?;
+        }
+        if !journal::try_delete(journal, id, first_record, is_folded)? {
             return Ok(false);
         }
         for (name, row) in rows {
             if own.contains(&name) {
-                row.write(identity, counter);
+                row.write(identity, &counter);
             } else {
                 row.delete();
             }

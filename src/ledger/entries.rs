@@ -152,6 +152,16 @@ impl<'e> Entry<'e, Entries> {
     fn stored(&self, identity: &Identity<'_>, state: State) -> StoredCounter {
         let Identity { shape, first_storage, .. } = *identity;
         let (storage, limit) = (self.value.storage, self.value.limit());
-        StoredCounter { shape, first_storage, storage, limit, state, horizon: 0, first_record: 0 }
+        let (horizon, first_record, surplus) = (0, 0, None);
+        StoredCounter {
+            shape,
+            first_storage,
+            storage,
+            limit,
+            state,
+            horizon,
+            first_record,
+            surplus,
+        }
     }
 }

@@ -55,7 +55,7 @@ pub(super) fn values<'a>(
 }
 
 /// Reads back the identity in such a row, given the parts of it that are in its state.
-pub(super) fn with_identity<T>(
+pub fn with_identity<T>(
     row: Row<'_>,
     (shape, first_storage): (Shape, Storage),
     body: impl FnOnce(Identity<'_>) -> T,

@@ -2,10 +2,12 @@
 
 use std::ops::ControlFlow;
 
-use rate_limit_core::stored::{JournalRecord, Recovery, Sequence};
+use rate_limit_core::rule::Storage;
+use rate_limit_core::stored::{JournalRecord, Recovery, Sequence, StoredCounter};
 use rate_limit_core::{Id, Identity, Result, encoding};
 
 use super::columns::{self, GENERATION, RULE, RULE_SET, STATE, sees};
+use super::counters;
 use super::schema::{Schema, TableName};
 use crate::pg::relation::{Access, Range, Relation, Sees};
 use crate::pg::{Row, Value, session};
@@ -16,7 +18,7 @@ pub fn sequence(row: Row<'_>) -> Sequence {
     row.int8(SEQUENCE).unwrap_or(0)
 }
 
-fn record(row: Row<'_>) -> Result<JournalRecord> {
+pub fn record(row: Row<'_>) -> Result<JournalRecord> {
     encoding::open(row.bytes(STATE).unwrap_or_default())
 }
 
@@ -37,6 +39,24 @@ pub fn replay(schema: &Schema, id: Id, recovery: &mut Recovery) -> Result<Vec<Se
         recovery.apply(sequence(found.row), record(found.row)?)?;
         Ok(sequence(found.row))
     })
+}
+
+/// A logged counter's row, with those of its records that are `chosen`.
+pub fn recover(
+    schema: &Schema,
+    id: Id,
+    chosen: impl Fn(Sequence, &JournalRecord) -> bool,
+) -> Result<Option<StoredCounter>> {
+    let mut recovery = Recovery::new(counters::read(schema, id, Storage::Logged, true)?);
+    let journal = schema.open(TableName::Journal, Access::Read)?;
+    journal.scan(Range::Since(id, recovery.first_record()), sees(), |found| {
+        let (sequence, record) = (sequence(found.row), record(found.row)?);
+        if chosen(sequence, &record) {
+            recovery.apply(sequence, record)?;
+        }
+        Ok(ControlFlow::Continue(()))
+    })?;
+    recovery.finish()
 }
 
 /// Whether another open transaction is writing a row or a record of a counter.

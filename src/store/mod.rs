@@ -19,7 +19,7 @@ pub mod rules;
 mod schema;
 pub mod storages;
 
-pub use columns::{FIRST_ID, STATE, id, stripe};
+pub use columns::{FIRST_ID, STATE, id, stripe, with_identity};
 pub use database_key::DatabaseKey;
 pub use rule_identity::{RuleIdentity, Series, SetName};
 pub use schema::{Schema, TableName};

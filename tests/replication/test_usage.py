@@ -1,6 +1,4 @@
-"""A subscriber has the publisher's usage, whatever it does itself."""
-
-from typing import Any
+"""A subscriber has the publisher's usage, and its own."""
 
 import pytest
 
@@ -8,7 +6,7 @@ from harness import eventually
 from harness.calls import define, left, verdicts
 from harness.replication import Link
 from harness.rules import COUNTING_ALGORITHMS, bucket, log, policies, quota, rule
-from harness.storage import journaled, stored, wait_until_saved
+from harness.storage import stored, wait_until_saved
 
 POLICIES = {"quota": quota(100), "bucket": bucket(100, per="1 day")}
 
@@ -52,10 +50,10 @@ def test_a_key_that_the_subscriber_saved_first_stops_nothing(link: Link) -> None
     for name in POLICIES:
         link.publisher.consume(name, cost=30)
     link.catch_up()
-    assert all(65 <= left(link.subscriber, rule_set=name) <= 70 for name in POLICIES)
+    assert [left(link.subscriber, rule_set=name) for name in POLICIES] == [65, 65]
     wait_until_saved(link.publisher)
     link.cut_over()
-    assert [left(link.subscriber, rule_set=name) for name in POLICIES] == [70, 70]
+    assert [left(link.subscriber, rule_set=name) for name in POLICIES] == [65, 65]
 
 
 def test_a_charge_on_a_subscriber_that_is_behind_hides_none_of_the_publishers(link: Link) -> None:
@@ -110,35 +108,55 @@ def test_a_record_that_arrives_late_is_not_hidden_by_a_newer_one_made_here(link:
     eventually(lambda: left(link.subscriber, rule_set="bucket") == 55)
 
 
-def left_after_both_sides_charge(link: Link) -> Any:
-    """Of 1,000, the publisher takes 100 and the subscriber 1, four times in turn."""
-    define(link.publisher, quota(1000))
+MONTHLY = {**quota(1000), "period": "1 month", "keep": "1 year"}
+BOTH_SIDES = {**policies(1000, 86_400), "account": MONTHLY}
+
+
+def test_a_subscriber_neither_loses_nor_doubles_usage(link: Link) -> None:
+    """Of 1,000, the publisher takes 100 and the subscriber 2, four times in turn."""
+    names = [*COUNTING_ALGORITHMS, "account"]
+    for name in names:
+        link.publisher.define(name, [rule(BOTH_SIDES[name])])
     link.subscribe()
     reader = link.target.connect()
     # A read-only transaction's charge is saved at once, and the publisher's records with it.
     reader.execute("SET default_transaction_read_only = on")
     for turn in range(1, 5):
-        link.publisher.consume("r", cost=100)
+        for name in names:
+            link.publisher.consume(name, cost=100)
+        # The publisher's rows then arrive after the subscriber has written its own.
+        with link.source.connect() as stall, stall.transaction():
+            stall.execute("LOCK rate_limit.logged_counters IN SHARE MODE")
+            link.catch_up()
+            for name in names:
+                link.subscriber.consume(name)
+                reader.consume(name)
+            eventually(lambda: reader.one("SELECT unsaved = 0 FROM rate_limit.health"))
+        wait_until_saved(link.publisher)
         link.catch_up()
-        reader.consume("r")
-        eventually(lambda: journaled(reader) == 0)
-        assert 100 * turn <= 1000 - left(reader) <= 101 * turn
+        assert {left(reader, rule_set=name) for name in names} == {1000 - 102 * turn}
+    link.cut_over()
+    assert {left(reader, rule_set=name) for name in names} == {592}
+    assert reader.rows("SELECT used FROM rate_limit.history") == [(408,)]
+
+
+def test_attempts_that_are_unsaved_outlast_an_arrival(link: Link) -> None:
+    define(link.publisher, quota(100))
+    link.subscribe()
+    reader = link.target.connect()
+    reader.execute("SET default_transaction_read_only = on")
+    with link.target.connect() as stall, stall.transaction():
+        # The worker needs this table to save, and a record's arrival does not.
+        stall.execute("LOCK rate_limit.logged_counters IN SHARE MODE")
+        reader.consume("r", cost=7)
+        with link.source.connect() as slow, slow.transaction():
+            slow.execute("LOCK rate_limit.logged_counters IN SHARE MODE")
+            link.publisher.consume("r", cost=30)
+            link.catch_up()
+            assert left(reader) == 63
     wait_until_saved(link.publisher)
     link.cut_over()
-    return left(reader)
-
-
-def test_a_subscriber_that_saves_attempts_counts_the_publishers_usage_once(link: Link) -> None:
-    assert 596 <= left_after_both_sides_charge(link) <= 600
-
-
-@pytest.mark.xfail(
-    strict=True,
-    raises=AssertionError,
-    reason="the publisher's row replaces the subscriber's, with the charges that it had saved",
-)
-def test_a_subscriber_that_saves_attempts_neither_loses_nor_doubles_usage(link: Link) -> None:
-    assert left_after_both_sides_charge(link) == 596
+    assert left(reader) == 63
 
 
 def test_a_call_on_a_subscribers_long_log_hides_no_charge_of_the_publishers(link: Link) -> None:

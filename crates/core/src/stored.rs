@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::counter::{Delta, Delta2, Replay, State, State1, State2};
+use crate::counter::{Delta, Delta2, Replay, State, State1, State2, surplus};
 use crate::encoding::{Versioned, corrupt, decode, unknown_version};
 use crate::error::Result;
 use crate::identity::Identity;
@@ -28,6 +28,8 @@ pub struct StoredCounter {
     /// This includes every record with a lower number. They are deleted, but an old snapshot can
     /// keep them in the index, and a load then need not pass them.
     pub first_record: Sequence,
+    /// On a subscriber, the part of `state` that a publisher's row will lack.
+    pub surplus: Option<State>,
 }
 
 impl Versioned for StoredCounter {
@@ -45,13 +47,15 @@ impl Versioned for StoredCounter {
                 _ => return Err(unknown_version(version)),
             };
         let (state, limit) = (state.upgrade(shape, limit), LatestLimit::upgrade(limit));
-        Ok(Self { shape, first_storage, storage, limit, state, horizon, first_record: 0 })
+        let (first_record, surplus) = (0, None);
+        Ok(Self { shape, first_storage, storage, limit, state, horizon, first_record, surplus })
     }
 
     fn is_sound(&self) -> bool {
         self.shape.is_sound()
             && self.limit.is_none_or(|limit| limit.amount.is_sound())
             && self.state.is_sound(self.shape)
+            && self.surplus.as_ref().is_none_or(|surplus| surplus.is_sound(self.shape))
             && (0..MAX_SEQUENCE).contains(&self.horizon)
             && (0..=self.horizon).contains(&self.first_record)
     }
@@ -64,11 +68,19 @@ pub struct JournalRecord {
     pub first_storage: Storage,
     pub limit: Option<LatestLimit>,
     pub delta: Delta,
+    /// A subscription has brought it.
+    pub is_replicated: bool,
 }
 
 impl JournalRecord {
     pub fn new(counter: &Identity<'_>, limit: Option<LatestLimit>, delta: Delta) -> Self {
-        Self { shape: counter.shape, first_storage: counter.first_storage, limit, delta }
+        let Identity { shape, first_storage, .. } = *counter;
+        Self { shape, first_storage, limit, delta, is_replicated: false }
+    }
+
+    /// Whether it is of a commit on this server, which no surplus includes yet.
+    pub fn is_new_here(&self) -> bool {
+        !self.is_replicated && self.delta.surplus().is_none()
     }
 }
 
@@ -81,7 +93,7 @@ impl Versioned for JournalRecord {
         }
         let (shape, first_storage, limit, delta): (_, _, _, Delta2) = decode(bytes)?;
         let (delta, limit) = (delta.upgrade(shape, limit), LatestLimit::upgrade(limit));
-        Ok(Self { shape, first_storage, limit, delta })
+        Ok(Self { shape, first_storage, limit, delta, is_replicated: false })
     }
 
     fn is_sound(&self) -> bool {
@@ -97,11 +109,16 @@ pub struct Recovery {
     /// With the latest record. The first one begins it.
     replay: Option<(Replay, JournalRecord)>,
     next: Sequence,
+    /// The row's, and those that records have carried over from earlier rows.
+    surplus: Option<State>,
+    has_own_record: bool,
 }
 
 impl Recovery {
     pub fn new(row: Option<StoredCounter>) -> Self {
-        Self { next: row.as_ref().map_or(0, |row| row.horizon), row, replay: None }
+        let next = row.as_ref().map_or(0, |row| row.horizon);
+        let surplus = row.as_ref().and_then(|row| row.surplus.clone());
+        Self { row, replay: None, next, surplus, has_own_record: false }
     }
 
     /// The lowest number that a record can have which the row lacks.
@@ -109,13 +126,22 @@ impl Recovery {
         self.row.as_ref().map_or(0, |row| row.first_record)
     }
 
-    pub fn apply(&mut self, sequence: Sequence, record: JournalRecord) -> Result<()> {
+    pub fn apply(&mut self, sequence: Sequence, mut record: JournalRecord) -> Result<()> {
         let row = self.row.as_ref();
         let shape = row.map(|row| row.shape).or(self.replay.as_ref().map(|(_, last)| last.shape));
         if shape.is_some_and(|shape| shape != record.shape)
             || !(0..MAX_SEQUENCE).contains(&sequence)
         {
             return Err(corrupt());
+        }
+        if !record.is_replicated {
+            self.has_own_record = true;
+            if let Some(carried) = record.delta.surplus() {
+                self.surplus = surplus::grow(record.shape, self.surplus.as_ref(), None, &carried);
+            }
+        } else if self.has_own_record || self.surplus.is_some() {
+            // The publisher knew nothing of what was charged here.
+            record.delta.lift_upper_bound();
         }
         let start = || Replay::new(record.shape, row.map(|row| &row.state));
         let mut replay = self.replay.take().map_or_else(start, |(replay, _)| replay);
@@ -140,6 +166,7 @@ impl Recovery {
             state,
             horizon,
             first_record,
+            surplus: self.surplus,
         }))
     }
 }

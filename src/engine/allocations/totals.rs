@@ -118,6 +118,7 @@ fn write(table: &Relation, member: &Member, sum: Part, now: Instant) -> Result<(
     let usage = counters.add(LocalCounter::new(identity.shape));
     holding::charge(&mut counters, usage, amount, now)?;
     let counter = StoredCounter {
+        surplus: None,
         shape: identity.shape,
         first_storage: identity.first_storage,
         storage: Storage::Logged,

@@ -11,7 +11,7 @@ use crate::pg::function::Output;
 use crate::pg::relation::{Access, Range, Sees};
 use crate::pg::replication;
 use crate::pg::trigger::Trigger;
-use crate::pg::{Value, session};
+use crate::pg::{Row, Value, session};
 use crate::store::{STATE, Schema, TableName, generations, rules};
 
 /// Has the counters and statistics that no rule owns any more freed, after the commit.
@@ -103,18 +103,24 @@ pub fn follow(trigger: &Trigger<'_>) -> Result<Output> {
         }
         _ => {}
     }
-    if let Some(row) = trigger.row()
-        && trigger.operation() != "DELETE"
-    {
-        if table == Journal {
-            flush::admit_record(row)?;
-        } else if table == Generations && is_applying {
+    match trigger.row() {
+        Some(row) if trigger.operation() != "DELETE" => admit(trigger, table, row),
+        _ => Ok(trigger.proceed(&[])),
+    }
+}
+
+/// Lets a new row in, with what this server has to change in it.
+fn admit(trigger: &Trigger<'_>, table: TableName, row: Row<'_>) -> Result<Output> {
+    let state = match table {
+        TableName::Journal => flush::admit_record(row, replication::is_applying())?,
+        TableName::LoggedCounters => flush::admit_row(row)?,
+        TableName::Generations if replication::is_applying() => {
             return Ok(trigger.proceed(&[(generations::IS_REPLICATED, Value::Bool(true))]));
-        } else if table == LoggedCounters
-            && let Some(state) = flush::admit_row(row)?
-        {
-            return Ok(trigger.proceed(&[(STATE, Value::Bytes(&state))]));
         }
+        _ => None,
+    };
+    if let Some(state) = state {
+        return Ok(trigger.proceed(&[(STATE, Value::Bytes(&state))]));
     }
     Ok(trigger.proceed(&[]))
 }

@@ -45,6 +45,8 @@ pub(super) enum LevelChange {
     Tally(Vec<(Posting, i128)>),
     /// These cells replace all of a window that expire at `from` or later.
     Tail { from: Instant, cells: Vec<(Instant, i128)> },
+    /// This is added, and drains or expires by itself. Estimates stay as they are.
+    Surplus(KeptLevel),
 }
 
 impl<C: Cells> CounterMut<'_, C> {
@@ -137,6 +139,7 @@ impl Delta {
                 let is_sound = postings.iter().all(|(it, least)| it.is_sound() && is_sum(*least));
                 shape.is_tally() && (0..=NEVER).contains(&self.at) && is_sound
             }
+            LevelChange::Surplus(_) => self.surplus().is_some_and(|it| it.is_sound(shape)),
         }
     }
 }
@@ -165,7 +168,7 @@ pub struct Replay {
     at: Instant,
     bucket: Option<BucketLevel>,
     cells: BTreeMap<Instant, i128>,
-    lines: BTreeMap<Label, Posting>,
+    pub(super) lines: BTreeMap<Label, Posting>,
     estimates: Estimates,
     cover: Option<Cover>,
 }
@@ -236,13 +239,44 @@ impl Replay {
                     line.amount = line.amount.max(least).saturating_add(posting.amount).max(0);
                 }
             }
-        }
-        while let Some(first) = self.cells.first_entry().filter(|cell| *cell.key() <= now) {
-            first.remove();
+            LevelChange::Surplus(_) => {
+                return self.add(Self::new(self.shape, delta.surplus().as_ref()), 1);
+            }
         }
         self.estimates.merge(&delta.estimates.unwrap_or_default(), delta.wiped, late);
         if !late || self.cover.is_none() {
             self.cover = delta.cover;
+        }
+        self.pass_time(now);
+    }
+
+    /// Adds the usage of another counter, times `sign`. Nothing falls below 0.
+    pub(super) fn add(&mut self, other: Self, sign: i128) {
+        let now = self.at.max(other.at);
+        let sum = |ours: i128, theirs: i128| ours.saturating_add(sign * theirs).max(0);
+        if let Some(unit) = self.bucket.or(other.bucket) {
+            let level = |of: &Self| {
+                of.bucket.map_or(0, |bucket| bucket.after(self.shape, now - of.at, unit.scale))
+            };
+            let most = Amount::MAX_USAGE * i128::from(unit.scale);
+            let level = sum(level(self), level(&other)).min(most);
+            self.bucket = Some(BucketLevel { level, ..unit });
+        }
+        for (expires_at, amount) in other.cells {
+            let cell = self.cells.entry(expires_at).or_default();
+            *cell = sum(*cell, amount);
+        }
+        for (label, posting) in other.lines {
+            let line = self.lines.entry(label).or_insert(Posting { amount: 0, ..posting });
+            line.item = line.item.updated(posting.item);
+            line.amount = sum(line.amount, posting.amount);
+        }
+        self.pass_time(now);
+    }
+
+    fn pass_time(&mut self, now: Instant) {
+        while let Some(first) = self.cells.first_entry().filter(|cell| *cell.key() <= now) {
+            first.remove();
         }
         self.at = now;
     }

@@ -25,6 +25,7 @@ mod refunds;
 mod rewind;
 mod slots;
 mod state;
+pub mod surplus;
 mod survey;
 mod tally;
 mod window;

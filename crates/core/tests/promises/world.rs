@@ -253,7 +253,13 @@ impl World {
             return;
         }
         let (shape, delta) = (self.policy.shape, self.counter(transaction).delta());
-        let record = JournalRecord { shape, first_storage: Storage::Logged, limit: None, delta };
+        let record = JournalRecord {
+            shape,
+            first_storage: Storage::Logged,
+            limit: None,
+            delta,
+            is_replicated: false,
+        };
         self.transactions[transaction].record =
             Some((self.next_sequence, encoding::seal(&record).into_vec()));
         self.next_sequence += 1;
@@ -278,6 +284,7 @@ impl World {
             (self.policy.shape, self.counter(0).state(), self.next_sequence);
         let (first_storage, storage) = (Storage::Logged, Storage::Logged);
         let row = StoredCounter {
+            surplus: None,
             shape,
             first_storage,
             storage,

@@ -34,6 +34,7 @@ fn row(shape: Shape) -> Vec<u8> {
     let (state, limit) = (used(shape).0.with(|counter| counter.state()), limit_of(shape));
     let (first_storage, storage) = (Logged, Logged);
     encoding::seal(&StoredCounter {
+        surplus: Some(state.clone()),
         shape,
         first_storage,
         storage,
@@ -51,7 +52,14 @@ fn record(shape: Shape) -> Vec<u8> {
         counter.delta()
     });
     let limit = limit_of(shape);
-    encoding::seal(&JournalRecord { shape, first_storage: Logged, limit, delta }).into_vec()
+    encoding::seal(&JournalRecord {
+        shape,
+        first_storage: Logged,
+        limit,
+        delta,
+        is_replicated: false,
+    })
+    .into_vec()
 }
 
 fn reservation(shape: Shape) -> Vec<u8> {
