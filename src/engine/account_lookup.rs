@@ -38,7 +38,7 @@ impl Member {
     }
 
     fn accounts_until(&self, database: &Rc<Database>) -> Result<Instant> {
-        let version = database.block_version.load(SeqCst);
+        let version = database.announcements.load(SeqCst);
         if let Some((seen, until)) = self.accounts.get()
             && seen == version
         {
@@ -61,8 +61,8 @@ impl Member {
         let mut pinned = PinnedCounters::new(Intent::Change)?;
         let mark = pinned.add(self.account_target(ANY_KEY), Counts::Attempts)?;
         let (database, until) = (pinned.database.clone(), 2 * period.end - period.start);
-        pinned.operate(|locked| {
-            database.block_version.fetch_add(1, SeqCst);
+        pinned.with_locked(|locked| {
+            database.announcements.fetch_add(1, SeqCst);
             locked.with(mark, |counter| counter.mark_in_use(until.min(NEVER), clock.now()))
         })
     }

@@ -75,7 +75,7 @@ impl PinnedCounters {
 
     /// Runs `body` with the counters locked. It must not call into Postgres, but for the clock. If
     /// it fails for lack of memory it must have charged nothing, and it is run again.
-    pub fn operate<T>(
+    pub fn with_locked<T>(
         &mut self,
         mut body: impl FnMut(&mut LockedCounters<'_>) -> Result<T>,
     ) -> Result<T> {

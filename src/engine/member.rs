@@ -23,7 +23,7 @@ pub struct Member {
     /// The rule set that defines the rule.
     pub rule_set: String,
     pub identity: RuleIdentity,
-    /// The database's `block_version`, and until when [`ANY_KEY`] was blocked as of that.
+    /// The database's `announcements`, and until when [`ANY_KEY`] was blocked as of that.
     pub(super) blocks: Cell<Option<(u32, Instant)>>,
     /// Likewise, until when it had an account.
     pub(super) accounts: Cell<Option<(u32, Instant)>>,

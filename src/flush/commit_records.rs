@@ -1,5 +1,6 @@
 //! A commit's journal records.
 
+use rate_limit_core::counter::NO_OWNER;
 use rate_limit_core::rule::Storage;
 use rate_limit_core::stored::{JournalRecord, Sequence};
 use rate_limit_core::{ErrorKind, Identity, Result, encoding};
@@ -64,7 +65,7 @@ fn append_one(
         if !entry.is_in(database) {
             return None;
         }
-        let mut delta = entry.counter(&mut open.held[position].hold, 0).delta();
+        let mut delta = entry.counter(&mut open.held[position].hold, NO_OWNER).delta();
         if entry.value.superseded {
             delta.lift_upper_bound();
         }

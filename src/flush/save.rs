@@ -9,7 +9,7 @@ use std::collections::HashMap;
 use std::mem;
 use std::rc::Rc;
 
-use rate_limit_core::counter::{Hold, StateChange};
+use rate_limit_core::counter::{Hold, NO_OWNER, StateChange};
 use rate_limit_core::rule::Storage;
 use rate_limit_core::stored::{JournalRecord, Sequence, StoredCounter};
 use rate_limit_core::time::Instant;
@@ -180,7 +180,7 @@ impl<'a> Saver<'a> {
         if entry.value.storage != Storage::Logged && !moved {
             return Write::Row(entry.final_state(identity));
         }
-        let tail = entry.counter(&mut Hold::default(), 0).take_tail();
+        let tail = entry.counter(&mut Hold::default(), NO_OWNER).take_tail();
         let can_append = unsaved == StateChange::Grew
             && !moved
             && !entry.has_many_records()

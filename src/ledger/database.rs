@@ -91,9 +91,9 @@ shareable! {
         /// How often a table of counters or the journal has been written by hand. Older entries are
         /// read again, if they can be.
         pub revision: AtomicU32,
-        /// Rises when a rule's keys may have become blocked, or may have been given their first
-        /// credit.
-        pub block_version: AtomicU32,
+        /// Rises when a rule's keys may have become blocked, or may have got their first
+        /// accounts.
+        pub announcements: AtomicU32,
         /// Shared memory may have counters or statistics that no rule owns any more.
         pub has_leftovers: AtomicBool,
         /// A fingerprint of the drops, clearings and edits by hand, as of the last time that their
@@ -192,7 +192,7 @@ impl Database {
             activity: Activity::default(),
             truncations: Default::default(),
             revision: 0.into(),
-            block_version: 0.into(),
+            announcements: 0.into(),
             has_leftovers: false.into(),
             purged: 0.into(),
             has_orphans: true.into(),

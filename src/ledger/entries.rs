@@ -1,7 +1,7 @@
 //! A counter's entry: whether it counts, what its row lacks, and when it can go.
 
 use rate_limit_core::Identity;
-use rate_limit_core::counter::{CounterMut, Hold, Owner, State, StateChange};
+use rate_limit_core::counter::{CounterMut, Hold, NO_OWNER, Owner, State, StateChange};
 use rate_limit_core::rule::{SHORT_MEMORY, Storage};
 use rate_limit_core::stored::StoredCounter;
 use rate_limit_core::time::{Instant, SECOND, Span};
@@ -139,13 +139,13 @@ impl<'e> Entry<'e, Entries> {
 
     /// What is final, as a row that includes no journal record.
     pub fn final_state(&mut self, identity: &Identity<'_>) -> StoredCounter {
-        let state = self.counter(&mut Hold::default(), 0).state();
+        let state = self.counter(&mut Hold::default(), NO_OWNER).state();
         self.stored(identity, state)
     }
 
     /// The same with what open transactions hold.
     pub fn live_state(&mut self, identity: &Identity<'_>) -> StoredCounter {
-        let state = self.counter(&mut Hold::default(), 0).live_state();
+        let state = self.counter(&mut Hold::default(), NO_OWNER).live_state();
         self.stored(identity, state)
     }
 

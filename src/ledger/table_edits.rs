@@ -63,7 +63,7 @@ impl TableEdits {
             count.fetch_add(truncated.is_some().into(), SeqCst);
         }
         database.revision.fetch_add(1, SeqCst);
-        database.block_version.fetch_add(1, SeqCst);
+        database.announcements.fetch_add(1, SeqCst);
         database.has_leftovers.store(true, SeqCst);
         database.has_orphans.store(true, SeqCst);
     }

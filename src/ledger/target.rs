@@ -3,7 +3,7 @@
 use std::hash::BuildHasher;
 use std::sync::atomic::Ordering::SeqCst;
 
-use rate_limit_core::counter::{Counter, Hold};
+use rate_limit_core::counter::{Counter, Hold, NO_OWNER};
 use rate_limit_core::rule::Storage;
 use rate_limit_core::stored::{Recovery, Sequence, StoredCounter};
 use rate_limit_core::time::MAX_SPAN;
@@ -127,7 +127,7 @@ impl Target<'_> {
                 return Ok(());
             }
             let mut hold = Hold::default();
-            let mut counter = entry.counter(&mut hold, 0);
+            let mut counter = entry.counter(&mut hold, NO_OWNER);
             let caught_up = counter.catch_up(self.identity.shape, &stored.state);
             counter.commit();
             caught_up?;
@@ -142,7 +142,7 @@ impl Target<'_> {
         stored: Option<&StoredCounter>,
     ) -> Result<()> {
         let state = stored.map(|stored| &stored.state);
-        entry.counter(&mut Hold::default(), 0).restore(self.identity.shape, state)?;
+        entry.counter(&mut Hold::default(), NO_OWNER).restore(self.identity.shape, state)?;
         entry.value.set_limit(stored.and_then(|stored| stored.limit));
         entry.value.loaded = true;
         let first_record = stored.map_or(0, |stored| stored.first_record);

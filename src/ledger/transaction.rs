@@ -6,7 +6,7 @@ use std::rc::Rc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use rate_limit_core::Id;
-use rate_limit_core::counter::{CounterMut, Hold, Owner, StateChange};
+use rate_limit_core::counter::{CounterMut, Hold, NO_OWNER, Owner, StateChange};
 use rate_limit_core::rule::{Counts, Storage};
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
@@ -256,7 +256,7 @@ impl Transaction {
             self.finish_others(&database);
             self.edits.commit(&database);
             if !self.arrivals.is_empty() {
-                database.block_version.fetch_add(1, SeqCst);
+                database.announcements.fetch_add(1, SeqCst);
                 database.has_orphans.store(true, SeqCst);
             }
             if self.edited_rules {
@@ -278,7 +278,7 @@ impl Transaction {
             {
                 let Held { pin, hold, .. } = &mut self.held[position];
                 let mut entry = locked.get(pin);
-                entry.counter(hold, 0).commit();
+                entry.counter(hold, NO_OWNER).commit();
                 if entry.is_in(database) {
                     entry.note_record(database);
                 }
@@ -292,7 +292,7 @@ impl Transaction {
         for Held { pin, hold, .. } in self.held.iter_mut().filter(|held| !held.hold.is_empty()) {
             let mut locked = Entries::lock_one(pin.partition());
             let mut entry = locked.get(pin);
-            let mut counter = entry.counter(hold, 0);
+            let mut counter = entry.counter(hold, NO_OWNER);
             counter.commit();
             let effect = counter.effect;
             if entry.is_in(database) {
@@ -304,10 +304,10 @@ impl Transaction {
     pub fn abort(&mut self) {
         self.give_up_saving(0);
         for held in &mut self.held {
-            held.roll_back(0);
+            held.roll_back(NO_OWNER);
         }
         if let Some(database) = &self.database {
-            self.undo_log.roll_back(database, 0);
+            self.undo_log.roll_back(database, NO_OWNER);
         }
         self.end();
     }
@@ -339,6 +339,6 @@ impl Transaction {
 impl Held {
     fn roll_back(&mut self, owner: Owner) {
         let mut locked = Entries::lock_one(self.pin.partition());
-        locked.get(&self.pin).counter(&mut self.hold, 0).roll_back(owner);
+        locked.get(&self.pin).counter(&mut self.hold, NO_OWNER).roll_back(owner);
     }
 }

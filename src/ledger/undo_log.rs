@@ -7,7 +7,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use rate_limit_core::counter::{Bookmark, Hold, Owner, StateChange};
+use rate_limit_core::counter::{Bookmark, Hold, NO_OWNER, Owner, StateChange};
 use rate_limit_core::time::Instant;
 use rate_limit_core::{Identity, encoding};
 use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
@@ -118,7 +118,7 @@ impl UndoLog {
             && !self.new_counters.contains(&entry.key())
             && entry.value.counter.expires_at(&entry.cells) == 0
             && let Some(maker) = encoding::decode(entry.label()).ok().and_then(|it| self.maker(&it))
-            && let Some(bookmark) = entry.counter(&mut Hold::default(), 0).bookmark()
+            && let Some(bookmark) = entry.counter(&mut Hold::default(), NO_OWNER).bookmark()
         {
             self.new_counters.insert(entry.key());
             self.undos.push(Undo {
@@ -205,7 +205,7 @@ impl Undo {
     fn rewind(&self, database: &SharedDatabase, may_be_saved: bool) {
         let mut locked = Entries::lock_one(self.pin.partition());
         let mut entry = locked.get(&self.pin);
-        let is_rewound = entry.counter(&mut Hold::default(), 0).rewind(&self.bookmark);
+        let is_rewound = entry.counter(&mut Hold::default(), NO_OWNER).rewind(&self.bookmark);
         if is_rewound && may_be_saved && entry.is_in(database) {
             entry.note_unsaved(database, StateChange::NeedsRewrite);
         }
@@ -215,7 +215,7 @@ impl Undo {
         let mut locked = Entries::lock_one(self.pin.partition());
         let mut entry = locked.get(&self.pin);
         let may_be_saved = !self.bookmark.is_current(&entry.value.counter);
-        if entry.counter(&mut Hold::default(), 0).erase(&self.bookmark) {
+        if entry.counter(&mut Hold::default(), NO_OWNER).erase(&self.bookmark) {
             entry.value.set_limit(None);
             entry.value.set_denials(Denials::NONE);
             if may_be_saved && entry.is_in(database) {

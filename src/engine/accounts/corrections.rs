@@ -43,7 +43,7 @@ fn reset_with(
             counters.extend(handle.map(|handle| (handle, shape)));
         }
     }
-    pinned.operate(|locked| {
+    pinned.with_locked(|locked| {
         let (now, mut cleared, mut transfers) = (clock.now(), 0, Vec::new());
         for &account in &accounts {
             transfers.push(quota::prepare_reset(locked, account, now)?);
@@ -80,7 +80,7 @@ pub fn refund(rules: &mut [ApplyingRule<'_>]) -> Result<()> {
             rule.usage = pinned.add_to_lower(member.target(key, shape), counts)?;
         }
     }
-    pinned.operate(|locked| {
+    pinned.with_locked(|locked| {
         let (now, mut transfers) = (clock.now(), Vec::new());
         for rule in &*rules {
             transfers.push(rule.quota().prepare_refund(locked, rule.claim.cost, now)?);

@@ -193,11 +193,11 @@ impl<'a, C: Context<Postgres>> Credits<'a, C> {
             account,
         });
         let (quotas, database) = (quotas.collect::<Vec<_>>(), pinned.database.clone());
-        pinned.operate(|locked| {
+        pinned.with_locked(|locked| {
             let now = self.clock.now();
             if locked.with(mark, |counter| counter.sure_statement(now).credits().is_empty()) {
                 // Under the locks, so that no call charges the key's usage and not its account.
-                database.block_version.fetch_add(1, SeqCst);
+                database.announcements.fetch_add(1, SeqCst);
                 // Others may charge the account before this commits, and even if it does not.
                 locked.with_final(mark, |counter| counter.mark_in_use(NEVER, now))?;
                 let grant =

@@ -120,7 +120,7 @@ fn journal_attempts(evaluation: &Evaluation<'_>) -> Result<()> {
             (target.placement.storage == Storage::Logged).then(|| add(target)).transpose()?;
         let booked =
             account.booking.as_ref().map(|_| add(member.account_target(key))).transpose()?;
-        pinned.operate(|locked| {
+        pinned.with_locked(|locked| {
             if let Some(usage) = usage {
                 locked.with(usage, |counter| counter.restate(verdict.charged_until));
             }

@@ -81,7 +81,7 @@ pub(super) fn correct(
 ) -> Result<Vec<SettledRule>> {
     let mut pinned = PinnedCounters::new(Intent::Change)?;
     let charges = pin(&mut pinned, limiter, reservation, clock)?;
-    let readings: Vec<_> = pinned.operate(|locked| {
+    let readings: Vec<_> = pinned.with_locked(|locked| {
         let now = clock.now();
         amend(locked, reservation, &charges, changes, now)?;
         locked.log_debts();
@@ -108,7 +108,7 @@ pub fn extend(token: &str, ttl: Span) -> Result<bool> {
         let mut pinned = PinnedCounters::new(Intent::Change)?;
         let charges = pin(&mut pinned, limiter, reservation, clock)?;
         let renewed =
-            pinned.operate(|locked| renew(locked, reservation, &charges, ttl, clock.now()))?;
+            pinned.with_locked(|locked| renew(locked, reservation, &charges, ttl, clock.now()))?;
         if renewed {
             slot.put(&row);
         }

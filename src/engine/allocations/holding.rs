@@ -63,7 +63,7 @@ impl<'a> Holding<'a> {
     pub(super) fn take(&self) -> Result<()> {
         let (mut pinned, clock) = (PinnedCounters::new(Intent::Change)?, Clock::current()?);
         let usage = pinned.add(self.target(), Counts::Commits)?;
-        pinned.operate(|locked| charge(locked, usage, self.amount, clock.now()))
+        pinned.with_locked(|locked| charge(locked, usage, self.amount, clock.now()))
     }
 
     /// Takes this off the key's usage. Returns how much of it the counter did not have.
@@ -75,7 +75,7 @@ impl<'a> Holding<'a> {
         // A row can be deleted a moment before the commit that inserted it has made its charge
         // final, and only what is final can be refunded.
         commits::await_visible(partition_of(self.id()));
-        pinned.operate(|locked| {
+        pinned.with_locked(|locked| {
             let now = clock.now();
             Ok(locked.with(usage, |counter| {
                 counter.advance(&NO_LIMIT, now);

@@ -23,7 +23,7 @@ impl Member {
     }
 
     fn blocks_until(&self, database: &Rc<Database>) -> Result<Instant> {
-        let version = database.block_version.load(SeqCst);
+        let version = database.announcements.load(SeqCst);
         if let Some((seen, until)) = self.blocks.get()
             && seen == version
         {
@@ -56,9 +56,11 @@ impl Member {
         let mut counters = PinnedCounters::new(Intent::Change)?;
         let block = counters.add(self.target(key, Shape::Block), Counts::Attempts)?;
         let database = counters.database.clone();
-        counters.operate(|locked| {
+        counters.with_locked(|locked| {
             // Under the lock, so that whoever finds the announcement knows that all others will.
-            database.block_version.fetch_add((key == ANY_KEY).into(), SeqCst);
+            if key == ANY_KEY {
+                database.announcements.fetch_add(1, SeqCst);
+            }
             locked.with(block, |counter| {
                 counter.advance(&Policy::BLOCK, now);
                 counter.block(until)

@@ -41,7 +41,7 @@ pub struct Evaluation<'a> {
 }
 
 /// What comes of one try at a decision.
-enum Attempt {
+enum Try {
     Decided(Decision),
     /// The counters that were found for the call may not be all.
     Outdated,
@@ -79,7 +79,8 @@ impl<'a> Evaluation<'a> {
 
     /// Decides, and has the statistics and events tell of it.
     pub fn decide(&mut self, call: Call, clock: Clock) -> Result<Decision> {
-        let decision = self.reach_decision(call, clock).map(|it| self.look_ahead(it, call, clock));
+        let decision =
+            self.reach_decision(call, clock).map(|it| self.allow_for_endings(it, call, clock));
         if call.act != Act::Consume {
             return decision;
         }
@@ -121,7 +122,8 @@ impl<'a> Evaluation<'a> {
         }
     }
 
-    fn look_ahead(&mut self, mut decision: Decision, call: Call, clock: Clock) -> Decision {
+    /// A denied call may pass sooner, or later, than today's limits say, if an override is to end.
+    fn allow_for_endings(&mut self, mut decision: Decision, call: Call, clock: Clock) -> Decision {
         if !decision.allowed()
             && let Some(endings) = &self.endings
         {
@@ -142,22 +144,25 @@ impl<'a> Evaluation<'a> {
         let intent = if call.act == Act::Peek { Intent::Read } else { Intent::Change };
         let mut pinned = PinnedCounters::new(intent)?;
         let database = pinned.database.clone();
-        let version = database.block_version.load(SeqCst);
+        let version = database.announcements.load(SeqCst);
         self.find_counters(&database, clock, |target, counts| pinned.add(target, counts))?;
         if intent == Intent::Change {
             self.announce_accounts(clock)?;
         }
         self.until_decided(|rules| {
-            pinned.operate(|locked| {
-                if database.block_version.load(SeqCst) != version && rules.iter().any(lacks_account)
+            pinned.with_locked(|locked| {
+                if database.announcements.load(SeqCst) != version && rules.iter().any(lacks_account)
                 {
-                    return Ok(Attempt::Outdated);
+                    return Ok(Try::Outdated);
                 }
-                let attempt = attempt(rules, locked, call, clock.now())?;
-                if let Attempt::Decided(decision) = &attempt {
-                    annotate(rules, locked, call, decision);
+                let tried = try_once(rules, locked, call, clock.now())?;
+                if let Try::Decided(decision) = &tried {
+                    note_for_reports(rules, locked, call, decision);
+                    if call.act == Act::Charge {
+                        locked.log_debts();
+                    }
                 }
-                Ok(attempt)
+                Ok(tried)
             })
         })
     }
@@ -170,7 +175,7 @@ impl<'a> Evaluation<'a> {
             _ => Ok(copies.add(target.copy(&database)?)),
         })?;
         let decision =
-            self.until_decided(|rules| attempt(rules, &mut copies, call, clock.now()))?;
+            self.until_decided(|rules| try_once(rules, &mut copies, call, clock.now()))?;
         Ok(decision.expect("copies are never outdated"))
     }
 
@@ -203,13 +208,13 @@ impl<'a> Evaluation<'a> {
 
     fn until_decided(
         &mut self,
-        mut attempt: impl FnMut(&mut [ApplyingRule<'a>]) -> Result<Attempt>,
+        mut try_once: impl FnMut(&mut [ApplyingRule<'a>]) -> Result<Try>,
     ) -> Result<Option<Decision>> {
         loop {
-            match attempt(&mut self.rules)? {
-                Attempt::Decided(decision) => return Ok(Some(decision)),
-                Attempt::Outdated => return Ok(None),
-                Attempt::WrongPeriod { rule, at } => {
+            match try_once(&mut self.rules)? {
+                Try::Decided(decision) => return Ok(Some(decision)),
+                Try::Outdated => return Ok(None),
+                Try::WrongPeriod { rule, at } => {
                     place_in_time(&mut self.rules[rule], self.happened_at, || at)?;
                 }
             }
@@ -273,25 +278,25 @@ fn place_in_time(
     Ok(())
 }
 
-fn attempt(
+fn try_once(
     rules: &mut [ApplyingRule<'_>],
     counters: &mut impl Counters,
     call: Call,
     now: Instant,
-) -> Result<Attempt> {
+) -> Result<Try> {
     for (index, rule) in rules.iter().enumerate() {
         if let Some((start, end)) = rule.claim.policy.period {
             let at = rule.quota().time(counters, now);
             if !(start..end).contains(&at) {
-                return Ok(Attempt::WrongPeriod { rule: index, at });
+                return Ok(Try::WrongPeriod { rule: index, at });
             }
         }
     }
-    decide(rules, counters, call, now).map(Attempt::Decided)
+    decide(rules, counters, call, now).map(Try::Decided)
 }
 
-/// Leaves in the entries what reports show of a call, and moves a lasting debt to the logged table.
-fn annotate(
+/// Leaves in the entries what reports show of a call.
+fn note_for_reports(
     rules: &[ApplyingRule<'_>],
     locked: &mut LockedCounters<'_>,
     call: Call,
@@ -314,8 +319,5 @@ fn annotate(
         {
             locked.note_denial(denier, decision.now);
         }
-    }
-    if call.act == Act::Charge {
-        locked.log_debts();
     }
 }

@@ -105,7 +105,7 @@ fn empty(identity: Identity<'_>, storage: Storage) -> Result<bool> {
     let mut pinned = PinnedCounters::new(Intent::Change)?;
     let target = Target { identity, placement: Placement::wherever_found(storage) };
     let handle = pinned.add(target, Counts::Commits)?;
-    pinned.operate(|locked| {
+    pinned.with_locked(|locked| {
         let used = locked.with(handle, |counter| {
             let used = counter.read(&Policy::new(identity.shape, None, None), 0).used;
             counter.reset();

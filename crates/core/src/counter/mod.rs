@@ -40,7 +40,7 @@ pub(crate) use format2::{Delta2, State1, State2};
 pub use hold::Hold;
 pub use level::Counter;
 pub use lines::{LineMap, Lines};
-pub use notes::Owner;
+pub use notes::{NO_OWNER, Owner};
 pub use rewind::Bookmark;
 pub use slots::Lease;
 pub use state::State;

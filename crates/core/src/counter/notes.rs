@@ -6,6 +6,9 @@ use crate::time::Instant;
 /// The subtransaction that a step belongs to. One that starts later has a higher number.
 pub type Owner = u32;
 
+/// For what adds no step. It is below every owner, so rolling it back drops all steps.
+pub const NO_OWNER: Owner = 0;
+
 #[derive(Debug, Clone, Copy)]
 pub(super) enum Remark {
     /// Counts at once, and is undone by a rollback.
