@@ -107,6 +107,8 @@ def test_the_index_has_one_line_for_each_function_view_and_table(conn: Conn) -> 
     ("word", "page"),
     [
         ("seats", "allocations.md"),
+        ("rollover", "customers.md"),
+        ("overage", "customers.md"),
         ("Next.js", "node.md"),
         ("Rails", "clients.md"),
         ("Alembic", "install.md"),
