@@ -157,7 +157,7 @@ BEGIN
 END $$;
 COMMENT ON FUNCTION rate_limit.follow_drops IS 'Calls follow_drop for each tracked table that is dropped.';
 
-CREATE EVENT TRIGGER rate_limit_follow_drops ON sql_drop WHEN TAG IN ('DROP TABLE')
+CREATE EVENT TRIGGER rate_limit_follow_drops ON sql_drop WHEN TAG IN ('DROP TABLE', 'DROP SCHEMA', 'DROP OWNED')
   EXECUTE FUNCTION rate_limit.follow_drops();
 COMMENT ON EVENT TRIGGER rate_limit_follow_drops IS
   'Without this, a rule set would keep the usage of its last tracked table.';

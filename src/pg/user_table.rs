@@ -137,6 +137,18 @@ impl UserTable {
         unsafe { pg_sys::ConditionalLockRelationOid(self.oid(), NO_WRITERS) }
     }
 
+    /// Whether another transaction is waiting for a table that this one has locked against all use.
+    pub fn is_awaited(&self) -> bool {
+        // SAFETY: raises an error if there is no such relation, and warns if the lock is not held.
+        unsafe {
+            let relation = pg_sys::relation_open(self.oid(), pg_sys::AccessShareLock as c_int);
+            let is_awaited =
+                pg_sys::LockHasWaitersRelation(relation, pg_sys::AccessExclusiveLock as c_int);
+            pg_sys::relation_close(relation, pg_sys::NoLock as c_int);
+            is_awaited
+        }
+    }
+
     /// The table and its partitions, with no lock on them.
     pub fn with_partitions(&self) -> Vec<Self> {
         self.find_with_partitions(pg_sys::NoLock as c_int)

@@ -196,6 +196,25 @@ def test_a_strangers_table_is_dropped_with_no_effect(conn: Conn, writer: Conn) -
     assert conn.rows("TABLE rate_limit.generations") == generations
 
 
+def test_drop_owned_gives_back(conn: Conn, writer: Conn) -> None:
+    join(conn, 1)
+    conn.execute("DROP OWNED BY owner")
+    assert used(conn) == {}
+
+
+def test_dropping_what_is_not_tracked_needs_nothing_of_the_extension(
+    conn: Conn, writer: Conn
+) -> None:
+    conn.execute("""REVOKE ALL ON ALL TABLES IN SCHEMA pg_catalog FROM PUBLIC;
+        REVOKE ALL ON SCHEMA rate_limit FROM PUBLIC; REVOKE ALL ON LANGUAGE plpgsql FROM PUBLIC;
+        CREATE SCHEMA own AUTHORIZATION writer""")
+    with conn.transaction(force_rollback=True):
+        conn.execute("DROP EXTENSION rate_limit CASCADE")
+        writer.execute("""SET lock_timeout = '5s'; CREATE TABLE own.a (); CREATE TABLE own.b ();
+            DROP TABLE own.a; DROP SCHEMA own CASCADE""")
+    assert conn.one("SELECT to_regnamespace('own')") is None
+
+
 def test_row_level_security_hides_no_row_from_the_limit(
     db: Database, conn: Conn, writer: Conn
 ) -> None:

@@ -129,6 +129,20 @@ def test_a_condition_may_test_the_columns_of_a_table_that_is_not_tracked_yet(con
     assert used(conn) == {"1": 2}
 
 
+@pytest.mark.parametrize("when", ["$.team == 0", "$.team < 0.5", "$.account > 0 && $.team != null"])
+def test_a_condition_cannot_need_a_column_of_another_table(conn: Conn, when: str) -> None:
+    track(conn, when=when, cost=None)
+    conn.execute("CREATE TABLE invitations (account int)")
+    with raises("22023", '"team"', '"invitations"'):
+        conn.one("SELECT rl_track('r', 'invitations')")
+    conn.define("r", [seats(1, when=f'$.rl.table == "invitations" || ({when})', cost=None)])
+    conn.execute("SELECT rl_track('r', 'invitations'); INSERT INTO invitations VALUES (1)")
+    with raises("22023", '"team"', '"invitations"'):
+        conn.define("r", [seats(when=when, cost=None)])
+    with raises("PT429"):
+        join(conn, 1)
+
+
 @pytest.mark.parametrize(
     ("columns", "supplied"), [("team int", '{"account": 1}'), ("account int", '{"deleted_at": 1}')]
 )
@@ -176,6 +190,20 @@ def test_it_waits_for_writers_and_counts_what_they_commit(
         conn.execute("COMMIT")
         joining.result()
     assert assert_usage_equals_rows(observer) == {1: 3}
+
+
+def test_it_keeps_to_a_table_that_is_renamed_while_it_waits(db: Database, conn: Conn) -> None:
+    conn.execute(MEMBERS)
+    join(conn, 1, 2)
+    conn.define("r", [seats()])
+    migration, observer = db.connect(), db.connect()
+    with ThreadPoolExecutor() as pool:
+        with migration.transaction():
+            migration.execute("ALTER TABLE members RENAME TO old; CREATE TABLE members (LIKE old)")
+            counting = pool.submit(conn.one, TRACK)
+            eventually(lambda: observer.one(WAITING, conn.info.backend_pid))
+        assert counting.result() == 2
+    assert conn.one(f"{TRIGGERS} AND tgrelid = 'old'::regclass") == conn.one(TRIGGERS) == 3
 
 
 def test_it_is_refused_while_a_statement_writes_the_table(conn: Conn) -> None:
@@ -306,6 +334,31 @@ def test_dropping_the_last_table_gives_all_back(conn: Conn, table: str) -> None:
     assert used(conn) == {"1": 2}
     conn.execute("DROP TABLE members")
     assert used(conn) == {}
+
+
+def test_dropping_a_schema_with_all_the_tables_gives_all_back(conn: Conn) -> None:
+    track(conn)
+    conn.execute("""CREATE SCHEMA app; CREATE TABLE app.invitations (LIKE members);
+        SELECT rl_track('r', 'app.invitations'); ALTER TABLE members SET SCHEMA app;
+        INSERT INTO app.members (account) VALUES (1); DROP SCHEMA app CASCADE""")
+    assert used(conn) == {}
+
+
+@pytest.mark.parametrize("dropped", ["team_1", "invitations"])
+def test_dropping_some_of_the_rows_warns(conn: Conn, dropped: str) -> None:
+    track(conn, table=PARTITIONED_MEMBERS)
+    conn.execute("CREATE TABLE invitations (LIKE members); SELECT rl_track('r', 'invitations')")
+    notices: list[str] = []
+    conn.add_notice_handler(lambda notice: notices.append(str(notice.message_primary)))
+    conn.execute(f"DROP TABLE {dropped}")
+    assert notices == ['rule set "r" keeps what the dropped rows held until rl_track is repeated']
+
+
+def test_a_tracked_table_can_go_with_the_extension(conn: Conn) -> None:
+    track(conn)
+    join(conn, 1)
+    conn.execute("DROP SCHEMA public CASCADE")
+    assert conn.rows("SELECT FROM pg_extension WHERE extname = 'rate_limit'") == []
 
 
 def test_a_table_that_has_become_unlogged_takes_nothing(conn: Conn) -> None:

@@ -112,21 +112,54 @@ def test_a_failed_one_gives_nothing_back(conn: Conn) -> None:
     assert used(conn) == {}
 
 
-def test_with_more_keys_than_fit_it_counts_and_waits_for_nobody(new_server: NewServer) -> None:
+BLOCKERS = {
+    "writing to public.members": lambda conn: join(conn, 1),
+    "editing rules": lambda conn: conn.define("s", [seats()]),
+}
+
+
+@pytest.fixture
+def crowded(new_server: NewServer) -> Database:
+    """Its invitations have more keys than a TRUNCATE refunds one by one."""
     db = new_server({"rate_limit.max_memory": "4MB", "autovacuum": "off"}).create_database()
-    conn, other = db.connect(), db.connect()
+    conn = db.connect()
     track_two(conn)
     conn.execute("""ALTER TABLE invitations DISABLE TRIGGER USER;
         INSERT INTO invitations SELECT generate_series(1, 3000);
         SELECT rl_track('r', 'invitations')""")
-    with other.transaction():
-        join(other, 1)
-        with raises("55006", "LOCK TABLE public.members"):
+    return db
+
+
+@pytest.mark.parametrize("blocker", BLOCKERS)
+def test_to_count_it_waits(crowded: Database, blocker: str) -> None:
+    conn, other, observer = (crowded.connect() for _ in range(3))
+    join(conn, 2)
+    with ThreadPoolExecutor() as pool:
+        with other.transaction():
+            BLOCKERS[blocker](other)
+            truncating = pool.submit(conn.execute, "TRUNCATE invitations")
+            eventually(lambda: observer.one(WAITING, conn.info.backend_pid))
+        truncating.result()
+    assert assert_usage_equals_rows(conn)[2] == 1
+
+
+@pytest.mark.parametrize("blocker", BLOCKERS)
+def test_it_does_not_wait_for_one_who_waits_for_it(crowded: Database, blocker: str) -> None:
+    conn, other, observer = (crowded.connect() for _ in range(3))
+    with ThreadPoolExecutor() as pool, other.transaction():
+        BLOCKERS[blocker](other)
+        with raises("55006", blocker), conn.transaction():
+            conn.execute("LOCK TABLE invitations")
+            inviting = pool.submit(other.execute, "INSERT INTO invitations VALUES (2)")
+            eventually(lambda: observer.one(WAITING, other.info.backend_pid))
             conn.execute("TRUNCATE invitations")
-    with other.transaction():
-        other.define("s", [seats()])
-        with raises("55006", "editing rules"):
-            conn.execute("TRUNCATE invitations")
+        inviting.result()
+    assert used(conn)["2"] == 2
+
+
+def test_it_counts_only_with_more_keys_than_fit(crowded: Database) -> None:
+    conn, other = crowded.connect(), crowded.connect()
+    join(conn, 1)
     add_trigger(conn, "z AFTER INSERT ON members FOR EACH ROW", "TRUNCATE invitations")
     with raises("55006", "members"):
         join(conn, 1, 2)

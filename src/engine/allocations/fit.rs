@@ -6,7 +6,7 @@
 use std::borrow::Cow;
 use std::collections::BTreeSet;
 
-use rate_limit_core::host::Step;
+use rate_limit_core::host::{Found, Step};
 use rate_limit_core::member_path::MemberPath;
 use rate_limit_core::{Error, ErrorKind, Result};
 
@@ -32,6 +32,11 @@ impl Layout<'_> {
             Self::Own(table) => table.name(),
             Self::Relayed { name, .. } => name.to_string(),
         }
+    }
+
+    /// The column that `path` starts with, if the table does not have that.
+    fn lacks<'p>(&self, path: &'p MemberPath) -> Option<&'p str> {
+        first_name(path).filter(|name| *name != RL && !self.has_column(name))
     }
 
     fn has_column(&self, name: &str) -> bool {
@@ -66,20 +71,29 @@ fn check_reads(Member { rule, .. }: &Member, tables: &[Layout<'_>]) -> Result<()
             return Err(refusal(&path.to_string()));
         }
     }
-    if !paths.contains(&table_name) {
-        return check_columns(&paths, &Vec::from_iter(tables));
-    }
-    // Such a rule may also be for a table that is not tracked yet. A key or cost that a row lacks is
-    // an error anyway, so it is enough to check what its conditions test of today's tables.
     let (mut picked, mut tested) = (Vec::new(), BTreeSet::new());
     for table in tables {
         session::check_for_interrupts();
-        if let Some(paths) = rule.tested_given(&table_name, &table.name()) {
-            picked.push(table);
-            tested.extend(paths);
+        let name =
+            |path: &MemberPath| (*path == table_name).then(|| Found::Text(table.name().into()));
+        let Some(own) = rule.tested_given(&name) else { continue };
+        // A column that the table lacks is NULL. That may let its rows count, as `$.removed_at ==
+        // null` does, but must not keep them out.
+        let known = |path: &MemberPath| table.lacks(path).map(|_| Found::Nothing).or(name(path));
+        let in_doubt = rule.tested_given(&known).unwrap_or_else(|| own.clone());
+        if let Some(column) = in_doubt.into_iter().find_map(|path| table.lacks(path)) {
+            return Err(refusal_for(table, column));
         }
+        picked.push(table);
+        tested.extend(own);
     }
-    check_columns(tested, &picked)
+    // A rule that reads `rl.table` may also be for a table that is not tracked yet. A key or cost that
+    // a row lacks is an error anyway, so it is enough to check what it tests of today's tables.
+    if paths.contains(&table_name) {
+        check_columns(tested, &picked)
+    } else {
+        check_columns(&paths, &picked)
+    }
 }
 
 fn check_columns<'a>(
@@ -98,6 +112,12 @@ fn first_name(path: &MemberPath) -> Option<&str> {
         Step::Name(name) => Some(name),
         Step::Index(_) => None,
     }
+}
+
+fn refusal_for(table: &Layout<'_>, column: &str) -> Error {
+    let name = table.name();
+    Error::invalid(format!("its \"when\" needs \"{column}\", which is not a column of \"{name}\""))
+        .hint("It reads only the row. To keep the rule to other tables, have it test $.rl.table.")
 }
 
 fn refusal(what: &str) -> Error {

@@ -13,7 +13,7 @@ use crate::engine::editing::edits;
 use crate::engine::limiter::Limiter;
 use crate::pg::context_function::{self, ContextFunction};
 use crate::pg::user_table::{self, UserTable, execute, quote_literal};
-use crate::pg::{Oid, acl};
+use crate::pg::{Oid, acl, error};
 
 /// Each table that has the row trigger, with the rule set that it names. Anyone can put the trigger
 /// on a table of their own, so what a role has made that manages nothing is not even read.
@@ -91,6 +91,8 @@ pub fn track(rule_set: &str, table: Oid, context: Option<Oid>) -> Result<i64> {
     }
     let mut arguments = quote_literal(rule_set);
     let parts = table.lock_with_partitions();
+    // It may have got another name or owner during the wait.
+    let table = owned_table(table.oid())?;
     for part in &parts {
         check_trackable(rule_set, part)?;
         for (event, timing) in TRUNCATE_TRIGGERS {
@@ -166,16 +168,23 @@ pub fn untrack(rule_set: &str, table: Oid) -> Result<()> {
     Ok(())
 }
 
-/// Comes after DROP TABLE has taken a row trigger of this name with it. If that was a rule set's
+/// Comes after a table has been dropped with a row trigger of this name. If that was a rule set's
 /// last table, no `rl_track` or `rl_untrack` is left to call that would count it again.
 pub fn follow_drop(trigger: &str) -> Result<()> {
     for rule_set in catalog::all_rule_sets()? {
-        if trigger_name(&rule_set, ROW_TRIGGER) == trigger
-            && Limiter::get(&rule_set, acl::current_user(), Right::Manage).is_ok()
-            && tables(&rule_set)?.is_empty()
+        if trigger_name(&rule_set, ROW_TRIGGER) != trigger
+            || Limiter::get(&rule_set, acl::current_user(), Right::Manage).is_err()
         {
+            continue;
+        }
+        if tables(&rule_set)?.is_empty() {
             edits::prepare(&rule_set)?;
             count(&rule_set, &tables(&rule_set)?, Occasion::Removal, &HashSet::new())?;
+        } else {
+            // To count the other tables would keep readers out of all that the command has locked.
+            error::warn(&format!(
+                "rule set \"{rule_set}\" keeps what the dropped rows held until rl_track is repeated"
+            ));
         }
     }
     Ok(())

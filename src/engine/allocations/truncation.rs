@@ -6,7 +6,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use rate_limit_core::{Amount, Error, ErrorKind, Result};
+use rate_limit_core::{Amount, ErrorKind, Result};
 
 use super::counting::{Occasion, count};
 use super::holding::Holding;
@@ -144,25 +144,32 @@ pub fn after(rule_set: &str) -> Result<()> {
     Ok(())
 }
 
-/// Waits for no lock: whoever has one may be waiting for a table that has been emptied.
+/// Waits for a count's locks, unless someone is waiting for a table that has been emptied. That may
+/// be who has them, and Postgres would end the deadlock by failing either of the two.
 fn count_the_rest(rule_set: &str, emptied: &HashSet<Oid>) -> Result<()> {
-    let refusal = |cause: &str| -> Error {
-        let message = format!("TRUNCATE must count the rows of \"{rule_set}\" again, but {cause}");
-        ErrorKind::InUse.error(message)
+    let is_awaited =
+        || emptied.iter().filter_map(|&oid| UserTable::find(oid)).any(|it| it.is_awaited());
+    let refusal = |cause: &str| {
+        ErrorKind::InUse.error(format!(
+            "TRUNCATE must count the rows of \"{rule_set}\" again, but another transaction is \
+             {cause}, and to wait could deadlock"
+        ))
     };
-    if !Lock::Catalog.try_acquire() {
-        return Err(refusal("another transaction is editing rules").hint("Try again."));
+    if is_awaited() && !Lock::Catalog.try_acquire() {
+        return Err(refusal("editing rules").hint("Try again."));
     }
+    edits::prepare(rule_set)?;
     let tables = tracking::tables(rule_set)?;
     for table in &tables {
-        if !table.with_partitions().iter().all(UserTable::try_lock) {
+        if is_awaited() && !table.with_partitions().iter().all(UserTable::try_lock) {
             let name = table.sql_name();
-            return Err(refusal(&format!("another transaction is writing to {name}"))
+            return Err(refusal(&format!("writing to {name}"))
                 .hint(format!("First run LOCK TABLE {name} IN SHARE ROW EXCLUSIVE MODE.")));
         }
+        table.lock_with_partitions();
     }
+    // The rule set may have been deleted during the wait.
     if !tables.is_empty() {
-        edits::prepare(rule_set)?;
         count(rule_set, &tables, Occasion::Removal, emptied)?;
     }
     Ok(())

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::compiled::Rule;
 use super::options::{Counts, Mode, Storage};
-use super::predicate::Remainder;
+use super::predicate::{Known, Remainder};
 use super::spec::Spec;
 use crate::amount::Amount;
 use crate::error::{Error, Result};
@@ -70,19 +70,19 @@ impl<H: Host> Rule<H> {
         json!([self.key.definition(), cost, Vec::from_iter(self.when()), self.mode == Mode::Off])
     }
 
-    /// What the conditions in [`Self::holding`] still test once one member is known to be `text`.
+    /// What the conditions in [`Self::holding`] still test once some members are known.
     /// `None` if the rule then applies to nothing.
-    pub fn tested_given(&self, member: &MemberPath, text: &str) -> Option<Vec<&MemberPath>> {
+    pub fn tested_given(&self, known: Known<'_>) -> Option<Vec<&MemberPath>> {
         let mut tested = Vec::new();
         for when in &self.when {
-            match when.given(member, text) {
+            match when.given(known) {
                 Remainder::Decided(false) => return None,
                 Remainder::Decided(true) => {}
                 Remainder::Tests(paths) => tested.extend(paths),
             }
         }
         for when in self.cost.iter().flat_map(|cost| cost.cases.conditions()) {
-            match when.given(member, text) {
+            match when.given(known) {
                 Remainder::Decided(false) => {}
                 Remainder::Decided(true) => break,
                 Remainder::Tests(paths) => tested.extend(paths),

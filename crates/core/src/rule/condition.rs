@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use super::canonical;
 use super::param::Path;
-use super::predicate::{Predicate, Remainder};
+use super::predicate::{Known, Predicate, Remainder};
 use crate::error::{Error, Result};
 use crate::host::{Context, Host};
 use crate::member_path::MemberPath;
@@ -38,10 +38,9 @@ impl<H: Host> Condition<H> {
         self.predicate.wanted_texts()
     }
 
-    /// What is left of it once one member is known to be `text`.
-    pub(super) fn given(&self, member: &MemberPath, text: &str) -> Remainder<'_> {
+    pub(super) fn given(&self, known: Known<'_>) -> Remainder<'_> {
         let members = Vec::from_iter(&self.path.members);
-        self.predicate.given(member, text, &members)
+        self.predicate.given(known, &members)
     }
 
     pub fn holds(&self, context: &impl Context<H>) -> Result<bool> {

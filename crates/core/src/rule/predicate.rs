@@ -32,7 +32,10 @@ pub(super) enum Test {
     Contains(String),
 }
 
-/// What is left of a predicate once a member is known.
+/// The value of a member, if that is known beforehand.
+pub(super) type Known<'a> = &'a dyn Fn(&MemberPath) -> Option<Found<'static>>;
+
+/// What is left of a predicate once some members are known.
 pub(super) enum Remainder<'a> {
     Decided(bool),
     /// It depends on these members.
@@ -74,17 +77,12 @@ impl Predicate {
         }
     }
 
-    /// `known` is `text`. A part that is left to Postgres may test any of `members`.
-    pub fn given<'a>(
-        &'a self,
-        known: &MemberPath,
-        text: &str,
-        members: &[&'a MemberPath],
-    ) -> Remainder<'a> {
+    /// A part that is left to Postgres may test any of `members`.
+    pub fn given<'a>(&'a self, known: Known<'_>, members: &[&'a MemberPath]) -> Remainder<'a> {
         let until = |decisive: bool, operands: &'a [Self]| {
             let mut tested = Vec::new();
             for operand in operands {
-                match operand.given(known, text, members) {
+                match operand.given(known, members) {
                     Remainder::Decided(answer) if answer == decisive => {
                         return Remainder::Decided(decisive);
                     }
@@ -97,13 +95,13 @@ impl Predicate {
             if tested.is_empty() { Remainder::Decided(!decisive) } else { Remainder::Tests(tested) }
         };
         match self {
-            Self::Test(path, test) => match test.holds(&Found::Text(text.into())) {
-                Some(answer) if path == known => Remainder::Decided(answer),
-                _ => Remainder::Tests(vec![path]),
+            Self::Test(path, test) => match known(path).and_then(|found| test.holds(&found)) {
+                Some(answer) => Remainder::Decided(answer),
+                None => Remainder::Tests(vec![path]),
             },
             Self::Any(operands) => until(true, operands),
             Self::All(operands) => until(false, operands),
-            Self::Not(operand) => match operand.given(known, text, members) {
+            Self::Not(operand) => match operand.given(known, members) {
                 Remainder::Decided(answer) => Remainder::Decided(!answer),
                 tests => tests,
             },
