@@ -105,6 +105,8 @@ shareable! {
         pub arrived_at: AtomicI64,
         /// How many journal records open transactions are folding.
         pub folding: AtomicU64,
+        /// How many counters open transactions are saving changes of.
+        pub saving: AtomicU64,
         /// One for each [`Backlog`], and one for cleanup.
         pub jobs: [Job; Backlog::ALL.len() + 1],
         /// How many events have been logged.
@@ -198,6 +200,7 @@ impl Database {
             has_orphans: true.into(),
             arrived_at: 0.into(),
             folding: 0.into(),
+            saving: 0.into(),
             jobs: Default::default(),
             events: Padded::default(),
             sequencer: Padded::new(Sequencer::new(key.to_bits())),

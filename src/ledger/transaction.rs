@@ -60,6 +60,7 @@ pub struct Saving {
 impl Saving {
     pub fn new(database: &Rc<Database>, pin: Pin<Entries>, pending: Pending) -> Self {
         database.folding.fetch_add(pending.records.into(), Relaxed);
+        database.saving.fetch_add(pending.is_unsaved().into(), Relaxed);
         Self { database: database.clone(), pin, pending }
     }
 
@@ -73,6 +74,7 @@ impl Saving {
 impl Drop for Saving {
     fn drop(&mut self) {
         self.database.folding.fetch_sub(self.pending.records.into(), Relaxed);
+        self.database.saving.fetch_sub(self.pending.is_unsaved().into(), Relaxed);
     }
 }
 

@@ -220,6 +220,15 @@ def test_health_shows_what_is_behind(live_db: Database, live: Conn) -> None:
         live_db.connect("app").one("TABLE rate_limit.health")
 
 
+def test_a_counter_is_unsaved_until_its_save_commits(conn: Conn) -> None:
+    define(conn, quota(5), key="{id}", counts="attempts")
+    keys = flood(conn, "r", 0, 5000)
+    unsaved = keys
+    while unsaved:
+        unsaved = conn.one("SELECT unsaved FROM rate_limit.health")
+        assert unsaved + stored(conn, "logged") >= keys
+
+
 def test_records_are_replayed_in_order_whatever_the_session(new_server: NewServer) -> None:
     db = new_server({**FROZEN, **NO_WORKERS}).create_database()
     conn = db.connect()

@@ -106,6 +106,8 @@ pub fn health() -> Result<Health> {
             });
         }
     }
+    // These have left their backlog, and a crash would still lose them.
+    unsaved += database.saving.load(SeqCst) as usize;
     // A scan would also pass all the deleted records that vacuum has to keep.
     let journal_rows = if session::in_recovery() || database.may_have_orphans() {
         journal::count(&database.schema)?
