@@ -8,14 +8,15 @@ from harness.quotas import Customer, day
 from harness.releases import RELEASES, Release
 from harness.rules import quota, rule
 
-KEYS = range(1, 6)
+KEYS = range(1, 9)
 HISTORY = "SELECT key, period_start, used, credit_used FROM rate_limit.history ORDER BY 1, 2"
 
 
 def populate(conn: Conn) -> dict[str, str]:
     """Returns the tokens of the reservations that stay open."""
     Customer(conn).define()
-    spender, debtor, reserver, wallet, late = (Customer(conn, key=key) for key in KEYS)
+    customers = [Customer(conn, key=key) for key in KEYS]
+    spender, debtor, reserver, wallet, late, downgraded, indebted, reset = customers
     spender.top_up(50, "order")
     spender.top_up(30, expires_at=day(45))
     spender.consume(25)
@@ -29,6 +30,14 @@ def populate(conn: Conn) -> dict[str, str]:
     tokens["running"] = reserver.reserve(16)
     wallet.top_up(40)
     wallet.consume(15, limit=0)
+    downgraded.consume(799, limit=1000)
+    conn.one("SELECT rl_charge('r', %s, 1)", downgraded.context())
+    downgraded.top_up(50)
+    conn.one("SELECT rl_charge('r', %s, 17)", indebted.context())
+    indebted.top_up(20)
+    reset.consume(10)
+    reset.reset()
+    reset.consume(10)
     conn.define("slots", [rule({"algorithm": "concurrency", "limit": 3})])
     reserve = "SELECT rl_reserve('slots', '{}', ttl => '9 days') ->> 'reservation'"
     return tokens | {"released": conn.one(reserve), "extended": conn.one(reserve)}
@@ -39,13 +48,15 @@ def balances(conn: Conn) -> list[Any]:
     for now in (36, 50, 70):
         conn.at(day(now))
         answers += [Customer(conn, key=key).left() for key in KEYS]
+        answers += [Customer(conn, key=key).credit() for key in KEYS]
         answers += [conn.peek("slots")["remaining"], conn.rows(HISTORY)]
     conn.at(day(36))
     return answers
 
 
 def go_on(conn: Conn, tokens: dict[str, str]) -> None:
-    spender, debtor, reserver, wallet, late = (Customer(conn, key=key) for key in KEYS)
+    customers = [Customer(conn, key=key) for key in KEYS]
+    spender, debtor, reserver, wallet, late, downgraded, indebted, reset = customers
     with raises("2BP01", "has had top-ups"):
         conn.define("r", [rule(quota(10), name="other")])
     assert not spender.top_up(50, "order")
@@ -55,9 +66,15 @@ def go_on(conn: Conn, tokens: dict[str, str]) -> None:
     assert (soonest[1:], lasting[1:]) == ((30, 0), (50, 49))
     assert (spender.revoke(lasting[0]), spender.revoke(lasting[0]), spender.left()) == (49, 0, 0)
 
-    assert debtor.bills() == [(17, 0, 7)]
-    debtor.top_up(5)
-    assert (debtor.bills(), debtor.left()) == ([(17, 5, 2)], 0)
+    # 0.2.0 cannot tell a debt from a downgrade. Either counts against calls, and is not billed.
+    assert not debtor.consume(0)["allowed"]
+    debtor.top_up(9)
+    assert (debtor.consume(1)["remaining"], debtor.bills()) == (1, [(18, 1, 0)])
+    assert (indebted.consume(3)["remaining"], indebted.credit()) == (10, 17)
+    downgraded.charge(1)
+    assert (downgraded.credit(), downgraded.bills()) == (49, [(801, 1, 0)])
+    assert downgraded.left(limit=1000) == 249
+    assert reset.bills() == [(20, 0, 0)]
 
     reserver.cancel(tokens["running"])
     assert (reserver.left(), reserver.bills()) == (26, [(4, 0, 0)])

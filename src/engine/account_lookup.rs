@@ -71,9 +71,12 @@ impl Member {
         self.target(key, Shape::Account)
     }
 
-    /// Fills in what the rule knows of any key's account.
+    /// Fills in what a rule whose keys may have accounts knows of any of them. One that starts in
+    /// mid-period knows earlier charges only as a sum. So every key gets one from its first charge,
+    /// unless that would log what the rule does not.
     pub fn describe_account(&self, account: &mut Account) {
-        account.is_required = self.needs_accounts;
+        let is_logged = self.identity.storages.current.usage == Storage::Logged;
+        account.is_required |= self.needs_accounts || is_logged;
         account.clearing = self.identity.cleared_at.unwrap_or(0);
     }
 

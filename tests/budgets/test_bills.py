@@ -207,7 +207,7 @@ def test_a_soft_limit_admits_its_overage_and_no_more(conn: Conn) -> None:
     assert ann.bills() == [(18, 3, 5)]
 
 
-def test_a_soft_limit_needs_no_account(conn: Conn) -> None:
+def test_a_soft_limit_counts_from_what_the_plan_has_covered(conn: Conn) -> None:
     ann = Customer(conn, 1000).define(keep=None, overage="$.limit / 10")
     assert [ann.consume(800)["allowed"], ann.consume(11, limit=100)["allowed"]] == [True, False]
     assert [ann.consume(10, limit=100)["allowed"], ann.consume(1, 100)["allowed"]] == [True, False]
@@ -306,3 +306,38 @@ def test_a_definition_cannot_silently_put_credit_out_of_reach(conn: Conn) -> Non
     assert ann.left() == 15
     conn.one("SELECT rl_define('r', %s, discard => true)", [rekeyed])
     assert ann.left() == 10
+
+
+@pytest.mark.parametrize("change", ["top-up", "revocation", "refund"])
+def test_idle_periods_roll_over_an_override_whatever_comes_next(conn: Conn, change: str) -> None:
+    ann = Customer(conn).define(period="day", rollover=2)
+    conn.one("SELECT rl_override('r', %s, factor => 10)", ann.key)
+    ann.top_up(1, "spent")
+    ann.consume(101)
+    conn.at(day(3))
+    if change == "top-up":
+        ann.top_up(1)
+    elif change == "revocation":
+        ann.revoke("spent")
+    else:
+        ann.refund()
+    assert ann.left() == 300 + (change == "top-up")
+
+
+@pytest.mark.parametrize("period", ["month", None])
+def test_a_low_settlement_forgives_no_later_overage(conn: Conn, period: str | None) -> None:
+    ann = Customer(conn, 5).define(keep=None, period=period, overage=6)
+    token = ann.reserve(10, limit=30)
+    ann.consume(4)
+    ann.settle(token, 5)
+    assert [ann.consume(cost)["allowed"] for cost in (3, 2)] == [False, True]
+
+
+def test_a_rolled_back_upgrade_forgives_no_debt_under_a_rule_with_credit(conn: Conn) -> None:
+    ann, bob = Customer(conn).define(keep=None), Customer(conn, key=8)
+    bob.top_up(1)
+    ann.charge(50)
+    with conn.transaction(force_rollback=True):
+        ann.consume(1, limit=1000)
+    ann.top_up(45)
+    assert ann.credit() == 5

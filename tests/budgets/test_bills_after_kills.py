@@ -3,9 +3,12 @@
 import random
 import time
 
+import pytest
+
 from harness import FROZEN, Conn, NewServer, eventually
 from harness.durability import running
 from harness.quotas import Customer, day
+from harness.storage import wait_until_saved
 
 LIMIT, ESTIMATE, TOP_UP = 60, 5, 7
 #: Each transaction is on the day that `clock` has as it starts. A job is in the period that its
@@ -77,3 +80,37 @@ def test_history_equals_the_committed_rows(new_server: NewServer) -> None:
         conn.at(day(today))
         check(conn)
     assert conn.one("SELECT sum(credit_used) > 0 FROM rate_limit.history")
+
+
+@pytest.mark.parametrize("call", ["reserve", "charge with an id"])
+def test_an_attempt_is_saved_with_what_it_builds_on(new_server: NewServer, call: str) -> None:
+    server = new_server(FROZEN)
+    db = server.create_database()
+    conn = db.connect()
+    idle = Customer(conn)
+    idle.define("attempts", period="day", rollover=2).consume(10)
+    conn.at(day(3))
+    wait_until_saved(conn)
+    if call == "reserve":
+        idle.reserve(1)
+    else:
+        idle.consume(1)
+        idle.charge(1, "e")
+    left = idle.left()
+    server.kill()
+    server.start()
+    conn = db.connect()
+    conn.at(day(3))
+    assert idle.on(conn).left() == left > 20
+
+
+def test_so_is_the_usage_from_before_the_account(new_server: NewServer) -> None:
+    server = new_server(FROZEN)
+    db = server.create_database()
+    ann = Customer(db.connect(), 100).define("attempts", keep=None)
+    ann.consume(90)
+    wait_until_saved(ann.conn)
+    ann.define("attempts").reserve(1)
+    server.kill()
+    server.start()
+    assert ann.on(db.connect()).bills() == [(91, 0, 0)]

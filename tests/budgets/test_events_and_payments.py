@@ -158,6 +158,18 @@ def test_others_cannot_spend_credit_while_it_is_being_revoked(db: Database, conn
     assert other.consume(1)["allowed"]
 
 
+def test_a_revocation_that_is_rolled_back_does_not_prolong_credit(db: Database, conn: Conn) -> None:
+    ann = Customer(conn, 0).define()
+    other = ann.on(db.connect())
+    ann.top_up(50, "order", day(1))
+    with conn.transaction(force_rollback=True):
+        ann.revoke("order")
+        other.charge(3)
+        other.conn.at(day(2))
+        other.charge(4)
+    assert other.bills() == [(7, 3, 4)]
+
+
 def test_a_payments_id_has_one_amount_and_only_a_manager_revokes(db: Database, conn: Conn) -> None:
     ann = Customer(conn).define()
     ann.top_up(50, "order")
@@ -222,3 +234,51 @@ def test_a_reservation_stores_no_value_that_a_key_hashes(conn: Conn, mail: str, 
     assert b"example" not in conn.one("SELECT state FROM rate_limit.reservations")
     conn.one("SELECT rl_settle(%s, %s)", token, {"n": 7})
     assert left(conn, context) == 100 - cost
+
+
+def test_an_event_stays_a_repeat_after_an_edit_and_from_another_address(conn: Conn) -> None:
+    monthly = rule(quota(100) | {"period": "month", "keep": "1 year"}, key="{id}")
+    conn.define("r", [monthly])
+    ann = Customer(conn)
+    ann.charge(30, "e")
+    conn.define("r", [monthly, rule(fixed(9), key="{ip}", name="ip"), rule(fixed(9), name="all")])
+    for ip in "ab":
+        assert conn.one("SELECT rl_charge('r', %s, 30, 'e') -> 'repeat'", ann.key | {"ip": ip})
+    assert ann.bills() == [(30, 0, 0)]
+    ann.refund(event="e")
+    assert ann.bills() == []
+
+
+def test_one_id_counts_once_for_each_quota_that_it_is_reported_to(conn: Conn) -> None:
+    conn.define("r", [rule(quota(10), key="{id}", name=it, when=f'$.of == "{it}"') for it in "ab"])
+    charge = "SELECT rl_charge('r', %s, 3, 'job') -> 'repeat'"
+    assert [conn.one(charge, {"id": 7, "of": it}) for it in "abab"] == [False, False, True, True]
+    conn.one("SELECT rl_refund('r', %s, id => 'job')", {"id": 7, "of": "a"})
+    assert conn.rows("SELECT used FROM rl_usage('r', '{\"id\": 7}')") == [(0,), (3,)]
+
+
+@pytest.mark.parametrize("period", ["month", None])
+@pytest.mark.parametrize("wipe", ["reset", "refund"])
+def test_a_refund_by_id_takes_no_other_charge(conn: Conn, wipe: str, period: str | None) -> None:
+    ann = Customer(conn).define(keep=None, period=period)
+    ann.charge(10, "e")
+    if wipe == "reset":
+        ann.reset()
+    else:
+        ann.refund(10)
+    ann.consume(10)
+    ann.refund(event="e")
+    assert ann.left() == 0
+
+
+def test_a_late_event_is_under_the_limit_of_its_own_period(conn: Conn) -> None:
+    ann, bob = Customer(conn).define(period="day"), Customer(conn, key=8)
+    override = "SELECT rl_override('r', %s, factor => 10, until => %s)"
+    conn.one(override, bob.key, day(1))
+    ann.charge(50)
+    bob.charge(50)
+    conn.at(day(1))
+    conn.one(override, ann.key, None)
+    for customer in (ann, bob):
+        customer.charge(5, at=day(0.9))
+    assert (ann.bills(), bob.bills()) == ([(55, 0, 45)], [(55, 0, 0)])

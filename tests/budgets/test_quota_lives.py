@@ -1,7 +1,8 @@
 """Random lives of one key give the answers of a replay, through SQL."""
 
 import random
-from dataclasses import dataclass
+from copy import deepcopy
+from dataclasses import dataclass, replace
 from math import floor, inf
 
 import pytest
@@ -32,6 +33,7 @@ class Life:
         self.conn, self.other = conn, other
         self.facts: list[Fact] = []
         self.estimates: list[Estimate] = []
+        self.uncommitted: Charge | None = None
         self.factor, self.override_until, self.names = 1, 0.0, 0
         self.move_to(1.25)
 
@@ -72,6 +74,9 @@ class Life:
     def report_event(self) -> None:
         is_late, name = self.chance.random() < 0.4, self.name()
         charge = self.fact(self.chance.randint(1, 15), floor(self.now) - LAST if is_late else None)
+        earlier = [it for it in self.charges_in(floor(charge.at)) if it is not self.uncommitted]
+        if is_late and earlier:
+            charge = replace(earlier[-1], at=charge.at, amount=charge.amount)
         at = day(floor(self.now) - 0.5) if is_late else None
         assert not self.customer.charge(charge.amount, name, at)["repeat"]
         assert self.customer.charge(charge.amount, name, at)["repeat"]
@@ -145,8 +150,26 @@ class Life:
         with self.other.transaction(force_rollback=not commits):
             self.customer.on(self.other).charge(charge.amount)
             self.facts += [charge] * commits
+            self.uncommitted = charge
             for step in self.chance.choices([self.report_event, self.top_up, self.wait], k=3):
                 step()
+        self.uncommitted = None
+        # A rollback has put the other's clock back.
+        self.move_to(self.now)
+
+    def undo(self) -> None:
+        """A savepoint takes back several steps."""
+        steps = [self.consume, self.reserve, self.report_event, self.correct, self.refund]
+        with self.conn.transaction():
+            self.consume()
+            before = deepcopy((self.facts, self.estimates))
+            with self.conn.transaction(force_rollback=True):
+                for step in self.chance.choices(
+                    [*steps, self.top_up, self.revoke, self.reset], k=4
+                ):
+                    step()
+                    self.check()
+            self.facts, self.estimates = before
 
     def check(self) -> None:
         replay, limit = self.replay(), self.fact(0).limit
@@ -162,7 +185,7 @@ class Life:
     def live(self) -> None:
         steps = {self.consume: 5, self.reserve: 5, self.report_event: 3, self.correct: 6}
         steps |= {self.top_up: 3, self.change_plan: 3, self.wait: 5, self.overlap: 2}
-        steps |= {self.refund: 1, self.revoke: 1, self.reset: 1, self.override: 1}
+        steps |= {self.refund: 1, self.revoke: 1, self.reset: 1, self.override: 1, self.undo: 1}
         for step in self.chance.choices(list(steps), list(steps.values()), k=60):
             step()
             self.check()

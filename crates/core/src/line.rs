@@ -166,8 +166,8 @@ pub(crate) struct Carried {
     /// That of the latest of those charges.
     pub limit: i128,
     pub amount: i128,
-    /// How much of it was within the plan.
-    pub within: i128,
+    /// How much of it was within the plan. Version 0.2.0 did not store that.
+    pub within: Option<i128>,
     /// Open transactions may have held some of it.
     pub may_fall: bool,
 }
@@ -183,9 +183,10 @@ impl Carried {
 #[repr(C, packed(8))]
 pub(crate) struct Running {
     pub period: BillingPeriod,
-    /// These two are since the latest reset.
+    /// These three are since the latest reset. See [`Standing`].
     pub allowance: i128,
     pub debt: i128,
+    pub former_excess: i128,
     pub open_until: Instant,
     pub is_charged: bool,
     pub was_reset: bool,
@@ -245,7 +246,8 @@ impl Item {
             Self::TopUp(grant) => grant.is_sound(),
             Self::Idle { period, .. } => period.is_sound(),
             Self::Carried(carried) => {
-                carried.terms().is_sound() && is_amount(carried.amount) && is_amount(carried.within)
+                carried.terms().is_sound() && is_amount(carried.amount) && { carried.within }
+                    .is_none_or(is_amount)
             }
             Self::Horizon { position, .. } => is_instant(position.at),
             Self::Latest(terms) => terms.is_sound(),
@@ -253,8 +255,8 @@ impl Item {
                 grant.is_sound() && is_instant(granted.at) && is_amount(left)
             }
             Self::Totals { period, totals } => period.is_sound() && totals.is_sound(),
-            Self::Running(Running { period, allowance, debt, .. }) => {
-                period.is_sound() && is_sum(allowance) && is_sum(debt)
+            Self::Running(Running { period, allowance, debt, former_excess, .. }) => {
+                period.is_sound() && [allowance, debt, former_excess].into_iter().all(is_sum)
             }
             Self::Spent2 { kept_until } | Self::Returned2 { kept_until } => is_instant(kept_until),
             Self::Used2 { period, limit } | Self::CreditUsed2 { period, limit } => {

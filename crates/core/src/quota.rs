@@ -1,7 +1,7 @@
 //! A quota's two counters, changed together: its usage and its [account](crate::account).
 //!
 //! The counter of usage has all that the running period was charged. That is all there is to a
-//! key with no credit, history or rollover. Once a key has an account, that gives the answers. It
+//! key with no credit, history, overage, rollover or ids. Once a key has an account, that gives the answers. It
 //! starts with what the counter of usage had by then.
 
 use std::rc::Rc;
@@ -59,7 +59,7 @@ pub struct Account {
 }
 
 impl Account {
-    fn period(&self, policy: &Policy) -> BillingPeriod {
+    pub fn period(&self, policy: &Policy) -> BillingPeriod {
         if let Some(periods) = &self.periods {
             return periods.current;
         }
@@ -153,6 +153,13 @@ impl<'a> Quota<'a> {
         Some(Opened { handle, situation, at })
     }
 
+    /// For a change that is no charge. What idle periods have left depends on the key's overrides,
+    /// and only a whole call can tell those. So storing such periods is left to the next one.
+    fn open_to_adjust(&self, counters: &mut impl Counters, now: Instant) -> Option<Opened<'a>> {
+        let opened = self.open(counters, now)?;
+        Some(Opened { situation: Situation { earlier: &[], ..opened.situation }, ..opened })
+    }
+
     pub(crate) fn standing(&self, counters: &mut impl Counters, now: Instant) -> Option<Standing> {
         let Opened { handle, situation, at } = self.open(counters, now)?;
         Some(counters.with(handle, |counter| counter.standing(&situation, at)))
@@ -175,11 +182,14 @@ impl<'a> Quota<'a> {
             return Ok(None);
         };
         let late = self.account.late.as_deref();
-        let terms = self.account.terms(self.policy, late.map_or(situation.period, |it| it.period));
+        let mut terms =
+            self.account.terms(self.policy, late.map_or(situation.period, |it| it.period));
         counters.with(handle, |counter| {
             let survey = counter.bring_up_to_date(&situation, at)?;
             if let Some(late) = late {
                 counter.carry_ended(terms, late.formerly_used)?;
+                // The call has today's plan and overrides, which must not change a closed bill.
+                terms = counter.latest_terms(late.period).unwrap_or(terms);
             }
             let (posting, booking) =
                 counter.prepare_charge(survey.open_segment, terms, cost, open_until)?;
@@ -201,7 +211,7 @@ impl<'a> Quota<'a> {
         if amendment.by == Amount::ZERO {
             return Ok(Transfer::default());
         }
-        let Some(Opened { handle, situation, at }) = self.open(counters, now) else {
+        let Some(Opened { handle, situation, at }) = self.open_to_adjust(counters, now) else {
             return Ok(Transfer::default());
         };
         let terms = booking.map_or(Terms::new(past.period, self.policy.limit), |it| it.terms);
@@ -239,7 +249,7 @@ impl<'a> Quota<'a> {
         amount: Amount,
         now: Instant,
     ) -> Result<Transfer> {
-        let Some(Opened { handle, situation, at }) = self.open(counters, now) else {
+        let Some(Opened { handle, situation, at }) = self.open_to_adjust(counters, now) else {
             return Ok(Transfer::default());
         };
         counters.with(handle, |counter| {
@@ -295,7 +305,7 @@ impl KeyQuotas<'_> {
     fn learn_usage(&self, counters: &mut impl Counters, now: Instant) -> Result<Instant> {
         let mut latest = now;
         for quota in self.quotas {
-            let Some(Opened { handle, situation, at }) = quota.open(counters, now) else {
+            let Some(Opened { handle, situation, at }) = quota.open_to_adjust(counters, now) else {
                 continue;
             };
             counters.with(handle, |counter| counter.learn_usage(&situation, at))?;

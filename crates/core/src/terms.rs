@@ -131,6 +131,9 @@ pub(crate) struct Standing {
     pub allowance: i128,
     /// The overage that counts against further calls.
     pub debt: i128,
+    /// The part of `allowance` that version 0.2.0 had above the limit, whether by a debt or by a
+    /// downgrade. It counts against calls, as it did. But it is not billed, and takes no credit.
+    pub former_excess: i128,
     pub credit: i128,
     /// When the period ends, or 0 if it has had no charge.
     pub until: Instant,
@@ -139,7 +142,7 @@ pub(crate) struct Standing {
 impl Standing {
     /// What can be charged under `limit` with no overage. Negative in debt.
     pub fn balance(&self, limit: i128) -> i128 {
-        (limit - self.allowance).max(0) + self.credit - self.debt
+        (limit - self.allowance).max(-self.former_excess) + self.credit - self.debt
     }
 
     /// How much of the allowance a charge takes, and how much that pays of the charge and the debt.
@@ -160,6 +163,7 @@ impl Standing {
             debt: unpaid - paid,
             credit: self.credit - paid,
             until: self.until.max(terms.period.end),
+            ..self
         }
     }
 }

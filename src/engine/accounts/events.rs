@@ -3,11 +3,12 @@
 //! An id is kept as a closed reservation. So a second delivery waits for the first, as on any unique
 //! key, and goes ahead if that rolls back.
 
+use std::collections::BTreeSet;
+
 use rate_limit_core::counter::Reserving;
 use rate_limit_core::reservation::Reservation;
-use rate_limit_core::rule::Mode;
 use rate_limit_core::time::{DAY, Instant, SECOND, Span};
-use rate_limit_core::{Act, Amount, Call, Decision, Error, ErrorKind, Id, Result, encoding};
+use rate_limit_core::{Act, Amount, Call, Decision, Error, ErrorKind, Id, Result, Shape, encoding};
 
 use super::{reserving, settlement};
 use crate::engine::clock::Clock;
@@ -52,19 +53,46 @@ pub fn charge<'a>(limiter: &'a Limiter, event: &'a Event<'_>) -> Result<Charged<
     // The charge has to go with the row of its id, or a retry after a rollback would count twice.
     evaluation.follows_transaction = true;
     reservations::with(&Schema::current()?, row_id(limiter, &event.context, id), |earlier, slot| {
-        if earlier.is_some_and(|row| clock.now() < row.reservation.expires_at) {
+        let earlier = earlier.map(|row| row.reservation).filter(|it| clock.now() < it.expires_at);
+        if let Some(earlier) = &earlier
+            && is_repeat(&evaluation, earlier)
+        {
             evaluation.happened_at = None;
             evaluation.rules.iter_mut().for_each(|rule| rule.claim.cost = Amount::ZERO);
             let decision = evaluation.decide(call, clock)?;
             return Ok(Charged { evaluation, decision, is_repeat: true });
         }
+        let mut reservation = earlier.unwrap_or_else(|| Reservation::closed(session::random(), 0));
+        evaluation.rules.retain(|rule| !has_charged(&reservation, rule.resolved.member));
+        require_accounts(&mut evaluation, clock)?;
         let reserving = Some(Reserving { ttl: ID_LIFETIME, nonce: 0 });
         let decision = evaluation.decide(Call { reserving, ..call }, clock)?;
-        let mut reservation = Reservation::closed(session::random(), decision.now + ID_LIFETIME);
+        reservation.expires_at = decision.now + ID_LIFETIME;
         reserving::note_charges(&mut reservation, &evaluation, |_| None);
+        reserving::journal_attempts(&evaluation)?;
         slot.put(&ReservationRow::new(limiter.identity.set(), reservation));
         Ok(Charged { evaluation, decision, is_repeat: false })
     })
+}
+
+/// One job may be reported for several quotas in turn, each with a `when` of its own.
+fn is_repeat(evaluation: &Evaluation<'_>, earlier: &Reservation) -> bool {
+    let members = evaluation.rules.iter().map(|rule| rule.resolved.member).collect();
+    quotas_or_all(members).into_iter().all(|member| has_charged(earlier, member))
+}
+
+fn has_charged(reservation: &Reservation, member: &Member) -> bool {
+    reservation.charges.iter().any(|charge| member.identity.is_rule_of(&charge.identity()))
+}
+
+/// Only an account can tell what a reset or a refund has left of one charge.
+fn require_accounts(evaluation: &mut Evaluation<'_>, clock: Clock) -> Result<()> {
+    for rule in evaluation.rules.iter_mut().filter(|rule| rule.claim.policy.shape.is_quota()) {
+        rule.set_period(|| clock.now());
+        rule.account.is_required = true;
+        rule.resolved.member.announce_accounts(rule.account.period(&rule.claim.policy), clock)?;
+    }
+    Ok(())
 }
 
 /// Gives back what is left of an event's charge, under one rule or all.
@@ -83,7 +111,15 @@ pub fn refund(
         };
         let mut changes = Vec::new();
         for charge in &mut row.reservation.charges {
-            let is_meant = only.is_none_or(|only| only.identity.is_rule_of(&charge.identity()));
+            let is_own = |member: &&Member| member.identity.is_rule_of(&charge.identity());
+            let is_meant = match only {
+                Some(only) => is_own(&only),
+                None => limiter
+                    .members
+                    .iter()
+                    .find(is_own)
+                    .is_none_or(|it| meets_conditions(it, &context)),
+            };
             let back = if is_meant { std::mem::take(&mut charge.cost) } else { Amount::ZERO };
             changes.push(Amount(-back.0));
         }
@@ -93,14 +129,28 @@ pub fn refund(
     })
 }
 
-/// Overrides and costs have no say in it, so a refund needs only what the keys and `when` read.
+/// An id is remembered for the values in the keys, and not for the rules. So it outlasts an edit that
+/// adds or removes one, and a refund needs only what the keys and `when` read.
 fn row_id(limiter: &Limiter, context: &Jsonb<'_>, id: &str) -> Id {
-    let applies = |member: &&Member| {
-        member.rule.mode != Mode::Off && matches!(member.rule.unmet_condition(context), Ok(None))
-    };
-    let key_of =
-        |member: &'_ Member| Some((member.identity.rule.clone(), member.rule.key(context).ok()?));
-    let mut keys: Vec<_> = limiter.members.iter().filter(applies).filter_map(key_of).collect();
-    keys.sort_unstable();
-    Id::of(&encoding::encode(&("event", limiter.identity.set(), keys, id), Vec::new()))
+    let members = limiter.members.iter().filter(|member| meets_conditions(member, context));
+    let mut values = BTreeSet::new();
+    for Member { rule, .. } in quotas_or_all(members.collect()) {
+        for (path, value) in rule.key_paths().zip(rule.key_values(context)) {
+            values.extend(value.map(|value| (path.to_string(), value)));
+        }
+    }
+    Id::of(&encoding::encode(&("event", limiter.identity.set(), values, id), Vec::new()))
+}
+
+fn meets_conditions(member: &Member, context: &Jsonb<'_>) -> bool {
+    matches!(member.rule.unmet_condition(context), Ok(None))
+}
+
+/// The rules that say whose an event is. A retry from another address must not be billed again.
+fn quotas_or_all(mut members: Vec<&Member>) -> Vec<&Member> {
+    let is_quota = |member: &&Member| member.rule.can_have(Shape::Account);
+    if members.iter().any(is_quota) {
+        members.retain(is_quota);
+    }
+    members
 }

@@ -106,18 +106,21 @@ pub(super) fn note_charges(
 }
 
 /// A logged counter's attempts are saved a moment later. An estimate has to be saved with its
-/// reservation, or a crash in between could leave one to give back what was never counted.
-fn journal_attempts(evaluation: &Evaluation<'_>) -> Result<()> {
-    for rule @ Applying { resolved, claim, verdict, account, .. } in &evaluation.rules {
-        if verdict.receipt.is_none() || evaluation.counts(rule) != Counts::Attempts {
+/// reservation, or a crash in between could leave one to give back what was never counted. So has
+/// whatever a charge in an account builds on.
+pub(super) fn journal_attempts(evaluation: &Evaluation<'_>) -> Result<()> {
+    for Applying { resolved, claim, verdict, account, .. } in &evaluation.rules {
+        let (member, key) = (resolved.member, &resolved.key);
+        let is_estimate = verdict.receipt.is_some();
+        let can_come_back = is_estimate || account.booking.is_some();
+        if !can_come_back || member.rule.counts(evaluation.for_request) != Counts::Attempts {
             continue;
         }
-        let (member, key) = (resolved.member, &resolved.key);
         let (mut pinned, target) =
             (PinnedCounters::new(Intent::Change)?, member.target(key, claim.policy.shape));
         let mut add = |target| pinned.add(target, Counts::Commits);
-        let usage =
-            (target.placement.storage == Storage::Logged).then(|| add(target)).transpose()?;
+        let is_logged = target.placement.storage == Storage::Logged;
+        let usage = (is_estimate && is_logged).then(|| add(target)).transpose()?;
         let booked =
             account.booking.as_ref().map(|_| add(member.account_target(key))).transpose()?;
         pinned.with_locked(|locked| {

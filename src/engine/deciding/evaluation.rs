@@ -222,11 +222,12 @@ impl<'a> Evaluation<'a> {
         }
     }
 
-    /// An account that `keep` or `rollover` has started outlasts an edit that takes that away.
+    /// An account that `keep`, `overage` or `rollover` has started outlasts an edit that takes that away.
     fn announce_accounts(&self, clock: Clock) -> Result<()> {
-        for Applying { resolved, account, .. } in &self.rules {
-            if let (Some(_), Some(periods)) = (account.handle, &account.periods) {
-                unless_full(resolved.member.announce_accounts(periods.current, clock))?;
+        for Applying { resolved, claim, account, .. } in &self.rules {
+            if account.handle.is_some() {
+                let period = account.period(&claim.policy);
+                unless_full(resolved.member.announce_accounts(period, clock))?;
             }
         }
         Ok(())

@@ -8,10 +8,12 @@ use std::ops::RangeFrom;
 
 use super::facts::Fact;
 use super::wallet::{Credit, Wallet};
+use crate::amount::Amount;
 use crate::calendar::Period;
 use crate::line::{Carried, Item, Position, Running};
 use crate::terms::{
-    BillingPeriod, CreditSource, CreditTerms, PeriodKey, Standing, Terms, Totals, UNLIMITED,
+    BillingPeriod, CreditKey, CreditSource, CreditTerms, PeriodKey, Standing, Terms, Totals,
+    UNLIMITED,
 };
 use crate::time::{Instant, NEVER};
 
@@ -29,12 +31,23 @@ impl PeriodBook {
             period,
             allowance: 0,
             debt: 0,
+            former_excess: 0,
             open_until: 0,
             is_charged: false,
             was_reset: false,
             lifted: false,
         };
         Self { used: 0, totals: Totals::default(), running }
+    }
+
+    /// Adds a charge that takes `taken` of the allowance, and pays up to `paid` of it and of the
+    /// debt. Returns how much that was.
+    fn add(&mut self, amount: i128, taken: i128, paid: i128) -> i128 {
+        self.used += amount;
+        self.running.allowance += taken;
+        self.running.debt += amount;
+        self.totals.overage += amount;
+        self.lower_debt(paid)
     }
 
     /// Takes up to `amount` off its debt, and returns how much.
@@ -88,7 +101,9 @@ impl Books {
                 self.wallet.add(Credit { grant, granted, amount, left: amount });
                 self.pay_debts();
             }
-            Item::Revocation(credit) => self.wallet.end(credit, fact.position.at),
+            Item::Revocation(credit) if fact.is_sure() => self.wallet.end(credit, fact.position.at),
+            // It may be rolled back, so segments must still end at the credit's expiry.
+            Item::Revocation(credit) => self.wallet.freeze(credit),
             Item::Reset { clearing } => self.reset(clearing, fact),
             Item::Idle { period, lifted } => self.period(period).running.lifted = lifted,
             _ => {}
@@ -127,6 +142,7 @@ impl Books {
         for book in self.running_in(cycle).filter(|book| book.running.is_charged) {
             standing.allowance += book.running.allowance;
             standing.debt += book.running.debt;
+            standing.former_excess += book.running.former_excess;
             standing.until = book.running.period.end;
         }
         standing
@@ -135,6 +151,17 @@ impl Books {
     /// Whether version 0.2.0 spent credit in a period that has yet to be carried over.
     pub fn has_spent_before(&self, period: BillingPeriod) -> bool {
         self.spent_before.get(&period.end).is_some_and(|&spent| spent > 0)
+    }
+
+    /// The terms of a period's latest charge.
+    pub fn latest_terms(&self, period: BillingPeriod) -> Option<Terms> {
+        if let Some(latest) = self.latest
+            && latest.period.key() == period.key()
+        {
+            return Some(latest);
+        }
+        let book = self.periods.get(&period.key()).filter(|book| book.running.is_charged)?;
+        Some(Terms::new(book.running.period, Some(Amount(book.totals.limit))))
     }
 
     pub fn running_in(&self, cycle: Option<Period>) -> impl Iterator<Item = &PeriodBook> {
@@ -170,34 +197,47 @@ impl Books {
 
     /// Pays from the allowance, then from credit. The rest is overage.
     fn charge(&mut self, period: BillingPeriod, amount: i128, limit: i128, is_sure: bool) {
-        // Only a period whose end is already in the opening is charged after that end.
-        let has_ended = period.end <= self.at;
-        let standing = if has_ended {
-            let Running { allowance, debt, .. } = self.period(period).running;
-            Standing { allowance, debt, ..Standing::default() }
-        } else {
-            self.standing(period.cycle)
-        };
-        let (taken, mut covered) = standing.cover(amount, limit, is_sure);
-        let book = self.period(period);
-        book.used += amount;
-        book.running.debt += amount;
-        book.totals.overage += amount;
-        book.running.allowance += taken;
-        covered -= book.lower_debt(covered);
+        if period.end <= self.at {
+            return self.charge_ended(period, amount, limit, is_sure);
+        }
+        let (taken, covered) = self.standing(period.cycle).cover(amount, limit, is_sure);
+        let mut covered = covered - self.period(period).add(amount, taken, covered);
         for (key, book) in self.periods.range_mut(ending_after(self.at)) {
             if key.cycle == period.cycle {
                 covered -= book.lower_debt(covered);
             }
         }
-        if let Some(book) = self.periods.get_mut(&period.key()) {
-            pay_debt(book, &mut self.wallet);
+        self.pay_debts();
+    }
+
+    /// The same for a period whose end is already in the opening. What the charge takes of its
+    /// allowance has rolled over by then, and may have been spent.
+    fn charge_ended(&mut self, period: BillingPeriod, amount: i128, limit: i128, is_sure: bool) {
+        let Running { allowance, debt, period, .. } = self.period(period).running;
+        let standing = Standing { allowance, debt, ..Standing::default() };
+        let (taken, covered) = standing.cover(amount, limit, is_sure);
+        let paid = self.wallet.spend_granted_before(period.end, debt + amount - covered);
+        let book = self.period(period);
+        book.add(amount, taken, covered + paid);
+        book.totals.credit_used += paid;
+
+        let rolled =
+            CreditKey { expires_at: period.rolls_until, granted_at: period.end, number: 0 };
+        let mut overspent = self.wallet.shrink(rolled, taken);
+        for (_, book) in self.periods.range_mut(ending_after(self.at)) {
+            let unpaid = overspent.min(book.totals.credit_used);
+            book.totals.credit_used -= unpaid;
+            book.totals.overage += unpaid;
+            book.running.debt += unpaid;
+            overspent -= unpaid;
         }
+        self.pay_debts();
     }
 
     fn pay_debts(&mut self) {
         for (_, book) in self.periods.range_mut(ending_after(self.at)) {
-            pay_debt(book, &mut self.wallet);
+            let paid = book.lower_debt(self.wallet.spend(book.running.debt));
+            book.totals.credit_used += paid;
         }
     }
 
@@ -210,7 +250,10 @@ impl Books {
         book.used += spent;
         book.totals.credit_used += spent;
         book.totals.carried += amount + spent;
-        self.charge(period, amount, within.max(limit), true);
+        if within.is_none() {
+            book.running.former_excess += (amount - limit).max(0);
+        }
+        self.charge(period, amount, within.unwrap_or(amount).max(limit), true);
         self.give_back(period.key(), fact.sure_back);
     }
 
@@ -243,7 +286,13 @@ impl Books {
         }
         self.clearing = self.clearing.max(clearing);
         for (_, book) in self.periods.range_mut(ending_after(self.at)) {
-            book.running = Running { allowance: 0, debt: 0, was_reset: true, ..book.running };
+            book.running = Running {
+                allowance: 0,
+                debt: 0,
+                former_excess: 0,
+                was_reset: true,
+                ..book.running
+            };
         }
     }
 
@@ -272,9 +321,4 @@ impl Books {
 
 fn ending_after(at: Instant) -> RangeFrom<PeriodKey> {
     PeriodKey { end: at + 1, cycle: None }..
-}
-
-fn pay_debt(book: &mut PeriodBook, wallet: &mut Wallet) {
-    let paid = book.lower_debt(wallet.spend(book.running.debt));
-    book.totals.credit_used += paid;
 }

@@ -66,6 +66,8 @@ impl Books {
         let mut lines =
             vec![only(Part::Horizon, Item::Horizon { position: horizon, clearing, rolled_until })];
         lines.extend(self.latest.map(|terms| only(Part::Latest, Item::Latest(terms))));
+        // The credit that can still come back.
+        let mut returnable = 0;
         for book in self.periods.values() {
             let (period, number) = (book.running.period, number_of(book.running.period));
             // The amount is one too high, since a line with none is not there.
@@ -73,6 +75,7 @@ impl Books {
             if period.end > self.at || period.end >= running_from || book.running.open_until > now {
                 let label = |part| Label::new(Section::Opening, period.end, number, part);
                 let running = Item::Running(book.running);
+                returnable += book.totals.credit_used;
                 lines.push(Posting { label: label(Part::Totals), item, amount });
                 lines.push(Posting { label: label(Part::Running), item: running, amount: 1 });
             } else if book.used > 0 {
@@ -80,10 +83,13 @@ impl Books {
                 lines.push(Posting { label, item, amount });
             }
         }
+        // This is the order in which credits get something back.
         for &Credit { grant, granted, amount, left } in
-            self.wallet.live().chain(self.wallet.ended())
+            self.wallet.live().rev().chain(self.wallet.ended())
         {
-            let label = if left > 0 {
+            let can_grow = returnable > 0 && grant.expires_at > self.at;
+            returnable -= amount - left;
+            let label = if left > 0 || can_grow {
                 Label { section: Section::Opening, position: granted, part: Part::Credit }
             } else {
                 let number = mix(granted.at, granted.number);

@@ -135,6 +135,7 @@ impl Statement {
         periods
     }
 
+    /// They have no overage: usage above the latest limit may be from before a reset or downgrade.
     fn former_periods(&self) -> impl Iterator<Item = PeriodUsage> {
         let mut periods = BTreeMap::new();
         for line in self.section(Section::Expiring) {
@@ -150,8 +151,6 @@ impl Statement {
             } else {
                 usage.totals.credit_used += line.sure;
             }
-            let Totals { limit, credit_used, .. } = usage.totals;
-            usage.totals.overage = (usage.used - credit_used - limit).max(0);
         }
         periods.into_values()
     }

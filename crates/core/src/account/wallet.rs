@@ -38,7 +38,7 @@ impl Wallet {
         self.total
     }
 
-    pub fn live(&self) -> impl Iterator<Item = &Credit> {
+    pub fn live(&self) -> impl DoubleEndedIterator<Item = &Credit> {
         self.live.values()
     }
 
@@ -75,6 +75,14 @@ impl Wallet {
         }
     }
 
+    /// Leaves nothing of a credit to spend or to restore, but keeps its expiry.
+    pub fn freeze(&mut self, key: CreditKey) {
+        if let Some(credit) = self.take(key) {
+            self.ended.push(Credit { left: 0, ..credit });
+            self.add(Credit { amount: 0, left: 0, ..credit });
+        }
+    }
+
     pub fn expire(&mut self, now: Instant) {
         while let Some(&key) = self.live.keys().next()
             && key.expires_at <= now
@@ -98,6 +106,29 @@ impl Wallet {
         }
         self.total -= spent;
         spent
+    }
+
+    /// The same, but only of credit that was granted before `end`.
+    pub fn spend_granted_before(&mut self, end: Instant, amount: i128) -> i128 {
+        let keys: Vec<_> =
+            self.spendable.iter().copied().filter(|key| key.granted_at < end).collect();
+        let mut spent = 0;
+        for key in keys {
+            let Some(credit) = self.take(key) else { continue };
+            let taken = credit.left.min(amount - spent);
+            self.add(Credit { left: credit.left - taken, ..credit });
+            spent += taken;
+        }
+        spent
+    }
+
+    /// Lowers a credit as if it had been smaller from the start. Returns how much of the difference
+    /// has been spent.
+    pub fn shrink(&mut self, key: CreditKey, by: i128) -> i128 {
+        let Some(credit) = self.take(key) else { return 0 };
+        let by = by.min(credit.amount);
+        self.add(Credit { amount: credit.amount - by, left: (credit.left - by).max(0), ..credit });
+        (by - credit.left).max(0)
     }
 
     /// Undoes spending of which only the amount is known: the last to expire gets it back first.

@@ -142,11 +142,10 @@ impl<C: Cells> CounterMut<'_, C> {
 
     /// The terms of a period's latest charge.
     pub(crate) fn latest_terms(&self, period: BillingPeriod) -> Option<Terms> {
-        let mut segments = self.segments_of(period);
-        segments
-            .find(|(fact, _)| fact.is_sure())
-            .map(|(_, terms)| terms)
-            .or_else(|| self.opening().latest.filter(|latest| latest.period.key() == period.key()))
+        match self.segments_of(period).find(|(fact, _)| fact.is_sure()) {
+            Some((_, terms)) => Some(terms),
+            None => self.opening().latest_terms(period),
+        }
     }
 
     /// Carries over a period that ended before the account knew of it. `used` is what the history
@@ -167,7 +166,7 @@ impl<C: Cells> CounterMut<'_, C> {
             None => return Ok(()),
         };
         let label = Label::fact(self.new_position((period.end - 1).max(0)), Part::Main);
-        let item = Item::Carried(Carried { period, limit, amount, within: 0, may_fall: false });
+        let item = Item::Carried(Carried { period, limit, amount, within: None, may_fall: false });
         self.post_now(&Posting { label, item, amount: 1 })
     }
 
@@ -198,8 +197,22 @@ impl<C: Cells> CounterMut<'_, C> {
         amount: Amount,
     ) -> Result<Option<Posting>> {
         let oldest = self.segments_of(period).last().filter(|(fact, _)| terms_of(fact).is_none());
-        let position = oldest.map_or(before_all(period), |(fact, _)| fact.position);
+        let Some(position) = oldest.map(|(fact, _)| fact.position).or(self.after_opening(period))
+        else {
+            return Ok(None);
+        };
         self.prepare_posting_back(Label::fact(position, Part::Returned), period, amount.0)
+    }
+
+    /// Where what comes back of a period goes if its charges are in the opening. A stored row may
+    /// still have those as facts, so this has to come after them.
+    fn after_opening(&self, period: BillingPeriod) -> Option<Position> {
+        let horizon = self.horizon()?;
+        let is_such = |fact: &Fact| {
+            fact.position > horizon && fact.main.is_none() && fact.period == Some(period.key())
+        };
+        let last = self.last_fact_at(horizon.at).filter(is_such);
+        Some(last.map_or_else(|| self.new_position(horizon.at), |fact| fact.position))
     }
 
     /// Does all that can fail of a refund, which lowers the newest charges of the running period.
@@ -219,7 +232,7 @@ impl<C: Cells> CounterMut<'_, C> {
             }
         }
         if self.horizon().is_some_and(|horizon| horizon.at >= period.start) {
-            taken.push((before_all(period), rest));
+            taken.extend(self.after_opening(period).map(|position| (position, rest)));
         }
         let mut postings = Vec::new();
         for (position, amount) in taken {
@@ -252,9 +265,22 @@ impl<C: Cells> CounterMut<'_, C> {
         }
     }
 
-    /// [`Self::restate`] for an account.
+    /// [`Self::restate`] for an account. It includes what calls have added on the way to the
+    /// booking's segment, since no call adds that again once the segment is there.
     pub fn restate_booking(&mut self, booking: &Booking) {
-        self.restate_line(Label::fact(booking.position, Part::Main));
+        let (own, period) = (Label::fact(booking.position, Part::Main), booking.terms.period);
+        let mut labels = vec![own];
+        for Seen { label, item, .. } in self.seen_back_from(own) {
+            match item {
+                _ if label.section != Section::Facts => break,
+                Item::Charges { terms, .. } if terms.period.end <= period.start => break,
+                Item::Idle { .. } | Item::Carried(_) | Item::Reset { .. } => labels.push(label),
+                _ => {}
+            }
+        }
+        for label in labels {
+            self.restate_line(label);
+        }
     }
 
     fn prepare_fact(&mut self, item: Item, amount: i128, now: Instant) -> Result<Posting> {
@@ -318,9 +344,4 @@ fn terms_or_carried(fact: &Fact) -> Option<Terms> {
         Item::Carried(carried) => Some(carried.terms()),
         _ => terms_of(fact),
     }
-}
-
-/// Where what comes back of a period goes if its charges are in the opening.
-fn before_all(period: BillingPeriod) -> Position {
-    Position { at: 0, number: period.end.cast_unsigned() }
 }

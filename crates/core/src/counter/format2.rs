@@ -76,10 +76,9 @@ impl Delta2 {
     }
 }
 
-/// Usage above the latest limit was a debt, whatever the limit had been before.
 fn cover(shape: Shape, limit: Option<Amount>) -> Option<Cover> {
     let limit = limit.map_or(UNLIMITED, |limit| limit.0);
-    shape.is_quota().then_some(Cover { within: 0, limit })
+    shape.is_quota().then_some(Cover { within: Cover::UNKNOWN, limit })
 }
 
 #[derive(Deserialize)]

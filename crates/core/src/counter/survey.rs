@@ -317,7 +317,7 @@ fn to_carry(books: &Books, situation: &Situation<'_>) -> Option<Carried> {
         period,
         limit,
         amount: used,
-        within,
+        within: (within != Cover::UNKNOWN).then_some(within),
         may_fall: is_held,
     })
 }

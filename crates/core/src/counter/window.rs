@@ -36,13 +36,16 @@ pub(super) struct Cover {
 }
 
 impl Cover {
+    /// Stands for `within` in what version 0.2.0 stored.
+    pub const UNKNOWN: i128 = -1;
+
     /// `None` unless a quota has been charged, which is how that is stored.
     pub fn stored(self) -> Option<Self> {
         (self != Self::default()).then_some(self)
     }
 
     pub fn is_sound(&self) -> bool {
-        is_amount(self.within) && is_amount(self.limit)
+        (self.within == Self::UNKNOWN || is_amount(self.within)) && is_amount(self.limit)
     }
 }
 

@@ -236,7 +236,9 @@ impl<H: Host> Spec<H> {
     }
 
     pub fn needs_account(&self) -> bool {
-        self.keep.is_some() || self.rollover.as_ref().is_some_and(|it| it.fixed() != Some(0))
+        self.keep.is_some()
+            || self.rollover.as_ref().is_some_and(|it| it.fixed() != Some(0))
+            || self.overage.as_ref().is_some_and(|it| it.fixed() != Some(Some(Amount::ZERO)))
     }
 
     fn build_rate(&self, limit: Option<Amount>, context: Option<&impl Context<H>>) -> Result<Rate> {

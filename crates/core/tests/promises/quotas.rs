@@ -152,7 +152,11 @@ impl Life {
             assert!(if self.is_alone() { is_allowed == fits } else { fits || !is_allowed });
         }
         if is_allowed && act != Act::Peek {
-            let number = self.note(at, Kind::Charge { amount: cost, plan: self.plan });
+            let plan = match self.charges_around(at).first() {
+                Some(&(_, _, latest)) if is_late => latest,
+                _ => self.plan,
+            };
+            let number = self.note(at, Kind::Charge { amount: cost, plan });
             if is_reserved {
                 let estimate = Estimate {
                     policy: claim.policy,
@@ -313,17 +317,20 @@ impl Life {
         }
     }
 
-    fn act(&mut self) {
+    fn act(&mut self, transactions: usize) {
         let has_credit = |fact: &Fact| matches!(fact.kind, Kind::Credit { expires_at: NEVER, .. });
         // A key with no account keeps too little to tell what a mix of these has done.
         let has_account = !self.starts_plain || self.bank.committed.iter().any(has_credit);
+        // What is uncommitted when the account starts is known to other transactions only as a sum.
+        let is_all_final = (0..transactions).all(|it| self.bank.events_of(it).is_empty());
+        let may_top_up = has_account || transactions == 1 || is_all_final;
         match self.rng.u32(..40) {
             0..7 => self.call(Act::Consume, false, false),
             7..13 => self.call(Act::Consume, true, false),
             13..16 => self.call(Act::Peek, false, false),
             16..18 => self.call(Act::Charge, false, false),
             18..24 => self.settle(),
-            24..27 => self.top_up(),
+            24..27 if may_top_up => self.top_up(),
             27..28 => self.revoke(),
             28..33 => self.pass_time(),
             33..36 if has_account => self.change_plan(),
@@ -341,7 +348,7 @@ impl Life {
             self.bank.current = self.rng.usize(..transactions);
             match self.rng.u32(..110) {
                 choice @ 0..40 => self.bank.step(choice),
-                _ => self.act(),
+                _ => self.act(transactions),
             }
         }
         self.bank.crash();
