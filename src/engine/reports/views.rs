@@ -86,12 +86,13 @@ pub struct Health {
 pub fn health() -> Result<Health> {
     let database = flush::database()?;
     let (mut unsaved, mut oldest, mut records) = (0, Instant::MAX, 0);
-    for backlog in Backlog::ALL {
-        let (queue, is_urgent) =
-            (database.queue(backlog), matches!(backlog, Backlog::Urgent | Backlog::Flood));
-        for partition in queue.occupied().iter() {
-            session::check_for_interrupts();
-            queue.retain(&mut Entries::lock_one(partition), partition, |entry| {
+    for partition in 0..PARTITIONS {
+        session::check_for_interrupts();
+        // Even where the queues look empty: a saver may hold an entry that it has just taken out.
+        let mut locked = Entries::lock_one(partition);
+        for backlog in Backlog::ALL {
+            let is_urgent = matches!(backlog, Backlog::Urgent | Backlog::Flood);
+            database.queue(backlog).retain(&mut locked, partition, |entry| {
                 // An urgent entry may be in another backlog too.
                 let is_counted = !is_urgent && database.queue(Backlog::Urgent).is_linked(entry);
                 let pending = entry.value.pending;
