@@ -15,6 +15,7 @@ pub struct Callbacks;
 impl Transactions for Callbacks {
     fn before_commit() -> Result<()> {
         let Some(database) = TRANSACTION.with(|open| open.database.clone()) else { return Ok(()) };
+        // Does nothing unless this transaction has applied a publisher's changes.
         replication::supersede_entries(&database);
         let (changed, edited_rules) = TRANSACTION.with(|open| {
             let held = open.held.iter().filter(|held| held.saved_by != SavedBy::Nobody);
@@ -26,11 +27,13 @@ impl Transactions for Callbacks {
             return Ok(());
         }
         let has_worker = worker_slots::request_worker(&database);
-        // The worker saves the charges of a transaction that cannot write.
+        // The worker saves the charges of a transaction that cannot write. One that was made
+        // read-only after it had written must still commit its charges with its rows.
         if session::is_read_only() && !session::has_written() {
             return Ok(());
         }
         commit_records::append(&database)?;
+        // A worker that is only starting needs no help.
         if !has_worker && database.activity.refused.load(Relaxed) {
             jobs::help(&database, changed);
         }
@@ -73,7 +76,7 @@ impl Transactions for Callbacks {
         TRANSACTION.with(|open| open.abort_subtransaction(child));
     }
 
-    fn recover() {
+    fn after_panic() {
         TRANSACTION.with(|open| *open = Transaction::new());
         commits::end();
     }

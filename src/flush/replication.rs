@@ -39,11 +39,10 @@ pub fn note_arrival(
         transaction.join(database);
     });
     // A row that is being deleted is locked already, and whoever has the stripe may be waiting for it.
-    if !deletes {
+    if deletes {
+        store::stripe(id).try_share();
+    } else {
         store::stripe(id).share();
-    }
-    if store::stripe(id).try_share() {
-        surplus::save_entry(database, id)?;
     }
     if table == TableName::LoggedCounters {
         surplus::carry_over(database, row)?;
@@ -107,7 +106,9 @@ pub fn fold_from_tables(
         _ => return Ok(true),
     };
     let is_folded = |sequence| folded.binary_search(&sequence).is_ok();
-    counter.surplus = surplus::of_new_row(database, id, &counter, is_folded)?;
+    if let Some(subscription) = schema.subscription(TableName::Journal) {
+        counter.surplus = surplus::of_new_row(database, subscription, id, &counter, is_folded)?;
+    }
     if !journal::try_delete(journal, id, counter.first_record, is_folded)? {
         return Ok(false);
     }

@@ -42,7 +42,8 @@ enum Write {
     Fold { counter: StoredCounter, included: Finished },
     /// A record with the cells of a long log that have changed.
     Tail { sequence: Sequence, record: JournalRecord },
-    /// The entry lacks something of a publisher's, so its own state must not be written.
+    /// The entry lacks something of a publisher's, so its own state must not be written. The
+    /// records are folded from the tables, and what it has in no record is lost.
     Superseded,
 }
 
@@ -59,8 +60,8 @@ pub struct Saver<'a> {
     backlog: Backlog,
     /// Even a long log with few records is to be folded.
     folds_all: bool,
-    /// A publisher's row may come to lie under the records, so none may replace a log's tail.
-    is_subscriber: bool,
+    /// Set if a publisher's rows may replace those that are written here.
+    subscription: Option<u32>,
     /// Each is opened when it is first needed, and is not tried again if it was locked.
     tables: [(TableName, OnceCell<Option<Relation>>); 3],
     /// How many urgent entries each rule set has had saved in the current partition.
@@ -76,9 +77,9 @@ impl<'a> Saver<'a> {
         use TableName::{Journal, LoggedCounters, UnloggedCounters};
         let tables =
             [UnloggedCounters, LoggedCounters, Journal].map(|name| (name, OnceCell::new()));
-        let is_subscriber = database.schema.is_subscribed(Journal);
+        let subscription = database.schema.subscription(Journal);
         let turns = HashMap::new();
-        let saver = Self { database, backlog, folds_all, is_subscriber, tables, turns, done: 0 };
+        let saver = Self { database, backlog, folds_all, subscription, tables, turns, done: 0 };
         let can_start = if backlog == Backlog::Unlogged {
             saver.table(UnloggedCounters).is_some()
         } else {
@@ -129,6 +130,7 @@ impl<'a> Saver<'a> {
             return Ok(None);
         }
         if entry.has_expired(now) {
+            // Whatever row it has expires no later, and is left to cleanup.
             entry.value.pending.unsaved = StateChange::Unchanged;
             return Ok(None);
         }
@@ -144,14 +146,15 @@ impl<'a> Saver<'a> {
             entry.value.pending.first_record = 0;
             entry.value.pending.must_rewrite();
         }
-        let mut to_restore = entry.value.pending;
+        // What the entry gets back if this transaction aborts.
+        let mut taken_on = entry.value.pending;
         let write = self.choose_write(entry, &identity, partition);
         match &write {
-            // The records stay for a later fold, and there is one more.
+            // The records stay with the entry for a later fold, and there is one more.
             Write::Tail { .. } => {
                 entry.value.pending.unsaved = StateChange::Unchanged;
                 entry.note_record(self.database);
-                to_restore.records = 0;
+                taken_on.records = 0;
             }
             Write::Row(counter) | Write::Fold { counter, .. } => {
                 entry.value.pending =
@@ -160,10 +163,10 @@ impl<'a> Saver<'a> {
             }
             Write::Superseded => entry.value.pending = Pending::NONE,
         }
-        self.done += 1 + to_restore.records as usize / RECORDS_PER_ROW;
+        self.done += 1 + taken_on.records as usize / RECORDS_PER_ROW;
         TRANSACTION
-            .with(|open| open.saving.push(Saving::new(self.database, entry.pin(), to_restore)));
-        Ok(Some(Taken { pin: entry.pin(), pending: to_restore, write }))
+            .with(|open| open.saving.push(Saving::new(self.database, entry.pin(), taken_on)));
+        Ok(Some(Taken { pin: entry.pin(), pending: taken_on, write }))
     }
 
     /// Also has the counter forget which of its cells have changed.
@@ -181,10 +184,11 @@ impl<'a> Saver<'a> {
             return Write::Row(entry.final_state(identity));
         }
         let tail = entry.counter(&mut Hold::default(), NO_OWNER).take_tail();
+        // A tail would replace a publisher's cells too, if its row came to lie under that record.
         let can_append = unsaved == StateChange::Grew
             && !moved
             && !entry.has_many_records()
-            && !self.is_subscriber;
+            && self.subscription.is_none();
         if can_append && let Some(delta) = tail {
             let record = JournalRecord::new(identity, entry.value.limit(), delta);
             return Write::Tail { sequence: self.database.sequencer.take_number(), record };
@@ -266,8 +270,9 @@ impl<'a> Saver<'a> {
         }
         let is_folded = |sequence| included.contains(sequence);
         let mut counter = Cow::Borrowed(counter);
-        if self.is_subscriber {
-            counter.to_mut().surplus = surplus::of_new_row(self.database, id, &counter, is_folded)?;
+        if let Some(subscription) = self.subscription {
+            counter.to_mut().surplus =
+                surplus::of_new_row(self.database, subscription, id, &counter, is_folded)?;
         }
         if !journal::try_delete(journal, id, first_record, is_folded)? {
             return Ok(false);

@@ -20,7 +20,7 @@ pub trait Transactions {
     fn commit_subtransaction(child: u32, parent: u32);
     fn abort_subtransaction(child: u32);
     /// One of the four methods above has panicked.
-    fn recover();
+    fn after_panic();
 }
 
 /// Call once for each process, after attaching to shared memory.
@@ -34,9 +34,9 @@ pub fn register<T: Transactions>() {
             XactEvent::XACT_EVENT_PRE_COMMIT => unsafe { guard(T::before_commit) },
             // SAFETY: as above.
             XactEvent::XACT_EVENT_PRE_PREPARE => unsafe { guard(T::before_prepare) },
-            XactEvent::XACT_EVENT_COMMIT => without_unwinding(T::commit, T::recover),
+            XactEvent::XACT_EVENT_COMMIT => without_unwinding(T::commit, T::after_panic),
             XactEvent::XACT_EVENT_ABORT | XactEvent::XACT_EVENT_PREPARE => {
-                without_unwinding(T::abort, T::recover)
+                without_unwinding(T::abort, T::after_panic)
             }
             _ => {}
         }
@@ -50,10 +50,10 @@ pub fn register<T: Transactions>() {
     ) {
         match event {
             SubXactEvent::SUBXACT_EVENT_COMMIT_SUB => {
-                without_unwinding(|| T::commit_subtransaction(child, parent), T::recover)
+                without_unwinding(|| T::commit_subtransaction(child, parent), T::after_panic)
             }
             SubXactEvent::SUBXACT_EVENT_ABORT_SUB => {
-                without_unwinding(|| T::abort_subtransaction(child), T::recover)
+                without_unwinding(|| T::abort_subtransaction(child), T::after_panic)
             }
             _ => {}
         }

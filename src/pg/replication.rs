@@ -7,8 +7,9 @@ use pgrx::pg_sys::{self, Oid};
 use super::builtin::call;
 use super::row::Row;
 
-/// `pg_subscription_rel`, and its columns `srrelid` and `srsubstate`, from 0.
+/// `pg_subscription_rel`, and its columns `srsubid`, `srrelid` and `srsubstate`, from 0.
 const SUBSCRIBED_TABLES: u32 = 6102;
+const SUBSCRIPTION: usize = 0;
 const TABLE: usize = 1;
 const STATE: usize = 2;
 
@@ -27,8 +28,8 @@ pub enum CopyState {
     Ready,
 }
 
-/// One element for each subscription to each of these tables.
-pub fn subscriptions(is_wanted: impl Fn(Oid) -> bool) -> Vec<CopyState> {
+/// Each subscription to each of these tables: its OID, and how far it has got.
+pub fn subscriptions(is_wanted: impl Fn(Oid) -> bool) -> Vec<(u32, CopyState)> {
     let (mut found, mode) = (Vec::new(), pg_sys::AccessShareLock as i32);
     // SAFETY: a scan of a catalog, whose tuples are each used before the next is fetched.
     unsafe {
@@ -40,11 +41,12 @@ pub fn subscriptions(is_wanted: impl Fn(Oid) -> bool) -> Vec<CopyState> {
             let row = Row::new(tuple, (*catalog).rd_att);
             let value = |column, kind| row.datum(column, kind).map_or(0, |datum| datum.value());
             if is_wanted(Oid::from(value(TABLE, pg_sys::OIDOID) as u32)) {
-                found.push(match value(STATE, pg_sys::CHAROID) as u8 {
+                let state = match value(STATE, pg_sys::CHAROID) as u8 {
                     b'i' => CopyState::Waiting,
                     b'r' => CopyState::Ready,
                     _ => CopyState::Copying,
-                });
+                };
+                found.push((value(SUBSCRIPTION, pg_sys::OIDOID) as u32, state));
             }
         }
         pg_sys::systable_endscan(scan);

@@ -240,12 +240,16 @@ pub fn make_room(schema: &Schema, row: Row<'_>) -> Result<()> {
 /// That may have no row, which means generation 0.
 pub fn forget_own(schema: &Schema, rule_set: &str) -> Result<()> {
     let table = schema.open(TableName::Generations, Access::Write)?;
-    if table.delete(Range::Equal(Value::Text(rule_set)), |row| !is_replicated(row))? > 0 {
-        // A set that was renamed from that name would share the publisher's counters.
-        let first = SetName { name: rule_set, generation: 0 };
-        let shares = |row: Row<'_>| Generation::read(row).1.identity.set() == first;
-        table.delete(Range::All, |row| !is_replicated(row) && shares(row))?;
+    let own = Range::Equal(Value::Text(rule_set));
+    // A name that has no row has never been renamed.
+    if table.count(own, Sees::Newest)? == 0 {
+        return Ok(());
     }
+    table.delete(own, |row| !is_replicated(row))?;
+    // A set that was renamed from that name must not share the publisher's counters.
+    let publishers = of(schema, rule_set)?;
+    let shares = |row: Row<'_>| Generation::read(row).1.identity.set() == publishers.set();
+    table.delete(Range::All, |row| !is_replicated(row) && shares(row))?;
     Ok(())
 }
 

@@ -72,14 +72,21 @@ impl Schema {
     }
 
     pub fn is_subscribed(&self, table: TableName) -> bool {
-        !replication::subscriptions(|oid| oid == self.oid(table)).is_empty()
+        self.subscription(table).is_some()
+    }
+
+    /// The OID of the table's oldest subscription.
+    pub fn subscription(&self, table: TableName) -> Option<u32> {
+        replication::subscriptions(|oid| oid == self.oid(table)).iter().map(|&(oid, _)| oid).min()
     }
 
     /// Whether a subscription is making its first copy. That takes each table as of another moment,
     /// so nothing may be concluded from two of them.
     pub fn is_being_copied(&self) -> bool {
         let tables = replication::subscriptions(|oid| self.0.contains(&oid));
-        ![CopyState::Waiting, CopyState::Ready].iter().any(|all| tables.iter().all(|it| it == all))
+        ![CopyState::Waiting, CopyState::Ready]
+            .iter()
+            .any(|all| tables.iter().all(|(_, state)| state == all))
     }
 
     /// Which of the tables this is.

@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness import Conn, Database, eventually, raises
+from harness import Conn, Database, raises
 from harness.calls import define, left, names
 from harness.replication import DUMPED_TABLES, Link, grants
 from harness.rules import fixed, quota, rule
@@ -50,10 +50,24 @@ def test_the_first_copy_keeps_the_usage_of_the_subscribers_own_sets(link: Link, 
 
     link.subscribe()
     publisher.execute(f"ALTER PUBLICATION everything ADD TABLE {', '.join(others)}")
-    link.alter("REFRESH PUBLICATION")
-    eventually(lambda: subscriber.one("SELECT bool_and(srsubstate = 'r') FROM pg_subscription_rel"))
+    link.refresh()
     sets = ["own", "cleared_here", "cleared_on_both"]
     assert [left(subscriber, rule_set=name) for name in sets] == [95, 90, 90]
+
+
+def test_a_set_renamed_here_shares_no_counter_with_the_publishers(link: Link) -> None:
+    for conn in (link.publisher, link.subscriber):
+        conn.define("old", [rule(quota(100)), rule(quota(5), name="removed")])
+        conn.define("old", [rule(quota(100))])
+    link.subscriber.one("SELECT rl_rename('old', 'own')")
+    link.publisher.consume("old", cost=30)
+    link.publisher.execute("""DROP PUBLICATION everything;
+        CREATE PUBLICATION everything FOR TABLE orders, rate_limit.generations""")
+    link.subscribe()
+    link.publisher.execute("""ALTER PUBLICATION everything
+        ADD TABLE rate_limit.rules, rate_limit.logged_counters, rate_limit.journal""")
+    link.refresh()
+    assert [left(link.subscriber, rule_set=name) for name in ("own", "old")] == [100, 70]
 
 
 def test_a_migration_may_run_on_both_sides(link: Link) -> None:

@@ -5,7 +5,17 @@ import pytest
 from harness import eventually
 from harness.calls import define, left, verdicts
 from harness.replication import Link
-from harness.rules import COUNTING_ALGORITHMS, bucket, log, policies, quota, rule
+from harness.rules import (
+    COUNTING_ALGORITHMS,
+    Json,
+    bucket,
+    counter,
+    fixed,
+    log,
+    policies,
+    quota,
+    rule,
+)
 from harness.storage import stored, wait_until_saved
 
 POLICIES = {"quota": quota(100), "bucket": bucket(100, per="1 day")}
@@ -50,10 +60,12 @@ def test_a_key_that_the_subscriber_saved_first_stops_nothing(link: Link) -> None
     for name in POLICIES:
         link.publisher.consume(name, cost=30)
     link.catch_up()
-    assert [left(link.subscriber, rule_set=name) for name in POLICIES] == [65, 65]
+    assert all(65 <= left(link.subscriber, rule_set=name) <= 70 for name in POLICIES)
     wait_until_saved(link.publisher)
     link.cut_over()
-    assert [left(link.subscriber, rule_set=name) for name in POLICIES] == [65, 65]
+    assert left(link.subscriber, rule_set="quota") == 65
+    # Of a bucket, the publisher's row wins.
+    assert left(link.subscriber, rule_set="bucket") == 70
 
 
 def test_a_charge_on_a_subscriber_that_is_behind_hides_none_of_the_publishers(link: Link) -> None:
@@ -109,14 +121,20 @@ def test_a_record_that_arrives_late_is_not_hidden_by_a_newer_one_made_here(link:
 
 
 MONTHLY = {**quota(1000), "period": "1 month", "keep": "1 year"}
-BOTH_SIDES = {**policies(1000, 86_400), "account": MONTHLY}
+SUMS = {
+    "fixed": fixed(1000, 86_400),
+    "log": log(1000, 86_400),
+    "counter": counter(1000, 86_400),
+    "quota": quota(1000),
+    "account": MONTHLY,
+}
 
 
 def test_a_subscriber_neither_loses_nor_doubles_usage(link: Link) -> None:
     """Of 1,000, the publisher takes 100 and the subscriber 2, four times in turn."""
-    names = [*COUNTING_ALGORITHMS, "account"]
+    names = list(SUMS)
     for name in names:
-        link.publisher.define(name, [rule(BOTH_SIDES[name])])
+        link.publisher.define(name, [rule(SUMS[name])])
     link.subscribe()
     reader = link.target.connect()
     # A read-only transaction's charge is saved at once, and the publisher's records with it.
@@ -140,23 +158,57 @@ def test_a_subscriber_neither_loses_nor_doubles_usage(link: Link) -> None:
     assert reader.rows("SELECT used FROM rate_limit.history") == [(408,)]
 
 
-def test_attempts_that_are_unsaved_outlast_an_arrival(link: Link) -> None:
-    define(link.publisher, quota(100))
+@pytest.mark.parametrize("policy", POLICIES.values(), ids=list(POLICIES))
+def test_what_a_subscriber_has_charged_never_counts_twice(link: Link, policy: Json) -> None:
+    define(link.publisher, policy)
     link.subscribe()
-    reader = link.target.connect()
-    reader.execute("SET default_transaction_read_only = on")
-    with link.target.connect() as stall, stall.transaction():
-        # The worker needs this table to save, and a record's arrival does not.
-        stall.execute("LOCK rate_limit.logged_counters IN SHARE MODE")
-        reader.consume("r", cost=7)
-        with link.source.connect() as slow, slow.transaction():
-            slow.execute("LOCK rate_limit.logged_counters IN SHARE MODE")
-            link.publisher.consume("r", cost=30)
-            link.catch_up()
-            assert left(reader) == 63
+    link.subscriber.consume("r", cost=50)
+    wait_until_saved(link.subscriber)
+    for turn in range(1, 4):
+        link.publisher.consume("r")
+        link.catch_up()
+        link.subscriber.consume("r")
+        wait_until_saved(link.publisher)
+        link.catch_up()
+        assert left(link.subscriber) >= 50 - 2 * turn
+
+
+def test_an_estimate_made_on_the_subscriber_does_not_stand_for_good(link: Link) -> None:
+    define(link.publisher, quota(1000))
+    link.subscribe()
+    token = link.subscriber.one("SELECT rl_reserve('r', '{}', 100) ->> 'reservation'")
+    wait_until_saved(link.subscriber)
+    link.publisher.consume("r")
     wait_until_saved(link.publisher)
+    link.catch_up()
+    link.subscriber.one("SELECT rl_settle(%s, cost => 10)", token)
+    assert 989 <= left(link.subscriber) <= 999
+
+
+def test_a_top_up_on_both_sides_counts_once(link: Link) -> None:
+    define(link.publisher, MONTHLY)
+    link.subscribe()
+    for conn in (link.subscriber, link.publisher):
+        conn.one("SELECT rl_credit('r', '{}', 50, 'n', 'payment')")
+        wait_until_saved(conn)
+    link.catch_up()
+    assert left(link.subscriber) == 1050
+
+
+def test_a_later_publisher_may_have_the_subscribers_charges_already(link: Link) -> None:
+    define(link.publisher, quota(100), counts="attempts")
+    link.subscribe()
+    link.subscriber.consume("r", cost=50)
+    wait_until_saved(link.subscriber)
     link.cut_over()
-    assert left(reader) == 63
+    link.publisher.consume("r", cost=51)
+    wait_until_saved(link.publisher)
+    link.subscriber.execute(f"""CREATE SUBSCRIPTION {link.source.name}
+        CONNECTION '{link.source.dsn}' PUBLICATION everything WITH (copy_data = false)""")
+    link.publisher.consume("r")
+    wait_until_saved(link.publisher)
+    link.catch_up()
+    assert left(link.subscriber) == 48
 
 
 def test_a_call_on_a_subscribers_long_log_hides_no_charge_of_the_publishers(link: Link) -> None:

@@ -60,6 +60,7 @@ impl Call {
         Ok(())
     }
 
+    /// Whether the caller is going to sleep and call again, so that this denial is not its answer.
     pub fn waits_for(&self, decision: &Decision) -> bool {
         !decision.allowed() && self.wait_until.is_some_and(|until| decision.available_at <= until)
     }

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::counter::{Delta, Delta2, Replay, State, State1, State2, surplus};
+use crate::counter::{Delta, Delta2, Replay, State, State1, State2, Surplus};
 use crate::encoding::{Versioned, corrupt, decode, unknown_version};
 use crate::error::Result;
 use crate::identity::Identity;
@@ -29,7 +29,7 @@ pub struct StoredCounter {
     /// keep them in the index, and a load then need not pass them.
     pub first_record: Sequence,
     /// On a subscriber, the part of `state` that a publisher's row will lack.
-    pub surplus: Option<State>,
+    pub surplus: Option<Surplus>,
 }
 
 impl Versioned for StoredCounter {
@@ -55,7 +55,7 @@ impl Versioned for StoredCounter {
         self.shape.is_sound()
             && self.limit.is_none_or(|limit| limit.amount.is_sound())
             && self.state.is_sound(self.shape)
-            && self.surplus.as_ref().is_none_or(|surplus| surplus.is_sound(self.shape))
+            && self.surplus.as_ref().is_none_or(|surplus| surplus.state.is_sound(self.shape))
             && (0..MAX_SEQUENCE).contains(&self.horizon)
             && (0..=self.horizon).contains(&self.first_record)
     }
@@ -110,15 +110,14 @@ pub struct Recovery {
     replay: Option<(Replay, JournalRecord)>,
     next: Sequence,
     /// The row's, and those that records have carried over from earlier rows.
-    surplus: Option<State>,
-    has_own_record: bool,
+    surplus: Option<Surplus>,
 }
 
 impl Recovery {
     pub fn new(row: Option<StoredCounter>) -> Self {
         let next = row.as_ref().map_or(0, |row| row.horizon);
         let surplus = row.as_ref().and_then(|row| row.surplus.clone());
-        Self { row, replay: None, next, surplus, has_own_record: false }
+        Self { row, replay: None, next, surplus }
     }
 
     /// The lowest number that a record can have which the row lacks.
@@ -126,7 +125,7 @@ impl Recovery {
         self.row.as_ref().map_or(0, |row| row.first_record)
     }
 
-    pub fn apply(&mut self, sequence: Sequence, mut record: JournalRecord) -> Result<()> {
+    pub fn apply(&mut self, sequence: Sequence, record: JournalRecord) -> Result<()> {
         let row = self.row.as_ref();
         let shape = row.map(|row| row.shape).or(self.replay.as_ref().map(|(_, last)| last.shape));
         if shape.is_some_and(|shape| shape != record.shape)
@@ -134,14 +133,11 @@ impl Recovery {
         {
             return Err(corrupt());
         }
-        if !record.is_replicated {
-            self.has_own_record = true;
-            if let Some(carried) = record.delta.surplus() {
-                self.surplus = surplus::grow(record.shape, self.surplus.as_ref(), None, &carried);
-            }
-        } else if self.has_own_record || self.surplus.is_some() {
-            // The publisher knew nothing of what was charged here.
-            record.delta.lift_upper_bound();
+        if let Some(Surplus { subscription, state }) = record.delta.surplus()
+            && !record.is_replicated
+        {
+            let earlier = self.surplus.take();
+            self.surplus = Surplus::grown(record.shape, *subscription, earlier, None, state);
         }
         let start = || Replay::new(record.shape, row.map(|row| &row.state));
         let mut replay = self.replay.take().map_or_else(start, |(replay, _)| replay);

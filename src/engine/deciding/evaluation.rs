@@ -81,6 +81,7 @@ impl<'a> Evaluation<'a> {
     pub fn decide(&mut self, call: Call, clock: Clock) -> Result<Decision> {
         let decision =
             self.reach_decision(call, clock).map(|it| self.allow_for_endings(it, call, clock));
+        // Statistics and events are of admissions, and a peek or an `rl_charge` asks for none.
         if call.act != Act::Consume {
             return decision;
         }
@@ -222,7 +223,8 @@ impl<'a> Evaluation<'a> {
         }
     }
 
-    /// An account that `keep`, `overage` or `rollover` has started outlasts an edit that takes that away.
+    /// Tells all calls to look for the rule's accounts, even after an edit has taken `keep`,
+    /// `overage` or `rollover` away. That must come before the first is charged.
     fn announce_accounts(&self, clock: Clock) -> Result<()> {
         for Applying { resolved, claim, account, .. } in &self.rules {
             if account.handle.is_some() {
@@ -233,7 +235,8 @@ impl<'a> Evaluation<'a> {
         Ok(())
     }
 
-    /// A block that `block_for` has started outlasts an edit that takes `block_for` away.
+    /// Tells all calls to look for the blocks that this one has started, even after an edit has
+    /// taken `block_for` away.
     fn announce_blocks(&self, now: Instant) -> Result<()> {
         for Applying { resolved, verdict, .. } in &self.rules {
             if let (Some(Reason::Limit), Some(until)) = (verdict.reason, verdict.blocked_until) {

@@ -10,7 +10,7 @@ use super::cells::Cells;
 use super::change::{Change, rescale};
 use super::estimates::Estimates;
 use super::level::Level;
-use super::state::{KeptLevel, State};
+use super::state::{KeptLevel, State, Surplus};
 use super::window::Cover;
 use crate::amount::Amount;
 use crate::line::{Label, Posting};
@@ -45,8 +45,8 @@ pub(super) enum LevelChange {
     Tally(Vec<(Posting, i128)>),
     /// These cells replace all of a window that expire at `from` or later.
     Tail { from: Instant, cells: Vec<(Instant, i128)> },
-    /// This is added, and drains or expires by itself. Estimates stay as they are.
-    Surplus(KeptLevel),
+    /// This is added. Estimates stay as they are.
+    Surplus(Box<Surplus>),
 }
 
 impl<C: Cells> CounterMut<'_, C> {
@@ -139,7 +139,7 @@ impl Delta {
                 let is_sound = postings.iter().all(|(it, least)| it.is_sound() && is_sum(*least));
                 shape.is_tally() && (0..=NEVER).contains(&self.at) && is_sound
             }
-            LevelChange::Surplus(_) => self.surplus().is_some_and(|it| it.is_sound(shape)),
+            LevelChange::Surplus(ref surplus) => surplus.state.is_sound(shape),
         }
     }
 }
@@ -239,8 +239,8 @@ impl Replay {
                     line.amount = line.amount.max(least).saturating_add(posting.amount).max(0);
                 }
             }
-            LevelChange::Surplus(_) => {
-                return self.add(Self::new(self.shape, delta.surplus().as_ref()), 1);
+            LevelChange::Surplus(ref surplus) => {
+                return self.add(Self::new(self.shape, Some(&surplus.state)), 1);
             }
         }
         self.estimates.merge(&delta.estimates.unwrap_or_default(), delta.wiped, late);
@@ -250,18 +250,10 @@ impl Replay {
         self.pass_time(now);
     }
 
-    /// Adds the usage of another counter, times `sign`. Nothing falls below 0.
+    /// Adds the cells and lines of another counter, times `sign`. Nothing falls below 0.
     pub(super) fn add(&mut self, other: Self, sign: i128) {
         let now = self.at.max(other.at);
         let sum = |ours: i128, theirs: i128| ours.saturating_add(sign * theirs).max(0);
-        if let Some(unit) = self.bucket.or(other.bucket) {
-            let level = |of: &Self| {
-                of.bucket.map_or(0, |bucket| bucket.after(self.shape, now - of.at, unit.scale))
-            };
-            let most = Amount::MAX_USAGE * i128::from(unit.scale);
-            let level = sum(level(self), level(&other)).min(most);
-            self.bucket = Some(BucketLevel { level, ..unit });
-        }
         for (expires_at, amount) in other.cells {
             let cell = self.cells.entry(expires_at).or_default();
             *cell = sum(*cell, amount);

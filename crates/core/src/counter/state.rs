@@ -39,6 +39,14 @@ pub(super) enum KeptLevel {
     Tally(Vec<Posting>),
 }
 
+/// See [`super::surplus`].
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Surplus {
+    /// The subscription's OID. The publisher of a later one may have these charges already.
+    pub subscription: u32,
+    pub state: State,
+}
+
 impl KeptLevel {
     /// From each cell's expiry and amount, in order. Empty cells are left out.
     pub fn window(cells: impl Iterator<Item = (Instant, i128)>) -> Self {

@@ -1,5 +1,6 @@
 //! Valid input for each of the targets, to be damaged.
 
+use rate_limit_core::counter::Surplus;
 use rate_limit_core::local::LocalCounter;
 use rate_limit_core::reads::Reads;
 use rate_limit_core::reservation::{Charge, Reservation};
@@ -34,7 +35,7 @@ fn row(shape: Shape) -> Vec<u8> {
     let (state, limit) = (used(shape).0.with(|counter| counter.state()), limit_of(shape));
     let (first_storage, storage) = (Logged, Logged);
     encoding::seal(&StoredCounter {
-        surplus: Some(state.clone()),
+        surplus: Some(Surplus { subscription: 1, state: state.clone() }),
         shape,
         first_storage,
         storage,
