@@ -27,6 +27,7 @@ CALLS = [
     f"rl_refund({ARGUMENTS}, %(rule)s)",
     f"rl_refund({ARGUMENTS}, %(rule)s, %(id)s)",
     f"rl_reserve({ARGUMENTS}, %(id)s, %(interval)s::interval)",
+    *[f"rl_reserve({ARGUMENTS})"] * 3,
     "rl_settle(%(token)s, %(context)s::jsonb)",
     "rl_settle(%(token)s, cost => %(cost)s::numeric)",
     "rl_cancel(%(token)s)",
