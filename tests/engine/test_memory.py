@@ -270,17 +270,17 @@ def test_a_64_mb_dev_shm() -> None:
         conn = db.connect()
         assert "size=65536k" in conn.one("SELECT pg_read_file('/proc/self/mounts')")
         lock_out(conn, "logged")
-        wide = "x" * 8000 + "{id}"
+        wide = "x" * 4000 + "{id}"
         define(conn, quota(1), key=wide)
         for expected in (100, 0):
-            for first in range(0, 12_000, 100):
+            for first in range(0, 24_000, 100):
                 assert flood(conn, "r", first, 100) == expected
         assert_locked_out(db.connect())
 
         # Loading these counters into a memory rule's share comes to an end too.
         define(conn, quota(1), key=wide, storage="memory")
         with raises("53200", "share"):
-            flood(conn, "r", 0, 12_000)
+            flood(conn, "r", 0, 24_000)
         conn.one("SELECT rl_drop('r')")
         define(conn, quota(1), key=wide, storage="memory")
         fill(conn)
