@@ -5,7 +5,8 @@ use rate_limit_core::{Error, Result};
 
 use super::arguments;
 use crate::catalog::Right;
-use crate::engine::accounts::{corrections, events};
+use crate::engine::accounts::corrections;
+use crate::engine::accounts::events::{self, Refund};
 use crate::engine::{Clock, Member};
 use crate::pg::function::{Args, Output};
 
@@ -37,7 +38,8 @@ fn rl_refund(args: &mut Args<'_>) -> Result<Output> {
     let member = args.nullable(|args| rule_set.member(&args.text("rule")?))?;
     if let Some(id) = arguments::id(args)? {
         arguments::require_writable("rl_refund with an id")?;
-        return events::refund(&rule_set, context, &id, member).map(|()| Output::Void);
+        let refund = Refund { context, cost, id: &id, only: member };
+        return events::refund(&rule_set, &refund).map(|()| Output::Void);
     }
     let mut rules = match member {
         Some(member) => vec![resolve_one(member, &context, cost, &rule_set.overrides(&context)?)?],

@@ -42,7 +42,7 @@ pub(super) fn lock_for(id: Id) -> Lock {
 /// The one place for a reservation's row, which may be empty.
 pub struct RowSlot<'a> {
     table: &'a Relation,
-    id: Id,
+    pub id: Id,
     old: Option<Place<'a>>,
 }
 
@@ -76,20 +76,39 @@ pub fn with<T>(
     id: Id,
     body: impl FnOnce(Option<ReservationRow>, RowSlot<'_>) -> Result<T>,
 ) -> Result<T> {
+    with_all(schema, &BTreeSet::from([id]), |mut found| {
+        let (row, slot) = found.pop().expect("each id has a slot");
+        body(row, slot)
+    })
+}
+
+/// The same for several. No lock is held while a transaction is waited for.
+pub fn with_all<T>(
+    schema: &Schema,
+    ids: &BTreeSet<Id>,
+    body: impl FnOnce(Vec<(Option<ReservationRow>, RowSlot<'_>)>) -> Result<T>,
+) -> Result<T> {
     let table = schema.open(TableName::Reservations, Access::Write)?;
-    let found = loop {
-        lock_for(id).acquire();
-        let found = table.fetch(Value::Uuid(id), Sees::Dirty, |found| {
-            Ok((found.writer, (read(found.row)?, found.place)))
-        })?;
-        let Some((Some(writer), _)) = found else { break found.map(|(_, found)| found) };
-        lock_for(id).release();
+    let release = || ids.iter().for_each(|&id| lock_for(id).release());
+    loop {
+        let (mut rows, mut writer) = (Vec::new(), None);
+        for &id in ids {
+            lock_for(id).acquire();
+            let found = table.fetch(Value::Uuid(id), Sees::Dirty, |found| {
+                Ok((found.writer, (read(found.row)?, found.place)))
+            })?;
+            writer = writer.or(found.as_ref().and_then(|(writer, _)| *writer));
+            let (row, old) = found.map(|(_, found)| found).unzip();
+            rows.push((row, RowSlot { table: &table, id, old }));
+        }
+        let Some(writer) = writer else {
+            let result = body(rows)?;
+            release();
+            return Ok(result);
+        };
+        release();
         lock::wait_for_transaction(writer);
-    };
-    let (row, old) = found.unzip();
-    let result = body(row, RowSlot { table: &table, id, old })?;
-    lock_for(id).release();
-    Ok(result)
+    }
 }
 
 /// A row as it has committed, or as this transaction has left it. Waits for nobody.

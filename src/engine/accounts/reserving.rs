@@ -66,14 +66,11 @@ pub fn reserve(
         let answer = report(&evaluation, &decision, Some(&token));
         reservation.expires_at = decision.now + estimate.ttl;
         reservation.answer = estimate.id.is_some().then(|| answer.get().to_text());
-        note_charges(&mut reservation, &evaluation, |rule| {
-            rule.resolved
-                .member
-                .rule
-                .cost
-                .as_ref()
-                .map(|cost| cost.without(&secrets, &estimate.context).to_string())
-        });
+        for rule in evaluation.rules.iter().filter(|rule| rule.takes_charge()) {
+            let cost = rule.resolved.member.rule.cost.as_ref();
+            let pricing = cost.map(|cost| cost.without(&secrets, &estimate.context).to_string());
+            note_charge(&mut reservation, rule, pricing);
+        }
         journal_attempts(&evaluation)?;
         // Whoever has the earlier token can still settle an overrun.
         if let Some(earlier) = earlier.filter(|row| !row.reservation.closed) {
@@ -85,24 +82,22 @@ pub fn reserve(
     })
 }
 
-/// Has a reservation remember what a call has charged. `pricing` gives each [`Charge::pricing`].
-pub(super) fn note_charges(
+/// Has a reservation remember what a rule has been charged. See [`Charge::pricing`].
+pub(super) fn note_charge(
     reservation: &mut Reservation,
-    evaluation: &Evaluation<'_>,
-    pricing: impl Fn(&ApplyingRule<'_>) -> Option<String>,
+    rule: &ApplyingRule<'_>,
+    pricing: Option<String>,
 ) {
-    for rule in evaluation.rules.iter().filter(|rule| rule.takes_charge()) {
-        let late = rule.account.late.as_ref().map(|late| late.period);
-        let period = late.or(rule.account.periods.as_ref().map(|periods| periods.current));
-        let mut charge = charge(rule, pricing(rule));
-        if let Some(late) = late {
-            (charge.policy.period, charge.until) = (Some((late.start, late.end)), late.end);
-        }
-        reservation.charges.push(charge);
-        reservation.receipts.push(rule.verdict.receipt);
-        reservation.kept_until.push(period.map(|period| period.kept_until));
-        reservation.bookings.push(rule.account.booking.as_deref().copied());
+    let late = rule.account.late.as_ref().map(|late| late.period);
+    let period = late.or(rule.account.periods.as_ref().map(|periods| periods.current));
+    let mut charge = charge(rule, pricing);
+    if let Some(late) = late {
+        (charge.policy.period, charge.until) = (Some((late.start, late.end)), late.end);
     }
+    reservation.charges.push(charge);
+    reservation.receipts.push(rule.verdict.receipt);
+    reservation.kept_until.push(period.map(|period| period.kept_until));
+    reservation.bookings.push(rule.account.booking.as_deref().copied());
 }
 
 /// A logged counter's attempts are saved a moment later. An estimate has to be saved with its
