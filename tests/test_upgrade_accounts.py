@@ -22,7 +22,10 @@ def populate(conn: Conn) -> dict[str, str]:
     spender.consume(25)
     late.top_up(100)
     tokens = {"overrun": late.reserve(10, ttl="60 days"), "low": late.reserve(8, ttl="60 days")}
+    Customer(conn, 1000, key=10).consume(100)
     conn.at(day(35))
+    conn.define("plain", [rule(quota("$.limit") | {"period": "month"}, key="{id}")])
+    conn.consume("plain", {"id": 1, "limit": 1000}, 800)
     spender.consume(14)
     conn.one("SELECT rl_charge('r', %s, 17)", debtor.context())
     reserver.top_up(20)
@@ -85,6 +88,15 @@ def go_on(conn: Conn, tokens: dict[str, str]) -> None:
     late.settle(tokens["low"], 3)
     late.settle(tokens["overrun"], 30)
     assert (late.credit(), late.bills()) == (77, [(33, 23, 0)])
+
+    # Neither a month that is over nor the running one is judged anew by a smaller plan.
+    smaller = Customer(conn, key=10)
+    smaller.charge(50, at=day(30))
+    assert smaller.bills() == [(150, 0, 0)]
+    context = {"id": 1, "limit": 10}
+    conn.one("SELECT rl_charge('plain', %s, 1)", context)
+    conn.one("SELECT rl_credit('plain', %s, 50, 'n')", context)
+    assert conn.peek("plain", context, 0)["remaining"] == 49
 
     conn.one("SELECT rl_settle(%s)", tokens["released"])
     assert conn.one("SELECT rl_extend(%s, '30 days')", tokens["extended"])

@@ -67,6 +67,27 @@ impl Member {
         })
     }
 
+    /// An announcement is saved a moment later. Had a crash lost it and kept an account, calls would
+    /// pass that account by. So it is journaled with each charge, until one of them has committed.
+    pub fn confirm_accounts(&self, period: BillingPeriod, clock: Clock) -> Result<()> {
+        if self.needs_accounts || session::is_read_only() {
+            return Ok(());
+        }
+        let database = flush::database()?;
+        let version = database.announcements.load(SeqCst);
+        if self.confirmed_accounts.get().is_some_and(|it| it.0 == version && it.1 >= period.end) {
+            return Ok(());
+        }
+        let until = self.accounts_until(&database)?;
+        let mut pinned = PinnedCounters::new(Intent::Change)?;
+        let mark = pinned.add(self.account_target(ANY_KEY), Counts::Commits)?;
+        let has_committed = pinned.with_locked(|locked| {
+            locked.with(mark, |counter| counter.confirm_in_use(until, clock.now()))
+        })?;
+        self.confirmed_accounts.set(has_committed.then_some((version, until)));
+        Ok(())
+    }
+
     pub fn account_target<'a>(&'a self, key: &'a str) -> Target<'a> {
         self.target(key, Shape::Account)
     }
@@ -88,7 +109,7 @@ impl Member {
         now: Instant,
     ) -> Result<PastPeriod> {
         let former = self.needs_accounts.then(|| self.former_history(key, now)).transpose()?;
-        Ok(PastPeriod { period, formerly_used: former.and_then(|it| it.formerly_used(period.end)) })
+        Ok(PastPeriod { period, former: former.and_then(|it| it.former_usage(period.end)) })
     }
 
     fn former_history(&self, key: &str, now: Instant) -> Result<Statement> {

@@ -27,6 +27,8 @@ pub struct Member {
     pub(super) blocks: Cell<Option<(u32, Instant)>>,
     /// Likewise, until when it had an account.
     pub(super) accounts: Cell<Option<(u32, Instant)>>,
+    /// Likewise, until when a transaction has committed that it has one.
+    pub(super) confirmed_accounts: Cell<Option<(u32, Instant)>>,
     /// See [`Rule::needs_accounts`].
     pub(super) needs_accounts: bool,
     pub(super) stats: OnceCell<Pin<Stats>>,
@@ -41,6 +43,7 @@ impl From<DefinedRule> for Member {
             identity,
             blocks: Cell::new(None),
             accounts: Cell::new(None),
+            confirmed_accounts: Cell::new(None),
             stats: OnceCell::new(),
         }
     }

@@ -1,5 +1,7 @@
 """Who pays for what, in lives of one key that are easy to get wrong."""
 
+from datetime import timedelta
+
 import pytest
 
 from harness import FROZEN, Conn, Database, NewServer, raises
@@ -7,6 +9,7 @@ from harness.quotas import Customer, day
 from harness.rules import fixed, quota, rule
 from harness.storage import wait_until_saved
 
+HOUR = timedelta(hours=1)
 FOR_EVER = {"period": None, "keep": None}
 KEEPS = pytest.mark.parametrize("keep", ["1 year", None])
 
@@ -273,6 +276,18 @@ def test_clearing_ends_the_debt_and_leaves_the_bill(conn: Conn) -> None:
     ann.top_up(7)
     assert (ann.consume(4)["remaining"], ann.consume(4)["remaining"]) == (13, 9)
     assert ann.bills() == [(33, 0, 15)]
+
+
+def test_what_a_clearing_frees_rolls_over_with_no_further_call(conn: Conn) -> None:
+    # A clearing has the real time.
+    now = conn.one("SELECT now()")
+    ann = Customer(conn).define(period="day", rollover=1, anchor=(now - HOUR).isoformat())
+    conn.at(now)
+    ann.consume(10)
+    conn.one("SELECT rl_clear('r')")
+    conn.at(now + 24 * HOUR)
+    assert ann.left() == 20
+    assert ann.consume(1)["remaining"] == 19
 
 
 @pytest.mark.parametrize(

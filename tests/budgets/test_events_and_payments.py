@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from harness import Conn, Database, in_parallel, raises
+from harness import FROZEN, Conn, Database, NewServer, in_parallel, raises
 from harness.calls import define, left
 from harness.quotas import DAY, Customer, day
 from harness.rules import bucket, fixed, log, policies, quota, rule
@@ -253,8 +253,100 @@ def test_one_id_counts_once_for_each_quota_that_it_is_reported_to(conn: Conn) ->
     conn.define("r", [rule(quota(10), key="{id}", name=it, when=f'$.of == "{it}"') for it in "ab"])
     charge = "SELECT rl_charge('r', %s, 3, 'job') -> 'repeat'"
     assert [conn.one(charge, {"id": 7, "of": it}) for it in "abab"] == [False, False, True, True]
-    conn.one("SELECT rl_refund('r', %s, id => 'job')", {"id": 7, "of": "a"})
+    conn.one("SELECT rl_refund('r', %s, rule => 'a', id => 'job')", {"id": 7})
     assert conn.rows("SELECT used FROM rl_usage('r', '{\"id\": 7}')") == [(0,), (3,)]
+
+
+def usage(conn: Conn) -> dict[tuple[str, str], int]:
+    rows = conn.rows("SELECT rule, key, used FROM rate_limit.usage WHERE used > 0")
+    return {(name, key): used for name, key, used in rows}
+
+
+def is_repeat(conn: Conn, context: object, rule_set: str = "r") -> bool:
+    return bool(conn.one("SELECT rl_charge(%s, %s, 3, 'e') -> 'repeat'", rule_set, context))
+
+
+def test_a_quota_that_is_added_bills_no_other_again(conn: Conn) -> None:
+    org, context = rule(quota(10), key="{org}", name="org"), {"org": 1, "user": 2}
+    conn.define("r", [org])
+    assert not is_repeat(conn, context)
+    conn.define("r", [org, rule(quota(10), key="{user}", name="user")])
+    assert [is_repeat(conn, context) for _ in range(2)] == [False, True]
+    assert usage(conn) == {("org", "1"): 3, ("user", "2"): 3}
+    with raises("22023", "user"):
+        conn.one("SELECT rl_refund('r', %s, id => 'e')", {"org": 1})
+    conn.one("SELECT rl_refund('r', %s, id => 'e')", context)
+    assert usage(conn) == {}
+
+
+def test_a_retry_from_another_address_bills_no_key_twice(conn: Conn) -> None:
+    quotas = [rule(quota(10), key=f"{{{it}}}", name=it) for it in ("id", "ip")]
+    conn.define("r", [*quotas, rule(quota(10), key="all", name="all")])
+    for ip in "ab":
+        is_repeat(conn, {"id": 7, "ip": ip})
+    assert usage(conn) == {("id", "7"): 3, ("ip", "a"): 3, ("ip", "b"): 3, ("all", "all"): 3}
+
+
+def test_a_global_quota_makes_no_two_customers_events_one(conn: Conn) -> None:
+    conn.define("r", [rule(quota(10), key="all", name="all"), rule(fixed(10), key="{id}")])
+    assert [is_repeat(conn, {"id": it}) for it in (1, 2, 1)] == [False, False, True]
+    conn.one("SELECT rl_refund('r', %s, id => 'e')", {"id": 2})
+    assert usage(conn) == {("all", "all"): 3, ("n", "1"): 3}
+
+
+def test_an_event_is_known_through_an_include_and_under_another_path(conn: Conn) -> None:
+    conn.define("r", [rule(quota(10), key="{id}")])
+    conn.define("outer", [{"include": "r"}, rule(fixed(10), key="{id}", name="own")])
+    assert [is_repeat(conn, {"id": 7}, it) for it in ("outer", "r")] == [False, True]
+    conn.define("r", [rule(quota(10), key="{account.id}")])
+    context = {"id": 7, "account": {"id": 7}}
+    assert is_repeat(conn, context)
+    conn.one("SELECT rl_refund('r', %s, id => 'e')", context)
+    assert usage(conn) == {("own", "7"): 3}
+    conn.one("SELECT rl_refund('outer', %s, id => 'e')", context)
+    assert usage(conn) == {}
+
+
+def test_a_refund_by_id_reaches_the_rule_of_an_earlier_plan(conn: Conn) -> None:
+    plans = [rule(quota(10), key="{id}", name=it, when=f'$.plan == "{it}"') for it in "ab"]
+    conn.define("r", plans)
+    is_repeat(conn, {"id": 7, "plan": "a"})
+    conn.one("SELECT rl_refund('r', %s, id => 'e')", {"id": 7, "plan": "b"})
+    assert usage(conn) == {}
+
+
+def test_a_refund_by_id_takes_the_events_own_cost_or_none(conn: Conn) -> None:
+    ann = Customer(conn, 100).define()
+    ann.charge(100, "e")
+    with raises("22023", "cost: is not what"):
+        ann.refund(30, "e")
+    assert ann.left() == 0
+    ann.refund(100, "e")
+    assert ann.left() == 100
+
+
+def test_crowds_that_share_only_some_keys_bill_each_once(db: Database, conn: Conn) -> None:
+    conn.define("r", [rule(quota(99), key=f"{{{it}}}", name=it) for it in "ab"])
+    crowd = [db.connect() for _ in range(12)]
+    in_parallel(12, lambda i: is_repeat(crowd[i], {"a": i % 2, "b": i % 3}))
+    assert list(usage(conn).values()) == [3] * 5
+
+
+@pytest.mark.parametrize("storage", ["logged", "unlogged"])
+def test_a_crash_after_the_first_event_hides_no_later_usage(
+    new_server: NewServer, storage: str
+) -> None:
+    server = new_server(FROZEN)
+    db = server.create_database()
+    ann = Customer(db.connect(), 100)
+    ann.conn.define("r", [rule(quota(100) | {"period": "month"}, key="{id}", storage=storage)])
+    ann.charge(10, "e")
+    server.kill()
+    server.start()
+    ann = ann.on(db.connect())
+    ann.consume(80)
+    Customer(ann.conn, key=8).charge(1, "other")
+    assert ann.left() == 10
 
 
 @pytest.mark.parametrize("period", ["month", None])

@@ -1,8 +1,8 @@
-"""An account whose oldest charges are no longer kept apart still gives each back where it was."""
+"""An account whose oldest charges are no longer kept apart gives the right answer, or none."""
 
 import pytest
 
-from harness import FROZEN, Conn, NewServer
+from harness import FROZEN, Conn, NewServer, raises
 from harness.quotas import Customer, day
 from harness.storage import wait_until_saved
 
@@ -16,15 +16,52 @@ def alternate(conn: Conn, calls: int, limit: int, end: str = "COMMIT") -> None:
     END LOOP; END $$""")
 
 
-def test_credit_that_was_used_up_comes_back(conn: Conn) -> None:
-    ann = Customer(conn).define()
-    ann.consume(10)
+def test_an_old_charge_comes_back_only_if_it_is_known_who_paid(conn: Conn) -> None:
+    ann = Customer(conn, 100).define()
+    ann.charge(5, "in the plan")
+    conn.at(day(31))
     ann.top_up(50)
-    ann.charge(50, "e")
-    conn.at(day(32))
+    ann.charge(150, "on credit")
     alternate(conn, 1010, 5000)
-    ann.refund(event="e")
-    assert (ann.credit(), ann.bills()) == (50, [(10, 0, 0), (1010, 0, 0)])
+    ann.refund(event="in the plan")
+    with raises("54000", "too many changes"):
+        ann.refund(event="on credit")
+    with raises("54000", "too many changes"):
+        ann.refund(1100)
+    with raises("54000", "too many changes"):
+        ann.charge(200, at=day(30))
+    assert (ann.credit(), ann.bills()) == (0, [(1160, 50, 0)])
+
+
+def test_a_late_event_with_no_credit_is_never_too_far_back(conn: Conn) -> None:
+    ann = Customer(conn, 100).define()
+    ann.consume(60)
+    conn.at(day(32))
+    alternate(conn, 120, 5000)
+    ann.charge(50, at=day(30))
+    assert ann.bills() == [(110, 0, 10), (120, 0, 0)]
+
+
+def test_a_late_event_spends_credit_that_has_since_expired(conn: Conn) -> None:
+    ann = Customer(conn, 100).define()
+    ann.consume(100)
+    ann.top_up(50, expires_at=day(31))
+    conn.at(day(32))
+    alternate(conn, 120, 5000)
+    ann.charge(40, at=day(30))
+    assert ann.bills() == [(140, 40, 0), (120, 0, 0)]
+
+
+def test_refunds_with_no_id_bring_no_limit_nearer(conn: Conn) -> None:
+    ann = Customer(conn, 0).define(period=None, keep=None)
+    ann.top_up(5000)
+    conn.execute("""DO $$ BEGIN FOR n IN 1..150 LOOP
+      PERFORM set_config('synchronous_commit', 'off', true),
+              rl_consume('r', '{"id": 7, "limit": 0}', 2), rl_refund('r', '{"id": 7, "limit": 0}');
+      COMMIT;
+    END LOOP; END $$""")
+    ann.refund(140)
+    assert ann.credit() == 4990
 
 
 @pytest.mark.parametrize("calls", [10, 120])

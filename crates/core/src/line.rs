@@ -116,6 +116,8 @@ pub(crate) enum Item {
         position: Position,
         clearing: i64,
         rolled_until: Instant,
+        /// The first grant and the last expiry of any credit up to there.
+        credit_span: Option<(Instant, Instant)>,
     },
     /// The terms of the latest charge before it.
     Latest(Terms),
@@ -228,7 +230,8 @@ impl Item {
             |terms: Terms| if terms.rolls_over() { NEVER } else { of_period(terms.period) };
         match *self {
             _ if label.section == Section::Expiring => label.position.at,
-            Self::Charges { terms, .. } | Self::Latest(terms) => of_terms(terms),
+            Self::Charges { terms, open_until } => of_terms(terms).max(open_until),
+            Self::Latest(terms) => of_terms(terms),
             Self::Carried(carried) => of_terms(carried.terms()),
             Self::TopUp(grant) | Self::Credit { grant, .. } => grant.listed_until(),
             Self::Totals { period, .. } | Self::Running(Running { period, .. }) => {

@@ -6,6 +6,7 @@
 
 use std::rc::Rc;
 
+use crate::account::FormerUsage;
 use crate::amount::Amount;
 use crate::counter::{Amendment, Booking, PlainUsage, Reading, Situation};
 use crate::counters::{Counters, Handle};
@@ -37,8 +38,7 @@ pub struct Scaling {
 #[derive(Debug, Clone, Copy)]
 pub struct PastPeriod {
     pub period: BillingPeriod,
-    /// What the history of version 0.2.0 has of it, without what credit paid for.
-    pub formerly_used: Option<Amount>,
+    pub former: Option<FormerUsage>,
 }
 
 /// What a call knows of a key's account.
@@ -187,7 +187,7 @@ impl<'a> Quota<'a> {
         counters.with(handle, |counter| {
             let survey = counter.bring_up_to_date(&situation, at)?;
             if let Some(late) = late {
-                counter.carry_ended(terms, late.formerly_used)?;
+                counter.carry_ended(terms, late.former)?;
                 // The call has today's plan and overrides, which must not change a closed bill.
                 terms = counter.latest_terms(late.period).unwrap_or(terms);
             }
@@ -227,7 +227,7 @@ impl<'a> Quota<'a> {
         let posting = counters.with(handle, |counter| {
             let survey = counter.bring_up_to_date(&situation, at)?;
             if has_ended && booking.is_none() {
-                counter.carry_ended(terms, past.formerly_used)?;
+                counter.carry_ended(terms, past.former)?;
             }
             if amendment.by > Amount::ZERO {
                 let terms = counter.latest_terms(terms.period).unwrap_or(terms);

@@ -165,7 +165,7 @@ fn pin(
         let mut add = |target: Target<'_>| pinned.add(target, Counts::Commits);
         let usage = shape.counted().map(|_| add(Target { identity, placement })).transpose()?;
         let is_booked = reservation.booking(index).is_some();
-        let mut period = PastPeriod { period: reservation.period(index), formerly_used: None };
+        let mut period = PastPeriod { period: reservation.period(index), former: None };
         let mut account = Account::default();
         // The account is the rule's, even if its period is no longer that of the charge.
         if let Some(member) = member

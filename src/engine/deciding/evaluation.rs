@@ -226,10 +226,11 @@ impl<'a> Evaluation<'a> {
     /// Tells all calls to look for the rule's accounts, even after an edit has taken `keep`,
     /// `overage` or `rollover` away. That must come before the first is charged.
     fn announce_accounts(&self, clock: Clock) -> Result<()> {
-        for Applying { resolved, claim, account, .. } in &self.rules {
-            if account.handle.is_some() {
-                let period = account.period(&claim.policy);
-                unless_full(resolved.member.announce_accounts(period, clock))?;
+        for rule in self.rules.iter().filter(|rule| rule.account.handle.is_some()) {
+            let (member, period) = (rule.resolved.member, rule.account.period(&rule.claim.policy));
+            unless_full(member.announce_accounts(period, clock))?;
+            if self.counts(rule) == Counts::Commits {
+                unless_full(member.confirm_accounts(period, clock))?;
             }
         }
         Ok(())

@@ -12,8 +12,7 @@ use crate::amount::Amount;
 use crate::calendar::Period;
 use crate::line::{Carried, Item, Position, Running};
 use crate::terms::{
-    BillingPeriod, CreditKey, CreditSource, CreditTerms, PeriodKey, Standing, Terms, Totals,
-    UNLIMITED,
+    BillingPeriod, CreditSource, CreditTerms, PeriodKey, Standing, Terms, Totals, UNLIMITED,
 };
 use crate::time::{Instant, NEVER};
 
@@ -164,6 +163,26 @@ impl Books {
         Some(Terms::new(book.running.period, Some(Amount(book.totals.limit))))
     }
 
+    /// Whether an opening can tell who pays for a charge at a period's end. Once it is past that
+    /// end, it no longer knows what the credit of that time went on to pay.
+    pub fn can_charge(&self, period: BillingPeriod) -> bool {
+        period.end > self.at || !self.wallet.spans(period.end)
+    }
+
+    /// Whether an opening can tell who paid for the newest of its charges in a period.
+    pub fn can_refund(&self, period: BillingPeriod) -> bool {
+        self.periods.get(&period.key()).is_none_or(|book| {
+            let has_rolled_over = book.running.period.rolls_until > 0 && period.end <= self.at;
+            book.totals.credit_used == 0 && !book.running.was_reset && !has_rolled_over
+        })
+    }
+
+    /// The same for any one of them.
+    pub fn can_return(&self, period: BillingPeriod) -> bool {
+        self.can_refund(period)
+            && self.periods.get(&period.key()).is_none_or(|book| book.totals.overage == 0)
+    }
+
     pub fn running_in(&self, cycle: Option<Period>) -> impl Iterator<Item = &PeriodBook> {
         self.running().filter(move |book| book.running.period.cycle == cycle)
     }
@@ -210,28 +229,13 @@ impl Books {
         self.pay_debts();
     }
 
-    /// The same for a period whose end is already in the opening. What the charge takes of its
-    /// allowance has rolled over by then, and may have been spent.
+    /// The same for a period whose end is already in the opening. See [`Self::can_charge`].
     fn charge_ended(&mut self, period: BillingPeriod, amount: i128, limit: i128, is_sure: bool) {
-        let Running { allowance, debt, period, .. } = self.period(period).running;
+        let book = self.period(period);
+        let Running { allowance, debt, .. } = book.running;
         let standing = Standing { allowance, debt, ..Standing::default() };
         let (taken, covered) = standing.cover(amount, limit, is_sure);
-        let paid = self.wallet.spend_granted_before(period.end, debt + amount - covered);
-        let book = self.period(period);
-        book.add(amount, taken, covered + paid);
-        book.totals.credit_used += paid;
-
-        let rolled =
-            CreditKey { expires_at: period.rolls_until, granted_at: period.end, number: 0 };
-        let mut overspent = self.wallet.shrink(rolled, taken);
-        for (_, book) in self.periods.range_mut(ending_after(self.at)) {
-            let unpaid = overspent.min(book.totals.credit_used);
-            book.totals.credit_used -= unpaid;
-            book.totals.overage += unpaid;
-            book.running.debt += unpaid;
-            overspent -= unpaid;
-        }
-        self.pay_debts();
+        book.add(amount, taken, covered);
     }
 
     fn pay_debts(&mut self) {

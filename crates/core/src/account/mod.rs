@@ -19,4 +19,4 @@ mod wallet;
 
 pub(crate) use books::Books;
 pub(crate) use facts::{Fact, Facts};
-pub use statement::{CreditRow, PeriodRow, Statement};
+pub use statement::{CreditRow, FormerUsage, PeriodRow, Statement};

@@ -18,8 +18,11 @@ impl Books {
         for Seen { label, item, sure: amount, .. } in lines {
             let expires_at = label.position.number.min(NEVER as u64) as Instant;
             match item {
-                Item::Horizon { position, clearing, rolled_until } => {
+                Item::Horizon { position, clearing, rolled_until, credit_span } => {
                     (books.at, books.clearing) = (position.at, clearing);
+                    if let Some(span) = credit_span {
+                        books.wallet.widen_span(span);
+                    }
                     books.rolled_until = rolled_until;
                 }
                 Item::Latest(terms) => books.latest = Some(terms),
@@ -63,8 +66,9 @@ impl Books {
     pub fn close(&self, horizon: Position, running_from: Instant, now: Instant) -> Vec<Posting> {
         let Self { clearing, rolled_until, .. } = *self;
         let only = |part, item| Posting { label: Label::only(part), item, amount: 1 };
-        let mut lines =
-            vec![only(Part::Horizon, Item::Horizon { position: horizon, clearing, rolled_until })];
+        let (position, credit_span) = (horizon, self.wallet.span);
+        let item = Item::Horizon { position, clearing, rolled_until, credit_span };
+        let mut lines = vec![only(Part::Horizon, item)];
         lines.extend(self.latest.map(|terms| only(Part::Latest, Item::Latest(terms))));
         // The credit that can still come back.
         let mut returnable = 0;

@@ -35,6 +35,15 @@ pub struct CreditRow {
     pub granted_until: Instant,
 }
 
+/// What the history of version 0.2.0 has of a period, in millionths.
+#[derive(Debug, Clone, Copy)]
+pub struct FormerUsage {
+    /// Without what credit paid for.
+    pub(crate) used: i128,
+    /// That of its latest charge.
+    pub(crate) limit: i128,
+}
+
 /// A copy of an account's lines at one instant.
 #[derive(Debug, Default)]
 pub struct Statement {
@@ -112,10 +121,12 @@ impl Statement {
         rows
     }
 
-    /// What the history of version 0.2.0 has of the period that ends at `end`, without credit.
-    pub fn formerly_used(&self, end: Instant) -> Option<Amount> {
-        let usage = self.former_periods().find(|usage| usage.period.end == end)?;
-        Some(Amount((usage.used - usage.totals.credit_used).clamp(0, Amount::MAX_USAGE)))
+    /// Of the period that ends at `end`.
+    pub fn former_usage(&self, end: Instant) -> Option<FormerUsage> {
+        let PeriodUsage { used, totals, .. } =
+            self.former_periods().find(|usage| usage.period.end == end)?;
+        let used = (used - totals.credit_used).clamp(0, Amount::MAX_USAGE);
+        Some(FormerUsage { used, limit: totals.limit })
     }
 
     fn periods(&self) -> Vec<PeriodUsage> {

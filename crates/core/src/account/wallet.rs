@@ -31,6 +31,8 @@ pub(crate) struct Wallet {
     total: i128,
     /// Those that have expired or been revoked.
     ended: Vec<Credit>,
+    /// The first grant and the last expiry of all that it has ever had.
+    pub span: Option<(Instant, Instant)>,
 }
 
 impl Wallet {
@@ -55,9 +57,20 @@ impl Wallet {
         self.take(credit.key());
         self.live.insert(credit.key(), credit);
         self.total += credit.left;
+        self.widen_span((credit.granted.at, credit.grant.expires_at));
         if credit.left > 0 {
             self.spendable.insert(credit.key());
         }
+    }
+
+    pub fn widen_span(&mut self, (from, until): (Instant, Instant)) {
+        let (first, last) = self.span.unwrap_or((from, until));
+        self.span = Some((first.min(from), last.max(until)));
+    }
+
+    /// Whether it may have had credit just before or at an instant.
+    pub fn spans(&self, at: Instant) -> bool {
+        self.span.is_some_and(|(from, until)| (from..=until).contains(&at))
     }
 
     fn take(&mut self, key: CreditKey) -> Option<Credit> {
@@ -106,29 +119,6 @@ impl Wallet {
         }
         self.total -= spent;
         spent
-    }
-
-    /// The same, but only of credit that was granted before `end`.
-    pub fn spend_granted_before(&mut self, end: Instant, amount: i128) -> i128 {
-        let keys: Vec<_> =
-            self.spendable.iter().copied().filter(|key| key.granted_at < end).collect();
-        let mut spent = 0;
-        for key in keys {
-            let Some(credit) = self.take(key) else { continue };
-            let taken = credit.left.min(amount - spent);
-            self.add(Credit { left: credit.left - taken, ..credit });
-            spent += taken;
-        }
-        spent
-    }
-
-    /// Lowers a credit as if it had been smaller from the start. Returns how much of the difference
-    /// has been spent.
-    pub fn shrink(&mut self, key: CreditKey, by: i128) -> i128 {
-        let Some(credit) = self.take(key) else { return 0 };
-        let by = by.min(credit.amount);
-        self.add(Credit { amount: credit.amount - by, left: (credit.left - by).max(0), ..credit });
-        (by - credit.left).max(0)
     }
 
     /// Undoes spending of which only the amount is known: the last to expire gets it back first.

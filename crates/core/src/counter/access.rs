@@ -8,7 +8,7 @@ use super::level::{Counter, Level};
 use super::lines::Lines;
 use super::notes::{Owner, Remark};
 use super::refunds::Refunds;
-use super::window::{Cover, Window};
+use super::window::Window;
 use crate::amount::Amount;
 use crate::error::{Error, Result};
 use crate::policy::{Policy, Shape};
@@ -281,8 +281,7 @@ impl<'a, C: Cells> CounterMut<'a, C> {
     pub(crate) fn note_cover(&mut self, limit: Option<Amount>, cost: Amount, used: Amount) {
         if let Level::Window(window) = &mut self.counter.level {
             let limit = limit.map_or(UNLIMITED, |limit| limit.0);
-            let before = window.cover.within.min(used.0 - cost.0);
-            window.cover = Cover { within: before.max(used.0.min(limit)), limit };
+            window.cover = window.cover.after_charge(used.0 - cost.0, used.0, limit);
         }
     }
 

@@ -4,8 +4,10 @@ use serde::{Deserialize, Serialize};
 
 use super::access::{CounterMut, Reading};
 use super::cells::Cells;
+use super::horizon::beyond_horizon;
+use super::lines::Lines;
 use super::survey::{Situation, Survey, terms_of};
-use crate::account::{Fact, Facts, Statement};
+use crate::account::{Fact, Facts, FormerUsage, Statement};
 use crate::amount::Amount;
 use crate::error::Result;
 use crate::line::{Carried, Item, Label, Part, Position, Posting, Section, Seen};
@@ -107,6 +109,9 @@ impl<C: Cells> CounterMut<'_, C> {
         if segment.is_none() {
             self.move_horizon()?;
         }
+        if at < self.counter.at && !self.opening().can_charge(terms.period) {
+            return Err(beyond_horizon());
+        }
         let position = segment.map_or_else(|| self.new_position(at), |fact| fact.position);
         let before = segment.and_then(|fact| fact.main).map_or(0, |main| main.most);
         let (label, item) =
@@ -148,10 +153,9 @@ impl<C: Cells> CounterMut<'_, C> {
         }
     }
 
-    /// Carries over a period that ended before the account knew of it. `used` is what the history
-    /// of version 0.2.0 has of it, without credit.
-    pub(crate) fn carry_ended(&mut self, terms: Terms, used: Option<Amount>) -> Result<()> {
-        let Terms { period, limit, .. } = terms;
+    /// Carries over a period that ended before the account knew of it.
+    pub(crate) fn carry_ended(&mut self, terms: Terms, former: Option<FormerUsage>) -> Result<()> {
+        let period = terms.period;
         if self.segments_of(period).next().is_some() {
             return Ok(());
         }
@@ -159,10 +163,10 @@ impl<C: Cells> CounterMut<'_, C> {
         if opening.periods.contains_key(&period.key()) {
             return Ok(());
         }
-        let amount = match used {
-            Some(used) => used.0,
+        let (amount, limit) = match former {
+            Some(FormerUsage { used, limit }) => (used, limit),
             // Credit was spent only once the allowance was gone.
-            None if opening.has_spent_before(period) => limit,
+            None if opening.has_spent_before(period) => (terms.limit, terms.limit),
             None => return Ok(()),
         };
         let label = Label::fact(self.new_position((period.end - 1).max(0)), Part::Main);
@@ -183,8 +187,9 @@ impl<C: Cells> CounterMut<'_, C> {
                 let refunded = (segment.refunded - newer).max(0);
                 (cost.0 - refunded).min(segment.returnable())
             }
-            None if self.horizon() >= Some(booking.position) => cost.0,
-            None => 0,
+            None if self.horizon() < Some(booking.position) => 0,
+            None if self.opening().can_return(booking.terms.period) => cost.0,
+            None => return Err(beyond_horizon()),
         };
         let label = Label::fact(booking.position, Part::Returned);
         self.prepare_posting_back(label, booking.terms.period, amount.0.min(left))
@@ -225,18 +230,24 @@ impl<C: Cells> CounterMut<'_, C> {
         for (fact, _) in self.segments_of(period) {
             // What was carried over takes all the rest: the replay knows how much there is of it.
             let amount = terms_of(&fact).map_or(rest, |_| rest.min(fact.returnable()));
-            taken.push((fact.position, amount));
+            // Only a charge that can still be named has to know whether a refund has taken it.
+            let is_closed = open_until(&fact).is_some_and(|until| until <= self.counter.at);
+            let part = if is_closed { Part::Returned } else { Part::Refunded };
+            taken.push((Label::fact(fact.position, part), amount));
             rest -= amount;
             if rest == 0 {
                 break;
             }
         }
-        if self.horizon().is_some_and(|horizon| horizon.at >= period.start) {
-            taken.extend(self.after_opening(period).map(|position| (position, rest)));
+        if rest > 0 && self.horizon().is_some_and(|horizon| horizon.at >= period.start) {
+            if !self.opening().can_refund(period) {
+                return Err(beyond_horizon());
+            }
+            let position = self.after_opening(period);
+            taken.extend(position.map(|position| (Label::fact(position, Part::Refunded), rest)));
         }
         let mut postings = Vec::new();
-        for (position, amount) in taken {
-            let label = Label::fact(position, Part::Refunded);
+        for (label, amount) in taken {
             postings.extend(self.prepare_posting_back(label, period, amount)?);
         }
         Ok(postings)
@@ -312,6 +323,17 @@ impl<C: Cells> CounterMut<'_, C> {
         self.post_now(&Posting { label, item: Item::InUse, amount: 1 })
     }
 
+    /// Has this transaction's record say so too, unless another's has. Returns whether one has.
+    pub fn confirm_in_use(&mut self, until: Instant, now: Instant) -> Result<bool> {
+        let label = Label::new(Section::Expiring, until, 1, Part::Main);
+        if self.cells.lines().line(label).is_some_and(|line| line.kept > 0) {
+            return Ok(true);
+        }
+        self.advance(&Policy::ACCOUNT, now);
+        self.post_now(&Posting { label, item: Item::InUse, amount: 1 })?;
+        Ok(false)
+    }
+
     pub fn top_up(&mut self, grant: CreditTerms, amount: Amount, now: Instant) -> Result<()> {
         let posting = self.prepare_fact(Item::TopUp(grant), amount.0, now)?;
         self.post(&posting);
@@ -336,6 +358,13 @@ impl<C: Cells> CounterMut<'_, C> {
         let posting = self.prepare_fact(Item::Revocation(credit.key()), 1, now)?;
         self.post(&posting);
         Ok(Some(Amount(credit.left)))
+    }
+}
+
+fn open_until(fact: &Fact) -> Option<Instant> {
+    match fact.main?.item {
+        Item::Charges { open_until, .. } => Some(open_until),
+        _ => None,
     }
 }
 

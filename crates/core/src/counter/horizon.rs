@@ -8,16 +8,22 @@ use super::cells::Cells;
 use super::lines::Lines;
 use super::survey::terms_of;
 use crate::account::{Fact, Facts};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::line::{Item, Label, Line, Part, Position, Posting, Section};
-use crate::time::Instant;
+use crate::time::{Instant, NEVER};
 
 /// So many of the newest segments of a running period are kept apart, for refunds.
 const RECENT_SEGMENTS: usize = 100;
-/// No more than this many are, even if reservations or ids could still take from them.
+/// No more than this many are, even if reservations, ids or late events could still change them.
 const MOST_SEGMENTS: usize = 1000;
 /// An opening has a line for each live credit. It is rewritten once there is a fact for so many.
 const OPENING_LINES_PER_FACT: usize = 8;
+
+/// For a change among facts that are in the opening, if that cannot tell what it comes to.
+pub(super) fn beyond_horizon() -> Error {
+    Error::past_limit("the key has had too many changes since then to tell who pays")
+        .hint("To give something back, use rl_credit. To charge it, use rl_charge with no \"at\".")
+}
 
 impl<C: Cells> CounterMut<'_, C> {
     pub(super) fn move_horizon(&mut self) -> Result<()> {
@@ -76,12 +82,17 @@ impl<C: Cells> CounterMut<'_, C> {
         let facts: Vec<_> = self.facts().take_while(is_final).collect();
         let running_from = facts.iter().rev().find_map(terms_of)?.period.start;
         let mut newer = facts.iter().filter_map(terms_of).count();
+        // What a late event takes of the credit changes who pays for all that has come since.
+        let has_credit =
+            self.opening().wallet.spans(running_from) || facts.iter().any(brings_credit);
         let mut horizon = None;
         for fact in facts {
             let is_old = fact.position.at < running_from;
             if let Some(Item::Charges { terms, open_until }) = fact.main.map(|main| main.item) {
                 newer -= 1;
-                let is_over = terms.period.end <= running_from || newer >= RECENT_SEGMENTS;
+                let awaits_late_events = has_credit && terms.period.end < NEVER;
+                let is_over = terms.period.end <= running_from
+                    || (newer >= RECENT_SEGMENTS && !awaits_late_events);
                 let is_closed = (is_over && open_until <= now) || newer >= MOST_SEGMENTS;
                 if !is_closed {
                     break;
@@ -94,4 +105,9 @@ impl<C: Cells> CounterMut<'_, C> {
         }
         Some((horizon?, running_from))
     }
+}
+
+fn brings_credit(fact: &Fact) -> bool {
+    fact.main.is_some_and(|main| matches!(main.item, Item::TopUp(_)))
+        || terms_of(fact).is_some_and(|terms| terms.rolls_over())
 }

@@ -235,7 +235,8 @@ impl<C: Cells> CounterMut<'_, C> {
         let mut next = self.new_position(at);
         if is_cleared {
             let is_same = |fact: &&Fact| fact.main.is_some_and(|main| main.item == reset);
-            add(books.shared.iter().find(is_same).map_or(next, |fact| fact.position), reset);
+            let known = books.shared.iter().find(is_same).map(|fact| fact.position);
+            add(known.unwrap_or_else(|| self.clearing_position(situation.clearing, at)), reset);
             next.number = next.number.saturating_add(1);
         }
         for fact in &books.shared {
@@ -263,6 +264,18 @@ impl<C: Cells> CounterMut<'_, C> {
             lacking.extend((amount > 0).then_some(Posting { label, item, amount }));
         }
         lacking
+    }
+
+    /// A clearing counts from its own time, since what it frees may roll over before the next call.
+    /// That is the real time. Under a clock that is set far from it, it counts from `at`.
+    fn clearing_position(&self, clearing: Instant, at: Instant) -> Position {
+        if self.latest_period().is_none_or(|period| clearing < period.start) {
+            return self.new_position(at);
+        }
+        let last = self.cells.lines().lines_back_from(Label::LAST).next();
+        let last = last.filter(|line| line.label.section == Section::Facts);
+        let earlier = last.map(|line| line.label.position).max(self.horizon());
+        self.new_position(earlier.map_or(0, |it| it.at).max(clearing).min(at))
     }
 
     /// The idle periods since the latest charge.

@@ -39,6 +39,17 @@ impl Cover {
     /// Stands for `within` in what version 0.2.0 stored.
     pub const UNKNOWN: i128 = -1;
 
+    /// After a charge under `limit`, which has raised the usage from `before` to `used`.
+    pub fn after_charge(self, before: i128, used: i128, limit: i128) -> Self {
+        let within = match self.within {
+            // A debt cannot be told from a downgrade, until a limit covers it.
+            Self::UNKNOWN if before > self.limit.max(limit) => return self,
+            Self::UNKNOWN => before,
+            within => within.min(before),
+        };
+        Self { within: within.max(used.min(limit)), limit }
+    }
+
     /// `None` unless a quota has been charged, which is how that is stored.
     pub fn stored(self) -> Option<Self> {
         (self != Self::default()).then_some(self)

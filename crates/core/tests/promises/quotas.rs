@@ -141,7 +141,7 @@ impl Life {
         let at = if is_late { now / PERIOD * PERIOD - 1 } else { now };
         if is_late {
             rules[0].account.late =
-                Some(Box::new(PastPeriod { period: self.period(at), formerly_used: None }));
+                Some(Box::new(PastPeriod { period: self.period(at), former: None }));
         }
         let fits = cost <= self.least_balance() + self.overage;
         let reserving = is_reserved.then(|| Reserving { ttl: TTL, nonce: self.rng.u64(..) });
@@ -197,7 +197,7 @@ impl Life {
             self.estimates.remove(&number).unwrap();
         let by = [-amount, -self.rng.i128(0..=amount), self.rng.i128(1..12)][self.rng.usize(..3)];
         let amendment = Amendment { until, receipt, by: Amount(by) };
-        let period = PastPeriod { period: self.period(at), formerly_used: None };
+        let period = PastPeriod { period: self.period(at), former: None };
         let correction = Correction {
             amendment: &amendment,
             cost: Amount(amount),
@@ -407,7 +407,7 @@ fn a_first_top_up_takes_over_what_the_key_has_used() {
 
 #[test]
 fn an_account_stays_small_however_often_its_limit_changes() {
-    let mut life = Life::new(0, false);
+    let mut life = Life { rollover: 0, ..Life::new(0, false) };
     for call in 0..3000 {
         life.plan.limit = 100_000 + call % 2;
         let (mut rules, now) = ([life.rule(1)], life.bank.now);
