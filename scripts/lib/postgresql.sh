@@ -43,6 +43,12 @@ system_majors() {
     done
 }
 
+apt_major() {
+    local major
+    major=$(apt-cache depends postgresql 2>/dev/null | sed -n 's/.*Depends: postgresql-//p') &&
+        is_supported "$major" && echo "$major"
+}
+
 # The server on the PATH; else the newest of the system's, or of the cache's; else the one to install.
 default_major() {
     local major
@@ -56,9 +62,7 @@ default_major() {
             return
         fi
     done
-    major=$(apt-cache depends postgresql 2>/dev/null | sed -n 's/.*Depends: postgresql-//p') || true
-    is_supported "$major" || major=${SUPPORTED_MAJORS[0]}
-    echo "$major"
+    apt_major || echo "${SUPPORTED_MAJORS[0]}"
 }
 
 # Whether $PG_CONFIG names the installation of $PG_MAJOR. No other may then take its place.
@@ -99,5 +103,6 @@ is_supported "$PG_MAJOR" ||
     die "PostgreSQL $PG_MAJOR is not supported: set PG_CONFIG or PG_MAJOR to one of ${SUPPORTED_MAJORS[*]}"
 
 # In the tests, pg_upgrade starts from the system's oldest server, and PL/Proxy runs on it.
-OLDEST_MAJOR=$({ system_majors && echo "$PG_MAJOR"; } | sort | sed -n 1p)
+# If the system has none, that is the one that apt would install.
+OLDEST_MAJOR=$({ system_majors | grep . || apt_major || true; echo "$PG_MAJOR"; } | sort | sed -n 1p)
 export PG_MAJOR OLDEST_MAJOR
