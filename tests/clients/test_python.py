@@ -248,6 +248,14 @@ def test_a_charge_counts_once_for_each_id_and_in_its_period(
         limiter.charge("monthly", ANN, at=in_december.replace(tzinfo=None))
 
 
+def test_a_missing_extension_is_named(server: Server) -> None:
+    with (
+        RateLimiter(server.create_database(extension=False).dsn, **PATIENT) as limiter,
+        pytest.raises(RateLimitError, match="Create or update the extension"),
+    ):
+        limiter.consume("three", ANN)
+
+
 @pytest.mark.skipif(not psycopg.capabilities.has_cancel_safe(), reason="it needs libpq 17")
 def test_a_slow_database_is_left_with_no_waiting_backend_or_late_charge(
     client_db: Database, client_conn: Conn, caplog: pytest.LogCaptureFixture

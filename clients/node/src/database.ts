@@ -11,6 +11,9 @@ import { within } from "./time.js";
 const OUTAGE = /^(08|53|57|58|55P03)/;
 /** A prepared statement is missing, or is there already. Nothing has been run. */
 const MISPREPARED = new Set(["26000", "42P05"]);
+/** No such function, or no such schema. */
+const NOT_INSTALLED = new Set(["42883", "3F000"]);
+const HOW_TO_INSTALL = "Create or update the extension rate_limit, or name its schema in the option schema.";
 
 const NO_OP = "SELECT 'null'";
 const CANCEL_OVERDUE = `
@@ -92,7 +95,8 @@ export class Database {
     const isAlive = severity !== undefined && severity !== "FATAL" && severity !== "PANIC";
     if (isAlive && code !== undefined && !OUTAGE.test(code)) {
       this.connections.release(client);
-      return new RateLimitError(String(message), code, { cause: error });
+      const remedy = NOT_INSTALLED.has(code) ? `. ${HOW_TO_INSTALL}` : "";
+      return new RateLimitError(String(message) + remedy, code, { cause: error });
     }
     this.connections.discard(client);
     if (!(error instanceof RateLimitUnavailable)) return new RateLimitUnavailable(error);

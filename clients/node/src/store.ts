@@ -12,8 +12,6 @@ export const STORES_SQL = `SELECT rl_define('stores', '[
    "policy": {"algorithm": "fixed_window", "start": "first_call", "limit": "$.fixed", "window": "$.window"}},
   {"name": "moving", "key": "{key}", "when": "exists($.moving)", "counts": "attempts",
    "policy": {"algorithm": "sliding_window", "limit": "$.moving", "window": "$.window"}},
-  {"name": "weighted", "key": "{key}", "when": "exists($.weighted)", "counts": "attempts",
-   "policy": {"algorithm": "sliding_window_counter", "limit": "$.weighted", "window": "$.window"}},
   {"name": "block", "key": "{key}", "when": "exists($.block)", "counts": "attempts",
    "policy": {"algorithm": "unlimited"}}]');`;
 

@@ -83,7 +83,8 @@ test("a bad call fails alone, and is never allowed", async (t) => {
     ),
   );
   assert.deepEqual(await Promise.all(outcomes), [2, "22023", 1, "22023", "22023", 0]);
-  await assert.rejects(open(t, { schema: "nope" }).consume("three"), { code: "3F000" });
+  const missing = { code: "3F000", message: /Create or update the extension/ };
+  await assert.rejects(open(t, { schema: "nope" }).consume("three"), missing);
 });
 
 test("a call that nests too deeply for the server fails alone", async (t) => {

@@ -19,6 +19,9 @@ from ._runtime import Parameters, Runtime
 
 #: Connection trouble, lack of resources, shutdown or cancellation, I/O errors, lock time-outs.
 _OUTAGE = ("08", "53", "57", "58", "55P03")
+#: No such function, or no such schema.
+_NOT_INSTALLED = ("42883", "3F000")
+_HOW_TO_INSTALL = "Create or update the extension rate_limit, or name its schema in `schema`."
 _EVENTS: dict[int, int] = {PollingStatus.READING: EVENT_READ, PollingStatus.WRITING: EVENT_WRITE}
 
 
@@ -97,7 +100,9 @@ async def execute(
     last = results[-1]
     if last.status == ExecStatus.FATAL_ERROR:
         message = _field(last, DiagnosticField.MESSAGE_PRIMARY)
-        raise RateLimitError(message, _field(last, DiagnosticField.SQLSTATE))
+        sqlstate = _field(last, DiagnosticField.SQLSTATE)
+        remedy = f". {_HOW_TO_INSTALL}" if sqlstate in _NOT_INSTALLED else ""
+        raise RateLimitError(message + remedy, sqlstate)
     return last
 
 
