@@ -42,7 +42,7 @@ pub(super) fn lock_for(id: Id) -> Lock {
 /// The one place for a reservation's row, which may be empty.
 pub struct RowSlot<'a> {
     table: &'a Relation,
-    pub id: Id,
+    id: Id,
     old: Option<Place<'a>>,
 }
 
@@ -82,7 +82,7 @@ pub fn with<T>(
     })
 }
 
-/// The same for several. No lock is held while a transaction is waited for.
+/// The same for several, which `body` gets in order. No lock is held while a transaction is waited for.
 pub fn with_all<T>(
     schema: &Schema,
     ids: &BTreeSet<Id>,

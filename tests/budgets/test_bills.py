@@ -139,6 +139,22 @@ def test_credit_pays_for_an_overrun_after_the_periods_end(conn: Conn) -> None:
     assert ann.bills() == [(60, 50, 0)]
 
 
+@pytest.mark.parametrize("credit", [0, 3])
+@pytest.mark.parametrize("estimate", [0, 1])
+def test_an_overrun_reaches_its_period_days_later(conn: Conn, estimate: int, credit: int) -> None:
+    ann = Customer(conn).define(period="day")
+    if credit:
+        ann.top_up(credit)
+    token = ann.reserve(estimate, ttl="1 hour")
+    assert conn.one("SELECT rl_extend(%s, '9 days')", token)
+    ann.charge(9)
+    for later in (1, 2, 3):
+        conn.at(day(later))
+        ann.consume(1)
+    ann.settle(token, 6)
+    assert ann.bills()[0] == (15, credit, 5 - credit)
+
+
 def test_an_attempts_estimate_survives_a_crash_with_its_reservation(new_server: NewServer) -> None:
     server = new_server(FROZEN)
     db = server.create_database()

@@ -315,6 +315,32 @@ def test_a_refund_by_id_reaches_the_rule_of_an_earlier_plan(conn: Conn) -> None:
     assert usage(conn) == {}
 
 
+def test_a_shadow_quota_has_no_say_in_whose_an_event_is(conn: Conn) -> None:
+    trial = rule(quota(10), key="{org}", name="trial", mode="shadow")
+    conn.define("r", [trial, rule(fixed(10), key="{id}")])
+    assert [is_repeat(conn, {"org": 1, "id": it}) for it in (1, 2)] == [False, False]
+    conn.one("SELECT rl_refund('r', %s, id => 'e')", {"id": 1})
+    assert usage(conn) == {("trial", "1"): 3, ("n", "2"): 3}
+
+
+def test_an_event_of_an_exempt_customer_stays_free(conn: Conn) -> None:
+    ann = Customer(conn).define()
+    conn.one("SELECT rl_exempt('r', %s, until => %s)", ann.key, day(1))
+    assert not ann.charge(3, "e")["repeat"]
+    conn.at(day(2))
+    assert ann.charge(3, "e")["repeat"]
+    ann.refund(event="e")
+    assert ann.bills() == []
+
+
+def test_a_refund_by_id_needs_nothing_that_only_a_condition_or_a_window_reads(conn: Conn) -> None:
+    paid = rule(quota(10), key="{id}", when='$.plan == "pro"')
+    conn.define("r", [paid, rule(fixed(10), key="{ip}", name="ip")])
+    is_repeat(conn, {"id": 7, "plan": "pro", "ip": "a"})
+    conn.one("SELECT rl_refund('r', %s, id => 'e')", {"id": 7})
+    assert usage(conn) == {}
+
+
 def test_a_refund_by_id_takes_the_events_own_cost_or_none(conn: Conn) -> None:
     ann = Customer(conn, 100).define()
     ann.charge(100, "e")

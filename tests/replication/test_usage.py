@@ -185,6 +185,35 @@ def test_an_estimate_made_on_the_subscriber_does_not_stand_for_good(link: Link) 
     assert 989 <= left(link.subscriber) <= 999
 
 
+def test_what_the_subscriber_saves_beside_an_estimate_stays(link: Link) -> None:
+    define(link.publisher, quota(1000))
+    link.subscribe()
+    reserve = "SELECT rl_reserve('r', '{}', 1) ->> 'reservation'"
+    token = link.subscriber.one(reserve)
+    wait_until_saved(link.subscriber)
+    with link.subscriber.transaction():
+        link.subscriber.consume("r", cost=50)
+        link.subscriber.one("SELECT rl_settle(%s, cost => 100)", token)
+    wait_until_saved(link.subscriber)
+    link.publisher.consume("r", cost=400)
+    wait_until_saved(link.publisher)
+    link.catch_up()
+    assert left(link.subscriber) == 450
+
+
+def test_an_event_on_the_subscriber_hides_nothing_of_the_publishers(link: Link) -> None:
+    define(link.publisher, quota(1000))
+    link.subscribe()
+    link.subscriber.one("SELECT rl_charge('r', '{}', 4, 'e')")
+    wait_until_saved(link.subscriber)
+    link.publisher.consume("r", cost=400)
+    wait_until_saved(link.publisher)
+    link.catch_up()
+    assert left(link.subscriber) == 596
+    link.subscriber.one("SELECT rl_refund('r', '{}', id => 'e')")
+    assert left(link.subscriber) == 600
+
+
 def test_a_top_up_on_both_sides_counts_once(link: Link) -> None:
     define(link.publisher, MONTHLY)
     link.subscribe()

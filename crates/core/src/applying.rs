@@ -46,9 +46,10 @@ impl<T> Applying<T> {
         self.verdict.reason.is_none() || self.claim.counts_all
     }
 
-    /// Whether the rule is charged if its call is.
-    pub(crate) fn is_due(&self) -> bool {
-        self.takes_charge() && self.claim.cost > Amount::ZERO
+    /// Whether the rule is charged if its call is. An account has to know even of an estimate of 0.
+    pub(crate) fn is_due(&self, is_estimate: bool) -> bool {
+        let is_awaited = is_estimate && self.account.handle.is_some();
+        self.takes_charge() && (self.claim.cost > Amount::ZERO || is_awaited)
     }
 }
 

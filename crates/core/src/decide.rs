@@ -90,7 +90,7 @@ pub fn decide<T>(
     let mut prepared = SmallVec::<[_; 8]>::new();
     for rule in &mut *rules {
         match rule.usage {
-            Some(usage) if charges && rule.is_due() => {
+            Some(usage) if charges && rule.is_due(call.reservation().is_some()) => {
                 prepared.push((prepare(rule, usage, counters, call, now)?, rule));
             }
             Some(usage) => find_refill(rule, usage, counters, now),
@@ -248,7 +248,7 @@ fn prepare<T, K: Counters>(
 ) -> Result<Prepared<K::Ref>> {
     let Applying { claim: Claim { policy, cost, .. }, verdict, .. } = rule;
     let change = counters.with(usage, |counter| {
-        if rule.account.late.is_some() {
+        if rule.account.late.is_some() || *cost == Amount::ZERO {
             return Ok(UsageChange::None);
         }
         let Some(held_by) = policy.shape.held_by() else {

@@ -155,6 +155,10 @@ pub(crate) enum Item {
 
     /// Under a rule's own key: its keys may have accounts.
     InUse,
+    /// A reservation of nothing, which can still overrun its period until `open_until`.
+    Awaited {
+        open_until: Instant,
+    },
     /// Is never stored.
     #[serde(skip)]
     Memo(Memo),
@@ -219,6 +223,9 @@ impl Item {
             (Self::Charges { open_until: earlier, .. }, Self::Charges { terms, open_until }) => {
                 Self::Charges { terms, open_until: open_until.max(earlier) }
             }
+            (Self::Awaited { open_until: earlier }, Self::Awaited { open_until }) => {
+                Self::Awaited { open_until: open_until.max(earlier) }
+            }
             _ => later,
         }
     }
@@ -231,6 +238,7 @@ impl Item {
         match *self {
             _ if label.section == Section::Expiring => label.position.at,
             Self::Charges { terms, open_until } => of_terms(terms).max(open_until),
+            Self::Awaited { open_until } => open_until,
             Self::Latest(terms) => of_terms(terms),
             Self::Carried(carried) => of_terms(carried.terms()),
             Self::TopUp(grant) | Self::Credit { grant, .. } => grant.listed_until(),
@@ -246,6 +254,7 @@ impl Item {
     fn is_sound(&self) -> bool {
         match *self {
             Self::Charges { terms, open_until } => terms.is_sound() && is_instant(open_until),
+            Self::Awaited { open_until } => is_instant(open_until),
             Self::TopUp(grant) => grant.is_sound(),
             Self::Idle { period, .. } => period.is_sound(),
             Self::Carried(carried) => {

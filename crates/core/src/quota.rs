@@ -107,7 +107,7 @@ pub(crate) struct AccountCharge {
     pub account: Handle,
     pub posting: Posting,
     pub booking: Booking,
-    /// The standing afterwards, unless the charge is late.
+    /// The standing afterwards, unless it has to be read anew.
     pub standing: Option<Standing>,
 }
 
@@ -190,6 +190,15 @@ impl<'a> Quota<'a> {
                 counter.carry_ended(terms, late.former)?;
                 // The call has today's plan and overrides, which must not change a closed bill.
                 terms = counter.latest_terms(late.period).unwrap_or(terms);
+            }
+            if cost == Amount::ZERO {
+                let (posting, booking) = counter.prepare_empty_charge(terms, open_until)?;
+                return Ok(Some(AccountCharge {
+                    account: handle,
+                    posting,
+                    booking,
+                    standing: None,
+                }));
             }
             let (posting, booking) =
                 counter.prepare_charge(survey.open_segment, terms, cost, open_until)?;

@@ -2,6 +2,7 @@
 
 pub mod corrections;
 pub mod credit;
+mod event_rows;
 pub mod events;
 pub mod reserving;
 pub mod settlement;

@@ -15,6 +15,9 @@ use crate::policy::Policy;
 use crate::terms::{BillingPeriod, CreditSource, CreditTerms, Standing, Terms, is_instant, is_sum};
 use crate::time::Instant;
 
+/// The number in the position of [`Item::Awaited`]. No other fact at that instant has it.
+const AWAITED: u64 = 1 << 32;
+
 /// Where in an account a charge is, so that it can be taken back there. Stored by position.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Booking {
@@ -119,6 +122,20 @@ impl<C: Cells> CounterMut<'_, C> {
         let posting = Posting { label, item, amount: amount.0 };
         self.make_room(&posting)?;
         Ok((posting, Booking { position, terms, through: before + amount.0 }))
+    }
+
+    /// The same for a reservation of nothing. Its line comes before its period's charges, which are
+    /// then kept apart as long as it is open.
+    pub(crate) fn prepare_empty_charge(
+        &mut self,
+        terms: Terms,
+        open_until: Instant,
+    ) -> Result<(Posting, Booking)> {
+        let position = Position { at: terms.period.start.max(0), number: AWAITED };
+        let (label, item) = (Label::fact(position, Part::Main), Item::Awaited { open_until });
+        let posting = Posting { label, item, amount: 1 };
+        self.make_room(&posting)?;
+        Ok((posting, Booking { position, terms, through: 0 }))
     }
 
     fn last_fact_at(&self, at: Instant) -> Option<Fact> {
@@ -270,10 +287,12 @@ impl<C: Cells> CounterMut<'_, C> {
     /// Keeps a charge's segment apart until `open_until`, so that it can still be taken back there.
     pub fn keep_open(&mut self, booking: &Booking, open_until: Instant) {
         let label = Label::fact(booking.position, Part::Main);
-        if self.seen(label).is_some() {
-            let item = Item::Charges { terms: booking.terms, open_until };
-            self.post(&Posting { label, item, amount: 0 });
-        }
+        let item = match self.seen(label).map(|line| line.item) {
+            Some(Item::Charges { terms, .. }) => Item::Charges { terms, open_until },
+            Some(Item::Awaited { .. }) => Item::Awaited { open_until },
+            _ => return,
+        };
+        self.post(&Posting { label, item, amount: 0 });
     }
 
     /// [`Self::restate`] for an account. It includes what calls have added on the way to the

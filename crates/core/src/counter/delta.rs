@@ -266,6 +266,16 @@ impl Replay {
         self.pass_time(now);
     }
 
+    /// Takes the estimates that are open at `now` out of a window's newest cells.
+    pub(super) fn leave_out_estimates(&mut self, now: Instant) {
+        self.estimates.expire(now);
+        let mut rest = self.estimates.total();
+        for (_, amount) in self.cells.range_mut(..=self.estimates.last_cell).rev() {
+            let taken = rest.min(*amount);
+            (*amount, rest) = (*amount - taken, rest - taken);
+        }
+    }
+
     fn pass_time(&mut self, now: Instant) {
         while let Some(first) = self.cells.first_entry().filter(|cell| *cell.key() <= now) {
             first.remove();

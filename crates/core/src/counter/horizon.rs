@@ -88,7 +88,13 @@ impl<C: Cells> CounterMut<'_, C> {
         let mut horizon = None;
         for fact in facts {
             let is_old = fact.position.at < running_from;
-            if let Some(Item::Charges { terms, open_until }) = fact.main.map(|main| main.item) {
+            let item = fact.main.map(|main| main.item);
+            if matches!(item, Some(Item::Awaited { open_until }) if open_until > now)
+                && newer <= MOST_SEGMENTS
+            {
+                break;
+            }
+            if let Some(Item::Charges { terms, open_until }) = item {
                 newer -= 1;
                 let awaits_late_events = has_credit && terms.period.end < NEVER;
                 let is_over = terms.period.end <= running_from

@@ -22,12 +22,12 @@ impl Surplus {
         if shape.is_bucket() {
             return None;
         }
-        // The publisher's counter would honour no receipt, so an estimate could never be settled.
-        if before.and_then(|before| before.estimates) != after.estimates {
-            return earlier;
-        }
         let mut sum = Replay::new(shape, earlier.as_ref().map(|earlier| &earlier.state));
+        let now = after.at;
         let (mut before, mut after) = (Replay::new(shape, before), Replay::new(shape, Some(after)));
+        // The publisher's counter would honour no receipt, so an estimate counts once it is settled.
+        before.leave_out_estimates(now);
+        after.leave_out_estimates(now);
         // A fact that has gone into the account's opening here is still news to the publisher.
         before
             .lines
