@@ -70,19 +70,20 @@ impl Host for Postgres {
 
     fn interval(text: &str) -> Result<Interval, String> {
         check_for_interrupts();
-        // SAFETY: `interval_in` is an input function, and returns an interval.
-        catch_bad_input(|| unsafe { interval(parse(pg_sys::interval_in, text)) })
+        // SAFETY: `interval_in` is an input function, and returns an interval, which is copied.
+        unsafe { scoped(|| catch_bad_input(|| interval(parse(pg_sys::interval_in, text)))) }
     }
 
     fn timestamp(text: &str, has_offset: bool) -> Result<Instant, String> {
         let input: Builtin = if has_offset { pg_sys::timestamptz_in } else { pg_sys::timestamp_in };
-        // SAFETY: both are input functions.
-        catch_bad_input(|| from_timestamp(unsafe { parse(input, text) }.value() as i64))
+        // SAFETY: both are input functions, and return a number.
+        unsafe { scoped(|| catch_bad_input(|| from_timestamp(parse(input, text).value() as i64))) }
     }
 
     fn zone(name: &str) -> Option<Zone> {
-        // SAFETY: takes a C string, and returns null for an unknown name.
-        let zone = NonNull::new(unsafe { pg_sys::pg_tzset(to_cstring(name)) })?;
+        // SAFETY: takes a C string, and returns null for an unknown name. Zones have a context of
+        // their own.
+        let zone = NonNull::new(unsafe { scoped(|| pg_sys::pg_tzset(to_cstring(name))) })?;
         Some(Zone(zone))
     }
 
