@@ -330,6 +330,101 @@ BEGIN
   RETURN format('RL_track_%s_%s', left(encode(sha256(convert_to(rule_set, 'UTF8')), 'hex'), 8), event);
 END $$;
 
+-- The limiter commits first, so a transaction can fail after its rows have given back. It therefore leaves
+-- a receipt on both servers, and a later call tells the limiter how it has ended.
+--
+-- SERIALIZABLE writers would fail each other over any scan of this table. So a receipt names its own
+-- ctid, is read only after a restart, and is deleted by the one transaction that the limiter chooses.
+CREATE TABLE IF NOT EXISTS rate_limit_relay.receipts (rule_set text, id xid8, run text);
+ALTER TABLE rate_limit_relay.receipts REPLICA IDENTITY FULL;
+
+-- Changes whenever the server starts, or recovers from a crash, after which an id can be used again.
+CREATE OR REPLACE FUNCTION rate_limit_relay.run() RETURNS text
+LANGUAGE plpgsql STABLE AS $$
+BEGIN
+  RETURN concat(extract(epoch FROM pg_postmaster_start_time()), '/',
+                extract(epoch FROM pg_stat_get_bgwriter_stat_reset_time()));
+END $$;
+
+CREATE OR REPLACE FUNCTION rate_limit_relay.new_receipt(rule_set text) RETURNS text
+LANGUAGE plpgsql AS $$
+DECLARE
+  receipt text;
+BEGIN
+  INSERT INTO rate_limit_relay.receipts VALUES (rule_set, pg_current_xact_id(), rate_limit_relay.run())
+    RETURNING concat_ws(' ', id, run, ctid) INTO receipt;
+  RETURN receipt;
+END $$;
+
+-- How the transaction of each receipt has ended. "visible" is a commit that this one's snapshot has.
+CREATE OR REPLACE FUNCTION rate_limit_relay.outcomes(receipts jsonb) RETURNS jsonb
+LANGUAGE plpgsql SET enable_seqscan = off SET enable_tidscan = on SET jit = off AS $$
+DECLARE
+  receipt text;
+  its_id xid8;
+  its_run text;
+  place tid;
+  outcome text;
+  outcomes jsonb := '{}';
+BEGIN
+  FOR receipt IN SELECT jsonb_array_elements_text(receipts) LOOP
+    its_id := split_part(receipt, ' ', 1);
+    its_run := split_part(receipt, ' ', 2);
+    place := split_part(receipt, ' ', 3);
+    outcome := CASE WHEN its_run = rate_limit_relay.run() THEN pg_xact_status(its_id) END;
+    IF outcome = 'committed' AND pg_visible_in_snapshot(its_id, pg_current_snapshot()) THEN
+      outcome := 'visible';
+    ELSIF outcome IS NULL THEN
+      -- It has ended before any snapshot that is in use. A rewrite of the table moves the rows.
+      outcome := CASE
+        WHEN EXISTS (SELECT FROM rate_limit_relay.receipts WHERE ctid = place AND id = its_id AND run = its_run)
+          OR EXISTS (SELECT FROM rate_limit_relay.receipts WHERE id = its_id AND run = its_run)
+        THEN 'visible' ELSE 'aborted' END;
+    END IF;
+    outcomes := outcomes || jsonb_build_object(receipt, outcome);
+  END LOOP;
+  RETURN outcomes;
+END $$;
+
+CREATE OR REPLACE FUNCTION rate_limit_relay.delete_receipts(receipts jsonb) RETURNS void
+LANGUAGE plpgsql SET enable_seqscan = off SET enable_tidscan = on AS $$
+DECLARE
+  receipt text;
+  place tid;
+BEGIN
+  FOR receipt IN SELECT jsonb_array_elements_text(receipts) LOOP
+    place := split_part(receipt, ' ', 3);
+    -- One that was chosen before may have lost its connection, and still be open.
+    PERFORM FROM rate_limit_relay.receipts WHERE ctid = place AND concat_ws(' ', id, run, ctid) = receipt
+      FOR UPDATE SKIP LOCKED;
+    IF FOUND THEN
+      DELETE FROM rate_limit_relay.receipts WHERE ctid = place;
+    END IF;
+  END LOOP;
+END $$;
+
+-- Comes before a report of usage, and has the limiter charge again what failed commits have given back.
+-- That writes nothing here, so it suits a read-only transaction. Errors are left to the report itself.
+CREATE OR REPLACE FUNCTION rate_limit_relay.undo_failed_commits(rule_set text) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+  unconfirmed jsonb;
+  aborted jsonb;
+BEGIN
+  -- A standby may have yet to get a receipt.
+  IF pg_is_in_recovery() OR NOT EXISTS (SELECT FROM rate_limit_relay.tracked(rule_set)) THEN
+    RETURN;
+  END IF;
+  unconfirmed := rate_limit_relay.exchange(
+    jsonb_build_object('signature', 'resolve', 'arguments', ARRAY[rule_set, '{}'])) ->> 'value';
+  SELECT jsonb_object_agg(key, value) INTO aborted
+  FROM jsonb_each_text(rate_limit_relay.outcomes(unconfirmed -> 'receipts')) WHERE value = 'aborted';
+  IF aborted IS NOT NULL THEN
+    PERFORM rate_limit_relay.exchange(
+      jsonb_build_object('signature', 'resolve', 'arguments', ARRAY[rule_set, aborted::text]));
+  END IF;
+END $$;
+
 CREATE OR REPLACE FUNCTION rate_limit_relay.follow_row()
 RETURNS trigger LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
@@ -340,6 +435,9 @@ DECLARE
   is_logged CONSTANT boolean := (SELECT relpersistence = 'p' FROM pg_class WHERE oid = TG_RELID);
   -- What the context function returns. If it is NULL, the limiter asks for it only if the row takes.
   under jsonb := CASE WHEN argument ->> 'context' IS NULL AND is_logged THEN '{}' END;
+  receipt text;
+  outcomes jsonb;
+  answer jsonb;
 BEGIN
   IF TG_OP <> 'INSERT' THEN
     old_row := rate_limit_relay.row_to_jsonb(TG_RELID, OLD);
@@ -348,16 +446,26 @@ BEGIN
   IF TG_OP <> 'DELETE' THEN
     new_row := rate_limit_relay.row_to_jsonb(TG_RELID, NEW);
   END IF;
-  WHILE NOT rate_limit_relay.call('follow', argument ->> 'rule_set', argument ->> 'digest', old_row::text,
-    new_row::text, is_old_own::text, under::text, (rate_limit_relay.root(TG_RELID)).relname::text,
-    rate_limit_relay.request())::boolean
   LOOP
-    IF NOT is_logged THEN
+    answer := rate_limit_relay.call('follow', argument ->> 'rule_set', argument ->> 'digest', old_row::text,
+      new_row::text, is_old_own::text, under::text, (rate_limit_relay.root(TG_RELID)).relname::text,
+      rate_limit_relay.request(), receipt, outcomes::text);
+    EXIT WHEN answer ->> 'needs' IS NULL;
+    IF answer ->> 'needs' = 'receipt' THEN
+      receipt := rate_limit_relay.new_receipt(argument ->> 'rule_set');
+    END IF;
+    IF answer ->> 'needs' <> 'context' THEN
+      outcomes := rate_limit_relay.outcomes(answer -> 'receipts');
+    ELSIF is_logged THEN
+      under := rate_limit_relay.context_of(TG_RELID, argument ->> 'context', NEW);
+    ELSE
       RAISE 'tracked table "%" is not logged', TG_TABLE_NAME USING ERRCODE = 'feature_not_supported',
         HINT = 'Its rows could vanish without being given back. Use SET LOGGED.';
     END IF;
-    under := rate_limit_relay.context_of(TG_RELID, argument ->> 'context', NEW);
   END LOOP;
+  IF answer -> 'receipts' <> '[]' THEN
+    PERFORM rate_limit_relay.delete_receipts(answer -> 'receipts');
+  END IF;
   RETURN NULL;
 END $$;
 
@@ -397,6 +505,7 @@ DECLARE
   columns text;
   batch text[];
   bytes bigint;
+  outcomes jsonb;
 BEGIN
   FOREACH relation IN ARRAY tables LOOP
     EXECUTE format('LOCK %s IN SHARE ROW EXCLUSIVE MODE', relation);
@@ -418,8 +527,11 @@ BEGIN
       PERFORM rate_limit_relay.send_rows(relation, batch);
     END LOOP;
   END LOOP;
+  outcomes := rate_limit_relay.outcomes(rate_limit_relay.call('resolve', rule_set, '{}')::jsonb -> 'receipts');
+  -- The count has the limiter forget these, and any that a failed commit has left behind.
+  DELETE FROM rate_limit_relay.receipts WHERE receipts.rule_set = count_rows.rule_set AND id <> pg_current_xact_id();
   PERFORM rate_limit_relay.call('count_rows', rule_set, coalesce(jsonb_object_agg(relname, names), '{}')::text,
-                                is_set_up::text)
+                                is_set_up::text, rate_limit_relay.new_receipt(rule_set), outcomes::text)
   FROM (SELECT relname, jsonb_object_agg(attname, true) AS names
         FROM pg_attribute JOIN pg_class ON pg_class.oid = attrelid
         WHERE attrelid = ANY (tables) AND attnum > 0 AND NOT attisdropped GROUP BY relname) AS layouts;
@@ -753,6 +865,7 @@ CREATE OR REPLACE FUNCTION rl_usage(rule_set text, context jsonb)
 RETURNS TABLE (rule text, key text, "limit" numeric, used numeric, remaining numeric, credit numeric,
   reset_at timestamptz, blocked_until timestamptz, denied bigint, last_denied_at timestamptz, override jsonb)
 LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+  SELECT rate_limit_relay.undo_failed_commits(rule_set);
   SELECT * FROM jsonb_to_recordset(rate_limit_relay.call('rl_usage(text, jsonb)', $1::text, $2::text)::jsonb)
   AS (rule text, key text, "limit" numeric, used numeric, remaining numeric, credit numeric,
     reset_at timestamptz, blocked_until timestamptz, denied bigint, last_denied_at timestamptz,
@@ -763,6 +876,7 @@ CREATE OR REPLACE FUNCTION rl_key_usage(rule_set text, key text)
 RETURNS TABLE (rule text, key text, "limit" numeric, used numeric, remaining numeric, credit numeric,
   reset_at timestamptz, blocked_until timestamptz, denied bigint, last_denied_at timestamptz, override jsonb)
 LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+  SELECT rate_limit_relay.undo_failed_commits(rule_set);
   SELECT * FROM jsonb_to_recordset(rate_limit_relay.call('rl_key_usage(text, text)', $1::text,
     $2::text)::jsonb)
   AS (rule text, key text, "limit" numeric, used numeric, remaining numeric, credit numeric,

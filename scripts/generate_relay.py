@@ -17,7 +17,12 @@ NOT_RELAYED = {"rl_simulate", "rl_grant", "rl_revoke"}
 BY_HAND = {"rl_request", "rl_enforce_request", "rl_guard", "rl_track", "rl_untrack"}
 
 #: What the hosted database does about its tracked tables, before or after these functions.
-BEFORE = {"rl_drop": "refuse_tracked", "rl_rename": "refuse_tracked"}
+BEFORE = {
+    "rl_drop": "refuse_tracked",
+    "rl_rename": "refuse_tracked",
+    "rl_usage": "undo_failed_commits",
+    "rl_key_usage": "undo_failed_commits",
+}
 AFTER = {"rl_define": "follow_edit"}
 
 #: The text of these types depends on the session. The limiter must read it as it was meant.
@@ -88,6 +93,8 @@ def wrapper(function: Function) -> str:
         returns, language = f"TABLE ({function.columns})", "sql"
         body = fill(f"SELECT * FROM jsonb_to_recordset({call}::jsonb)", 2)
         body += fill(f"AS ({function.columns})", 2)
+        if function.name in BEFORE:
+            body = fill(f"SELECT rate_limit_relay.{BEFORE[function.name]}(rule_set);", 2) + body
     elif function.result == "void":
         steps = [call]
         if function.name in BEFORE:

@@ -55,16 +55,33 @@ CREATE FUNCTION rate_limit.relayed_digest(rule_set text)
 COMMENT ON FUNCTION rate_limit.relayed_digest IS
   'Changes when an edit of the rule set means that rows must be counted again. 0 with no allocation.';
 
-CREATE FUNCTION rate_limit.relayed_write(rule_set text, old_row jsonb, new_row jsonb, is_old_own boolean,
-  context jsonb)
-  RETURNS boolean LANGUAGE c AS 'MODULE_PATHNAME', 'rl_relayed_write';
-COMMENT ON FUNCTION rate_limit.relayed_write IS
-  'Has a row take and give back. Returns false, and does nothing, if that needs a context and has none.';
+CREATE TABLE rate_limit.give_backs (
+  id      bytea CONSTRAINT give_backs_pkey PRIMARY KEY,
+  receipt text,
+  rule    text,
+  key     text,
+  amount  bytea
+) USING heap WITH (autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 1000, vacuum_truncate = false);
+COMMENT ON TABLE rate_limit.give_backs IS
+  'What the transactions of a hosted database have given back, until they are known to have committed.';
 
-CREATE FUNCTION rate_limit.relayed_count(rule_set text, query text, columns jsonb, is_set_up boolean)
+CREATE FUNCTION rate_limit.relayed_write(rule_set text, old_row jsonb, new_row jsonb, is_old_own boolean,
+  context jsonb, receipt text, outcomes jsonb)
+  RETURNS jsonb LANGUAGE c AS 'MODULE_PATHNAME', 'rl_relayed_write';
+COMMENT ON FUNCTION rate_limit.relayed_write IS
+  'Has a row take and give back. If that needs one of the last three arguments, does nothing and says which.';
+
+CREATE FUNCTION rate_limit.relayed_resolve(rule_set text, outcomes jsonb)
+  RETURNS jsonb LANGUAGE c AS 'MODULE_PATHNAME', 'rl_relayed_resolve';
+COMMENT ON FUNCTION rate_limit.relayed_resolve IS
+  'Charges again what failed transactions have given back, and lists the unconfirmed receipts.';
+
+CREATE FUNCTION rate_limit.relayed_count(rule_set text, query text, columns jsonb, is_set_up boolean,
+  receipt text, outcomes jsonb)
   RETURNS void LANGUAGE c AS 'MODULE_PATHNAME', 'rl_relayed_count';
 COMMENT ON FUNCTION rate_limit.relayed_count IS
   'Makes the usage of a rule set''s allocations what the rows of a query hold.';
 
 -- They need a grant with manage.
-GRANT EXECUTE ON FUNCTION rate_limit.relayed_digest, rate_limit.relayed_write, rate_limit.relayed_count TO PUBLIC;
+GRANT EXECUTE ON FUNCTION rate_limit.relayed_digest, rate_limit.relayed_write, rate_limit.relayed_resolve,
+  rate_limit.relayed_count TO PUBLIC;

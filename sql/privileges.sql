@@ -23,6 +23,8 @@ GRANT SELECT ON rate_limit.unlogged_counters TO pg_database_owner;
 GRANT SELECT ON rate_limit.rules TO pg_monitor;
 GRANT SELECT ON rate_limit.overrides TO pg_database_owner WITH GRANT OPTION;
 GRANT SELECT ON rate_limit.overrides TO pg_monitor;
+-- It is not dumped, but a subscription copies it.
+GRANT SELECT, INSERT, DELETE ON rate_limit.give_backs TO pg_database_owner;
 
 -- The functions behind these decide who may look.
 GRANT SELECT ON rate_limit.history TO PUBLIC;

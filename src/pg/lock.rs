@@ -18,6 +18,8 @@ pub enum Lock {
     /// On the rows of one stripe of counters.
     Stripe(u32),
     Reservation(u32),
+    /// On what one transaction of a hosted database has given back.
+    Receipt(u32),
     /// On the overrides of one value.
     Override(u32),
     /// On the names that the overrides of some rule sets are kept under.
@@ -41,6 +43,7 @@ impl Lock {
             Self::Catalog => (0, 0),
             Self::Stripe(number) => (1, number),
             Self::Reservation(number) => (2, number),
+            Self::Receipt(number) => (3, number),
             Self::Override(number) => (10, number),
             Self::OverrideNames(number) => (11, number),
         };

@@ -10,6 +10,7 @@ mod columns;
 pub mod counters;
 mod database_key;
 pub mod generations;
+pub mod give_backs;
 pub mod journal;
 pub mod override_ids;
 pub mod overrides;

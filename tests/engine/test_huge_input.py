@@ -110,12 +110,16 @@ INDIRECT = {
     "rl_untrack": "SELECT rl_untrack(%(text)s, 'tracked')",
     "follow_row": "INSERT INTO tracked VALUES (%(text)s, %(json)s::jsonb); DELETE FROM tracked",
     "follow_truncate": "INSERT INTO tracked VALUES (%(text)s, '{}'); TRUNCATE tracked",
-    "relayed_write": """SELECT rate_limit.relayed_write('seats', r, NULL, true, NULL),
-            rate_limit.relayed_write('seats', NULL, r, false, r)
+    "relayed_write": """SELECT rate_limit.relayed_write('seats', r, NULL, true, NULL,
+                                                        %(text)s || random(), '{}'),
+            rate_limit.relayed_write('seats', NULL, r, false, r, NULL, NULL)
         FROM jsonb_build_object('id', %(text)s::text, 'n', %(json)s::jsonb) AS r""",
+    "relayed_resolve": """SELECT rate_limit.relayed_resolve('seats', r),
+            rate_limit.relayed_resolve('seats', %(json)s)
+        FROM jsonb_build_object(%(text)s::text, 'aborted') AS r""",
     "relayed_count": """SELECT rl_untrack('seats', 'tracked');
         SELECT rate_limit.relayed_count('seats', format('SELECT %%L::jsonb', r),
-                                        jsonb_build_object('tracked', r), true)
+            jsonb_build_object('tracked', r), true, %(text)s || random(), '{}')
         FROM jsonb_build_object('id', %(text)s::text, 'n', %(json)s::jsonb) AS r""",
     "follow_edit": """SET LOCAL check_function_bodies = off;
         INSERT INTO rate_limit.rules (rule_set, position, name, key, policy, "when")

@@ -2,11 +2,12 @@
 
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import datetime, timedelta
 from types import ModuleType
 from typing import Any
 
+import psycopg
 import pytest
 
 from .client import T0, Conn, Database
@@ -116,6 +117,22 @@ def show_tables(hosted: Hosted) -> Hosted:
             IMPORT FOREIGN SCHEMA rate_limit LIMIT TO (usage, journal, logged_counters)
                 FROM SERVER rate_limit INTO rate_limit""")
     return hosted
+
+
+def fail_commit(conn: Conn) -> None:
+    """Postgres finds that it cannot empty the first table only after postgres_fdw has committed."""
+    conn.execute("""
+        CREATE TEMPORARY TABLE emptied (id int PRIMARY KEY) ON COMMIT DELETE ROWS;
+        CREATE TEMPORARY TABLE kept (id int REFERENCES emptied)""")
+    with suppress(psycopg.errors.FeatureNotSupported):
+        conn.execute("COMMIT")
+        pytest.fail("the transaction has committed")
+
+
+def usage(conn: Conn, account: int) -> Any:
+    """What `rl_usage` has for an account of the tracked table `members`."""
+    sql = "SELECT used FROM rl_usage('r', jsonb_build_object('account', %s::int, 'bytes', 0))"
+    return conn.one(sql, account)
 
 
 def borrow_tests(*modules: ModuleType, but: dict[str, str] | None = None) -> dict[str, Any]:

@@ -258,7 +258,11 @@ def test_tracking_needs_the_tables_owner_manage_and_every_row(db: Hosted, conn: 
     with raises("42501", "manage"):
         join(conn, 1)
     relay = db.limiter.connect(options="-c role=relay")
-    for call in ["write('r', '{}', NULL, false, NULL)", "count('r', 'SELECT', '{}', false)"]:
+    for call in [
+        "write('r', '{}', NULL, false, NULL, NULL, NULL)",
+        "resolve('r', '{}')",
+        "count('r', 'SELECT', '{}', false, 'a', '{}')",
+    ]:
         with raises("42501", "manage"):
             relay.execute(f"SELECT rate_limit.relayed_{call}")
 

@@ -32,15 +32,15 @@ pub struct Demand<'a> {
 }
 
 /// How a write changes what its row holds.
-struct Changes<'a> {
-    returned: Vec<Holding<'a>>,
-    wanted: Vec<Holding<'a>>,
+pub struct Changes<'a> {
+    pub returned: Vec<Holding<'a>>,
+    pub wanted: Vec<Holding<'a>>,
     /// The rules that could read the old row, if any, and cannot read the new one.
     unreadable: Vec<(&'a Member, Error)>,
 }
 
 impl<C: Context<Postgres>> Write<C> {
-    fn changes<'a>(&self, limiter: &'a Limiter) -> Changes<'a> {
+    pub fn changes<'a>(&self, limiter: &'a Limiter) -> Changes<'a> {
         let (mut returned, mut wanted, mut unreadable) = (Vec::new(), Vec::new(), Vec::new());
         for member in limiter.allocations() {
             let (old, new) = (holding(member, &self.old), holding(member, &self.new));
@@ -128,6 +128,29 @@ fn difference<'a>(
 }
 
 impl<'a> Demand<'a> {
+    /// For a row that has been admitted, if its key might not have room for `owed` as well. Returns
+    /// the decision on that, and leaves nothing charged.
+    pub fn check_room(
+        limiter: &'a Limiter,
+        admitted: &Evaluation<'a>,
+        owed: Holding<'a>,
+        context: &'a impl Context<Postgres>,
+    ) -> Result<Option<(Evaluation<'a>, Decision)>> {
+        let is_short = |rule: &&ApplyingRule<'_>| {
+            is_for(rule, &owed) && rule.verdict.reading.remaining.is_some_and(|it| it < owed.amount)
+        };
+        let Some(rule) = admitted.rules.iter().find(is_short) else { return Ok(None) };
+        // A cost above the limit would be reported as one that can never fit.
+        let amount = owed.amount.min(rule.claim.policy.limit.unwrap_or(Amount::MAX));
+        let wanted = vec![Holding { amount, key: owed.key.clone(), ..owed }];
+        let demand = Self { limiter, wanted, unreadable: Vec::new(), is_insert: false };
+        let (evaluation, decision) = demand.decide(context)?;
+        if decision.allowed() {
+            Holding { amount, ..owed }.give_back()?;
+        }
+        Ok(Some((evaluation, decision)))
+    }
+
     /// `context` has the new row, and what the policies need besides. The caller must raise an
     /// error for a denial, which undoes what has been given back.
     pub fn decide(self, context: &'a impl Context<Postgres>) -> Result<(Evaluation<'a>, Decision)> {

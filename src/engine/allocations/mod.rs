@@ -4,6 +4,7 @@
 //! rows hold. Those three know contexts and counters, and no table. [`tracking`] has the tables and
 //! their triggers, [`counting`] reads them, and [`rule_edits`] has that done again after an edit.
 //! [`fit`] checks the rules against the tables, and [`truncation`] follows a TRUNCATE.
+//! [`unconfirmed`] undoes what a hosted database has given back in a commit that failed.
 
 mod carried;
 pub mod changes;
@@ -14,3 +15,4 @@ pub mod rule_edits;
 mod totals;
 pub mod tracking;
 pub mod truncation;
+pub mod unconfirmed;

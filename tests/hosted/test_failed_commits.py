@@ -1,0 +1,190 @@
+"""Tracked writes whose commit fails after the limiter's has succeeded."""
+
+import pytest
+
+from harness import Conn, raises
+from harness.allocations import PARTITIONED_MEMBERS, assert_usage_equals_rows, join, track
+from harness.calls import used
+from harness.hosted import Hosted, fail_commit, usage
+
+DELETE = "DELETE FROM members WHERE id = 1"
+INSERT = "INSERT INTO members (account) VALUES (1)"
+RECOUNT = "SELECT rl_track('r', 'members')"
+RECEIPTS = "SELECT count(*) FROM rate_limit_relay.receipts"
+GIVE_BACKS = "SELECT count(*) FROM rate_limit.give_backs"
+
+
+@pytest.fixture
+def conn(conn: Conn) -> Conn:
+    """Account 1 is at its limit of 3."""
+    track(conn, table=PARTITIONED_MEMBERS)
+    join(conn, 1, 3)
+    return conn
+
+
+@pytest.fixture
+def remote(db: Hosted) -> Conn:
+    return db.limiter.connect()
+
+
+def fail_at_commit(conn: Conn, statements: str) -> None:
+    conn.execute(f"BEGIN; {statements}")
+    fail_commit(conn)
+
+
+def test_the_retry_of_a_serialization_failure_gives_back_once(db: Hosted, conn: Conn) -> None:
+    conn.execute("CREATE TABLE skew ()")
+    begin = "BEGIN ISOLATION LEVEL SERIALIZABLE; TABLE skew; INSERT INTO skew DEFAULT VALUES"
+    conn.execute(f"{begin}; DELETE FROM members")
+    db.connect().execute(f"{begin}; COMMIT")
+    with raises("40001"):
+        conn.execute("COMMIT")
+    with raises("PT429"):
+        join(conn, 1)
+    conn.execute(f"{begin}; {DELETE}; COMMIT")
+    assert assert_usage_equals_rows(conn) == {1: 2}
+
+
+@pytest.mark.parametrize(
+    "statements",
+    [
+        DELETE,
+        "UPDATE members SET bytes = 0",
+        "UPDATE members SET deleted_at = now()",
+        "UPDATE members SET account = 2",
+        f"{DELETE}; DELETE FROM members; {INSERT}",
+        f"SAVEPOINT a; DELETE FROM members; ROLLBACK TO a; {DELETE}",
+        f"{DELETE}; SAVEPOINT a; DELETE FROM members; ROLLBACK TO a",
+        f"{DELETE}; {RECOUNT}",
+        "TRUNCATE members",
+        f"{DELETE}; TRUNCATE team_0; {INSERT}",
+        f"ALTER TABLE members DETACH PARTITION team_0; {RECOUNT}",
+        "SELECT rl_untrack('r', 'members')",
+    ],
+)
+def test_what_it_gave_back_is_charged_again(conn: Conn, remote: Conn, statements: str) -> None:
+    fail_at_commit(conn, statements)
+    assert remote.one(f"{GIVE_BACKS} WHERE receipt IS NOT NULL") == 1
+    assert used(remote).get("1", 0) < 3
+    with raises("PT429"):
+        join(conn, 1)
+    assert usage(conn, 1) == 3
+    assert used(remote)["1"] == 3
+    conn.execute(DELETE)
+    join(conn, 1)
+    assert usage(conn, 1) == 3
+
+
+@pytest.mark.parametrize(
+    "statements",
+    [
+        f"DELETE FROM members WHERE id = 2; {INSERT}",
+        f"{INSERT}; DELETE FROM members WHERE id = 2",
+        f"{INSERT}; SAVEPOINT a; DELETE FROM members; ROLLBACK TO a; DELETE FROM members",
+        f"SAVEPOINT a; {INSERT}; ROLLBACK TO a; DELETE FROM members",
+        "UPDATE members SET team = 1",
+    ],
+)
+def test_what_it_took_of_the_same_key_is_set_off(conn: Conn, statements: str) -> None:
+    conn.execute(DELETE)
+    fail_at_commit(conn, statements)
+    assert usage(conn, 1) == 2
+
+
+@pytest.mark.parametrize("retry", ["DELETE FROM members", "TRUNCATE members"])
+def test_a_retry_empties_the_key(conn: Conn, retry: str) -> None:
+    fail_at_commit(conn, retry)
+    fail_at_commit(conn, retry)
+    conn.execute(retry)
+    assert usage(conn, 1) == 0
+
+
+def test_a_count_makes_up_for_it_unless_that_fails_too(conn: Conn) -> None:
+    fail_at_commit(conn, DELETE)
+    fail_at_commit(conn, "TRUNCATE members")
+    assert usage(conn, 1) == 3
+    fail_at_commit(conn, DELETE)
+    conn.execute(RECOUNT)
+    assert usage(conn, 1) == 3
+
+
+def test_a_read_only_transaction_sees_the_usage(conn: Conn) -> None:
+    fail_at_commit(conn, DELETE)
+    conn.execute("SET default_transaction_read_only = on")
+    assert conn.one("SELECT used FROM rl_key_usage('r', '1')") == 3
+
+
+def test_an_older_snapshot_tells_a_failure_from_a_commit(db: Hosted, conn: Conn) -> None:
+    old = db.connect()
+    old.execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT rl_request()")
+    conn.execute(DELETE)
+    fail_at_commit(conn, "DELETE FROM members")
+    join(old, 1)
+    with raises("PT429"), old.transaction():
+        join(old, 1)
+    old.execute("COMMIT")
+    assert usage(conn, 1) == 3
+
+
+def test_nobody_waits_for_the_one_that_charges_it_again(db: Hosted, conn: Conn) -> None:
+    fail_at_commit(conn, DELETE)
+    with conn.transaction(force_rollback=True):
+        assert usage(conn, 1) == 3
+        with raises("PT429"):
+            join(db.connect(), 1)
+    with raises("PT429"):
+        join(conn, 1)
+    assert usage(conn, 1) == 3
+
+
+@pytest.mark.parametrize("level", ["READ COMMITTED", "REPEATABLE READ", "SERIALIZABLE"])
+def test_open_writers_share_what_a_commit_has_freed(db: Hosted, conn: Conn, level: str) -> None:
+    """Nor do they fail each other. Rows are found by ctid, which takes no wider predicate lock."""
+    join(conn, 2, 3)
+    conn.execute("DELETE FROM members WHERE account = 1")
+    conn.execute("VACUUM ANALYZE rate_limit_relay.receipts")
+    writers = {db.connect(): place for (place,) in conn.rows("SELECT ctid::text FROM members")}
+    for step in [
+        f"BEGIN ISOLATION LEVEL {level}; SET LOCAL enable_seqscan = off",
+        INSERT,
+        "DELETE FROM team_0 WHERE ctid = '{}'",
+        "COMMIT",
+    ]:
+        for writer, place in writers.items():
+            writer.execute(step.format(place))
+    assert assert_usage_equals_rows(conn) == {1: 3}
+
+
+def test_many_keys_are_cleared_up_in_batches(conn: Conn, remote: Conn) -> None:
+    conn.execute(f"""
+        ALTER TABLE members DISABLE TRIGGER USER;
+        INSERT INTO members (account, bytes) SELECT generate_series(2, 2500), 3; {RECOUNT}""")
+    fail_at_commit(conn, "TRUNCATE members")
+    for account in range(2, 8):
+        with raises("PT429"):
+            join(conn, account)
+    for account in range(2, 8):
+        conn.one("DELETE FROM members WHERE account = %s", account)
+    assert len(used(remote)) == 2494
+    assert set(used(remote).values()) == {3}
+    assert remote.one(GIVE_BACKS) == 2
+    conn.execute(RECOUNT)
+    assert conn.one(RECEIPTS) == 1
+
+
+def test_only_the_last_commit_stays_noted(conn: Conn, remote: Conn) -> None:
+    for _ in range(3):
+        conn.execute("DELETE FROM members")
+        assert (conn.one(RECEIPTS), remote.one(GIVE_BACKS)) == (1, 4)
+        join(conn, 1, 3)
+        assert (conn.one(RECEIPTS), remote.one(GIVE_BACKS)) == (0, 0)
+    conn.execute("SELECT rl_untrack('r', 'members'); SELECT rl_drop('r')")
+    assert remote.one(GIVE_BACKS) == 0
+
+
+def test_an_insert_on_another_key_makes_one_call(db: Hosted, conn: Conn) -> None:
+    conn.execute(DELETE)
+    db.connect("postgres").execute("GRANT SET ON PARAMETER track_functions TO owner")
+    conn.execute("BEGIN; SET LOCAL track_functions = pl")
+    join(conn, 2)
+    assert conn.one("SELECT calls FROM pg_stat_xact_user_functions WHERE funcname = 'call'") == 1
