@@ -386,6 +386,18 @@ BEGIN
   RETURN outcomes;
 END $$;
 
+-- The limiter has admitted a row for which there is room only if other transactions have committed.
+CREATE OR REPLACE FUNCTION rate_limit_relay.enforce(condition jsonb) RETURNS void
+LANGUAGE plpgsql AS $$
+DECLARE
+  outcomes CONSTANT jsonb := rate_limit_relay.outcomes(to_jsonb(ARRAY(SELECT jsonb_object_keys(condition -> 'owed'))));
+BEGIN
+  IF (SELECT sum(value::numeric) FROM jsonb_each_text(condition -> 'owed')
+      WHERE outcomes ->> key IN ('in progress', 'aborted')) > (condition ->> 'room')::numeric THEN
+    RAISE 'rate limit exceeded' USING ERRCODE = 'PT429', DETAIL = condition ->> 'denial';
+  END IF;
+END $$;
+
 CREATE OR REPLACE FUNCTION rate_limit_relay.delete_receipts(receipts jsonb) RETURNS void
 LANGUAGE plpgsql SET enable_seqscan = off SET enable_tidscan = on AS $$
 DECLARE
@@ -403,8 +415,8 @@ BEGIN
   END LOOP;
 END $$;
 
--- Comes before a report of usage, and has the limiter charge again what failed commits have given back.
--- That writes nothing here, so it suits a read-only transaction. Errors are left to the report itself.
+-- Comes before a report of usage or an erasure, and has the limiter charge again what failed commits have given
+-- back. That writes nothing here, so it suits a read-only transaction. Errors are left to the call that follows.
 CREATE OR REPLACE FUNCTION rate_limit_relay.undo_failed_commits(rule_set text) RETURNS void
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -463,6 +475,9 @@ BEGIN
         HINT = 'Its rows could vanish without being given back. Use SET LOGGED.';
     END IF;
   END LOOP;
+  IF answer -> 'conditions' <> '[]' THEN
+    PERFORM rate_limit_relay.enforce(value) FROM jsonb_array_elements(answer -> 'conditions');
+  END IF;
   IF answer -> 'receipts' <> '[]' THEN
     PERFORM rate_limit_relay.delete_receipts(answer -> 'receipts');
   END IF;
@@ -902,6 +917,7 @@ CREATE OR REPLACE FUNCTION rl_forget(rule_set text, context jsonb)
 RETURNS bigint
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
+  PERFORM rate_limit_relay.undo_failed_commits(rule_set);
   RETURN rate_limit_relay.call('rl_forget(text, jsonb)', $1::text, $2::text)::bigint;
 END $$;
 

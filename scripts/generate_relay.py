@@ -20,6 +20,7 @@ BY_HAND = {"rl_request", "rl_enforce_request", "rl_guard", "rl_track", "rl_untra
 BEFORE = {
     "rl_drop": "refuse_tracked",
     "rl_rename": "refuse_tracked",
+    "rl_forget": "undo_failed_commits",
     "rl_usage": "undo_failed_commits",
     "rl_key_usage": "undo_failed_commits",
 }
@@ -95,15 +96,15 @@ def wrapper(function: Function) -> str:
         body += fill(f"AS ({function.columns})", 2)
         if function.name in BEFORE:
             body = fill(f"SELECT rate_limit_relay.{BEFORE[function.name]}(rule_set);", 2) + body
-    elif function.result == "void":
-        steps = [call]
-        if function.name in BEFORE:
-            steps.insert(0, f"rate_limit_relay.{BEFORE[function.name]}(rule_set)")
-        if function.name in AFTER:
-            steps.append(f"rate_limit_relay.{AFTER[function.name]}(rule_set)")
-        body = "BEGIN\n" + "".join(fill(f"PERFORM {step};", 2) for step in steps) + "END "
     else:
-        body = "BEGIN\n" + fill(f"RETURN {call}::{function.result};", 2) + "END "
+        is_void = function.result == "void"
+        steps = [f"PERFORM {call};" if is_void else f"RETURN {call}::{function.result};"]
+        if function.name in BEFORE:
+            steps.insert(0, f"PERFORM rate_limit_relay.{BEFORE[function.name]}(rule_set);")
+        if function.name in AFTER:
+            assert is_void, "nothing runs after RETURN"
+            steps.append(f"PERFORM rate_limit_relay.{AFTER[function.name]}(rule_set);")
+        body = "BEGIN\n" + "".join(fill(step, 2) for step in steps) + "END "
     settings = ["SET search_path = pg_catalog, pg_temp"]
     settings += [style for kind, style in STYLES.items() if kind in function.types]
     return (

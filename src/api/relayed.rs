@@ -13,9 +13,9 @@ use crate::engine::allocations::changes::{Changes, Demand, Write};
 use crate::engine::allocations::counting::{self, Occasion};
 use crate::engine::allocations::holding::Holding;
 use crate::engine::allocations::tracking;
-use crate::engine::allocations::unconfirmed::{Outcome, Outcomes, Unconfirmed};
+use crate::engine::allocations::unconfirmed::{Outcome, Outcomes, Owed, Unconfirmed};
+use crate::engine::{Evaluation, Limiter};
 use crate::pg::function::{Args, Output};
-use crate::pg::json_encoder::{Encoder, Field};
 use crate::pg::{Jsonb, JsonbBuf};
 
 crate::sql_functions!(rl_relayed_digest, rl_relayed_write, rl_relayed_resolve, rl_relayed_count);
@@ -68,24 +68,53 @@ fn rl_relayed_write(args: &mut Args<'_>) -> Result<Output> {
     }
     let outcomes = outcomes.unwrap_or_default();
     let forgotten = before.resolve(&outcomes, &changed)?;
-    let owed: Vec<Amount> =
+    let owed: Vec<Owed> =
         wanted.iter().map(|holding| before.owed(holding, &outcomes)).collect::<Result<_>>()?;
     before.note(&returned, &wanted)?;
 
+    let mut conditions = Vec::new();
     if let Some((demand, context)) = write.follow(&rule_set)?.zip(context.as_ref()) {
         let (admitted, decision) = demand.decide(context)?;
         report::enforce(&admitted, &decision)?;
-        // Around the decision, one transaction may have given back, and another have charged again.
-        let after = Unconfirmed::read(&rule_set)?;
-        for (holding, owed) in wanted.into_iter().zip(owed) {
-            let owed = Holding { amount: owed.max(after.owed(&holding, &outcomes)?), ..holding };
-            let checked = Demand::check_room(&rule_set, &admitted, owed, context)?;
-            if let Some((evaluation, decision)) = checked {
-                report::enforce(&evaluation, &decision)?;
-            }
+        for (holding, owed) in wanted.iter().zip(owed) {
+            conditions.extend(condition(&rule_set, &admitted, holding, owed, &outcomes, context)?);
         }
     }
-    answer(None, &forgotten)
+    let answer = json!({"receipts": forgotten, "conditions": conditions});
+    JsonbBuf::from_value(&answer).map(Output::from)
+}
+
+/// For a row that has been admitted, if its key has no room for what is owed as well. Some of those
+/// transactions may have committed since `outcomes`, so the caller looks again, and refuses the row
+/// if the rest owe more than there is room for.
+///
+/// `owed` is from before the decision: since then, it may have been charged again.
+fn condition<'a>(
+    rule_set: &'a Limiter,
+    admitted: &Evaluation<'a>,
+    holding: &Holding<'a>,
+    mut owed: Owed,
+    outcomes: &Outcomes,
+    context: &'a Jsonb<'_>,
+) -> Result<Option<Json>> {
+    // The room counts only with all who had given back by the time it was read.
+    let denial = loop {
+        let amount = Amount(owed.values().map(|amount| amount.0).sum());
+        let all = Holding { member: holding.member, key: holding.key.clone(), amount };
+        let (denial, known) = (Demand::check_room(rule_set, admitted, all, context)?, owed.len());
+        owed.extend(Unconfirmed::read(rule_set)?.owed(holding, outcomes)?);
+        if owed.len() == known {
+            break denial;
+        }
+    };
+    let Some((evaluation, decision)) = denial else { return Ok(None) };
+    let room = decision.leading(&evaluation.rules).and_then(|rule| rule.verdict.reading.remaining);
+    let millionths = |amount: Amount| Json::from(amount.0.to_string());
+    Ok(Some(json!({
+        "room": millionths(room.unwrap_or(Amount::ZERO)),
+        "owed": Json::from_iter(owed.into_iter().map(|(receipt, it)| (receipt, millionths(it)))),
+        "denial": report::summary(&evaluation, &decision),
+    })))
 }
 
 /// Answers with the receipts that were unconfirmed before the call.
@@ -98,9 +127,7 @@ fn rl_relayed_resolve(args: &mut Args<'_>) -> Result<Output> {
 }
 
 fn answer(needs: Option<&str>, receipts: &[String]) -> Result<Output> {
-    let receipts = JsonbBuf::from_value(&Json::from(receipts))?;
-    let members = [("needs", Field::Text(needs)), ("receipts", Field::Jsonb(receipts.get()))];
-    Ok(Output::Jsonb(Encoder::build_result(|encoder| encoder.object(&members))))
+    JsonbBuf::from_value(&json!({"needs": needs, "receipts": receipts})).map(Output::from)
 }
 
 /// An object with a member for each receipt.

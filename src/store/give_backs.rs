@@ -1,13 +1,14 @@
 //! The rows that say what the transactions of a hosted database have given back.
 //!
 //! A transaction has one row with its receipt, and one for each change. No row is updated, and a
-//! transaction's rows are deleted only under its [`Claim`], which nobody waits for. The ids are:
+//! transaction's rows are deleted only under its [`Claim`], which no row's write waits for. The ids are:
 //!
 //! ```text
 //! rule set, 0, receipt
 //! rule set, 1, receipt, rule and key, a number
 //! ```
 
+use std::collections::BTreeSet;
 use std::ops::ControlFlow;
 
 use rate_limit_core::{Amount, Error, Id, Result, encoding};
@@ -62,11 +63,29 @@ impl GiveBacks {
     pub fn discard(rule_set: &str) -> Result<()> {
         let Some(rows) = Self::find(rule_set, Access::Write) else { return Ok(()) };
         for (receipt, _) in rows.receipts()? {
-            if let Some(claim) = rows.claim(&receipt) {
-                claim.forget(usize::MAX)?;
-            }
+            rows.claim(&receipt).forget(usize::MAX)?;
         }
         Ok(())
+    }
+
+    /// Deletes the changes that `is_chosen` picks by rule and key, and returns how many.
+    pub fn erase(rule_set: &str, is_chosen: impl Fn(&str, &str) -> bool) -> Result<usize> {
+        let Some(rows) = Self::find(rule_set, Access::Write) else { return Ok(0) };
+        let mut erased = 0;
+        for (receipt, _) in rows.receipts()? {
+            let mut chosen = BTreeSet::new();
+            rows.scan(&rows.id(1, &receipt), |found| {
+                let (rule, key) = (text(found.row, RULE), text(found.row, KEY));
+                if is_chosen(&rule, &key) {
+                    chosen.insert(rows.id_of_key(&receipt, &rule, &key));
+                }
+                Ok(ControlFlow::Continue(()))
+            })?;
+            for prefix in chosen {
+                erased += rows.claim(&receipt).delete(&prefix, usize::MAX)?;
+            }
+        }
+        Ok(erased)
     }
 
     /// Each receipt, and whether this transaction has brought it.
@@ -98,7 +117,7 @@ impl GiveBacks {
     }
 
     pub fn has_key(&self, receipt: &str, rule: &str, key: &str) -> Result<bool> {
-        Ok(self.first(&self.id_of_key(receipt, rule, key))?.is_some())
+        self.has_any(&self.id_of_key(receipt, rule, key))
     }
 
     /// How much more a transaction has given back to a key than it has taken.
@@ -106,11 +125,15 @@ impl GiveBacks {
         self.sum(&self.id_of_key(receipt, rule, key), |_| ())
     }
 
+    /// Waits if another transaction has it.
+    pub fn claim<'a>(&'a self, receipt: &'a str) -> Claim<'a> {
+        lock(receipt).acquire();
+        Claim { rows: self, receipt }
+    }
+
     /// `None` if another transaction has it.
-    pub fn claim<'a>(&'a self, receipt: &'a str) -> Option<Claim<'a>> {
-        let Id([a, b, c, d, ..]) = Id::of(receipt.as_bytes());
-        let lock = Lock::Receipt(u32::from_be_bytes([a, b, c, d]));
-        lock.try_acquire().then_some(Claim { rows: self, receipt })
+    pub fn try_claim<'a>(&'a self, receipt: &'a str) -> Option<Claim<'a>> {
+        lock(receipt).try_acquire().then_some(Claim { rows: self, receipt })
     }
 
     fn id(&self, kind: u8, receipt: &str) -> Vec<u8> {
@@ -136,38 +159,23 @@ impl GiveBacks {
         })
     }
 
-    fn first(&self, prefix: &[u8]) -> Result<Option<(String, String)>> {
-        let mut first = None;
-        self.scan(prefix, |found| {
-            first = Some((text(found.row, RULE), text(found.row, KEY)));
+    fn has_any(&self, prefix: &[u8]) -> Result<bool> {
+        let mut has_any = false;
+        self.scan(prefix, |_| {
+            has_any = true;
             Ok(ControlFlow::Break(()))
         })?;
-        Ok(first)
+        Ok(has_any)
     }
 
     fn sum(&self, prefix: &[u8], then: impl Fn(Tuple<'_, '_>)) -> Result<Amount> {
         let mut sum = 0i128;
         self.scan(prefix, |found| {
-            let Amount(amount) = encoding::decode(found.row.bytes(AMOUNT).unwrap_or_default())?;
-            sum = sum.saturating_add(amount);
+            sum = sum.saturating_add(amount(found.row)?.0);
             then(found);
             Ok(ControlFlow::Continue(()))
         })?;
         Ok(Amount(sum.clamp(0, Amount::MAX.0)))
-    }
-
-    /// Returns how many it has deleted.
-    fn delete(&self, prefix: &[u8], most: usize) -> Result<usize> {
-        let mut deleted = 0;
-        self.scan(prefix, |found| {
-            if deleted == most {
-                return Ok(ControlFlow::Break(()));
-            }
-            found.place.delete();
-            deleted += 1;
-            Ok(ControlFlow::Continue(()))
-        })?;
-        Ok(deleted)
     }
 }
 
@@ -190,13 +198,45 @@ impl Claim<'_> {
         self.rows.sum(&self.rows.id_of_key(self.receipt, rule, key), |found| found.place.delete())
     }
 
+    /// Makes all the changes those of another receipt.
+    pub fn hand_over(&self, receipt: &str) -> Result<()> {
+        self.rows.scan(&self.rows.id(1, self.receipt), |found| {
+            let (rule, key) = (text(found.row, RULE), text(found.row, KEY));
+            self.rows.add(receipt, &Change { rule, key, amount: amount(found.row)? });
+            found.place.delete();
+            Ok(ControlFlow::Continue(()))
+        })
+    }
+
     /// Deletes up to `most` changes, and then the receipt if none is left. Returns whether it has.
     pub fn forget(&self, most: usize) -> Result<bool> {
         let changes = self.rows.id(1, self.receipt);
-        self.rows.delete(&changes, most)?;
-        Ok(self.rows.first(&changes)?.is_none()
-            && self.rows.delete(&self.rows.id(0, self.receipt), 1)? == 1)
+        self.delete(&changes, most)?;
+        Ok(!self.rows.has_any(&changes)? && self.delete(&self.rows.id(0, self.receipt), 1)? == 1)
     }
+
+    /// Returns how many it has deleted.
+    fn delete(&self, prefix: &[u8], most: usize) -> Result<usize> {
+        let mut deleted = 0;
+        self.rows.scan(prefix, |found| {
+            if deleted == most {
+                return Ok(ControlFlow::Break(()));
+            }
+            found.place.delete();
+            deleted += 1;
+            Ok(ControlFlow::Continue(()))
+        })?;
+        Ok(deleted)
+    }
+}
+
+fn lock(receipt: &str) -> Lock {
+    let Id([a, b, c, d, ..]) = Id::of(receipt.as_bytes());
+    Lock::Receipt(u32::from_be_bytes([a, b, c, d]))
+}
+
+fn amount(row: Row<'_>) -> Result<Amount> {
+    encoding::decode(row.bytes(AMOUNT).unwrap_or_default())
 }
 
 fn text(row: Row<'_>, column: usize) -> String {

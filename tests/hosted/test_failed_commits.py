@@ -1,9 +1,19 @@
 """Tracked writes whose commit fails after the limiter's has succeeded."""
 
+import json
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
-from harness import Conn, raises
-from harness.allocations import PARTITIONED_MEMBERS, assert_usage_equals_rows, join, track
+from harness import Conn, eventually, raises
+from harness.allocations import (
+    PARTITIONED_MEMBERS,
+    WAITING,
+    assert_usage_equals_rows,
+    join,
+    seats,
+    track,
+)
 from harness.calls import used
 from harness.hosted import Hosted, fail_commit, usage
 
@@ -12,6 +22,8 @@ INSERT = "INSERT INTO members (account) VALUES (1)"
 RECOUNT = "SELECT rl_track('r', 'members')"
 RECEIPTS = "SELECT count(*) FROM rate_limit_relay.receipts"
 GIVE_BACKS = "SELECT count(*) FROM rate_limit.give_backs"
+NOTED_KEYS = "SELECT DISTINCT key FROM rate_limit.give_backs WHERE key IS NOT NULL"
+FORGET = """SELECT rl_forget('r', '{"account": 1}')"""
 
 
 @pytest.fixture
@@ -188,3 +200,103 @@ def test_an_insert_on_another_key_makes_one_call(db: Hosted, conn: Conn) -> None
     conn.execute("BEGIN; SET LOCAL track_functions = pl")
     join(conn, 2)
     assert conn.one("SELECT calls FROM pg_stat_xact_user_functions WHERE funcname = 'call'") == 1
+
+
+def test_a_commit_between_a_rows_calls_frees_its_room(db: Hosted, conn: Conn) -> None:
+    conn.execute(DELETE)
+    join(conn, 2)
+    conn.execute("""
+        CREATE FUNCTION stall() RETURNS trigger LANGUAGE plpgsql AS $$
+        BEGIN PERFORM pg_advisory_xact_lock(1); RETURN NEW; END $$;
+        CREATE TRIGGER stall BEFORE INSERT ON rate_limit_relay.receipts
+            FOR EACH ROW EXECUTE FUNCTION stall();
+        SELECT pg_advisory_lock(1)""")
+    mover, joiner = db.connect(), db.connect()
+    with ThreadPoolExecutor() as pool, joiner.transaction():
+        moving = pool.submit(mover.execute, "UPDATE members SET account = 1 WHERE account = 2")
+        try:
+            eventually(lambda: conn.one(WAITING, mover.info.backend_pid))
+            conn.execute("DELETE FROM members WHERE id = 2")
+            join(joiner, 1)
+        finally:
+            conn.execute("SELECT pg_advisory_unlock(1)")
+        moving.result()
+    assert assert_usage_equals_rows(conn) == {1: 3}
+
+
+def test_writers_that_take_back_their_own_seats_are_never_refused(db: Hosted, conn: Conn) -> None:
+    def leave_and_join(member: int) -> None:
+        writer = db.connect()
+        for _ in range(150):
+            writer.one("DELETE FROM members WHERE id = %s", member)
+            writer.one("INSERT INTO members (id, account) VALUES (%s, 1)", member)
+
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(leave_and_join, [1, 2, 3]))
+    assert assert_usage_equals_rows(conn) == {1: 3}
+
+
+@pytest.mark.parametrize(
+    "statements",
+    [
+        "DELETE FROM members",
+        "TRUNCATE members",
+        "SELECT rl_untrack('r', 'members')",
+        f"DELETE FROM members; SELECT rl_define('r', '{json.dumps([seats(name='m', key='all')])}')",
+    ],
+)
+@pytest.mark.parametrize("then", ["COMMIT; BEGIN", "SELECT"])
+def test_rl_forget_erases_the_notes(conn: Conn, remote: Conn, statements: str, then: str) -> None:
+    join(conn, 2)
+    conn.execute(f"BEGIN; {statements}; {then}; {FORGET}; COMMIT")
+    assert remote.rows(f"{NOTED_KEYS} AND key <> 'all'") == [("2",)]
+
+
+def test_rl_forget_erases_the_notes_of_an_included_set(conn: Conn, remote: Conn) -> None:
+    conn.execute("DELETE FROM members")
+    remote.define("outer", [{"include": "r"}])
+    assert remote.one(FORGET.replace("'r'", "'outer'")) > 0
+    assert remote.rows(NOTED_KEYS) == []
+
+
+def test_rl_forget_first_charges_again(conn: Conn, remote: Conn) -> None:
+    fail_at_commit(conn, DELETE)
+    conn.execute(FORGET)
+    assert remote.rows(NOTED_KEYS) == []
+    assert assert_usage_equals_rows(conn) == {1: 3}
+
+
+@pytest.mark.parametrize(
+    "statements", [RECOUNT, FORGET, "SELECT rl_untrack('r', 'members'); SELECT rl_drop('r')"]
+)
+def test_no_note_outlives_a_report_that_rolls_back(
+    db: Hosted, conn: Conn, remote: Conn, statements: str
+) -> None:
+    fail_at_commit(conn, DELETE)
+    failed = remote.rows("SELECT id FROM rate_limit.give_backs WHERE key IS NOT NULL")
+    reader, waiting = db.connect(), "SELECT count(*) FROM pg_locks WHERE NOT granted"
+    with ThreadPoolExecutor() as pool:
+        with reader.transaction(force_rollback=True):
+            assert usage(reader, 1) == 3
+            running = pool.submit(conn.execute, statements)
+            eventually(lambda: running.done() or remote.one(waiting))
+        running.result()
+    assert not set(failed) & set(remote.rows("SELECT id FROM rate_limit.give_backs"))
+    if statements == RECOUNT:
+        assert usage(conn, 1) == 3
+
+
+@pytest.mark.parametrize(
+    "statements",
+    [
+        """SELECT rl_reset('r', '{"account": 1}'), rl_clear('r')""",
+        f"SELECT rl_define('r', '{json.dumps([seats(name='m', renamed_from='n')])}')",
+        f"""SELECT rl_define('r', '{json.dumps([seats(name="m")])}');
+            SELECT rl_define('r', '{json.dumps([seats()])}')""",
+        f"SELECT rl_untrack('r', 'members'); {RECOUNT}",
+    ],
+)
+def test_it_is_charged_once_whatever_comes_between(conn: Conn, statements: str) -> None:
+    fail_at_commit(conn, DELETE)
+    conn.execute(statements)
+    assert usage(conn, 1) == 3

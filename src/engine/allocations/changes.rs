@@ -1,7 +1,7 @@
 //! Following the write of one row.
 
 use rate_limit_core::host::Context;
-use rate_limit_core::{Amount, Call, Decision, Error, Result};
+use rate_limit_core::{Act, Amount, Call, Decision, Error, Result};
 
 use super::carried::{self, Move};
 use super::holding::Holding;
@@ -128,8 +128,8 @@ fn difference<'a>(
 }
 
 impl<'a> Demand<'a> {
-    /// For a row that has been admitted, if its key might not have room for `owed` as well. Returns
-    /// the decision on that, and leaves nothing charged.
+    /// For a row that has been admitted: the denial, if its key has no room for `owed` as well.
+    /// This charges nothing.
     pub fn check_room(
         limiter: &'a Limiter,
         admitted: &Evaluation<'a>,
@@ -142,18 +142,15 @@ impl<'a> Demand<'a> {
         let Some(rule) = admitted.rules.iter().find(is_short) else { return Ok(None) };
         // A cost above the limit would be reported as one that can never fit.
         let amount = owed.amount.min(rule.claim.policy.limit.unwrap_or(Amount::MAX));
-        let wanted = vec![Holding { amount, key: owed.key.clone(), ..owed }];
+        let wanted = vec![Holding { amount, ..owed }];
         let demand = Self { limiter, wanted, unreadable: Vec::new(), is_insert: false };
-        let (evaluation, decision) = demand.decide(context)?;
-        if decision.allowed() {
-            Holding { amount, ..owed }.give_back()?;
-        }
-        Ok(Some((evaluation, decision)))
+        let mut evaluation = demand.evaluate(context)?;
+        let peek = Call { act: Act::Peek, ..Call::immediate() };
+        let decision = evaluation.decide(peek, Clock::current()?)?;
+        Ok((!decision.allowed()).then_some((evaluation, decision)))
     }
 
-    /// `context` has the new row, and what the policies need besides. The caller must raise an
-    /// error for a denial, which undoes what has been given back.
-    pub fn decide(self, context: &'a impl Context<Postgres>) -> Result<(Evaluation<'a>, Decision)> {
+    fn evaluate(&self, context: &'a impl Context<Postgres>) -> Result<Evaluation<'a>> {
         let mut evaluation = self.limiter.resolve(context, Amount::ONE)?;
         self.check_agrees(&evaluation, context)?;
         evaluation.for_tracked_row = true;
@@ -165,6 +162,13 @@ impl<'a> Demand<'a> {
             rule.claim.cost = holding.amount;
             true
         });
+        Ok(evaluation)
+    }
+
+    /// `context` has the new row, and what the policies need besides. The caller must raise an
+    /// error for a denial, which undoes what has been given back.
+    pub fn decide(self, context: &'a impl Context<Postgres>) -> Result<(Evaluation<'a>, Decision)> {
+        let mut evaluation = self.evaluate(context)?;
         let decision = evaluation.decide(Call::immediate(), Clock::current()?)?;
         if !decision.allowed() {
             return Ok((evaluation, decision));

@@ -44,6 +44,9 @@ pub enum Outcome {
 /// By receipt.
 pub type Outcomes = HashMap<String, Outcome>;
 
+/// What transactions that may not have committed have given back to one key, by receipt.
+pub type Owed = HashMap<String, Amount>;
+
 pub struct Unconfirmed<'a> {
     limiter: &'a Limiter,
     /// The receipts of other transactions.
@@ -58,11 +61,6 @@ impl<'a> Unconfirmed<'a> {
             if is_own { read.own = Some(receipt) } else { read.others.push(receipt) }
         }
         Ok(read)
-    }
-
-    /// For a rule set that gives up its name.
-    pub fn discard(rule_set: &str) -> Result<()> {
-        GiveBacks::discard(rule_set)
     }
 
     fn rows(&self, access: Access) -> Result<GiveBacks> {
@@ -103,57 +101,51 @@ impl<'a> Unconfirmed<'a> {
         Ok(false)
     }
 
-    /// What transactions that may not have committed have given back to this key.
-    pub fn owed(&self, holding: &Holding<'_>, outcomes: &Outcomes) -> Result<Amount> {
-        let mut owed = Amount::ZERO;
+    pub fn owed(&self, holding: &Holding<'_>, outcomes: &Outcomes) -> Result<Owed> {
+        let mut owed = Owed::new();
         for receipt in &self.others {
             if outcomes.get(receipt).is_none_or(|&outcome| outcome == Outcome::Aborted) {
                 let rows = self.rows(Access::Read)?;
-                owed.0 += rows.net(receipt, &holding.member.identity.rule, &holding.key)?.0;
+                let amount = rows.net(receipt, &holding.member.identity.rule, &holding.key)?;
+                owed.extend((amount > Amount::ZERO).then(|| (receipt.clone(), amount)));
             }
         }
         Ok(owed)
     }
 
     /// Charges again what failed transactions have given back, and first to the keys of `holdings`.
-    /// Returns the receipts that are no longer needed.
+    /// Passes over one that another is clearing up. Returns the receipts that are no longer needed.
     pub fn resolve(&self, outcomes: &Outcomes, holdings: &[&Holding<'_>]) -> Result<Vec<String>> {
-        self.clear_up(outcomes, BATCH, |claim| {
-            let first = holdings.iter().map(|it| (it.member.identity.rule.clone(), it.key.clone()));
-            for (rule, key) in first.chain(claim.keys(BATCH)?) {
-                let amount = claim.take(&rule, &key)?;
-                let member = self.limiter.allocations().find(|it| it.identity.rule == rule);
-                if let Some(member) = member.filter(|_| amount > Amount::ZERO) {
-                    Holding { member, key, amount }.take()?;
-                }
-            }
-            Ok(())
-        })
-    }
-
-    /// Passes over a transaction that another is clearing up.
-    fn clear_up(
-        &self,
-        outcomes: &Outcomes,
-        most: usize,
-        mut undo: impl FnMut(&Claim<'_>) -> Result<()>,
-    ) -> Result<Vec<String>> {
         let mut forgotten = Vec::new();
-        for receipt in &self.others {
-            let Some(&outcome) = outcomes.get(receipt).filter(|&&it| it != Outcome::Committed)
-            else {
-                continue;
-            };
+        for (receipt, outcome) in self.ended(outcomes) {
             let rows = self.rows(Access::Write)?;
-            let Some(claim) = rows.claim(receipt) else { continue };
+            let Some(claim) = rows.try_claim(receipt) else { continue };
             if outcome == Outcome::Aborted {
-                undo(&claim)?;
+                self.charge_again(&claim, holdings)?;
                 claim.forget(0)?;
-            } else if claim.forget(most)? {
-                forgotten.push(receipt.clone());
+            } else if claim.forget(BATCH)? {
+                forgotten.push(receipt.to_owned());
             }
         }
         Ok(forgotten)
+    }
+
+    fn charge_again(&self, claim: &Claim<'_>, holdings: &[&Holding<'_>]) -> Result<()> {
+        let first = holdings.iter().map(|it| (it.member.identity.rule.clone(), it.key.clone()));
+        for (rule, key) in first.chain(claim.keys(BATCH)?) {
+            let amount = claim.take(&rule, &key)?;
+            let member = self.limiter.allocations().find(|it| it.identity.rule == rule);
+            if let Some(member) = member.filter(|_| amount > Amount::ZERO) {
+                Holding { member, key, amount }.take()?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The other transactions that the caller can clear up.
+    fn ended(&self, outcomes: &Outcomes) -> impl Iterator<Item = (&str, Outcome)> {
+        let known = self.others.iter().filter_map(|it| Some((it.as_str(), *outcomes.get(it)?)));
+        known.filter(|&(_, outcome)| outcome != Outcome::Committed)
     }
 
     /// Notes a row's write. Anything that is `returned` needs a receipt.
@@ -186,15 +178,14 @@ impl<'a> Unconfirmed<'a> {
     ) -> Result<()> {
         self.add_receipt(receipt)?;
         let (own, rows) = (self.own.as_deref().unwrap_or(receipt), self.rows(Access::Write)?);
-        self.clear_up(outcomes, usize::MAX, |claim| {
-            while let keys @ [_, ..] = &claim.keys(BATCH)?[..] {
-                for (rule, key) in keys.iter().cloned() {
-                    let amount = claim.take(&rule, &key)?;
-                    rows.add(own, &Change { rule, key, amount });
-                }
+        for (other, outcome) in self.ended(outcomes) {
+            // Whoever has the claim may roll back, and its notes would be charged on top of the count.
+            let claim = rows.claim(other);
+            if outcome == Outcome::Aborted {
+                claim.hand_over(own)?;
             }
-            Ok(())
-        })?;
+            claim.forget(usize::MAX)?;
+        }
         each_usage(self.limiter, |holding| rows.add(own, &change(holding, 1)))?;
         count()?;
         each_usage(&*Limiter::find(&self.limiter.name)?, |it| rows.add(own, &change(it, -1)))

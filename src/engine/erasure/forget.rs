@@ -1,5 +1,7 @@
 //! Removing what a [`Subject`] is in.
 
+use std::collections::BTreeSet;
+
 use rate_limit_core::reservation::Reservation;
 use rate_limit_core::rule::{Counts, Storage};
 use rate_limit_core::stored::Sequence;
@@ -21,15 +23,17 @@ use crate::pg::{Jsonb, session};
 use crate::shmem::partition_of;
 use crate::store::counters::CounterRow;
 use crate::store::generations::Generations;
+use crate::store::give_backs::GiveBacks;
 use crate::store::reservations::{self, ReservationRow};
 use crate::store::{Series, SetName, TableName, counters, journal, stripe};
 
 /// Returns how many things it removed. All but the events come back with a rollback.
 pub fn forget(limiter: &Limiter, context: Jsonb<'_>) -> Result<i64> {
     let (database, subject) = (flush::database()?, Subject::new(limiter, context)?);
-    // Overrides and reservations come first: they may have to be waited for, and stripes are held to the end.
+    // Counters come late: the others may have to be waited for, and stripes are held to the end.
     let removed = limiter.erase_overrides(&context)?
         + forget_reservations(&database, &subject)?
+        + forget_give_backs(&subject)?
         + forget_counters(&database, &subject)?
         + forget_events(&database, &subject);
     if removed == 0 && !subject.is_read() {
@@ -59,6 +63,18 @@ fn forget_reservations(database: &Database, subject: &Subject<'_>) -> Result<usi
         row.reservation.charges.iter().any(|charge| subject.is_in_counter(&charge.identity()))
             || (is_own && is_in_texts(&row.reservation))
     })
+}
+
+/// These go although their commit may have failed, or may yet: only a hosted database can tell, and
+/// it may never write again.
+fn forget_give_backs(subject: &Subject<'_>) -> Result<usize> {
+    let included = subject.limiter.members.iter().map(|member| &member.rule_set);
+    let mut removed = 0;
+    for rule_set in BTreeSet::from_iter(included.chain([&subject.limiter.name])) {
+        removed +=
+            GiveBacks::erase(rule_set, |rule, key| subject.is_in_stored(rule_set, rule, key))?;
+    }
+    Ok(removed)
 }
 
 fn forget_counters(database: &Database, subject: &Subject<'_>) -> Result<usize> {

@@ -46,6 +46,12 @@ impl<'a> Subject<'a> {
         self.is_in_key(self.rules.iter().position(|(it, _)| it.rule.name == rule), key)
     }
 
+    /// The same for one that is known by its rule set and its stored name.
+    pub fn is_in_stored(&self, rule_set: &str, rule: &str, key: &str) -> bool {
+        let is_it = |member: &Member| member.rule_set == rule_set && member.identity.rule == rule;
+        self.is_in_key(self.rules.iter().position(|(member, _)| is_it(member)), key)
+    }
+
     /// A key that today's rule could have made is taken apart. Any other is searched.
     fn is_in_key(&self, rule: Option<usize>, key: &str) -> bool {
         let rule = rule.map(|position| &self.rules[position]);
