@@ -338,7 +338,8 @@ END $$;
 CREATE TABLE IF NOT EXISTS rate_limit_relay.receipts (rule_set text, id xid8, run text);
 ALTER TABLE rate_limit_relay.receipts REPLICA IDENTITY FULL;
 
--- Changes whenever the server starts, or recovers from a crash, after which an id can be used again.
+-- Changes whenever the server starts, or recovers from a crash, after which an id can be used again. Only the
+-- statistics tell every role of a crash, so resetting them looks like one.
 CREATE OR REPLACE FUNCTION rate_limit_relay.run() RETURNS text
 LANGUAGE plpgsql STABLE AS $$
 BEGIN

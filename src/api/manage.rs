@@ -5,11 +5,11 @@ use rate_limit_core::{ErrorKind, Result};
 use super::arguments::require_writable;
 use crate::catalog::{self, edit, require_administrator};
 use crate::engine::Limiter;
+use crate::engine::allocations::unconfirmed::Unconfirmed;
 use crate::engine::allocations::{rule_edits, tracking};
 use crate::engine::editing::{edits, top_ups};
 use crate::pg::function::{Args, Output};
 use crate::pg::{JsonbBuf, Oid, acl};
-use crate::store::give_backs::GiveBacks;
 
 crate::sql_functions!(
     rl_define,
@@ -52,7 +52,7 @@ fn rl_drop(args: &mut Args<'_>) -> Result<Output> {
         let rule_set = args.text("rule_set")?;
         tracking::refuse_tracked(&rule_set)?;
         edit::drop(&rule_set)?;
-        GiveBacks::discard(&rule_set)?;
+        Unconfirmed::discard(&rule_set)?;
         edits::note_rules_edit()
     })
 }
@@ -64,7 +64,7 @@ fn rl_rename(args: &mut Args<'_>) -> Result<Output> {
         // Tables may still have the triggers of a deleted rule set of the new name.
         let before = rule_edits::Before::edit()?;
         edit::rename(&rule_set, &args.text("new_name")?)?;
-        GiveBacks::discard(&rule_set)?;
+        Unconfirmed::discard(&rule_set)?;
         edits::note_rules_edit()?;
         before.count_changed()
     })

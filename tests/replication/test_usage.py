@@ -3,6 +3,7 @@
 import pytest
 
 from harness import eventually
+from harness.allocations import seats
 from harness.calls import define, left, verdicts
 from harness.replication import Link
 from harness.rules import (
@@ -50,6 +51,22 @@ def test_a_block_arrives_where_calls_have_seen_none(link: Link) -> None:
     wait_until_saved(link.publisher)
     link.catch_up()
     assert not link.subscriber.allow("r")
+
+
+def test_what_a_hosted_commit_gave_back_is_charged_again_after_a_cutover(link: Link) -> None:
+    write = "SELECT rate_limit.relayed_write('r', %s::jsonb, %s::jsonb, false, %s::jsonb, %s, '{}')"
+    row = '{"account": 1, "bytes": 1}'
+    link.publisher.define("r", [seats()])
+    for _ in range(2):
+        link.publisher.one(write, None, row, row, None)
+    link.publisher.one(write, row, None, None, "copied")
+    link.subscribe()
+    link.publisher.one(write, row, None, None, "streamed")
+    wait_until_saved(link.publisher)
+    link.cut_over()
+    link.subscriber.execute("""
+        SELECT rate_limit.relayed_resolve('r', '{"copied": "aborted", "streamed": "aborted"}')""")
+    assert link.subscriber.one("SELECT used FROM rl_key_usage('r', '1')") == 2
 
 
 def test_a_key_that_the_subscriber_saved_first_stops_nothing(link: Link) -> None:

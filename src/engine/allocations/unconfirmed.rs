@@ -63,6 +63,11 @@ impl<'a> Unconfirmed<'a> {
         Ok(read)
     }
 
+    /// For a rule set that gives up its name.
+    pub fn discard(rule_set: &str) -> Result<()> {
+        GiveBacks::discard(rule_set)
+    }
+
     fn rows(&self, access: Access) -> Result<GiveBacks> {
         GiveBacks::open(&self.limiter.name, access)
     }
