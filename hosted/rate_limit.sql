@@ -338,13 +338,16 @@ END $$;
 CREATE TABLE IF NOT EXISTS rate_limit_relay.receipts (rule_set text, id xid8, run text);
 ALTER TABLE rate_limit_relay.receipts REPLICA IDENTITY FULL;
 
--- Changes whenever the server starts, or recovers from a crash, after which an id can be used again. Only the
--- statistics tell every role of a crash, so resetting them looks like one.
+-- Only the time of the statistics' reset tells every role of a crash. They can also be reset by hand, so
+-- the first receipt puts that time here, where it stays until the next crash.
+CREATE UNLOGGED SEQUENCE IF NOT EXISTS rate_limit_relay.recovered_at;
+
+-- Changes whenever the server starts, or recovers from a crash, after which an id can be used again.
 CREATE OR REPLACE FUNCTION rate_limit_relay.run() RETURNS text
-LANGUAGE plpgsql STABLE AS $$
+LANGUAGE plpgsql AS $$
 BEGIN
   RETURN concat(extract(epoch FROM pg_postmaster_start_time()), '/',
-                extract(epoch FROM pg_stat_get_bgwriter_stat_reset_time()));
+                (SELECT last_value FROM rate_limit_relay.recovered_at));
 END $$;
 
 CREATE OR REPLACE FUNCTION rate_limit_relay.new_receipt(rule_set text) RETURNS text
@@ -352,6 +355,9 @@ LANGUAGE plpgsql AS $$
 DECLARE
   receipt text;
 BEGIN
+  PERFORM setval('rate_limit_relay.recovered_at',
+                 (extract(epoch FROM pg_stat_get_bgwriter_stat_reset_time()) * 1000000)::bigint)
+  FROM rate_limit_relay.recovered_at WHERE NOT is_called;
   INSERT INTO rate_limit_relay.receipts VALUES (rule_set, pg_current_xact_id(), rate_limit_relay.run())
     RETURNING concat_ws(' ', id, run, ctid) INTO receipt;
   RETURN receipt;

@@ -138,6 +138,16 @@ def test_an_older_snapshot_tells_a_failure_from_a_commit(db: Hosted, conn: Conn)
     assert usage(conn, 1) == 3
 
 
+def test_a_reset_of_the_statistics_is_not_taken_for_a_crash(db: Hosted, conn: Conn) -> None:
+    old = db.connect()
+    old.execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT rl_request()")
+    conn.execute(DELETE)
+    db.connect("postgres").execute("SELECT pg_stat_reset_shared('bgwriter')")
+    join(old, 1)
+    old.execute("COMMIT")
+    assert assert_usage_equals_rows(conn) == {1: 3}
+
+
 def test_nobody_waits_for_the_one_that_charges_it_again(db: Hosted, conn: Conn) -> None:
     fail_at_commit(conn, DELETE)
     with conn.transaction(force_rollback=True):
