@@ -10,7 +10,7 @@ import re
 
 from harness import Server
 from harness.releases import RELEASES, Release
-from harness.specimen import USER, populate, populate_terms
+from harness.specimen import USER, populate, populate_accounts, populate_terms
 
 
 def main() -> None:
@@ -24,7 +24,7 @@ def main() -> None:
         script = server.installation.directory("sharedir") / "extension" / release.script_name
         release.script.write_bytes(gzip.compress(script.read_bytes(), mtime=0))
 
-        questions = populate(conn) + populate_terms(conn)
+        questions = populate(conn) + populate_terms(conn) + populate_accounts(conn)
         # A clean restart writes what no transaction carried, such as the block.
         server.restart()
         # While the worker cannot fold it, a charge stays in the journal, and so in the dump.

@@ -92,3 +92,39 @@ def populate_terms(conn: Conn) -> list[tuple[int, str]]:
         (2100, f"SELECT rl_credit('metered', {USER}, 50, 'metered', id => 'payment-1')"),
         (90_000, f"SELECT jsonb_agg(ARRAY[used, credit_used]) FROM rl_history('metered', {USER})"),
     ]
+
+
+def populate_accounts(conn: Conn) -> list[tuple[int, str]]:
+    """The same for what 0.2.0 could not store: overage, rollover, events' ids and allocations."""
+    quota = {"algorithm": "quota", "limit": 10, "period": "1 day", "keep": "1 year"}
+    define(conn, "billed", {**quota, "overage": 20, "rollover": 2})
+    define(conn, "seats", {"algorithm": "allocation", "limit": 3})
+    conn.at(2000 - 86_400)
+    assert conn.allow("billed", {"user": "ann"}, 6)
+    conn.at(2000)
+    event = f"SELECT rl_charge('billed', {USER}, 17, id => 'event-1')->'repeat'"
+    conn.execute(f"""
+        SELECT rl_credit('billed', {USER}, 5, 'billed', id => 'payment-1', note => 'by card');
+        {event};
+        SELECT rl_revoke_credit('billed', {USER}, 'billed', 'payment-1');
+        CREATE TABLE public.members ("user" text);
+        INSERT INTO public.members VALUES ('ann');
+        SELECT rl_track('seats', 'public.members');
+        INSERT INTO public.members VALUES ('ann'), ('ann')""")
+    token = conn.one(f"SELECT rl_reserve('billed', {USER}, 8, ttl => '1 hour')->>'reservation'")
+    bills = f"SELECT jsonb_agg(ARRAY[used, credit_used, overage]) FROM rl_history('billed', {USER})"
+    credits = "jsonb_agg(jsonb_build_array(id, amount, remaining, note))"
+    seats = f"SELECT to_jsonb(used) FROM rl_usage('seats', {USER})"
+    return [
+        (2100, bills),
+        (2100, f"SELECT {credits} FROM rl_credits('billed', {USER})"),
+        (2100, event),
+        (2100, f"SELECT rl_settle('{token}', cost => 2)->>'status'"),
+        (2100, bills),
+        (2100, f"SELECT rl_refund('billed', {USER}, id => 'event-1') IS NOT NULL"),
+        (2100, bills),
+        (180_000, peek("billed", 2)),
+        (2100, seats),
+        (2100, "WITH gone AS (DELETE FROM public.members RETURNING 1) SELECT count(*) FROM gone"),
+        (2100, seats),
+    ]
