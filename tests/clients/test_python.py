@@ -248,9 +248,9 @@ def test_a_charge_counts_once_for_each_id_and_in_its_period(
         limiter.charge("monthly", ANN, at=in_december.replace(tzinfo=None))
 
 
-def test_a_missing_extension_is_named(server: Server) -> None:
+def test_a_missing_extension_is_named(empty_db: Database) -> None:
     with (
-        RateLimiter(server.create_database(extension=False).dsn, **PATIENT) as limiter,
+        RateLimiter(empty_db.dsn, **PATIENT) as limiter,
         pytest.raises(RateLimitError, match="Create or update the extension"),
     ):
         limiter.consume("three", ANN)
