@@ -102,8 +102,6 @@ class Side:
     #: SQL for a second server. If there is any, that one has the extension and answers `check`, and
     #: the first has the relay.
     limiter_set_up: str = ""
-    #: Whether the extension is on a second server, which the first reaches through the relay.
-    is_hosted: bool = False
 
 
 @dataclass(frozen=True)

@@ -56,8 +56,8 @@ class Hosted(Database):
 def start_limiter(settings: Settings | None = None, **options: Any) -> Iterator[Server]:
     """It asks `relay` for a password, without which postgres_fdw lets only a superuser connect."""
     server = Server(settings, **options)
-    lines = ["host all relay 127.0.0.1/32 scram-sha-256", "host all all 127.0.0.1/32 trust"]
-    (server.data / "pg_hba.conf").write_text("\n".join(lines))
+    access = server.data / "pg_hba.conf"
+    access.write_text(f"host all relay 127.0.0.1/32 scram-sha-256\n{access.read_text()}")
     with server:
         with server.database("postgres").connect() as conn:
             conn.execute(f"CREATE ROLE relay LOGIN PASSWORD '{PASSWORD}'")
