@@ -260,7 +260,7 @@ def delays() -> Iterator[Bound]:
         sentence = "While 4 clients flood another set with new logged keys, it is saved after {} s"
         yield Bound(sentence, max(waits), 1)
 
-    with Server() as server, ThreadPoolExecutor() as pool:
+    with Server({"rate_limit.max_memory": "1GB"}) as server, ThreadPoolExecutor() as pool:
         conn = connect(server, QUOTA)
         conn.define("other", [{"name": "n", "key": "k", "policy": QUOTA}])
         with Conn.connect(conn.info.dsn) as big:
