@@ -352,8 +352,11 @@ def _wal_per_call(counts: str, per_second: int, seconds: int) -> float:
 def wal() -> Iterator[Bound]:
     sentence = "At 200 calls a second, a logged log of 10,000 writes {} bytes of WAL a call"
     yield Bound(sentence, _wal_per_call("commits", 200, 20), 1000)
-    sentence = "At 3 calls a second that count `attempts`, it writes {} bytes a call"
-    yield Bound(sentence, _wal_per_call("attempts", 3, 30), 1000)
+    # Each run ends with a fold of the whole log. While calls go on, one is due every 104 s.
+    for seconds in (30, 120):
+        load = f"At 3 calls a second that count `attempts`, for {seconds} s"
+        figure = _wal_per_call("attempts", 3, seconds)
+        yield Bound(f"{load}, it writes {{}} bytes a call", figure, 1000)
 
 
 def old_snapshot() -> Iterator[Bound]:
