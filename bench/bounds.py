@@ -341,6 +341,9 @@ def _wal_per_call(counts: str, per_second: int, seconds: int) -> float:
             for tick in range(size):
                 call(tick)
         wait_until_saved(conn)
+        # Autovacuum would first analyze a new server's template during the run, and write 270 kB.
+        with server.database("template1").connect() as template:
+            template.execute("VACUUM ANALYZE")
         start = position()
         for tick in range(size, size + per_second * seconds):
             call(tick)
