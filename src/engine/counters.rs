@@ -4,6 +4,7 @@ use std::rc::Rc;
 
 use rate_limit_core::counter::CounterMut;
 use rate_limit_core::rule::{Counts, Storage};
+use rate_limit_core::stored::Sequence;
 use rate_limit_core::time::Instant;
 use rate_limit_core::{Counters, Error, ErrorKind, Handle, LatestLimit, Result, encoding};
 use smallvec::SmallVec;
@@ -131,6 +132,29 @@ impl LockedCounters<'_> {
     ) -> T {
         let entry = &mut self.locked.get(&self.counters[handle.0].pin);
         self.transaction.operate(self.database, entry, counts, operation)
+    }
+
+    /// What `operation` does is held by the transaction, whatever the counter counts.
+    pub fn with_held(
+        &mut self,
+        handle: Handle,
+        operation: impl FnOnce(&mut CounterMut<'_, CellList<'_>>),
+    ) {
+        self.run(handle, Counts::Commits, operation);
+    }
+
+    /// Has the transaction's record repeat a charge that has just been made, if that is an attempt
+    /// on a logged counter. `restate` gets a number that no saved row has reached.
+    pub fn journal_attempt(
+        &mut self,
+        handle: Handle,
+        restate: impl FnOnce(&mut CounterMut<'_, CellList<'_>>, Sequence),
+    ) {
+        let Pinned { placement, counts, .. } = self.counters[handle.0];
+        if counts == Counts::Attempts && placement.storage == Storage::Logged {
+            let number = self.database.sequencer.take_number();
+            self.with_held(handle, |counter| restate(counter, number));
+        }
     }
 
     /// Moves each bucket that is deep in debt to the logged table, if its rule leaves that to us.

@@ -96,8 +96,8 @@ impl Sequencer {
         })
     }
 
-    /// A number for a record that no commit writes. The caller has the stripe, so no fold has to
-    /// wait for it.
+    /// A number for what no fold has to wait for: an attempt, under its partition's lock, or a
+    /// record that no commit writes, under its stripe.
     pub fn take_number(&self) -> Sequence {
         self.skip_to(session::clock());
         locked(|| self.next.fetch_add(1, SeqCst))

@@ -91,17 +91,18 @@ def test_an_attempt_is_saved_with_what_it_builds_on(new_server: NewServer, call:
     idle.define("attempts", period="day", rollover=2).consume(10)
     conn.at(day(3))
     wait_until_saved(conn)
+    db.connect().execute("BEGIN; LOCK rate_limit.logged_counters IN SHARE MODE")
     if call == "reserve":
         idle.reserve(1)
     else:
+        # This adds the idle days. It cannot be saved, so the crash loses its own cost.
         idle.consume(1)
         idle.charge(1, "e")
-    left = idle.left()
     server.kill()
     server.start()
     conn = db.connect()
     conn.at(day(3))
-    assert idle.on(conn).left() == left > 20
+    assert idle.on(conn).left() == 3 * 10 - 1
 
 
 def test_so_is_the_usage_from_before_the_account(new_server: NewServer) -> None:

@@ -1,11 +1,14 @@
-"""Under random kills, a rule that counts attempts never gives back what it has not counted."""
+"""After a crash, a rule that counts attempts never gives back what it has not counted."""
 
 import random
 import time
 
-from harness import FROZEN, Conn, NewServer, eventually
-from harness.durability import CLIENTS, LIMIT, running
+import pytest
+
+from harness import FROZEN, Conn, Database, NewServer, eventually
+from harness.durability import CLIENTS, LIMIT, STANDBY_DOWN, running, stick_a_commit
 from harness.rules import bucket, log, quota, rule
+from harness.storage import wait_until_saved
 
 ESTIMATE = 10
 POLICIES = {"quota": quota(LIMIT), "log": log(LIMIT, "1 day"), "bucket": bucket(LIMIT, per="1 day")}
@@ -20,6 +23,52 @@ JOBS = f"""\\set tenant random(1, 3)
     \\elif :cost % 4 > 0
     UPDATE jobs SET cost = :cost WHERE id = :id RETURNING rl_settle(token, cost => :cost);
     \\endif"""
+
+RESERVE = f"SELECT rl_reserve('r', '{{}}', {ESTIMATE}) ->> 'reservation'"
+STOP_SAVING = "BEGIN; LOCK rate_limit.logged_counters IN SHARE MODE"
+
+
+def with_each_kind_of_counter(new_server: NewServer) -> Database:
+    db = new_server(STANDBY_DOWN).create_database()
+    policies = {**POLICIES, "account": {**quota(LIMIT), "period": "1 day", "keep": "1 month"}}
+    rules = [rule(policy, name=name, counts="attempts") for name, policy in policies.items()]
+    db.connect().define("r", rules)
+    return db
+
+
+def used_after_a_crash(db: Database) -> dict[str, int]:
+    db.server.kill()
+    db.server.start()
+    return {usage["name"]: usage["used"] for usage in db.connect().peek("r")["rules"]}
+
+
+@pytest.mark.parametrize("cost", [17, 3])
+def test_an_estimate_adds_to_a_settlement_that_is_still_committing(
+    new_server: NewServer, cost: int
+) -> None:
+    db = with_each_kind_of_counter(new_server)
+    conn = db.connect()
+    token = conn.one(RESERVE)
+    wait_until_saved(conn)
+    db.connect().execute(STOP_SAVING)
+    stick_a_commit(db, f"rl_settle('{token}', cost => {cost})")
+    conn.one(RESERVE)
+    total = cost + ESTIMATE
+    # A bucket's record has its whole level, from which the open settlement has taken nothing yet.
+    level = max(total, 2 * ESTIMATE)
+    assert used_after_a_crash(db) == dict(quota=total, log=total, account=total, bucket=level)
+
+
+def test_estimates_count_once_whether_or_not_the_row_has_them(new_server: NewServer) -> None:
+    db = with_each_kind_of_counter(new_server)
+    first, second, observer = db.connect(), db.connect(), db.connect()
+    with first.transaction():
+        first.one(RESERVE)
+        wait_until_saved(observer)
+        observer.execute(STOP_SAVING)
+        first.one(RESERVE)
+        second.one(RESERVE)
+    assert used_after_a_crash(db) == dict.fromkeys([*POLICIES, "account"], 3 * ESTIMATE)
 
 
 def excess(conn: Conn) -> list[int]:

@@ -125,7 +125,7 @@ impl Recovery {
         self.row.as_ref().map_or(0, |row| row.first_record)
     }
 
-    pub fn apply(&mut self, sequence: Sequence, record: JournalRecord) -> Result<()> {
+    pub fn apply(&mut self, sequence: Sequence, mut record: JournalRecord) -> Result<()> {
         let row = self.row.as_ref();
         let shape = row.map(|row| row.shape).or(self.replay.as_ref().map(|(_, last)| last.shape));
         if shape.is_some_and(|shape| shape != record.shape)
@@ -141,7 +141,9 @@ impl Recovery {
         }
         let start = || Replay::new(record.shape, row.map(|row| &row.state));
         let mut replay = self.replay.take().map_or_else(start, |(replay, _)| replay);
-        replay.apply(&record.delta, row.is_some_and(|row| sequence < row.horizon));
+        let horizon = row.map_or(0, |row| row.horizon);
+        record.delta.drop_attempts_before(horizon);
+        replay.apply(&record.delta, sequence < horizon);
         self.replay = Some((replay, record));
         self.next = self.next.max(sequence + 1);
         Ok(())

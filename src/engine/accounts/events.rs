@@ -81,7 +81,6 @@ pub fn charge<'a>(limiter: &'a Limiter, event: &'a Event<'_>) -> Result<Charged<
         }
         let reserving = Some(Reserving { ttl: ID_LIFETIME, nonce: 0 });
         let decision = evaluation.decide(Call { reserving, ..call }, clock)?;
-        reserving::journal_attempts(&evaluation)?;
         let charged = evaluation.rules.iter().filter(|rule| is_due(rule)).collect();
         remember(owners, charged, event.cost, decision.now);
         Ok(Charged { evaluation, decision, is_repeat })

@@ -6,15 +6,13 @@ use rate_limit_core::counter::Reserving;
 use rate_limit_core::member_path::MemberPath;
 use rate_limit_core::reads::Reads;
 use rate_limit_core::reservation::{Charge, Reservation, Token};
-use rate_limit_core::rule::{Counts, Storage};
 use rate_limit_core::time::Span;
 use rate_limit_core::{
-    Act, Amount, Applying, Call, Counters, Decision, Error, Filters, Id, Result, encoding,
+    Act, Amount, Applying, Call, Decision, Error, Filters, Id, Result, encoding,
 };
 use serde_json::Value as Json;
 
 use crate::engine::clock::Clock;
-use crate::engine::counters::{Intent, PinnedCounters};
 use crate::engine::deciding::evaluation::Evaluation;
 use crate::engine::limiter::Limiter;
 use crate::engine::member::ApplyingRule;
@@ -71,7 +69,6 @@ pub fn reserve(
             let pricing = cost.map(|cost| cost.without(&secrets, &estimate.context).to_string());
             note_charge(&mut reservation, rule, pricing);
         }
-        journal_attempts(&evaluation)?;
         // Whoever has the earlier token can still settle an overrun.
         if let Some(earlier) = earlier.filter(|row| !row.reservation.closed) {
             let token = Token { id, secret: earlier.reservation.secret };
@@ -98,37 +95,6 @@ pub(super) fn note_charge(
     reservation.receipts.push(rule.verdict.receipt);
     reservation.kept_until.push(period.map(|period| period.kept_until));
     reservation.bookings.push(rule.account.booking.as_deref().copied());
-}
-
-/// A logged counter's attempts are saved a moment later. An estimate has to be saved with its
-/// reservation, or a crash in between could leave one to give back what was never counted. So has
-/// whatever a charge in an account builds on.
-pub(super) fn journal_attempts(evaluation: &Evaluation<'_>) -> Result<()> {
-    for Applying { resolved, claim, verdict, account, .. } in &evaluation.rules {
-        let (member, key) = (resolved.member, &resolved.key);
-        let is_estimate = verdict.receipt.is_some();
-        let can_come_back = is_estimate || account.booking.is_some();
-        if !can_come_back || member.rule.counts(evaluation.for_request) != Counts::Attempts {
-            continue;
-        }
-        let (mut pinned, target) =
-            (PinnedCounters::new(Intent::Change)?, member.target(key, claim.policy.shape));
-        let mut add = |target| pinned.add(target, Counts::Commits);
-        let is_logged = target.placement.storage == Storage::Logged;
-        let usage = (is_estimate && is_logged).then(|| add(target)).transpose()?;
-        let booked =
-            account.booking.as_ref().map(|_| add(member.account_target(key))).transpose()?;
-        pinned.with_locked(|locked| {
-            if let Some(usage) = usage {
-                locked.with(usage, |counter| counter.restate(verdict.charged_until));
-            }
-            if let (Some(booked), Some(booking)) = (booked, &account.booking) {
-                locked.with(booked, |counter| counter.restate_booking(booking));
-            }
-            Ok(())
-        })?;
-    }
-    Ok(())
 }
 
 /// What a cost reads although a key hashes it, so that it must be stored nowhere.

@@ -150,6 +150,7 @@ impl<'a> Evaluation<'a> {
         if intent == Intent::Change {
             self.announce_accounts(clock)?;
         }
+        let for_request = self.for_request;
         self.until_decided(|rules| {
             pinned.with_locked(|locked| {
                 if database.announcements.load(SeqCst) != version && rules.iter().any(lacks_account)
@@ -159,6 +160,9 @@ impl<'a> Evaluation<'a> {
                 let tried = try_once(rules, locked, call, clock.now())?;
                 if let Try::Decided(decision) = &tried {
                     note_for_reports(rules, locked, call, decision);
+                    if call.reserving.is_some() {
+                        journal_attempts(rules, locked, for_request);
+                    }
                     if call.act == Act::Charge {
                         locked.log_debts();
                     }
@@ -298,6 +302,29 @@ fn try_once(
         }
     }
     decide(rules, counters, call, now).map(Try::Decided)
+}
+
+/// Has the charges that can be given back saved with the transaction, even if they are attempts.
+fn journal_attempts(
+    rules: &[ApplyingRule<'_>],
+    locked: &mut LockedCounters<'_>,
+    for_request: bool,
+) {
+    for Applying { resolved, claim, usage, verdict, account, .. } in rules {
+        if let (Some(usage), Some(receipt)) = (*usage, &verdict.receipt) {
+            locked.journal_attempt(usage, |counter, number| {
+                counter.restate(number, receipt, verdict.charged_until);
+            });
+        }
+        if let (Some(handle), Some(booking)) = (account.handle, &account.booking) {
+            locked.journal_attempt(handle, |counter, number| {
+                counter.restate_booking(number, booking, claim.cost);
+            });
+            if resolved.member.rule.counts(for_request) == Counts::Attempts {
+                locked.with_held(handle, |counter| counter.restate_lead_up(booking));
+            }
+        }
+    }
 }
 
 /// Leaves in the entries what reports show of a call.

@@ -378,7 +378,8 @@ impl<'a, C: Cells> CounterMut<'a, C> {
     }
 
     fn release(&mut self) {
-        (self.hold.refunds, self.hold.restates, self.hold.by_cell) = (false, false, None);
+        (self.hold.refunds, self.hold.by_cell) = (false, None);
+        self.hold.attempts.clear();
         self.hold.notes.clear();
         self.hold.lines = None;
         self.hold.lapsed = 0;

@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::access::{CounterMut, Reading};
+use super::attempts::Charged;
 use super::cells::Cells;
 use super::horizon::beyond_horizon;
 use super::lines::Lines;
@@ -12,6 +13,7 @@ use crate::amount::Amount;
 use crate::error::Result;
 use crate::line::{Carried, Item, Label, Part, Position, Posting, Section, Seen};
 use crate::policy::Policy;
+use crate::stored::Sequence;
 use crate::terms::{BillingPeriod, CreditSource, CreditTerms, Standing, Terms, is_instant, is_sum};
 use crate::time::Instant;
 
@@ -295,11 +297,19 @@ impl<C: Cells> CounterMut<'_, C> {
         self.post(&Posting { label, item, amount: 0 });
     }
 
-    /// [`Self::restate`] for an account. It includes what calls have added on the way to the
-    /// booking's segment, since no call adds that again once the segment is there.
-    pub fn restate_booking(&mut self, booking: &Booking) {
+    /// [`Self::restate`] for a charge of `cost` in an account.
+    pub fn restate_booking(&mut self, number: Sequence, booking: &Booking, cost: Amount) {
+        let label = Label::fact(booking.position, Part::Main);
+        let Some(Seen { item, .. }) = self.seen(label) else { return };
+        let amount = if matches!(item, Item::Awaited { .. }) { 1 } else { cost.0 };
+        self.restate_charge(number, Charged::Line(Posting { label, item, amount }));
+    }
+
+    /// Has this transaction's [`Self::delta`] include what calls have added on the way to a booking's
+    /// segment. An attempt may have left that unsaved, and no call adds it once the segment is there.
+    pub fn restate_lead_up(&mut self, booking: &Booking) {
         let (own, period) = (Label::fact(booking.position, Part::Main), booking.terms.period);
-        let mut labels = vec![own];
+        let mut labels = Vec::new();
         for Seen { label, item, .. } in self.seen_back_from(own) {
             match item {
                 _ if label.section != Section::Facts => break,

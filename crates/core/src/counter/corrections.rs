@@ -128,14 +128,6 @@ impl<C: Cells> CounterMut<'_, C> {
         Some(receipt)
     }
 
-    /// Changes nothing, but has this transaction's [`Self::delta`] include a charge that is already
-    /// final, and that counts until `until`.
-    pub fn restate(&mut self, until: Instant) {
-        let cell = self.cells.first_from(until);
-        self.record(cell, Change::none(self.counter.scale()));
-        self.hold.restates = true;
-    }
-
     /// Advances the counter, and does all that can fail of an [`Self::amend`]. A bucket that has
     /// a level keeps its rate, which may be from a later call than the one that is amended.
     pub fn prepare_amendment(

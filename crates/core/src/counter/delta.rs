@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
 use super::access::CounterMut;
+use super::attempts::{Attempt, Charged};
 use super::cells::Cells;
 use super::change::{Change, rescale};
 use super::estimates::Estimates;
@@ -15,6 +16,7 @@ use super::window::Cover;
 use crate::amount::Amount;
 use crate::line::{Label, Posting};
 use crate::policy::Shape;
+use crate::stored::Sequence;
 use crate::terms::is_sum;
 use crate::time::{Instant, NEVER};
 
@@ -31,6 +33,8 @@ pub struct Delta {
     pub(super) estimates: Option<Estimates>,
     pub(super) wiped: i128,
     pub(super) cover: Option<Cover>,
+    /// These come before `change`.
+    pub(super) attempts: Vec<Attempt>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -65,17 +69,18 @@ impl<C: Cells> CounterMut<'_, C> {
                     let cell = self.cells.get(cell)?;
                     Some((cell.expires_at, change.add, change.mark))
                 });
-                // These come first, so that the steps apply to them.
-                let restated = self.hold.restates.then(|| self.hold.cell_steps());
-                let restated = restated.into_iter().flatten().filter_map(|(cell, _)| {
-                    self.cells.get(cell).map(|cell| (cell.expires_at, 0, cell.kept))
-                });
-                LevelChange::Window(restated.chain(steps).collect())
+                LevelChange::Window(steps.collect())
             }
             Level::Tally(_) => LevelChange::Tally(self.postings()),
         };
-        let estimates = self.committed_estimates().stored();
-        Delta { at: self.counter.at, change, estimates, wiped: self.wiped(), cover: self.cover() }
+        Delta {
+            at: self.counter.at,
+            change,
+            estimates: self.committed_estimates().stored(),
+            wiped: self.wiped(),
+            cover: self.cover(),
+            attempts: self.hold.attempts.clone(),
+        }
     }
 
     /// For whoever is about to save the counter: the cells of a long window that have changed since
@@ -94,9 +99,14 @@ impl<C: Cells> CounterMut<'_, C> {
         if cells.len() > self.cells.count() / 2 {
             return None;
         }
-        let (change, estimates) =
-            (LevelChange::Tail { from, cells }, self.counter.estimates.stored());
-        Some(Delta { at: self.counter.at, change, estimates, wiped: 0, cover: self.cover() })
+        Some(Delta {
+            at: self.counter.at,
+            change: LevelChange::Tail { from, cells },
+            estimates: self.counter.estimates.stored(),
+            wiped: 0,
+            cover: self.cover(),
+            attempts: Vec::new(),
+        })
     }
 }
 
@@ -109,11 +119,17 @@ impl Delta {
         }
     }
 
+    /// Leaves out the attempts that a row with this horizon has.
+    pub(crate) fn drop_attempts_before(&mut self, horizon: Sequence) {
+        self.attempts.retain(|attempt| attempt.number >= horizon);
+    }
+
     /// Whether a counter of this shape could have made this change. Rows can be written by hand.
     pub fn is_sound(&self, shape: Shape) -> bool {
         if self.wiped < 0
             || self.estimates.is_some_and(|estimates| !estimates.is_sound())
             || self.cover.is_some_and(|cover| !cover.is_sound())
+            || !self.attempts.iter().all(|attempt| attempt.is_sound(shape))
         {
             return false;
         }
@@ -203,8 +219,10 @@ impl Replay {
     /// state may then have charges that the delta knows nothing of.
     pub fn apply(&mut self, delta: &Delta, late: bool) {
         let now = self.at.max(delta.at);
+        let attempted = self.add_attempts(&delta.attempts);
         match delta.change {
             LevelChange::Bucket { add, least, most, rate, scale } => {
+                let add = add.saturating_add(attempted);
                 let own = BucketLevel { level: 0, rate, scale };
                 let before = self.bucket.unwrap_or(own);
                 let unit = if late { before } else { own };
@@ -233,9 +251,7 @@ impl Replay {
             }
             LevelChange::Tally(ref postings) => {
                 for &(posting, least) in postings {
-                    let line = self.lines.entry(posting.label);
-                    let line = line.or_insert(Posting { amount: 0, ..posting });
-                    line.item = line.item.updated(posting.item);
+                    let line = self.line_for(posting);
                     line.amount = line.amount.max(least).saturating_add(posting.amount).max(0);
                 }
             }
@@ -250,6 +266,26 @@ impl Replay {
         self.pass_time(now);
     }
 
+    /// Returns what is left to add to a bucket, which has to go between its record's bounds.
+    fn add_attempts(&mut self, attempts: &[Attempt]) -> i128 {
+        let mut to_bucket = 0;
+        for attempt in attempts {
+            let (sum, amount) = match attempt.charge {
+                Charged::Usage { amount, .. } if self.shape.is_bucket() => (&mut to_bucket, amount),
+                Charged::Usage { amount, until } => (self.cells.entry(until).or_default(), amount),
+                Charged::Line(posting) => (&mut self.line_for(posting).amount, posting.amount),
+            };
+            *sum = sum.saturating_add(amount);
+        }
+        to_bucket
+    }
+
+    fn line_for(&mut self, posting: Posting) -> &mut Posting {
+        let line = self.lines.entry(posting.label).or_insert(Posting { amount: 0, ..posting });
+        line.item = line.item.updated(posting.item);
+        line
+    }
+
     /// Adds the cells and lines of another counter, times `sign`. Nothing falls below 0.
     pub(super) fn add(&mut self, other: Self, sign: i128) {
         let now = self.at.max(other.at);
@@ -258,9 +294,8 @@ impl Replay {
             let cell = self.cells.entry(expires_at).or_default();
             *cell = sum(*cell, amount);
         }
-        for (label, posting) in other.lines {
-            let line = self.lines.entry(label).or_insert(Posting { amount: 0, ..posting });
-            line.item = line.item.updated(posting.item);
+        for posting in other.lines.into_values() {
+            let line = self.line_for(posting);
             line.amount = sum(line.amount, posting.amount);
         }
         self.pass_time(now);

@@ -72,7 +72,7 @@ impl Delta2 {
                 lines.into_iter().map(|(heading, amount)| (heading.posting(amount), 0)).collect(),
             ),
         };
-        Delta { at, change, estimates, wiped, cover: cover(shape, limit) }
+        Delta { at, change, estimates, wiped, cover: cover(shape, limit), attempts: Vec::new() }
     }
 }
 

@@ -42,7 +42,7 @@ impl LineChange {
 pub(super) struct HeldLine<P> {
     pub pin: P,
     pub change: LineChange,
-    /// What was final of the line when the transaction [restated](super::CounterMut::restate) it.
+    /// What was final of the line when the transaction [restated](super::CounterMut::restate_line) it.
     pub at_least: i128,
     /// Where in the undo log its latest change is.
     latest: usize,

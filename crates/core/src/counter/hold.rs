@@ -2,6 +2,7 @@
 
 use smallvec::SmallVec;
 
+use super::attempts::Attempt;
 use super::change::Change;
 use super::held_lines::HeldLines;
 use super::notes::{Note, Owner, Remark, Returns};
@@ -36,8 +37,8 @@ pub struct Hold<R, P = Label> {
     pub(super) steps: SmallVec<[HeldChange<R>; 1]>,
     /// Some step may be a refund.
     pub(super) refunds: bool,
-    /// See [`super::CounterMut::restate`].
-    pub(super) restates: bool,
+    /// For the journal record. They are final, so a rollback to a savepoint need not drop them.
+    pub(super) attempts: Vec<Attempt>,
     /// The steps on a window, summed by cell. Made when a refund needs it.
     pub(super) by_cell: Option<Box<Refunds<R>>>,
     /// What the steps do to estimates, oldest first.
@@ -53,7 +54,7 @@ impl<R, P> Default for Hold<R, P> {
         Self {
             steps: SmallVec::new(),
             refunds: false,
-            restates: false,
+            attempts: Vec::new(),
             by_cell: None,
             notes: Vec::new(),
             lapsed: 0,

@@ -5,6 +5,7 @@
 //! that there is one at a time.
 
 mod access;
+mod attempts;
 mod bookings;
 mod bucket;
 mod catch_up;

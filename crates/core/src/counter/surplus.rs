@@ -49,7 +49,7 @@ impl Delta {
     /// The change that adds a surplus to whatever it finds.
     pub fn of_surplus(surplus: Surplus) -> Self {
         let (at, change) = (surplus.state.at, LevelChange::Surplus(Box::new(surplus)));
-        Self { at, change, estimates: None, wiped: 0, cover: None }
+        Self { at, change, estimates: None, wiped: 0, cover: None, attempts: Vec::new() }
     }
 
     pub(crate) fn surplus(&self) -> Option<&Surplus> {
