@@ -144,7 +144,7 @@ impl LockedCounters<'_> {
     }
 
     /// Has the transaction's record repeat a charge that has just been made, if that is an attempt
-    /// on a logged counter. `restate` gets a number that no saved row has reached.
+    /// on a logged counter. `restate` gets the attempt's number.
     pub fn journal_attempt(
         &mut self,
         handle: Handle,

@@ -71,6 +71,36 @@ def test_estimates_count_once_whether_or_not_the_row_has_them(new_server: NewSer
     assert used_after_a_crash(db) == dict.fromkeys([*POLICIES, "account"], 3 * ESTIMATE)
 
 
+def test_a_reset_of_an_open_estimate_outlasts_a_crash(new_server: NewServer) -> None:
+    db = with_each_kind_of_counter(new_server)
+    conn, observer = db.connect(), db.connect()
+    with conn.transaction():
+        conn.one(RESERVE)
+        observer.rows("SELECT rl_reset('r', '{}', name) FROM rate_limit.rules")
+        wait_until_saved(observer)
+        observer.execute(STOP_SAVING)
+    assert set(used_after_a_crash(db).values()) == {0}
+
+
+def test_an_estimate_is_settled_in_a_cell_that_has_moved(new_server: NewServer) -> None:
+    """Past 10,000 cells, a charge moves the last cell's expiry."""
+    db, calls = new_server(FROZEN).create_database(), 10_000
+    conn, other = db.connect(), db.connect()
+    conn.define("r", [rule(POLICIES["log"], name="log", counts="attempts")])
+    for second in range(calls):
+        conn.at(second)
+        conn.allow("r")
+    wait_until_saved(conn)
+    db.connect().execute(STOP_SAVING)
+    with conn.transaction():
+        conn.at(calls + 60)
+        token = conn.one(RESERVE)
+        other.at(calls + 61)
+        other.allow("r")
+        conn.one("SELECT rl_settle(%s, cost => 3)", token)
+    assert used_after_a_crash(db) == {"log": calls + 3}
+
+
 def excess(conn: Conn) -> list[int]:
     """For each rule, how much more its keys have used than the committed jobs account for."""
     jobs = conn.rows(f"SELECT tenant, sum(coalesce(cost, {ESTIMATE})) FROM jobs GROUP BY 1")

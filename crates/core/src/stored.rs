@@ -9,7 +9,7 @@ use crate::identity::Identity;
 use crate::policy::{LatestLimit, Shape};
 use crate::rule::Storage;
 
-/// The number of a commit that writes to the journal. Later ones have higher numbers.
+/// The number of a commit that writes to the journal, or of an attempt that it repeats. Later ones have higher numbers.
 pub type Sequence = i64;
 
 /// Far above any that is given out, and far below an overflow.
@@ -23,7 +23,7 @@ pub struct StoredCounter {
     pub storage: Storage,
     pub limit: Option<LatestLimit>,
     pub state: State,
-    /// The first number that no commit had when this was saved.
+    /// The first number that had not been given out when this was saved.
     pub horizon: Sequence,
     /// This includes every record with a lower number. They are deleted, but an old snapshot can
     /// keep them in the index, and a load then need not pass them.

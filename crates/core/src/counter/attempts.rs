@@ -11,6 +11,7 @@ use super::access::CounterMut;
 use super::cells::Cells;
 use super::change::Change;
 use super::estimates::Receipt;
+use super::level::Level;
 use crate::line::Posting;
 use crate::policy::Shape;
 use crate::stored::Sequence;
@@ -57,5 +58,21 @@ impl<C: Cells> CounterMut<'_, C> {
         // Only a hold with a step is committed or rolled back.
         self.record(None, Change::none(self.counter.scale()));
         self.hold.attempts.push(Attempt { number, charge });
+    }
+
+    /// The hold's attempts, as they are now. A cell's expiry may have moved. A reset may have
+    /// emptied the cell, and then there may be no row to say that it came after the attempt.
+    pub(super) fn attempts(&self) -> Vec<Attempt> {
+        let as_of_now = |&Attempt { number, charge }: &Attempt| {
+            let (Level::Window(_), Charged::Usage { amount, until }) =
+                (&self.counter.level, charge)
+            else {
+                return Some(Attempt { number, charge });
+            };
+            let cell = self.cells.get(self.cells.first_from(until)?)?;
+            let charge = Charged::Usage { amount: amount.min(cell.kept), until: cell.expires_at };
+            (until > self.counter.at).then_some(Attempt { number, charge })
+        };
+        self.hold.attempts.iter().filter_map(as_of_now).collect()
     }
 }

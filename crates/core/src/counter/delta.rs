@@ -79,7 +79,7 @@ impl<C: Cells> CounterMut<'_, C> {
             estimates: self.committed_estimates().stored(),
             wiped: self.wiped(),
             cover: self.cover(),
-            attempts: self.hold.attempts.clone(),
+            attempts: self.attempts(),
         }
     }
 

@@ -48,7 +48,11 @@ fn row(shape: Shape) -> Vec<u8> {
 }
 
 fn record(shape: Shape) -> Vec<u8> {
-    let delta = used(shape).0.with(|counter| {
+    let (mut counter, verdict) = used(shape);
+    let delta = counter.with(|counter| {
+        if let Some(receipt) = &verdict.receipt {
+            counter.restate(5, receipt, verdict.charged_until);
+        }
         counter.refund(Amount::ONE);
         counter.delta()
     });
