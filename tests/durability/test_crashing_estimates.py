@@ -55,8 +55,8 @@ def test_an_estimate_adds_to_a_settlement_that_is_still_committing(
     conn.one(RESERVE)
     total = cost + ESTIMATE
     # A bucket's record has its whole level, from which the open settlement has taken nothing yet.
-    level = max(total, 2 * ESTIMATE)
-    assert used_after_a_crash(db) == dict(quota=total, log=total, account=total, bucket=level)
+    expected = {"quota": total, "log": total, "account": total, "bucket": max(total, 2 * ESTIMATE)}
+    assert used_after_a_crash(db) == expected
 
 
 def test_estimates_count_once_whether_or_not_the_row_has_them(new_server: NewServer) -> None:
