@@ -32,6 +32,7 @@ mod rate;
 pub mod reads;
 pub mod reservation;
 pub mod rule;
+mod sequence;
 pub mod simulate;
 pub mod stored;
 pub mod terms;

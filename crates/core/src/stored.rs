@@ -8,9 +8,7 @@ use crate::error::Result;
 use crate::identity::Identity;
 use crate::policy::{LatestLimit, Shape};
 use crate::rule::Storage;
-
-/// The number of a commit that writes to the journal, or of an attempt that it repeats. Later ones have higher numbers.
-pub type Sequence = i64;
+pub use crate::sequence::Sequence;
 
 /// Far above any that is given out, and far below an overflow.
 const MAX_SEQUENCE: Sequence = 1 << 62;

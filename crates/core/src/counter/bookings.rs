@@ -13,7 +13,7 @@ use crate::amount::Amount;
 use crate::error::Result;
 use crate::line::{Carried, Item, Label, Part, Position, Posting, Section, Seen};
 use crate::policy::Policy;
-use crate::stored::Sequence;
+use crate::sequence::Sequence;
 use crate::terms::{BillingPeriod, CreditSource, CreditTerms, Standing, Terms, is_instant, is_sum};
 use crate::time::Instant;
 

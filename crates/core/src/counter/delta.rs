@@ -16,7 +16,7 @@ use super::window::Cover;
 use crate::amount::Amount;
 use crate::line::{Label, Posting};
 use crate::policy::Shape;
-use crate::stored::Sequence;
+use crate::sequence::Sequence;
 use crate::terms::is_sum;
 use crate::time::{Instant, NEVER};
 

@@ -23,6 +23,7 @@ mod lines;
 mod notes;
 mod postings;
 mod refunds;
+mod restating;
 mod rewind;
 mod slots;
 mod state;

@@ -1,0 +1,5 @@
+//! The order of what is written to the journal.
+
+/// The number of a commit that writes to the journal, or of an attempt that a commit repeats. Later
+/// ones have higher numbers.
+pub type Sequence = i64;
