@@ -84,6 +84,8 @@ def test_an_effect_ends_at_any_time_or_after_any_length(live: Conn, desk: Page):
 def test_any_range_is_banned_and_an_ipv6_client_with_its_network(live: Conn, desk: Page):
     live.define("api", [quota_rule(5, "ip", "{ip|ip}")])
     desk.locator("#back").click()
+    # Each part of the page polls by itself, so some might still have the old rules.
+    desk.reload()
     expect(desk.locator("#rules .name")).to_have_text(["ip"])
     act(desk, "Ban", "calls with ip = 198.51.100.0/24", "Banned", value="198.51.100.0/24")
     assert live.peek("api", {"ip": "198.51.100.77"})["reason"] == "banned"
