@@ -11,7 +11,7 @@ import pytest
 from harness import FROZEN, T0, Conn, Database, NewServer, eventually, in_parallel, raises
 from harness.calls import left
 from harness.rules import fixed, quota, rule
-from harness.storage import STORAGES, stored, wait_until_saved
+from harness.storage import STORAGES, wait_until_saved
 
 DAY = 86_400
 USER = {"id": 7}
@@ -155,14 +155,18 @@ def test_old_periods_go_and_their_spending_stays(conn: Conn) -> None:
 
 def test_expired_history_leaves_the_table_by_itself(live: Conn) -> None:
     define_daily(live, keep="1 month")
-    live.at("2001-01-31 12:00Z")
-    live.consume("r", USER)
-    live.at("2001-02-28 23:59Z")
-    assert len(history(live)) == 1
+    # The worker follows the real clock, so it may drop this history as soon as it has committed.
+    with live.transaction():
+        live.at("2001-01-31 12:00Z")
+        live.consume("r", USER)
+        live.at("2001-02-28 23:59Z")
+        assert len(history(live)) == 1
     live.execute("RESET rate_limit.now")
     wait_until_saved(live)
     assert history(live) == []
-    eventually(lambda: live.consume("r", USER, 0) and stored(live, "logged") == 0)
+    # Calls keep the worker going. They also store a mark that the rule has accounts, with no key.
+    rows = "SELECT count(*) FROM rate_limit.logged_counters WHERE key <> ''"
+    eventually(lambda: live.consume("r", USER, 0) and live.one(rows) == 0)
 
 
 def test_clearing_keeps_the_accounts_and_forgetting_erases_them(conn: Conn) -> None:
