@@ -92,13 +92,23 @@ impl Member {
         self.target(key, Shape::Account)
     }
 
+    /// How a call that `counts` so changes a key's account. After this transaction has cleared the
+    /// rule, the account is told of that, and a rollback has to take the news back.
+    pub fn account_counts(&self, counts: Counts) -> Counts {
+        let [usage, account] =
+            [Shape::Block, Shape::Account].map(|it| self.identity.counter("", it));
+        let has_cleared =
+            TRANSACTION.with(|open| open.undo_log.maker(&usage) > open.undo_log.maker(&account));
+        if has_cleared { Counts::Commits } else { counts }
+    }
+
     /// Fills in what a rule whose keys may have accounts knows of any of them. One that starts in
     /// mid-period knows earlier charges only as a sum. So every key gets one from its first charge,
     /// unless that would log what the rule does not.
     pub fn describe_account(&self, account: &mut Account) {
         let is_logged = self.identity.storages.current.usage == Storage::Logged;
         account.is_required |= self.needs_accounts || is_logged;
-        account.clearing = self.identity.cleared_at.unwrap_or(0);
+        account.clearings.clone_from(&self.identity.clearings);
     }
 
     /// A period that is over, for a charge or a correction there.

@@ -106,7 +106,7 @@ impl UndoLog {
     }
 
     /// The subtransaction that made a counter's rule, if it is one of this transaction's.
-    fn maker(&self, counter: &Identity<'_>) -> Option<Owner> {
+    pub fn maker(&self, counter: &Identity<'_>) -> Option<Owner> {
         let edits = self.edits.get(counter.rule_set)?.iter();
         let edits = edits.filter(|edit| edit.generation == counter.generation);
         edits.take_while(|edit| !edit.series.contains(counter.rule)).last().map(|edit| edit.owner)

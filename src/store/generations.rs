@@ -16,6 +16,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::json;
 
+use super::clearings::Clearings;
 use super::rule_identity::{RuleIdentity, Series, SetName};
 use super::rules::consistently;
 use super::schema::{Schema, TableName};
@@ -42,8 +43,8 @@ pub struct SetIdentity {
     generation: i64,
     /// The stored names of the rules that are not stored under their own.
     rules: BTreeMap<String, String>,
-    /// When rules were last cleared, by their stored names.
-    cleared: BTreeMap<String, Instant>,
+    /// When rules were cleared, by their stored names.
+    cleared: BTreeMap<String, Clearings>,
     /// Where each rule kept its counters when it was last removed.
     removed: BTreeMap<String, Storages>,
 }
@@ -61,11 +62,17 @@ impl SetIdentity {
     /// The series that a rule's calls count in.
     pub fn series<'a>(&'a self, rule: &'a str) -> Series<'a> {
         let rule = self.rules.get(rule).map_or(rule, String::as_str);
-        Series { rule, cleared_at: self.cleared.get(rule).copied() }
+        Series { rule, cleared_at: self.cleared_at(rule) }
+    }
+
+    fn cleared_at(&self, stored_rule: &str) -> Option<Instant> {
+        self.cleared.get(stored_rule)?.latest()
     }
 
     pub fn rule(&self, rule: &str, storages: Storages) -> RuleIdentity {
-        RuleIdentity::new(self.set(), self.series(rule), storages)
+        let series = self.series(rule);
+        let clearings = self.cleared.get(series.rule).map(Clearings::times);
+        RuleIdentity::new(self.set(), series, clearings, storages)
     }
 
     /// The storages of a rule that has been removed.
@@ -201,8 +208,9 @@ pub fn clear_rules<'a>(
     change(schema, rule_set, |identity| {
         for rule in rules {
             let stored = identity.series(rule).rule.to_owned();
-            let at = identity.cleared.entry(stored).or_insert(Series::FIRST_CLEARING);
-            *at = session::clock().max(at.saturating_add(1));
+            let clearings = identity.cleared.entry(stored).or_default();
+            let latest = clearings.latest().unwrap_or(Series::FIRST_CLEARING);
+            clearings.push(session::clock().max(latest.saturating_add(1)));
         }
     })
 }
@@ -218,6 +226,9 @@ pub fn remove_rules(
             if identity.removed.len() >= MOST_REMOVED && !identity.removed.contains_key(&rule) {
                 identity.removed.pop_first();
             }
+            // The row must stay small enough to read, however many rules come and go.
+            let stored = identity.series(&rule).rule.to_owned();
+            identity.cleared.entry(stored).and_modify(|clearings| clearings.keep_latest(1));
             identity.removed.insert(rule, storages);
         }
     })
@@ -306,14 +317,16 @@ impl Generations {
     /// Changes with each drop and each clearing.
     pub fn fingerprint(&self) -> i64 {
         let rows = self.by_name.values();
-        let times = rows.flat_map(|row| row.identity.cleared.values().chain([&row.latest]));
-        times.fold(0, |sum, &time| sum.wrapping_add(time))
+        let times = rows.flat_map(|row| {
+            row.identity.cleared.values().filter_map(Clearings::latest).chain([row.latest])
+        });
+        times.fold(0, i64::wrapping_add)
     }
 
     /// Whether a series of a rule set had been started when the table was read.
     pub fn has_started(&self, rule_set: &str, series: Series<'_>) -> bool {
         let row = self.by_name.get(rule_set);
-        series.cleared_at <= row.and_then(|row| row.identity.cleared.get(series.rule).copied())
+        series.cleared_at <= row.and_then(|row| row.identity.cleared_at(series.rule))
     }
 
     /// Whether the counters with this `rule` are of a dropped rule set, or have been cleared.
@@ -321,6 +334,6 @@ impl Generations {
         let Some(name) = self.name_of(set) else { return true };
         let Some(Generation { identity, .. }) = self.by_name.get(name) else { return false };
         let series = Series::parse(rule);
-        identity.set() == set && series.cleared_at < identity.cleared.get(series.rule).copied()
+        identity.set() == set && series.cleared_at < identity.cleared_at(series.rule)
     }
 }

@@ -6,6 +6,7 @@
 //! journal needs no stripe.
 
 pub mod cleanup;
+mod clearings;
 mod columns;
 pub mod counters;
 mod database_key;

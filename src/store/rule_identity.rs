@@ -1,6 +1,7 @@
 //! What a rule's counters, reservations and statistics are stored under, whatever it is called today.
 
 use std::fmt;
+use std::rc::Rc;
 
 use rate_limit_core::rule::Storage;
 use rate_limit_core::time::Instant;
@@ -64,7 +65,9 @@ pub struct RuleIdentity {
     generation: i64,
     /// The rule's stored name.
     pub rule: String,
-    pub cleared_at: Option<Instant>,
+    cleared_at: Option<Instant>,
+    /// When it was cleared, oldest first.
+    pub clearings: Option<Rc<[Instant]>>,
     /// Each [`Series`] as text, which every call needs.
     usage_series: String,
     account_series: String,
@@ -72,12 +75,18 @@ pub struct RuleIdentity {
 }
 
 impl RuleIdentity {
-    pub(super) fn new(set: SetName<'_>, series: Series<'_>, storages: Storages) -> Self {
+    pub(super) fn new(
+        set: SetName<'_>,
+        series: Series<'_>,
+        clearings: Option<Rc<[Instant]>>,
+        storages: Storages,
+    ) -> Self {
         Self {
             rule_set: set.name.to_owned(),
             generation: set.generation,
             rule: series.rule.to_owned(),
             cleared_at: series.cleared_at,
+            clearings,
             usage_series: series.to_string(),
             account_series: series.of_accounts().to_string(),
             storages,

@@ -98,6 +98,26 @@ def test_what_a_refund_has_taken_is_not_cancelled_again(
     assert ann.bills() == [(before + after, 0, 0)]
 
 
+def test_a_refund_of_a_later_charge_is_not_put_down_to_an_estimate(db: Database, conn: Conn) -> None:
+    ann, other = Customer(conn, 50).define(), db.connect()
+    with other.transaction(force_rollback=True):
+        ann.on(other).consume(10)
+        token = ann.reserve(10)
+    ann.consume(10)
+    ann.refund(5)
+    ann.cancel(token)
+    assert ann.bills() == [(5, 0, 0)]
+
+
+@pytest.mark.parametrize("cost", [2, 9])
+def test_a_settlement_reaches_the_bill_while_its_rule_is_removed(conn: Conn, cost: int) -> None:
+    ann = Customer(conn).define()
+    token = ann.reserve(6)
+    conn.define("r", [rule(fixed(1), name="other")])
+    ann.settle(token, cost)
+    assert (ann.define().left(), ann.bills()) == (10 - cost, [(cost, 0, 0)])
+
+
 def test_credit_that_has_expired_does_not_come_back(conn: Conn) -> None:
     ann = Customer(conn, 0).define()
     ann.top_up(10, expires_at=day(1))
@@ -304,6 +324,35 @@ def test_what_a_clearing_frees_rolls_over_with_no_further_call(conn: Conn) -> No
     conn.at(now + 24 * HOUR)
     assert ann.left() == 20
     assert ann.consume(1)["remaining"] == 19
+
+
+def test_it_rolls_over_even_if_the_next_period_is_cleared_too(conn: Conn) -> None:
+    now = conn.one("SELECT now()")
+    ann = Customer(conn).define(period="day", rollover=1, anchor=(now - HOUR).isoformat())
+    conn.at(now - 3 * HOUR)
+    ann.consume(10)
+    conn.one("SELECT rl_clear('r')")
+    # The first clearing is moved into that period, in the form that version 0.2.0 stored.
+    cleared = {"n": int((now - 2 * HOUR).timestamp()) * 1_000_000}
+    conn.one("UPDATE rate_limit.generations SET cleared = %s RETURNING 1", cleared)
+    conn.one("SELECT rl_clear('r')")
+    conn.at(now + HOUR)
+    assert ann.left() == 20
+    assert ann.consume(1)["remaining"] == 19
+
+
+@pytest.mark.parametrize("counts", ["commits", "attempts"])
+@pytest.mark.parametrize("commits", [True, False])
+def test_a_clearing_and_the_calls_after_it_follow_the_transaction(
+    conn: Conn, counts: str, commits: bool
+) -> None:
+    ann = Customer(conn).define(counts)
+    ann.consume(8)
+    with conn.transaction(force_rollback=not commits):
+        conn.one("SELECT rl_clear('r')")
+        assert ann.consume(4)["remaining"] == 6
+        ann.refund(1)
+    assert (ann.left(), ann.bills()) == ((7, [(11, 0, 0)]) if commits else (2, [(8, 0, 0)]))
 
 
 @pytest.mark.parametrize(

@@ -48,8 +48,8 @@ pub struct Account {
     pub handle: Option<Handle>,
     /// The key needs one even if it has no credit.
     pub is_required: bool,
-    /// Which clearing of the rule the counter of usage came after, or 0.
-    pub clearing: i64,
+    /// When the rule was cleared, oldest first. The counter of usage came after the last.
+    pub clearings: Option<Rc<[Instant]>>,
     pub periods: Option<Rc<Periods>>,
     pub scaling: Option<Scaling>,
     /// Set if the call charges the period before.
@@ -80,7 +80,7 @@ impl Account {
             period: self.period(policy),
             earlier: self.periods.as_ref().map_or(&[], |periods| &periods.earlier),
             has_override: self.scaling.is_some(),
-            clearing: self.clearing,
+            clearings: self.clearings.as_deref().unwrap_or_default(),
             usage,
         }
     }

@@ -36,6 +36,7 @@ fn reset_with(
         if shapes.iter().any(|shape| shape.is_quota())
             && member.may_have_accounts(&database, clock)?
         {
+            let counts = member.account_counts(counts);
             accounts.extend(pinned.add_to_lower(member.account_target(&key), counts)?);
         }
         for shape in shapes.into_iter().chain([Shape::Block]) {
@@ -74,6 +75,7 @@ pub fn refund(rules: &mut [ApplyingRule<'_>]) -> Result<()> {
         let counts = member.rule.counts(false);
         if shape.is_quota() && member.may_have_accounts(&database, clock)? {
             member.describe_account(&mut rule.account);
+            let counts = member.account_counts(counts);
             rule.account.handle = pinned.add_to_lower(member.account_target(key), counts)?;
         }
         if shape.counted().is_some() {

@@ -3,9 +3,11 @@
 use rate_limit_core::counter::{Amendment, Lease, Reading, Reserving};
 use rate_limit_core::quota::{Account, Correction, PastPeriod, Quota};
 use rate_limit_core::reservation::{Charge, Reservation, Status, Token};
-use rate_limit_core::rule::Counts;
+use rate_limit_core::rule::{Counts, Storage};
 use rate_limit_core::time::{Instant, Span};
-use rate_limit_core::{Amount, Claim, Counters, ErrorKind, Handle, HeldBy, Policy, Result};
+use rate_limit_core::{
+    Amount, Claim, Counters, ErrorKind, Handle, HeldBy, Identity, Policy, Result, Shape,
+};
 
 use crate::catalog::Right;
 use crate::engine::clock::Clock;
@@ -13,8 +15,8 @@ use crate::engine::counters::{Intent, LockedCounters, PinnedCounters};
 use crate::engine::limiter::Limiter;
 use crate::ledger::{Placement, Target};
 use crate::pg::acl;
-use crate::store::Schema;
 use crate::store::reservations::{self, ReservationRow, RowSlot};
+use crate::store::{Schema, Series};
 
 pub struct Settlement {
     pub status: Status,
@@ -177,6 +179,13 @@ fn pin(
             if !is_booked {
                 period = member.past_period(&charge.key, period.period, clock.now())?;
             }
+        } else if is_booked {
+            // The rule has been removed, and may be put back.
+            let rule = &Series::parse(identity.rule).of_accounts().to_string();
+            let (shape, first_storage) = (Shape::Account, Storage::Logged);
+            let identity = Identity { rule, shape, first_storage, ..identity };
+            let placement = Placement::wherever_found(Storage::Logged);
+            account.handle = Some(add(Target { identity, placement })?);
         }
         let limit = today.map_or(Ok(None), |today| limiter.fixed_limit(today, shape))?;
         let policy = Policy { limit: limit.or(charge.policy.limit), ..charge.policy };

@@ -199,7 +199,8 @@ impl<'a> Evaluation<'a> {
             (rule.account.handle, rule.block) = (None, None);
             if shape.is_quota() && member.may_have_accounts(database, clock)? {
                 member.describe_account(&mut rule.account);
-                rule.account.handle = Some(find(member.account_target(key), counts)?);
+                rule.account.handle =
+                    Some(find(member.account_target(key), member.account_counts(counts))?);
             }
             if let Some(shape) = shape.counted() {
                 rule.usage = Some(find(member.target(key, shape), counts)?);

@@ -25,7 +25,8 @@ const AWAITED: u64 = 1 << 32;
 pub struct Booking {
     position: Position,
     pub(crate) terms: Terms,
-    /// The sum of its segment's charges, up to and with this one.
+    /// The sum of its segment's charges, up to and with this one. Those that others might yet roll
+    /// back are left out, so that a refund of later charges is never put down to this one.
     through: i128,
 }
 
@@ -118,7 +119,7 @@ impl<C: Cells> CounterMut<'_, C> {
             return Err(beyond_horizon());
         }
         let position = segment.map_or_else(|| self.new_position(at), |fact| fact.position);
-        let before = segment.and_then(|fact| fact.main).map_or(0, |main| main.most);
+        let before = segment.and_then(|fact| fact.main).map_or(0, |main| main.sure);
         let (label, item) =
             (Label::fact(position, Part::Main), Item::Charges { terms, open_until });
         let posting = Posting { label, item, amount: amount.0 };

@@ -23,9 +23,16 @@ pub struct Situation<'a> {
     /// The periods before it whose allowance may have rolled over, oldest first.
     pub(crate) earlier: &'a [BillingPeriod],
     pub(crate) has_override: bool,
-    /// See [`Item::Reset`].
-    pub(crate) clearing: i64,
+    /// When the rule was cleared, oldest first.
+    pub(crate) clearings: &'a [Instant],
     pub(crate) usage: PlainUsage,
+}
+
+impl Situation<'_> {
+    /// See [`Item::Reset`].
+    fn clearing(&self) -> i64 {
+        self.clearings.last().copied().unwrap_or(0)
+    }
 }
 
 /// The key's counter of usage, which is charged along with the account, and was before it.
@@ -101,7 +108,7 @@ impl<C: Cells> CounterMut<'_, C> {
             return None;
         };
         let is_for_situation = memo.period == situation.period.key()
-            && memo.clearing >= situation.clearing
+            && memo.clearing >= situation.clearing()
             && usize::from(memo.idle_periods) >= situation.earlier.len()
             && (memo.is_charged || situation.usage.used == 0);
         is_for_situation.then_some(memo)
@@ -144,7 +151,7 @@ impl<C: Cells> CounterMut<'_, C> {
             from: replay.books.at,
             until: replay.books.next_change().min(situation.period.end),
             period: situation.period.key(),
-            clearing: situation.clearing,
+            clearing: situation.clearing(),
             idle_periods: situation.earlier.len() as u16,
             is_charged: standing.until > 0 || open_segment.is_some(),
         };
@@ -231,12 +238,12 @@ impl<C: Cells> CounterMut<'_, C> {
             lacking.push(Posting { label: Label::fact(position, Part::Main), item, amount: 1 });
         };
         let (reset, is_cleared) =
-            (Item::Reset { clearing: situation.clearing }, situation.clearing > books.clearing);
+            (Item::Reset { clearing: situation.clearing() }, situation.clearing() > books.clearing);
         let mut next = self.new_position(at);
         if is_cleared {
             let is_same = |fact: &&Fact| fact.main.is_some_and(|main| main.item == reset);
             let known = books.shared.iter().find(is_same).map(|fact| fact.position);
-            add(known.unwrap_or_else(|| self.clearing_position(situation.clearing, at)), reset);
+            add(known.unwrap_or_else(|| self.clearing_position(books, situation, at)), reset);
             next.number = next.number.saturating_add(1);
         }
         for fact in &books.shared {
@@ -266,12 +273,15 @@ impl<C: Cells> CounterMut<'_, C> {
         lacking
     }
 
-    /// A clearing counts from its own time, since what it frees may roll over before the next call.
-    /// That is the real time. Under a clock that is set far from it, it counts from `at`.
-    fn clearing_position(&self, clearing: Instant, at: Instant) -> Position {
-        if self.latest_period().is_none_or(|period| clearing < period.start) {
+    /// The clearings that the books lack count from the first, since what that frees may roll over
+    /// before the next call. It has the real time. Under a clock that is set far from that, they count
+    /// from `at`.
+    fn clearing_position(&self, books: &Books, situation: &Situation<'_>, at: Instant) -> Position {
+        let start = self.latest_period().map_or(Instant::MAX, |period| period.start);
+        let is_due = |&&clearing: &&Instant| clearing > books.clearing && clearing >= start;
+        let Some(&clearing) = situation.clearings.iter().find(is_due) else {
             return self.new_position(at);
-        }
+        };
         let last = self.cells.lines().lines_back_from(Label::LAST).next();
         let last = last.filter(|line| line.label.section == Section::Facts);
         let earlier = last.map(|line| line.label.position).max(self.horizon());
