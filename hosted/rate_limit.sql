@@ -444,6 +444,16 @@ BEGIN
   END IF;
 END $$;
 
+-- Postgres reports an UPDATE that moves a row to another partition as a DELETE and then an INSERT. Only such
+-- a DELETE comes straight after its row's BEFORE UPDATE triggers. This leaves the row's place in a setting,
+-- of which there is one for each depth, since other triggers may write in between.
+CREATE OR REPLACE FUNCTION rate_limit_relay.note_place()
+RETURNS trigger LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+  PERFORM set_config('rate_limit_relay.' || TG_ARGV[0] || pg_trigger_depth(), concat(OLD.tableoid, OLD.ctid), true);
+  RETURN NEW;
+END $$;
+
 CREATE OR REPLACE FUNCTION rate_limit_relay.follow_row()
 RETURNS trigger LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
@@ -451,6 +461,7 @@ DECLARE
   old_row jsonb;
   new_row jsonb;
   is_old_own boolean := false;
+  is_move boolean := false;
   is_logged CONSTANT boolean := (SELECT relpersistence = 'p' FROM pg_class WHERE oid = TG_RELID);
   -- What the context function returns. If it is NULL, the limiter asks for it only if the row takes.
   under jsonb := CASE WHEN argument ->> 'context' IS NULL AND is_logged THEN '{}' END;
@@ -461,13 +472,15 @@ BEGIN
   IF TG_OP <> 'INSERT' THEN
     old_row := rate_limit_relay.row_to_jsonb(TG_RELID, OLD);
     is_old_own := age(OLD.xmin) <= 0;
+    is_move := concat(OLD.tableoid, OLD.ctid)
+      IS NOT DISTINCT FROM current_setting('rate_limit_relay.moved_' || pg_trigger_depth(), true);
   END IF;
   IF TG_OP <> 'DELETE' THEN
     new_row := rate_limit_relay.row_to_jsonb(TG_RELID, NEW);
   END IF;
   LOOP
     answer := rate_limit_relay.call('follow', argument ->> 'rule_set', argument ->> 'digest', old_row::text,
-      new_row::text, is_old_own::text, under::text, (rate_limit_relay.root(TG_RELID)).relname::text,
+      new_row::text, is_old_own::text, is_move::text, under::text, (rate_limit_relay.root(TG_RELID)).relname::text,
       rate_limit_relay.request(), receipt, outcomes::text);
     EXIT WHEN answer ->> 'needs' IS NULL;
     IF answer ->> 'needs' = 'receipt' THEN
@@ -602,6 +615,21 @@ BEGIN
                  row_trigger, relation, jsonb_build_object('rule_set', rule_set, 'context', context, 'digest', digest));
   -- This fails while a statement is writing the table, whose rows would be counted twice.
   EXECUTE format('ALTER TABLE %s ENABLE TRIGGER %I', relation, row_trigger);
+  IF (rate_limit_relay.root(relation)).relkind = 'p' THEN
+    -- WHEN is asked as the row is deleted. By its name, "move" then fires just before "row".
+    -- "delete" clears the place of a row whose UPDATE another trigger has skipped.
+    EXECUTE format($sql$
+      CREATE OR REPLACE TRIGGER %2$I BEFORE UPDATE ON %1$s FOR EACH ROW
+        EXECUTE FUNCTION rate_limit_relay.note_place('updated_');
+      CREATE OR REPLACE TRIGGER %3$I BEFORE DELETE ON %1$s FOR EACH STATEMENT
+        EXECUTE FUNCTION rate_limit_relay.note_place('updated_');
+      CREATE OR REPLACE TRIGGER %4$I AFTER DELETE ON %1$s FOR EACH ROW
+        WHEN (concat(OLD.tableoid, OLD.ctid)
+              = current_setting('rate_limit_relay.updated_' || pg_trigger_depth() + 1, true))
+        EXECUTE FUNCTION rate_limit_relay.note_place('moved_')$sql$,
+      relation, rate_limit_relay.trigger_name(rule_set, 'update'), rate_limit_relay.trigger_name(rule_set, 'delete'),
+      rate_limit_relay.trigger_name(rule_set, 'move'));
+  END IF;
   -- Partitions do not inherit these.
   FOR part IN SELECT oid FROM rate_limit_relay.parts(relation) LOOP
     FOREACH timing IN ARRAY '{before, after}'::text[] LOOP

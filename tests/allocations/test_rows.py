@@ -109,6 +109,59 @@ def test_a_row_that_moves_to_another_partition_and_key_is_judged_there(conn: Con
     assert assert_usage_equals_rows(conn) == {1: 3, 2: 3}
 
 
+def exceed_limit(conn: Conn) -> None:
+    track(conn, 5, PARTITIONED_MEMBERS)
+    join(conn, 1, 5)
+    conn.define("r", [seats(2)])
+
+
+@pytest.mark.parametrize(
+    "statements",
+    [
+        "UPDATE members SET team = id % 2",
+        """MERGE INTO members USING (VALUES (1), (2), (3)) AS given (id) ON members.id = given.id
+           WHEN MATCHED AND given.id = 2 THEN DELETE WHEN MATCHED THEN UPDATE SET team = 1""",
+        """CREATE TABLE teams (id int PRIMARY KEY); INSERT INTO teams VALUES (0);
+           ALTER TABLE members ADD FOREIGN KEY (team) REFERENCES teams ON UPDATE CASCADE;
+           UPDATE teams SET id = 1""",
+        """CREATE TABLE team_2 PARTITION OF members FOR VALUES IN (2) PARTITION BY LIST (id);
+           CREATE TABLE first PARTITION OF team_2 FOR VALUES IN (1);
+           CREATE TABLE others PARTITION OF team_2 DEFAULT;
+           UPDATE members SET team = 2; UPDATE team_2 SET id = 9 WHERE id = 1""",
+        """CREATE FUNCTION move_last() RETURNS trigger LANGUAGE plpgsql AS $$
+           BEGIN UPDATE members SET team = 1 WHERE id = 5; RETURN NEW; END $$;
+           CREATE TRIGGER move_last BEFORE UPDATE ON members
+               FOR EACH ROW WHEN (OLD.id = 1) EXECUTE FUNCTION move_last();
+           UPDATE members SET team = 1 WHERE id = 1""",
+    ],
+    ids=["some rows", "merge", "cascade", "new partitions", "within a trigger"],
+)
+def test_no_way_of_moving_a_row_is_refused(conn: Conn, statements: str) -> None:
+    exceed_limit(conn)
+    conn.execute(statements)
+    assert conn.one("SELECT count(*) FROM team_0") < 5
+    assert_usage_equals_rows(conn)
+
+
+@pytest.mark.parametrize(
+    "before",
+    [
+        "UPDATE members SET team = 1",
+        "UPDATE members SET bytes = 1 WHERE id = 1",
+        """CREATE TRIGGER skip BEFORE UPDATE ON members
+               FOR EACH ROW EXECUTE FUNCTION suppress_redundant_updates_trigger();
+           UPDATE members SET bytes = 1 WHERE id = 1""",
+    ],
+    ids=["moved", "updated", "skipped"],
+)
+def test_a_delete_and_an_insert_are_no_move(conn: Conn, before: str) -> None:
+    exceed_limit(conn)
+    with raises("PT429"):
+        conn.execute(f"""{before};
+            WITH gone AS (DELETE FROM members WHERE id = 1 RETURNING account)
+            INSERT INTO members (account) TABLE gone""")
+
+
 def test_copy_merge_and_on_conflict(conn: Conn) -> None:
     track(conn)
 

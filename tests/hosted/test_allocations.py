@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from allocations import test_context, test_load, test_rows, test_rules, test_tracking, test_truncate
-from allocations.test_context import TRACK, replace_function, set_up
+from allocations.test_context import set_up
 from harness import Conn, eventually, raises
 from harness.allocations import (
     MEMBERS,
@@ -20,13 +20,9 @@ from harness.hosted import Hosted, borrow_tests
 from harness.rules import quota
 
 DROPS = "a hosted database has no event trigger"
-MOVES = "a row that moves to another partition is deleted and inserted"
 ROLES = "it makes roles with grants of their own"
 TABLES = "it edits or watches a table of the limiter"
 LEFT_OUT = {
-    "test_other_rules_of_the_set_limit_the_rate_of_inserts": MOVES,
-    "test_it_is_called_only_for_a_row_that_takes": MOVES,
-    "test_a_key_over_its_limit_keeps_its_rows_and_can_only_go_down": MOVES,
     "test_it_runs_with_the_writers_rights": ROLES,
     "test_the_tables_owner_must_be_allowed_to_execute_it": ROLES,
     "test_rl_guard_takes_one_and_no_writer_can_stand_in_for_it": ROLES,
@@ -58,8 +54,10 @@ LEFT_OUT = {
 globals().update(borrow_tests(test_rows, test_rules, test_tracking, test_context, but=LEFT_OUT))
 
 
-def test_a_key_over_its_limit_can_only_go_down(conn: Conn) -> None:
-    test_rows.test_a_key_over_its_limit_keeps_its_rows_and_can_only_go_down(conn, MEMBERS)
+def test_any_role_can_move_rows_on_a_key_over_its_limit(db: Hosted, conn: Conn) -> None:
+    test_rows.exceed_limit(conn)
+    db.connect("authenticator", options="-c role=anon").execute("UPDATE members SET team = 1")
+    assert assert_usage_equals_rows(conn) == {1: 5}
 
 
 @pytest.mark.parametrize("field", test_tracking.EDITS)
@@ -216,19 +214,6 @@ def test_repeating_it_repairs_drift_in_many_batches(conn: Conn) -> None:
         join(conn, 1)
 
 
-def test_the_context_function_is_called_only_for_a_row_that_takes(conn: Conn) -> None:
-    set_up(conn)
-    join(conn, 1, 4)
-    replace_function(conn, "RAISE SQLSTATE 'PT402'")
-    conn.one(TRACK)
-    conn.execute("""UPDATE members SET team = 1; UPDATE members SET bytes = 0 WHERE id = 1;
-        UPDATE members SET deleted_at = now() WHERE id = 2; DELETE FROM members WHERE id = 3;
-        INSERT INTO members (account, deleted_at) VALUES (1, now())""")
-    with raises("PT402"):
-        join(conn, 1)
-    assert assert_usage_equals_rows(conn) == {1: 1}
-
-
 def test_a_guards_context_function_must_be_the_owners(db: Hosted, conn: Conn) -> None:
     set_up(conn)
     define(conn, quota("$.seats"), key="{account}")
@@ -259,7 +244,7 @@ def test_tracking_needs_the_tables_owner_manage_and_every_row(db: Hosted, conn: 
         join(conn, 1)
     relay = db.limiter.connect(options="-c role=relay")
     for call in [
-        "write('r', '{}', NULL, false, NULL, NULL, NULL)",
+        "write('r', '{}', NULL, false, false, NULL, NULL, NULL)",
         "resolve('r', '{}')",
         "count('r', 'SELECT', '{}', false, 'a', '{}')",
     ]:

@@ -10,6 +10,7 @@ use crate::pg::transaction::Writer;
 
 /// Postgres reports an UPDATE that moves a row to another partition as a DELETE and then an INSERT.
 /// This is what the DELETE has given back.
+#[derive(Clone)]
 pub(super) struct Move {
     writer: Writer,
     amounts: Vec<(Id, Amount)>,
@@ -23,6 +24,11 @@ impl Move {
         let amounts = given_back.iter().map(|holding| (holding.id(), holding.amount)).collect();
         let begun = Self { writer: Writer::current(), amounts };
         MOVES.with(|moves| moves.insert(rule_set.to_owned(), begun));
+    }
+
+    /// The move that an INSERT would complete, if any.
+    pub fn begun(rule_set: &str) -> Option<Self> {
+        MOVES.with(|moves| moves.get(rule_set).cloned()).filter(|begun| begun.writer.is_live())
     }
 
     /// The move that an INSERT completes, if any.

@@ -59,9 +59,11 @@ impl<C: Context<Postgres>> Write<C> {
     /// Whether [`Self::follow`] might leave something to decide. This changes nothing.
     pub fn may_demand(&self, limiter: &Limiter) -> bool {
         let Changes { wanted, unreadable, .. } = self.changes(limiter);
-        !wanted.is_empty()
+        let moved = if self.old.is_none() { Move::begun(&limiter.name) } else { None };
+        let is_covered = |holding| moved.as_ref().is_some_and(|moved| moved.covers(holding));
+        !wanted.iter().all(is_covered)
             || !unreadable.is_empty()
-            || (self.old.is_none() && has_other_rules(limiter))
+            || (self.old.is_none() && moved.is_none() && has_other_rules(limiter))
     }
 
     /// Gives back what the row holds no longer. `None` if there is nothing to decide.
