@@ -113,6 +113,20 @@ BEGIN
   DROP TABLE pg_temp.rate_limit_rows;
 END $$;
 
+-- Makes a call that shows usage. The extension then counts what rows have given back under any receipt but
+-- those that have "committed", and says under which.
+CREATE FUNCTION rate_limit_endpoint.report(signature text, arguments jsonb, committed jsonb) RETURNS jsonb
+LANGUAGE plpgsql AS $$
+DECLARE
+  value text;
+BEGIN
+  PERFORM set_config('rate_limit_endpoint.committed', committed::text, true),
+          set_config('rate_limit_endpoint.counted', '[]', true);
+  value := rate_limit_endpoint.dispatch(signature, arguments);
+  PERFORM set_config('rate_limit_endpoint.committed', '', true);
+  RETURN jsonb_build_object('value', value, 'receipts', current_setting('rate_limit_endpoint.counted')::jsonb);
+END $$;
+
 -- Calls
 
 -- All that a hosted database can have the limiter do. Arguments and results travel as text.
@@ -135,6 +149,8 @@ BEGIN
       RETURN rate_limit_endpoint.follow(arguments ->> 0, (arguments ->> 1)::bigint, (arguments ->> 2)::jsonb,
         (arguments ->> 3)::jsonb, (arguments ->> 4)::boolean, (arguments ->> 5)::boolean, (arguments ->> 6)::jsonb,
         arguments ->> 7, (arguments ->> 8)::jsonb, arguments ->> 9, (arguments ->> 10)::jsonb)::text;
+    WHEN 'report' THEN
+      RETURN rate_limit_endpoint.report(arguments ->> 0, (arguments ->> 1)::jsonb, (arguments ->> 2)::jsonb)::text;
     WHEN 'resolve' THEN
       RETURN rate_limit.relayed_resolve(arguments ->> 0, (arguments ->> 1)::jsonb)::text;
     WHEN 'digest' THEN

@@ -364,6 +364,7 @@ BEGIN
 END $$;
 
 -- How the transaction of each receipt has ended. "visible" is a commit that this one's snapshot has.
+-- To a standby, one that it has yet to replay is "aborted".
 CREATE OR REPLACE FUNCTION rate_limit_relay.outcomes(receipts jsonb) RETURNS jsonb
 LANGUAGE plpgsql SET enable_seqscan = off SET enable_tidscan = on SET jit = off AS $$
 DECLARE
@@ -378,7 +379,8 @@ BEGIN
     its_id := split_part(receipt, ' ', 1);
     its_run := split_part(receipt, ' ', 2);
     place := split_part(receipt, ' ', 3);
-    outcome := CASE WHEN its_run = rate_limit_relay.run() THEN pg_xact_status(its_id) END;
+    outcome := CASE WHEN pg_is_in_recovery() THEN NULL
+                    WHEN its_run = rate_limit_relay.run() THEN pg_xact_status(its_id) END;
     IF outcome = 'committed' AND pg_visible_in_snapshot(its_id, pg_current_snapshot()) THEN
       outcome := 'visible';
     ELSIF outcome IS NULL THEN
@@ -391,6 +393,24 @@ BEGIN
     outcomes := outcomes || jsonb_build_object(receipt, outcome);
   END LOOP;
   RETURN outcomes;
+END $$;
+
+-- Makes a call that shows usage. If that has counted what other transactions gave back, it is repeated
+-- without those that have committed.
+CREATE OR REPLACE FUNCTION rate_limit_relay.report(signature text, VARIADIC arguments text[]) RETURNS text
+LANGUAGE plpgsql AS $$
+DECLARE
+  answer jsonb := rate_limit_relay.call('report', signature, to_jsonb(arguments)::text, '[]');
+  committed jsonb;
+BEGIN
+  IF answer -> 'receipts' <> '[]' THEN
+    SELECT jsonb_agg(key) INTO committed
+    FROM jsonb_each_text(rate_limit_relay.outcomes(answer -> 'receipts')) WHERE value IN ('committed', 'visible');
+  END IF;
+  IF committed IS NOT NULL THEN
+    answer := rate_limit_relay.call('report', signature, to_jsonb(arguments)::text, committed::text);
+  END IF;
+  RETURN answer ->> 'value';
 END $$;
 
 -- The limiter has admitted a row for which there is room only if other transactions have committed.
@@ -784,7 +804,7 @@ CREATE OR REPLACE FUNCTION rl_peek(rule_set text, context jsonb DEFAULT '{}', co
 RETURNS jsonb
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
-  RETURN rate_limit_relay.call('rl_peek(text, jsonb, numeric)', $1::text, $2::text, $3::text)::jsonb;
+  RETURN rate_limit_relay.report('rl_peek(text, jsonb, numeric)', $1::text, $2::text, $3::text)::jsonb;
 END $$;
 
 CREATE OR REPLACE FUNCTION rl_wait(rule_set text, context jsonb DEFAULT '{}', cost numeric DEFAULT 1,
@@ -908,7 +928,7 @@ CREATE OR REPLACE FUNCTION rl_explain(rule_set text, context jsonb, cost numeric
 RETURNS jsonb
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
-  RETURN rate_limit_relay.call('rl_explain(text, jsonb, numeric)', $1::text, $2::text, $3::text)::jsonb;
+  RETURN rate_limit_relay.report('rl_explain(text, jsonb, numeric)', $1::text, $2::text, $3::text)::jsonb;
 END $$;
 
 CREATE OR REPLACE FUNCTION rl_usage(rule_set text, context jsonb)
@@ -916,7 +936,8 @@ RETURNS TABLE (rule text, key text, "limit" numeric, used numeric, remaining num
   reset_at timestamptz, blocked_until timestamptz, denied bigint, last_denied_at timestamptz, override jsonb)
 LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
   SELECT rate_limit_relay.undo_failed_commits(rule_set);
-  SELECT * FROM jsonb_to_recordset(rate_limit_relay.call('rl_usage(text, jsonb)', $1::text, $2::text)::jsonb)
+  SELECT * FROM jsonb_to_recordset(rate_limit_relay.report('rl_usage(text, jsonb)', $1::text,
+    $2::text)::jsonb)
   AS (rule text, key text, "limit" numeric, used numeric, remaining numeric, credit numeric,
     reset_at timestamptz, blocked_until timestamptz, denied bigint, last_denied_at timestamptz,
     override jsonb)
@@ -927,7 +948,7 @@ RETURNS TABLE (rule text, key text, "limit" numeric, used numeric, remaining num
   reset_at timestamptz, blocked_until timestamptz, denied bigint, last_denied_at timestamptz, override jsonb)
 LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
   SELECT rate_limit_relay.undo_failed_commits(rule_set);
-  SELECT * FROM jsonb_to_recordset(rate_limit_relay.call('rl_key_usage(text, text)', $1::text,
+  SELECT * FROM jsonb_to_recordset(rate_limit_relay.report('rl_key_usage(text, text)', $1::text,
     $2::text)::jsonb)
   AS (rule text, key text, "limit" numeric, used numeric, remaining numeric, credit numeric,
     reset_at timestamptz, blocked_until timestamptz, denied bigint, last_denied_at timestamptz,

@@ -25,6 +25,8 @@ BEFORE = {
     "rl_key_usage": "undo_failed_commits",
 }
 AFTER = {"rl_define": "follow_edit"}
+#: These show an allocation's usage, and change nothing, so they can be repeated.
+REPORTS = {"rl_peek", "rl_explain", "rl_usage", "rl_key_usage"}
 
 #: The text of these types depends on the session. The limiter must read it as it was meant.
 STYLES = {"timestamptz": "SET DateStyle = ISO", "interval": "SET IntervalStyle = iso_8601"}
@@ -87,7 +89,8 @@ def fill(line: str, indent: int = 0) -> str:
 def wrapper(function: Function) -> str:
     """The hosted database's function."""
     arguments = ", ".join(f"${number}::text" for number, _ in enumerate(function.types, 1))
-    call = f"rate_limit_relay.call('{function.signature}', {arguments})"
+    relay = "report" if function.name in REPORTS else "call"
+    call = f"rate_limit_relay.{relay}('{function.signature}', {arguments})"
     returns, language = function.result, "plpgsql"
     if function.columns:
         # PL/pgSQL would not let a column have the name of a parameter.

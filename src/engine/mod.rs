@@ -16,6 +16,7 @@ mod member;
 pub mod reports;
 mod row_context;
 mod scan;
+mod shortfall;
 mod statistics;
 
 pub use clock::Clock;

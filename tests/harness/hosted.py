@@ -135,6 +135,11 @@ def usage(conn: Conn, account: int) -> Any:
     return conn.one(sql, account)
 
 
+def peeked(conn: Conn, account: int) -> Any:
+    """The same by `rl_peek`, which charges nothing again."""
+    return conn.peek("r", {"account": account, "bytes": 0})["rules"][0]["used"]
+
+
 def borrow_tests(*modules: ModuleType, but: dict[str, str] | None = None) -> dict[str, Any]:
     """The tests of other modules, for `globals()`. `but` says why each of some is left out."""
     members = {name: value for module in modules for name, value in vars(module).items()}

@@ -15,7 +15,7 @@ from harness.allocations import (
     track,
 )
 from harness.calls import used
-from harness.hosted import Hosted, fail_commit, usage
+from harness.hosted import Hosted, fail_commit, peeked, usage
 
 DELETE = "DELETE FROM members WHERE id = 1"
 INSERT = "INSERT INTO members (account) VALUES (1)"
@@ -126,6 +126,33 @@ def test_a_read_only_transaction_sees_the_usage(conn: Conn) -> None:
     assert conn.one("SELECT used FROM rl_key_usage('r', '1')") == 3
 
 
+@pytest.mark.parametrize("cost", [0, 1, 2, 4])
+@pytest.mark.parametrize("failed", ["DELETE FROM members WHERE id = 2", "TRUNCATE members"])
+def test_no_answer_changes(conn: Conn, remote: Conn, failed: str, cost: int) -> None:
+    context = json.dumps({"account": 1, "bytes": cost})
+    questions = [
+        f"SELECT rl_peek('r', '{context}')",
+        f"SELECT rl_peek('outer', '{context}')",
+        f"SELECT rl_explain('r', '{context}')",
+        f"SELECT * FROM rl_usage('outer', '{context}')",
+        "SELECT * FROM rl_key_usage('outer', '1')",
+    ]
+    conn.define("outer", [{"include": "r"}])
+    conn.execute(DELETE)
+    answers = [remote.rows(question) for question in questions]
+    assert [conn.rows(question) for question in questions] == answers
+    fail_at_commit(conn, failed)
+    conn.execute("SET default_transaction_read_only = on")
+    assert [conn.rows(question) for question in questions] == answers
+
+
+def test_a_peek_sees_its_own_transactions_deletes(conn: Conn) -> None:
+    fail_at_commit(conn, "DELETE FROM members WHERE id = 2")
+    with conn.transaction():
+        conn.execute(DELETE)
+        assert peeked(conn, 1) == 2
+
+
 def test_an_older_snapshot_tells_a_failure_from_a_commit(db: Hosted, conn: Conn) -> None:
     old = db.connect()
     old.execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT rl_request()")
@@ -182,6 +209,9 @@ def test_many_keys_are_cleared_up_in_batches(conn: Conn, remote: Conn) -> None:
         ALTER TABLE members DISABLE TRIGGER USER;
         INSERT INTO members (account, bytes) SELECT generate_series(2, 2500), 3; {RECOUNT}""")
     fail_at_commit(conn, "TRUNCATE members")
+    for account in range(2, 12):
+        with conn.transaction(force_rollback=True):
+            assert usage(conn, account) == 3
     for account in range(2, 8):
         with raises("PT429"):
             join(conn, account)

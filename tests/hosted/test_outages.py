@@ -17,7 +17,16 @@ import pytest
 from harness import Conn, Server, eventually, raises
 from harness.allocations import join, seats, track
 from harness.calls import define, left, used
-from harness.hosted import Hosted, fail_commit, link, provide, start_limiter, start_service, usage
+from harness.hosted import (
+    Hosted,
+    fail_commit,
+    link,
+    peeked,
+    provide,
+    start_limiter,
+    start_service,
+    usage,
+)
 from harness.network import network_to
 from harness.rules import quota
 
@@ -251,10 +260,21 @@ def test_a_row_is_not_given_back_while_its_delete_is_committing(tracking: Hosted
     with stalled_delete(tracking, tracking.server):
         owner = tracking.connect()
         assert used(tracking.limiter.connect()) == {"1": 2}
+        assert owner.one("SELECT count(*) FROM members") == peeked(owner, 1) == usage(owner, 1) == 3
         with raises("PT429"), owner.transaction(force_rollback=True):
             join(owner, 1)
     join(owner, 1)
     assert usage(owner, 1) == 3
+
+
+def test_a_standby_shows_the_usage_of_its_rows(tracking: Hosted) -> None:
+    owner = tracking.connect()
+    owner.execute("DELETE FROM members WHERE id = 1")
+    owner.execute("BEGIN; UPDATE members SET bytes = 0")
+    fail_commit(owner)
+    with tracking.server.standby() as standby:
+        reader = standby.database(tracking.name).connect("owner")
+        assert peeked(reader, 1) == usage(reader, 1) == 2
 
 
 @pytest.mark.parametrize("victim", ["server", "backend", "limiter"])
@@ -336,5 +356,5 @@ def test_no_kill_lets_a_tracked_key_pass_its_limit(tracking: Hosted) -> None:
     takes = Counter(itertools.chain(*in_doubt.values()))
     for account in range(accounts):
         held = rows.get(account, 0)
-        assert held <= usage(owner, account) <= held + takes[account]
+        assert held <= peeked(owner, account) == usage(owner, account) <= held + takes[account]
     assert owner.rows(excess) == []

@@ -171,7 +171,7 @@ fn judge_account<T>(verdict: &mut Verdict, rule: &Applying<T>, standing: Standin
 
 /// Sums the verdicts up. Usage only falls as time passes, so the call passes every rule once it
 /// passes the last.
-fn conclude<T>(rules: &[Applying<T>], now: Instant) -> Decision {
+pub fn conclude<T>(rules: &[Applying<T>], now: Instant) -> Decision {
     let failed = rules.iter().position(|rule| !rule.claim.shadow && rule.verdict.reason.is_some());
     let deciding = (rules.iter())
         .filter(|rule| !rule.claim.shadow && rule.verdict.reason.is_some() == failed.is_some());

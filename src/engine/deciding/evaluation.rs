@@ -7,7 +7,7 @@ use rate_limit_core::local::LocalCounters;
 use rate_limit_core::rule::{Counts, Mode, Storage};
 use rate_limit_core::time::Instant;
 use rate_limit_core::{
-    Act, Amount, Applying, Call, Counters, Decision, Error, Handle, Reason, Result, Shape, decide,
+    Act, Amount, Applying, Call, Counters, Decision, Error, Handle, Reason, Result, Shape, conclude, decide,
 };
 
 use super::ban::Ban;
@@ -16,6 +16,7 @@ use super::recording::{self, unless_full};
 use crate::engine::clock::Clock;
 use crate::engine::counters::{Intent, LockedCounters, PinnedCounters, not_on_standby};
 use crate::engine::member::ApplyingRule;
+use crate::engine::shortfall::Shortfall;
 use crate::engine::statistics::Statistics;
 use crate::flush;
 use crate::ledger::stats::Outcome;
@@ -113,9 +114,27 @@ impl<'a> Evaluation<'a> {
             call.check_can_release(&rule.claim).map_err(|error| error.in_rule(name))?;
             place_in_time(rule, self.happened_at, || clock.now())?;
         }
-        if call.act == Act::Peek && session::in_recovery() {
-            return self.decide_on_copies(call, clock);
+        if call.act == Act::Peek { self.peek(call, clock) } else { self.decide_live(call, clock) }
+    }
+
+    fn peek(&mut self, call: Call, clock: Clock) -> Result<Decision> {
+        let mut shortfalls = Vec::new();
+        for (index, Applying { resolved, .. }) in self.rules.iter().enumerate() {
+            shortfalls.extend(Shortfall::begin(resolved.member, &resolved.key)?.zip(Some(index)));
         }
+        let mut decision = if session::in_recovery() {
+            self.decide_on_copies(call, clock)?
+        } else {
+            self.decide_live(call, clock)?
+        };
+        for (shortfall, index) in shortfalls {
+            shortfall.add_to_verdict(&mut self.rules[index], decision.now)?;
+            decision = conclude(&self.rules, decision.now);
+        }
+        Ok(decision)
+    }
+
+    fn decide_live(&mut self, call: Call, clock: Clock) -> Result<Decision> {
         loop {
             if let Some(decision) = self.decide_on_entries(call, clock)? {
                 return Ok(decision);

@@ -7,7 +7,7 @@
 //! Nothing is charged until all is in place, so a call can start again. From the inside out, it
 //! does if memory is full or a table has been truncated (`PinnedCounters::with_locked`), if a
 //! calendar quota has entered another period (`until_decided`), and if a quota has just got its
-//! first accounts (`reach_decision`).
+//! first accounts (`decide_live`).
 
 mod ban;
 mod blocks;

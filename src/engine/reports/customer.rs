@@ -13,6 +13,7 @@ use crate::engine::counters::not_on_standby;
 use crate::engine::limiter::Limiter;
 use crate::engine::member::Member;
 use crate::engine::scan;
+use crate::engine::shortfall::Shortfall;
 use crate::flush;
 use crate::ledger::{Denials, Reader, Remarks};
 use crate::pg::{JsonbBuf, Postgres, session};
@@ -177,7 +178,13 @@ impl<C: Context<Postgres>> Customer<'_, C> {
         if target.placement.storage == Storage::Unlogged && session::in_recovery() {
             return Err(not_on_standby(&target));
         }
-        target.look(&flush::database()?, Question { shape, now: self.now })
+        let shortfall = Shortfall::begin(self.member, self.key)?;
+        let mut counted = target.look(&flush::database()?, Question { shape, now: self.now })?;
+        if let Some(shortfall) = shortfall.filter(|_| shape == Shape::Allocation) {
+            let policy = Policy::new(shape, None, None);
+            shortfall.add_to_reading(&mut counted.reading, &policy, self.now)?;
+        }
+        Ok(counted)
     }
 }
 
