@@ -338,6 +338,25 @@ END $$;
 CREATE TABLE IF NOT EXISTS rate_limit_relay.receipts (rule_set text, id xid8, run text);
 ALTER TABLE rate_limit_relay.receipts REPLICA IDENTITY FULL;
 
+-- The limiter forgets a receipt once its commit is seen, so no crash may lose that commit. The trigger is
+-- deferred, since what counts is the setting at the commit, and a function's SET clause could undo it before.
+CREATE OR REPLACE FUNCTION rate_limit_relay.commit_durably()
+RETURNS trigger LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+  IF current_setting('synchronous_commit') = 'off' THEN
+    SET LOCAL synchronous_commit = local;
+  END IF;
+  RETURN NULL;
+END $$;
+
+DO $$
+BEGIN
+  CREATE CONSTRAINT TRIGGER commit_durably AFTER INSERT ON rate_limit_relay.receipts
+    INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION rate_limit_relay.commit_durably();
+EXCEPTION WHEN duplicate_object THEN
+  -- This file has run before.
+END $$;
+
 -- Only the time of the statistics' reset tells every role of a crash. They can also be reset by hand, so
 -- the first receipt puts that time here, where it stays until the next crash.
 CREATE UNLOGGED SEQUENCE IF NOT EXISTS rate_limit_relay.recovered_at;
@@ -358,6 +377,7 @@ BEGIN
   PERFORM setval('rate_limit_relay.recovered_at',
                  (extract(epoch FROM pg_stat_get_bgwriter_stat_reset_time()) * 1000000)::bigint)
   FROM rate_limit_relay.recovered_at WHERE NOT is_called;
+  SET CONSTRAINTS rate_limit_relay.commit_durably DEFERRED;
   INSERT INTO rate_limit_relay.receipts VALUES (rule_set, pg_current_xact_id(), rate_limit_relay.run())
     RETURNING concat_ws(' ', id, run, ctid) INTO receipt;
   RETURN receipt;

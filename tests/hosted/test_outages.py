@@ -315,6 +315,35 @@ def test_a_crash_after_both_commits_charges_nothing_again(tracking: Hosted, then
     join(owner, 1)
 
 
+@pytest.mark.parametrize(
+    "statements",
+    [
+        "SET synchronous_commit = off; {delete}",
+        "SET CONSTRAINTS ALL IMMEDIATE; {delete}; SET LOCAL synchronous_commit = off",
+        """SET synchronous_commit = off;
+           CREATE OR REPLACE FUNCTION leave() RETURNS void
+               LANGUAGE sql SET synchronous_commit = off AS '{delete}';
+           SELECT leave()""",
+    ],
+    ids=["session", "afterwards", "function"],
+)
+def test_an_asynchronous_commit_that_gave_back_is_not_lost(
+    tracking: Hosted, statements: str
+) -> None:
+    owner, admin = tracking.connect(), tracking.connect("postgres")
+    wal_writer = "SELECT pid FROM pg_stat_activity WHERE backend_type = 'walwriter'"
+    os.kill(admin.one(wal_writer), signal.SIGSTOP)
+    try:
+        # The second confirms the first.
+        for member in (1, 2):
+            owner.execute(statements.format(delete=f"DELETE FROM members WHERE id = {member}"))
+    finally:
+        tracking.server.kill()
+        tracking.server.start()
+    owner = tracking.connect()
+    assert usage(owner, 1) == owner.one("SELECT count(*) FROM members")
+
+
 def test_no_kill_lets_a_tracked_key_pass_its_limit(tracking: Hosted) -> None:
     limit, accounts, batches = 12, 3, itertools.count()
     committed: list[int] = []
