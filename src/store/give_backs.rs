@@ -8,23 +8,31 @@
 //! rule set, 1, receipt, rule and key, a number
 //! ```
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::ControlFlow;
 
 use rate_limit_core::{Amount, Error, Id, Result, encoding};
 
 use crate::pg::lock::Lock;
 use crate::pg::relation::{self, Access, Range, Relation, ScanIndex, Sees, TableLock, Tuple};
+use crate::pg::transaction::Writer;
 use crate::pg::{Backend, Row, Value, session};
 
+const ID: usize = 0;
 const RECEIPT: usize = 1;
 const RULE: usize = 2;
 const KEY: usize = 3;
 const AMOUNT: usize = 4;
-const LONGEST_ID: usize = 16 + 1 + 16 + 16 + 8;
+/// The length of an id up to and with its receipt.
+const SHORTEST_ID: usize = 16 + 1 + 16;
+const LONGEST_ID: usize = SHORTEST_ID + 16 + 8;
 
 /// A receipt is that of one transaction, so only one backend numbers its changes.
 static CHANGES: Backend<u64> = Backend::new(0);
+
+/// For a receipt whose changes this transaction has begun to delete, the id of the first that is left.
+/// The deleted ones stay in the index until the commit, and each later scan would visit them all.
+static FIRST_LEFT: Backend<BTreeMap<Vec<u8>, (Writer, Vec<u8>)>> = Backend::new(BTreeMap::new());
 
 /// What has been given back to a key. What has been taken is negative.
 #[derive(Clone)]
@@ -153,7 +161,12 @@ impl GiveBacks {
     ) -> Result<()> {
         let mut last = prefix.to_vec();
         last.resize(LONGEST_ID, u8::MAX);
-        self.table.scan(Range::Between(prefix, &last), Sees::Newest, |found| {
+        let first_left = FIRST_LEFT.with(|all| all.get(prefix.get(..SHORTEST_ID)?).cloned());
+        let first = match &first_left {
+            Some((writer, id)) if writer.is_live() => prefix.max(id),
+            _ => prefix,
+        };
+        self.table.scan(Range::Between(first, &last), Sees::Newest, |found| {
             session::check_for_interrupts();
             visit(found)
         })
@@ -220,6 +233,11 @@ impl Claim<'_> {
         let mut deleted = 0;
         self.rows.scan(prefix, |found| {
             if deleted == most {
+                let left = (Writer::current(), found.row.bytes(ID).unwrap_or_default().to_vec());
+                FIRST_LEFT.with(|all| {
+                    all.retain(|_, (writer, _)| writer.is_live());
+                    all.insert(prefix.to_vec(), left);
+                });
                 return Ok(ControlFlow::Break(()));
             }
             found.place.delete();

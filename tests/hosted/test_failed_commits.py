@@ -224,6 +224,24 @@ def test_many_keys_are_cleared_up_in_batches(conn: Conn, remote: Conn) -> None:
     assert conn.one(RECEIPTS) == 1
 
 
+@pytest.mark.parametrize("outcome", ["visible", "aborted"])
+def test_clearing_up_reads_each_note_a_few_times(remote: Conn, outcome: str) -> None:
+    notes, resolve = 20_000, "SELECT rate_limit.relayed_resolve('r', %s) -> 'receipts'"
+    read = "SELECT pg_stat_get_xact_tuples_returned('rate_limit.give_backs_pkey'::regclass)"
+    remote.execute(f"""
+        SELECT count(rate_limit.relayed_write('r', jsonb_build_object('account', n, 'bytes', 1),
+                                              NULL, false, false, NULL, 'a', '{{}}'))
+        FROM generate_series(1, {notes}) AS n""")
+    with remote.transaction():
+        with remote.transaction(force_rollback=True):
+            remote.one(resolve, {"a": outcome})
+        before = remote.one(read)
+        while remote.one(resolve, {"a": outcome}):
+            pass
+        assert remote.one(read) - before < 5 * notes
+    assert remote.one(GIVE_BACKS) == 0
+
+
 def test_only_the_last_commit_stays_noted(conn: Conn, remote: Conn) -> None:
     for _ in range(3):
         conn.execute("DELETE FROM members")
