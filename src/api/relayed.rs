@@ -70,6 +70,7 @@ fn rl_relayed_write(args: &mut Args<'_>) -> Result<Output> {
     let forgotten = before.resolve(&outcomes, &changed)?;
     let owed: Vec<Owed> =
         wanted.iter().map(|holding| before.owed(holding, &outcomes)).collect::<Result<_>>()?;
+    before.borrow(&returned, &outcomes)?;
     before.note(&returned, &wanted)?;
 
     let mut conditions = Vec::new();

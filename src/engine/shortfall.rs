@@ -2,7 +2,7 @@
 //!
 //! The limiter commits first. So rows that have given back are still there while the hosted commit
 //! is in progress, and for good if it fails. A report to the hosted database therefore adds what
-//! was given back under each receipt that is not known to have committed, and changes nothing.
+//! was given back under each receipt that is not known to have committed, and takes off any loans.
 //!
 //! hosted/limiter.sql says in a setting that a call is such a report. Any other caller gets the
 //! counter as it is, since only the hosted database can tell how its transactions have ended.
@@ -18,7 +18,7 @@ use serde_json::json;
 use super::member::{ApplyingRule, Member};
 use crate::pg::relation::Access;
 use crate::pg::session;
-use crate::store::give_backs::GiveBacks;
+use crate::store::give_backs::{GiveBacks, LOANS_OF};
 
 /// A JSON array of the receipts that are known to have committed. It is set only for a report.
 const COMMITTED: &CStr = c"rate_limit_endpoint.committed";
@@ -47,15 +47,21 @@ impl<'a> Shortfall<'a> {
         let rows = GiveBacks::open(&self.member.rule_set, Access::Read)?;
         let (rule, mut amounts) = (&self.member.identity.rule, HashMap::new());
         for (receipt, is_own) in rows.receipts()? {
-            if !is_own && !self.committed.contains(&receipt) {
+            let is_loan = receipt.starts_with(LOANS_OF);
+            if is_loan || !(is_own || self.committed.contains(&receipt)) {
                 let amount = rows.net(&receipt, rule, &self.key)?;
-                amounts.insert(receipt, amount);
+                amounts.insert(receipt, amount.times(if is_loan { -1 } else { 1 }));
             }
         }
         Ok(amounts)
     }
 
-    pub fn add_to_reading(self, reading: &mut Reading, policy: &Policy, now: Instant) -> Result<()> {
+    pub fn add_to_reading(
+        self,
+        reading: &mut Reading,
+        policy: &Policy,
+        now: Instant,
+    ) -> Result<()> {
         let (after, mut used) = (self.by_receipt()?, reading.used.0);
         let mut counted = receipts_in(COUNTED).unwrap_or_default();
         for receipt in BTreeSet::from_iter(self.before.keys().chain(after.keys())) {

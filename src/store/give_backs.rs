@@ -18,6 +18,9 @@ use crate::pg::relation::{self, Access, Range, Relation, ScanIndex, Sees, TableL
 use crate::pg::transaction::Writer;
 use crate::pg::{Backend, Row, Value, session};
 
+/// Before a receipt, this makes another, whose changes are loans: what counters have too much.
+pub const LOANS_OF: &str = "loans of ";
+
 const ID: usize = 0;
 const RECEIPT: usize = 1;
 const RULE: usize = 2;
@@ -211,11 +214,11 @@ impl Claim<'_> {
         self.rows.sum(&self.rows.id_of_key(self.receipt, rule, key), |found| found.place.delete())
     }
 
-    /// Makes all the changes those of another receipt.
-    pub fn hand_over(&self, receipt: &str) -> Result<()> {
+    /// Makes all the changes, times `sign`, those of another receipt.
+    pub fn hand_over(&self, receipt: &str, sign: i64) -> Result<()> {
         self.rows.scan(&self.rows.id(1, self.receipt), |found| {
             let (rule, key) = (text(found.row, RULE), text(found.row, KEY));
-            self.rows.add(receipt, &Change { rule, key, amount: amount(found.row)? });
+            self.rows.add(receipt, &Change { rule, key, amount: amount(found.row)?.times(sign) });
             found.place.delete();
             Ok(ControlFlow::Continue(()))
         })

@@ -186,6 +186,49 @@ def test_nobody_waits_for_the_one_that_charges_it_again(db: Hosted, conn: Conn) 
     assert usage(conn, 1) == 3
 
 
+@pytest.mark.parametrize("then", ["SELECT", RECOUNT, "TRUNCATE team_1; FAIL"])
+@pytest.mark.parametrize("second_ends", ["COMMIT", "ROLLBACK", "FAIL"])
+@pytest.mark.parametrize("first_ends", ["COMMIT", "ROLLBACK", "FAIL"])
+def test_a_delete_gives_back_while_another_charges_again(
+    db: Hosted, conn: Conn, remote: Conn, first_ends: str, second_ends: str, then: str
+) -> None:
+    def run(writer: Conn, statements: str) -> None:
+        writer.execute(f"{statements.removesuffix('FAIL')};")
+        if statements.endswith("FAIL"):
+            fail_commit(writer)
+
+    fail_at_commit(conn, "DELETE FROM members")
+    first, second = db.connect(), db.connect()
+    first.execute(f"BEGIN; {DELETE}")
+    run(second, f"BEGIN; DELETE FROM members WHERE id > 1; {second_ends}")
+    # What the counter lacks has yet to be committed, so this write must leave the loan.
+    join(conn, 2)
+    conn.execute("DELETE FROM members WHERE account = 2")
+    run(first, first_ends)
+    run(conn, f"BEGIN; {then}" if then.endswith("FAIL") else then)
+    rows = conn.one("SELECT count(*) FROM members")
+    assert peeked(conn, 1) == rows
+    join(conn, 1, 3 - rows)
+    with raises("PT429"):
+        join(conn, 1)
+    assert usage(conn, 1) == 3
+    conn.execute("DELETE FROM members")
+    join(conn, 1)
+    assert (used(remote), remote.one(GIVE_BACKS)) == ({"1": 1}, 0)
+
+
+def test_deletes_that_each_fit_the_counter_all_give_back(db: Hosted, conn: Conn) -> None:
+    fail_at_commit(conn, "DELETE FROM members WHERE id > 1")
+    writers = {member: db.connect() for member in (1, 2, 3)}
+    for member, writer in writers.items():
+        writer.execute(f"BEGIN; DELETE FROM members WHERE id = {member}")
+    for writer in reversed(writers.values()):
+        writer.execute("COMMIT")
+    assert peeked(conn, 1) == 0
+    join(conn, 1, 3)
+    assert assert_usage_equals_rows(conn) == {1: 3}
+
+
 @pytest.mark.parametrize("level", ["READ COMMITTED", "REPEATABLE READ", "SERIALIZABLE"])
 def test_open_writers_share_what_a_commit_has_freed(db: Hosted, conn: Conn, level: str) -> None:
     """Nor do they fail each other. Rows are found by ctid, which takes no wider predicate lock."""
@@ -228,6 +271,7 @@ def test_many_keys_are_cleared_up_in_batches(conn: Conn, remote: Conn) -> None:
 def test_clearing_up_reads_each_note_a_few_times(remote: Conn, outcome: str) -> None:
     notes, resolve = 20_000, "SELECT rate_limit.relayed_resolve('r', %s) -> 'receipts'"
     read = "SELECT pg_stat_get_xact_tuples_returned('rate_limit.give_backs_pkey'::regclass)"
+    remote.define("r", [seats()])
     remote.execute(f"""
         SELECT count(rate_limit.relayed_write('r', jsonb_build_object('account', n, 'bytes', 1),
                                               NULL, false, false, NULL, 'a', '{{}}'))

@@ -3,6 +3,9 @@
 //! The limiter commits first, so such a transaction can fail with its rows still there. It therefore
 //! notes what it gives back under a receipt, by which a later call learns how it has ended. What a
 //! failed one has given back is charged again. Until then, no other row may take it.
+//!
+//! A counter stops at 0, so until then it may not have what one of those rows gives back anew. Such
+//! a row first takes a loan of that amount, which a later call repays once the counter has it all.
 
 use std::collections::HashMap;
 
@@ -19,7 +22,7 @@ use crate::ledger::{Reader, Remarks};
 use crate::pg::Backend;
 use crate::pg::relation::Access;
 use crate::pg::transaction::Writer;
-use crate::store::give_backs::{Change, Claim, GiveBacks};
+use crate::store::give_backs::{Change, Claim, GiveBacks, LOANS_OF};
 
 /// How much of another transaction one call clears up, besides the keys of its own row.
 const BATCH: usize = 1000;
@@ -52,13 +55,21 @@ pub struct Unconfirmed<'a> {
     /// The receipts of other transactions.
     pub others: Vec<String>,
     own: Option<String>,
+    /// The receipts of loans, and whether each is this transaction's.
+    loans: Vec<(String, bool)>,
 }
 
 impl<'a> Unconfirmed<'a> {
     pub fn read(limiter: &'a Limiter) -> Result<Self> {
-        let mut read = Self { limiter, others: Vec::new(), own: None };
+        let mut read = Self { limiter, others: Vec::new(), own: None, loans: Vec::new() };
         for (receipt, is_own) in read.rows(Access::Read)?.receipts()? {
-            if is_own { read.own = Some(receipt) } else { read.others.push(receipt) }
+            if receipt.starts_with(LOANS_OF) {
+                read.loans.push((receipt, is_own));
+            } else if is_own {
+                read.own = Some(receipt);
+            } else {
+                read.others.push(receipt);
+            }
         }
         Ok(read)
     }
@@ -95,7 +106,7 @@ impl<'a> Unconfirmed<'a> {
 
     /// Whether another transaction has changed one of these keys.
     pub fn concerns(&self, holdings: &[&Holding<'_>]) -> Result<bool> {
-        for receipt in &self.others {
+        for receipt in self.others.iter().chain(self.loans_of_others()) {
             let rows = self.rows(Access::Read)?;
             for Holding { member, key, .. } in holdings {
                 if rows.has_key(receipt, &member.identity.rule, key)? {
@@ -120,28 +131,71 @@ impl<'a> Unconfirmed<'a> {
 
     /// Charges again what failed transactions have given back, and first to the keys of `holdings`.
     /// Passes over one that another is clearing up. Returns the receipts that are no longer needed.
+    /// Repays loans likewise.
     pub fn resolve(&self, outcomes: &Outcomes, holdings: &[&Holding<'_>]) -> Result<Vec<String>> {
         let mut forgotten = Vec::new();
         for (receipt, outcome) in self.ended(outcomes) {
             let rows = self.rows(Access::Write)?;
             let Some(claim) = rows.try_claim(receipt) else { continue };
             if outcome == Outcome::Aborted {
-                self.charge_again(&claim, holdings)?;
-                claim.forget(0)?;
+                self.settle(&claim, holdings, |_| Ok(true), Holding::take)?;
             } else if claim.forget(BATCH)? {
                 forgotten.push(receipt.to_owned());
+            }
+        }
+        for loan in self.loans_of_others() {
+            if let Some(claim) = self.rows(Access::Write)?.try_claim(loan) {
+                let is_whole = |key: &Holding<'_>| Ok(self.owed(key, outcomes)?.is_empty());
+                self.settle(&claim, holdings, is_whole, |it| it.give_back().map(drop))?;
             }
         }
         Ok(forgotten)
     }
 
-    fn charge_again(&self, claim: &Claim<'_>, holdings: &[&Holding<'_>]) -> Result<()> {
+    /// Deletes the notes of the keys that are due, and has `apply` change their counters.
+    fn settle(
+        &self,
+        claim: &Claim<'_>,
+        holdings: &[&Holding<'_>],
+        is_due: impl Fn(&Holding<'a>) -> Result<bool>,
+        apply: impl Fn(&Holding<'a>) -> Result<()>,
+    ) -> Result<()> {
         let first = holdings.iter().map(|it| (it.member.identity.rule.clone(), it.key.clone()));
         for (rule, key) in first.chain(claim.keys(BATCH)?) {
-            let amount = claim.take(&rule, &key)?;
-            let member = self.limiter.allocations().find(|it| it.identity.rule == rule);
-            if let Some(member) = member.filter(|_| amount > Amount::ZERO) {
-                Holding { member, key, amount }.take()?;
+            let Some(member) = self.limiter.allocations().find(|it| it.identity.rule == rule)
+            else {
+                claim.take(&rule, &key)?;
+                continue;
+            };
+            let mut holding = Holding { member, key, amount: Amount::ZERO };
+            if is_due(&holding)? {
+                holding.amount = claim.take(&rule, &holding.key)?;
+            }
+            if holding.amount > Amount::ZERO {
+                apply(&holding)?;
+            }
+        }
+        claim.forget(0).map(drop)
+    }
+
+    fn loans_of_others(&self) -> impl Iterator<Item = &String> {
+        self.loans.iter().filter(|(_, is_own)| !is_own).map(|(loan, _)| loan)
+    }
+
+    /// Comes after [`Self::resolve`], and before a row gives back. Takes a loan for each key that
+    /// another transaction is charging again.
+    pub fn borrow(&self, returned: &[Holding<'_>], outcomes: &Outcomes) -> Result<()> {
+        let Some(own) = &self.own else { return Ok(()) };
+        let has_failed = |receipt| outcomes.get(&receipt) == Some(&Outcome::Aborted);
+        let mut has_loans = self.loans.iter().any(|&(_, is_own)| is_own);
+        for holding in returned {
+            if self.owed(holding, outcomes)?.into_keys().any(has_failed) {
+                let (rows, loans) = (self.rows(Access::Write)?, format!("{LOANS_OF}{own}"));
+                if !std::mem::replace(&mut has_loans, true) {
+                    rows.add_receipt(&loans);
+                }
+                rows.add(&loans, &change(holding, 1));
+                holding.take()?;
             }
         }
         Ok(())
@@ -187,9 +241,14 @@ impl<'a> Unconfirmed<'a> {
             // Whoever has the claim may roll back, and its notes would be charged on top of the count.
             let claim = rows.claim(other);
             if outcome == Outcome::Aborted {
-                claim.hand_over(own)?;
+                claim.hand_over(own, 1)?;
             }
             claim.forget(usize::MAX)?;
+        }
+        for (loan, _) in &self.loans {
+            let claim = rows.claim(loan);
+            claim.hand_over(own, -1)?;
+            claim.forget(0)?;
         }
         each_usage(self.limiter, |holding| rows.add(own, &change(holding, 1)))?;
         count()?;

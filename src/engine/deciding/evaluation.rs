@@ -7,7 +7,8 @@ use rate_limit_core::local::LocalCounters;
 use rate_limit_core::rule::{Counts, Mode, Storage};
 use rate_limit_core::time::Instant;
 use rate_limit_core::{
-    Act, Amount, Applying, Call, Counters, Decision, Error, Handle, Reason, Result, Shape, conclude, decide,
+    Act, Amount, Applying, Call, Counters, Decision, Error, Handle, Reason, Result, Shape,
+    conclude, decide,
 };
 
 use super::ban::Ban;
