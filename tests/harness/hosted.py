@@ -70,6 +70,7 @@ def start_service(settings: Settings | None = None, **options: Any) -> Iterator[
     with Server(settings, **options) as server:
         with server.database("postgres").connect() as conn:
             conn.execute(f"{SUPABASE_ROLES}; CREATE ROLE owner LOGIN CREATEROLE")
+            conn.execute("GRANT SET ON PARAMETER session_replication_role TO owner")
         yield server
 
 
@@ -114,7 +115,7 @@ def show_tables(hosted: Hosted) -> Hosted:
     with hosted.connect() as owner:
         owner.execute("""
             CREATE SCHEMA rate_limit;
-            IMPORT FOREIGN SCHEMA rate_limit LIMIT TO (usage, journal, logged_counters)
+            IMPORT FOREIGN SCHEMA rate_limit LIMIT TO (usage, journal, logged_counters, rules)
                 FROM SERVER rate_limit INTO rate_limit""")
     return hosted
 

@@ -21,7 +21,7 @@ from harness.rules import quota
 
 DROPS = "a hosted database has no event trigger"
 ROLES = "it makes roles with grants of their own"
-TABLES = "it edits or watches a table of the limiter"
+EDITS = "plain SQL on the limiter cannot count the hosted rows"
 LEFT_OUT = {
     "test_it_runs_with_the_writers_rights": ROLES,
     "test_the_tables_owner_must_be_allowed_to_execute_it": ROLES,
@@ -30,16 +30,13 @@ LEFT_OUT = {
     "test_the_triggers_do_nothing_on_a_strangers_table": ROLES,
     "test_row_level_security_hides_no_row_from_the_limit": ROLES,
     "test_counting_lends_the_editors_rights_to_no_cast": ROLES,
-    "test_rows_count_also_while_the_limit_is_not_enforced": TABLES,
-    "test_repeating_it_repairs_what_no_trigger_sees": TABLES,
-    "test_an_edit_of_what_rows_hold_counts_again": TABLES,
-    "test_other_edits_neither_count_nor_wait": TABLES,
-    "test_a_rule_that_is_added_put_back_or_turned_on_is_counted": TABLES,
+    "test_an_edit_of_what_rows_hold_counts_again": EDITS,
+    "test_a_rule_that_is_added_put_back_or_turned_on_is_counted": EDITS,
     "test_a_strangers_trigger_stops_no_edit": ROLES,
     "test_a_strangers_table_is_dropped_with_no_effect": ROLES,
     "test_a_table_can_be_untracked_once_its_writes_fail": ROLES,
-    "test_a_migration_that_starts_like_a_dump_is_counted": TABLES,
-    "test_a_rule_set_that_takes_the_name_of_a_deleted_one_is_counted": TABLES,
+    "test_a_migration_that_starts_like_a_dump_is_counted": EDITS,
+    "test_a_rule_set_that_takes_the_name_of_a_deleted_one_is_counted": EDITS,
     "test_rl_forget_passes_over_a_count_that_commits_while_it_waits": "it watches a local wait",
     "test_dropping_the_last_table_gives_all_back": DROPS,
     "test_dropping_a_schema_with_all_the_tables_gives_all_back": DROPS,
