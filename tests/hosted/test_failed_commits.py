@@ -1,6 +1,7 @@
 """Tracked writes whose commit fails after the limiter's has succeeded."""
 
 import json
+import random
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -336,6 +337,30 @@ def test_writers_that_take_back_their_own_seats_are_never_refused(db: Hosted, co
     with ThreadPoolExecutor() as pool:
         list(pool.map(leave_and_join, [1, 2, 3]))
     assert assert_usage_equals_rows(conn) == {1: 3}
+
+
+def test_usage_follows_the_rows_while_many_commits_fail(db: Hosted, conn: Conn) -> None:
+    some = "(SELECT id FROM members ORDER BY random() LIMIT 2 FOR UPDATE SKIP LOCKED)"
+    delete = f"DELETE FROM members WHERE id = ANY (ARRAY{some})"
+    conn.define("r", [seats(10**6)])
+
+    def write(seed: int) -> None:
+        writer, pick = db.connect(), random.Random(seed)
+        for _ in range(60):
+            fail_at_commit(writer, delete)
+            with writer.transaction(force_rollback=pick.random() < 0.3):
+                writer.execute(pick.choice([delete, f"{delete}; {INSERT}", f"{INSERT}; {INSERT}"]))
+
+    with ThreadPoolExecutor() as pool:
+        writing = [pool.submit(write, seed) for seed in range(4)]
+        while not all(writer.done() for writer in writing):
+            before, shown = set(conn.rows("SELECT id FROM members")), peeked(conn, 1)
+            assert shown >= len(before & set(conn.rows("SELECT id FROM members")))
+        for writer in writing:
+            writer.result()
+    assert peeked(conn, 1) == conn.one("SELECT count(*) FROM members")
+    join(conn, 1)
+    assert_usage_equals_rows(conn)
 
 
 @pytest.mark.parametrize(

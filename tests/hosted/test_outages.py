@@ -272,9 +272,10 @@ def test_a_standby_shows_the_usage_of_its_rows(tracking: Hosted) -> None:
     owner.execute("DELETE FROM members WHERE id = 1")
     owner.execute("BEGIN; UPDATE members SET bytes = 0")
     fail_commit(owner)
-    with tracking.server.standby() as standby:
-        reader = standby.database(tracking.name).connect("owner")
-        assert peeked(reader, 1) == usage(reader, 1) == 2
+    standby = tracking.server.standby()
+    reader = standby.database(tracking.name).connect("owner")
+    assert peeked(reader, 1) == usage(reader, 1) == 2
+    standby.stop()
 
 
 @pytest.mark.parametrize("victim", ["server", "backend", "limiter"])
