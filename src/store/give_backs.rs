@@ -35,7 +35,10 @@ static CHANGES: Backend<u64> = Backend::new(0);
 
 /// For a receipt whose changes this transaction has begun to delete, the id of the first that is left.
 /// The deleted ones stay in the index until the commit, and each later scan would visit them all.
-static FIRST_LEFT: Backend<BTreeMap<Vec<u8>, (Writer, Vec<u8>)>> = Backend::new(BTreeMap::new());
+static FIRST_LEFT: Backend<BTreeMap<RowId, (Writer, RowId)>> = Backend::new(BTreeMap::new());
+
+/// An id, or the start of one.
+type RowId = Vec<u8>;
 
 /// What has been given back to a key. What has been taken is negative.
 #[derive(Clone)]
