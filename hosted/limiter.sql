@@ -74,7 +74,7 @@ RETURN columns || jsonb_build_object('rl', jsonb_build_object('table', table_nam
 -- Follows a write to a tracked table. "under" is what its context function has returned. If that, the
 -- receipt or the outcomes are NULL and are needed, this does nothing and says which.
 CREATE FUNCTION rate_limit_endpoint.follow(rule_set text, digest bigint, old_row jsonb, new_row jsonb,
-  is_old_own boolean, under jsonb, table_name text, request jsonb, receipt text, outcomes jsonb)
+  is_old_own boolean, is_move boolean, under jsonb, table_name text, request jsonb, receipt text, outcomes jsonb)
 RETURNS jsonb LANGUAGE plpgsql AS $$
 DECLARE
   context jsonb;
@@ -92,7 +92,7 @@ BEGIN
       CASE WHEN old_row IS NULL THEN 'INSERT' ELSE 'UPDATE' END, table_name, request);
   END IF;
   RETURN rate_limit.relayed_write(rule_set, rate_limit_endpoint.row_alone(old_row, table_name),
-    rate_limit_endpoint.row_alone(new_row, table_name), is_old_own, context, receipt, outcomes);
+    rate_limit_endpoint.row_alone(new_row, table_name), is_old_own, is_move, context, receipt, outcomes);
 END $$;
 
 -- The rows of a count arrive in batches, and wait in a temporary table.
@@ -111,6 +111,20 @@ BEGIN
   PERFORM rate_limit_endpoint.add_rows(NULL, '[]');
   PERFORM rate_limit.relayed_count(rule_set, 'TABLE pg_temp.rate_limit_rows', columns, is_set_up, receipt, outcomes);
   DROP TABLE pg_temp.rate_limit_rows;
+END $$;
+
+-- Makes a call that shows usage. The extension then counts what rows have given back under any receipt but
+-- those that have "committed", and says under which.
+CREATE FUNCTION rate_limit_endpoint.report(signature text, arguments jsonb, committed jsonb) RETURNS jsonb
+LANGUAGE plpgsql AS $$
+DECLARE
+  value text;
+BEGIN
+  PERFORM set_config('rate_limit_endpoint.committed', committed::text, true),
+          set_config('rate_limit_endpoint.counted', '[]', true);
+  value := rate_limit_endpoint.dispatch(signature, arguments);
+  PERFORM set_config('rate_limit_endpoint.committed', '', true);
+  RETURN jsonb_build_object('value', value, 'receipts', current_setting('rate_limit_endpoint.counted')::jsonb);
 END $$;
 
 -- Calls
@@ -133,8 +147,10 @@ BEGIN
       RETURN rate_limit_endpoint.describe((arguments ->> 0)::jsonb)::text;
     WHEN 'follow' THEN
       RETURN rate_limit_endpoint.follow(arguments ->> 0, (arguments ->> 1)::bigint, (arguments ->> 2)::jsonb,
-        (arguments ->> 3)::jsonb, (arguments ->> 4)::boolean, (arguments ->> 5)::jsonb, arguments ->> 6,
-        (arguments ->> 7)::jsonb, arguments ->> 8, (arguments ->> 9)::jsonb)::text;
+        (arguments ->> 3)::jsonb, (arguments ->> 4)::boolean, (arguments ->> 5)::boolean, (arguments ->> 6)::jsonb,
+        arguments ->> 7, (arguments ->> 8)::jsonb, arguments ->> 9, (arguments ->> 10)::jsonb)::text;
+    WHEN 'report' THEN
+      RETURN rate_limit_endpoint.report(arguments ->> 0, (arguments ->> 1)::jsonb, (arguments ->> 2)::jsonb)::text;
     WHEN 'resolve' THEN
       RETURN rate_limit.relayed_resolve(arguments ->> 0, (arguments ->> 1)::jsonb)::text;
     WHEN 'digest' THEN

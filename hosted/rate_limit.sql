@@ -338,6 +338,25 @@ END $$;
 CREATE TABLE IF NOT EXISTS rate_limit_relay.receipts (rule_set text, id xid8, run text);
 ALTER TABLE rate_limit_relay.receipts REPLICA IDENTITY FULL;
 
+-- The limiter forgets a receipt once its commit is seen, so no crash may lose that commit. The trigger is
+-- deferred, since what counts is the setting at the commit, and a function's SET clause could undo it before.
+CREATE OR REPLACE FUNCTION rate_limit_relay.commit_durably()
+RETURNS trigger LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+  IF current_setting('synchronous_commit') = 'off' THEN
+    SET LOCAL synchronous_commit = local;
+  END IF;
+  RETURN NULL;
+END $$;
+
+DO $$
+BEGIN
+  CREATE CONSTRAINT TRIGGER commit_durably AFTER INSERT ON rate_limit_relay.receipts
+    INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION rate_limit_relay.commit_durably();
+EXCEPTION WHEN duplicate_object THEN
+  -- This file has run before.
+END $$;
+
 -- Only the time of the statistics' reset tells every role of a crash. They can also be reset by hand, so
 -- the first receipt puts that time here, where it stays until the next crash.
 CREATE UNLOGGED SEQUENCE IF NOT EXISTS rate_limit_relay.recovered_at;
@@ -358,12 +377,14 @@ BEGIN
   PERFORM setval('rate_limit_relay.recovered_at',
                  (extract(epoch FROM pg_stat_get_bgwriter_stat_reset_time()) * 1000000)::bigint)
   FROM rate_limit_relay.recovered_at WHERE NOT is_called;
+  SET CONSTRAINTS rate_limit_relay.commit_durably DEFERRED;
   INSERT INTO rate_limit_relay.receipts VALUES (rule_set, pg_current_xact_id(), rate_limit_relay.run())
     RETURNING concat_ws(' ', id, run, ctid) INTO receipt;
   RETURN receipt;
 END $$;
 
 -- How the transaction of each receipt has ended. "visible" is a commit that this one's snapshot has.
+-- To a standby, one that it has yet to replay is "aborted".
 CREATE OR REPLACE FUNCTION rate_limit_relay.outcomes(receipts jsonb) RETURNS jsonb
 LANGUAGE plpgsql SET enable_seqscan = off SET enable_tidscan = on SET jit = off AS $$
 DECLARE
@@ -378,7 +399,8 @@ BEGIN
     its_id := split_part(receipt, ' ', 1);
     its_run := split_part(receipt, ' ', 2);
     place := split_part(receipt, ' ', 3);
-    outcome := CASE WHEN its_run = rate_limit_relay.run() THEN pg_xact_status(its_id) END;
+    outcome := CASE WHEN pg_is_in_recovery() THEN NULL
+                    WHEN its_run = rate_limit_relay.run() THEN pg_xact_status(its_id) END;
     IF outcome = 'committed' AND pg_visible_in_snapshot(its_id, pg_current_snapshot()) THEN
       outcome := 'visible';
     ELSIF outcome IS NULL THEN
@@ -391,6 +413,24 @@ BEGIN
     outcomes := outcomes || jsonb_build_object(receipt, outcome);
   END LOOP;
   RETURN outcomes;
+END $$;
+
+-- Makes a call that shows usage. If that has counted what other transactions gave back, it is repeated
+-- without those that have committed.
+CREATE OR REPLACE FUNCTION rate_limit_relay.report(signature text, VARIADIC arguments text[]) RETURNS text
+LANGUAGE plpgsql AS $$
+DECLARE
+  answer jsonb := rate_limit_relay.call('report', signature, to_jsonb(arguments)::text, '[]');
+  committed jsonb;
+BEGIN
+  IF answer -> 'receipts' <> '[]' THEN
+    SELECT jsonb_agg(key) INTO committed
+    FROM jsonb_each_text(rate_limit_relay.outcomes(answer -> 'receipts')) WHERE value IN ('committed', 'visible');
+  END IF;
+  IF committed IS NOT NULL THEN
+    answer := rate_limit_relay.call('report', signature, to_jsonb(arguments)::text, committed::text);
+  END IF;
+  RETURN answer ->> 'value';
 END $$;
 
 -- The limiter has admitted a row for which there is room only if other transactions have committed.
@@ -444,6 +484,16 @@ BEGIN
   END IF;
 END $$;
 
+-- Postgres reports an UPDATE that moves a row to another partition as a DELETE and then an INSERT. Only such
+-- a DELETE comes straight after its row's BEFORE UPDATE triggers. This leaves the row's place in a setting,
+-- of which there is one for each depth, since other triggers may write in between.
+CREATE OR REPLACE FUNCTION rate_limit_relay.note_place()
+RETURNS trigger LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+  PERFORM set_config('rate_limit_relay.' || TG_ARGV[0] || pg_trigger_depth(), concat(OLD.tableoid, OLD.ctid), true);
+  RETURN NEW;
+END $$;
+
 CREATE OR REPLACE FUNCTION rate_limit_relay.follow_row()
 RETURNS trigger LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
@@ -451,6 +501,7 @@ DECLARE
   old_row jsonb;
   new_row jsonb;
   is_old_own boolean := false;
+  is_move boolean := false;
   is_logged CONSTANT boolean := (SELECT relpersistence = 'p' FROM pg_class WHERE oid = TG_RELID);
   -- What the context function returns. If it is NULL, the limiter asks for it only if the row takes.
   under jsonb := CASE WHEN argument ->> 'context' IS NULL AND is_logged THEN '{}' END;
@@ -461,13 +512,15 @@ BEGIN
   IF TG_OP <> 'INSERT' THEN
     old_row := rate_limit_relay.row_to_jsonb(TG_RELID, OLD);
     is_old_own := age(OLD.xmin) <= 0;
+    is_move := concat(OLD.tableoid, OLD.ctid)
+      IS NOT DISTINCT FROM current_setting('rate_limit_relay.moved_' || pg_trigger_depth(), true);
   END IF;
   IF TG_OP <> 'DELETE' THEN
     new_row := rate_limit_relay.row_to_jsonb(TG_RELID, NEW);
   END IF;
   LOOP
     answer := rate_limit_relay.call('follow', argument ->> 'rule_set', argument ->> 'digest', old_row::text,
-      new_row::text, is_old_own::text, under::text, (rate_limit_relay.root(TG_RELID)).relname::text,
+      new_row::text, is_old_own::text, is_move::text, under::text, (rate_limit_relay.root(TG_RELID)).relname::text,
       rate_limit_relay.request(), receipt, outcomes::text);
     EXIT WHEN answer ->> 'needs' IS NULL;
     IF answer ->> 'needs' = 'receipt' THEN
@@ -602,6 +655,21 @@ BEGIN
                  row_trigger, relation, jsonb_build_object('rule_set', rule_set, 'context', context, 'digest', digest));
   -- This fails while a statement is writing the table, whose rows would be counted twice.
   EXECUTE format('ALTER TABLE %s ENABLE TRIGGER %I', relation, row_trigger);
+  IF (rate_limit_relay.root(relation)).relkind = 'p' THEN
+    -- WHEN is asked as the row is deleted. By its name, "move" then fires just before "row".
+    -- "delete" clears the place of a row whose UPDATE another trigger has skipped.
+    EXECUTE format($sql$
+      CREATE OR REPLACE TRIGGER %2$I BEFORE UPDATE ON %1$s FOR EACH ROW
+        EXECUTE FUNCTION rate_limit_relay.note_place('updated_');
+      CREATE OR REPLACE TRIGGER %3$I BEFORE DELETE ON %1$s FOR EACH STATEMENT
+        EXECUTE FUNCTION rate_limit_relay.note_place('updated_');
+      CREATE OR REPLACE TRIGGER %4$I AFTER DELETE ON %1$s FOR EACH ROW
+        WHEN (concat(OLD.tableoid, OLD.ctid)
+              = current_setting('rate_limit_relay.updated_' || pg_trigger_depth() + 1, true))
+        EXECUTE FUNCTION rate_limit_relay.note_place('moved_')$sql$,
+      relation, rate_limit_relay.trigger_name(rule_set, 'update'), rate_limit_relay.trigger_name(rule_set, 'delete'),
+      rate_limit_relay.trigger_name(rule_set, 'move'));
+  END IF;
   -- Partitions do not inherit these.
   FOR part IN SELECT oid FROM rate_limit_relay.parts(relation) LOOP
     FOREACH timing IN ARRAY '{before, after}'::text[] LOOP
@@ -756,7 +824,7 @@ CREATE OR REPLACE FUNCTION rl_peek(rule_set text, context jsonb DEFAULT '{}', co
 RETURNS jsonb
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
-  RETURN rate_limit_relay.call('rl_peek(text, jsonb, numeric)', $1::text, $2::text, $3::text)::jsonb;
+  RETURN rate_limit_relay.report('rl_peek(text, jsonb, numeric)', $1::text, $2::text, $3::text)::jsonb;
 END $$;
 
 CREATE OR REPLACE FUNCTION rl_wait(rule_set text, context jsonb DEFAULT '{}', cost numeric DEFAULT 1,
@@ -880,7 +948,7 @@ CREATE OR REPLACE FUNCTION rl_explain(rule_set text, context jsonb, cost numeric
 RETURNS jsonb
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 BEGIN
-  RETURN rate_limit_relay.call('rl_explain(text, jsonb, numeric)', $1::text, $2::text, $3::text)::jsonb;
+  RETURN rate_limit_relay.report('rl_explain(text, jsonb, numeric)', $1::text, $2::text, $3::text)::jsonb;
 END $$;
 
 CREATE OR REPLACE FUNCTION rl_usage(rule_set text, context jsonb)
@@ -888,7 +956,8 @@ RETURNS TABLE (rule text, key text, "limit" numeric, used numeric, remaining num
   reset_at timestamptz, blocked_until timestamptz, denied bigint, last_denied_at timestamptz, override jsonb)
 LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
   SELECT rate_limit_relay.undo_failed_commits(rule_set);
-  SELECT * FROM jsonb_to_recordset(rate_limit_relay.call('rl_usage(text, jsonb)', $1::text, $2::text)::jsonb)
+  SELECT * FROM jsonb_to_recordset(rate_limit_relay.report('rl_usage(text, jsonb)', $1::text,
+    $2::text)::jsonb)
   AS (rule text, key text, "limit" numeric, used numeric, remaining numeric, credit numeric,
     reset_at timestamptz, blocked_until timestamptz, denied bigint, last_denied_at timestamptz,
     override jsonb)
@@ -899,7 +968,7 @@ RETURNS TABLE (rule text, key text, "limit" numeric, used numeric, remaining num
   reset_at timestamptz, blocked_until timestamptz, denied bigint, last_denied_at timestamptz, override jsonb)
 LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
   SELECT rate_limit_relay.undo_failed_commits(rule_set);
-  SELECT * FROM jsonb_to_recordset(rate_limit_relay.call('rl_key_usage(text, text)', $1::text,
+  SELECT * FROM jsonb_to_recordset(rate_limit_relay.report('rl_key_usage(text, text)', $1::text,
     $2::text)::jsonb)
   AS (rule text, key text, "limit" numeric, used numeric, remaining numeric, credit numeric,
     reset_at timestamptz, blocked_until timestamptz, denied bigint, last_denied_at timestamptz,

@@ -70,6 +70,7 @@ def start_service(settings: Settings | None = None, **options: Any) -> Iterator[
     with Server(settings, **options) as server:
         with server.database("postgres").connect() as conn:
             conn.execute(f"{SUPABASE_ROLES}; CREATE ROLE owner LOGIN CREATEROLE")
+            conn.execute("GRANT SET ON PARAMETER session_replication_role TO owner")
         yield server
 
 
@@ -114,7 +115,7 @@ def show_tables(hosted: Hosted) -> Hosted:
     with hosted.connect() as owner:
         owner.execute("""
             CREATE SCHEMA rate_limit;
-            IMPORT FOREIGN SCHEMA rate_limit LIMIT TO (usage, journal, logged_counters)
+            IMPORT FOREIGN SCHEMA rate_limit LIMIT TO (usage, journal, logged_counters, rules)
                 FROM SERVER rate_limit INTO rate_limit""")
     return hosted
 
@@ -133,6 +134,11 @@ def usage(conn: Conn, account: int) -> Any:
     """What `rl_usage` has for an account of the tracked table `members`."""
     sql = "SELECT used FROM rl_usage('r', jsonb_build_object('account', %s::int, 'bytes', 0))"
     return conn.one(sql, account)
+
+
+def peeked(conn: Conn, account: int) -> Any:
+    """The same by `rl_peek`, which charges nothing again."""
+    return conn.peek("r", {"account": account, "bytes": 0})["rules"][0]["used"]
 
 
 def borrow_tests(*modules: ModuleType, but: dict[str, str] | None = None) -> dict[str, Any]:

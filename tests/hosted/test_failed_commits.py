@@ -1,6 +1,7 @@
 """Tracked writes whose commit fails after the limiter's has succeeded."""
 
 import json
+import random
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -15,7 +16,7 @@ from harness.allocations import (
     track,
 )
 from harness.calls import used
-from harness.hosted import Hosted, fail_commit, usage
+from harness.hosted import Hosted, fail_commit, peeked, usage
 
 DELETE = "DELETE FROM members WHERE id = 1"
 INSERT = "INSERT INTO members (account) VALUES (1)"
@@ -126,6 +127,33 @@ def test_a_read_only_transaction_sees_the_usage(conn: Conn) -> None:
     assert conn.one("SELECT used FROM rl_key_usage('r', '1')") == 3
 
 
+@pytest.mark.parametrize("cost", [0, 1, 2, 4])
+@pytest.mark.parametrize("failed", ["DELETE FROM members WHERE id = 2", "TRUNCATE members"])
+def test_no_answer_changes(conn: Conn, remote: Conn, failed: str, cost: int) -> None:
+    context = json.dumps({"account": 1, "bytes": cost})
+    questions = [
+        f"SELECT rl_peek('r', '{context}')",
+        f"SELECT rl_peek('outer', '{context}')",
+        f"SELECT rl_explain('r', '{context}')",
+        f"SELECT * FROM rl_usage('outer', '{context}')",
+        "SELECT * FROM rl_key_usage('outer', '1')",
+    ]
+    conn.define("outer", [{"include": "r"}])
+    conn.execute(DELETE)
+    answers = [remote.rows(question) for question in questions]
+    assert [conn.rows(question) for question in questions] == answers
+    fail_at_commit(conn, failed)
+    conn.execute("SET default_transaction_read_only = on")
+    assert [conn.rows(question) for question in questions] == answers
+
+
+def test_a_peek_sees_its_own_transactions_deletes(conn: Conn) -> None:
+    fail_at_commit(conn, "DELETE FROM members WHERE id = 2")
+    with conn.transaction():
+        conn.execute(DELETE)
+        assert peeked(conn, 1) == 2
+
+
 def test_an_older_snapshot_tells_a_failure_from_a_commit(db: Hosted, conn: Conn) -> None:
     old = db.connect()
     old.execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT rl_request()")
@@ -159,6 +187,49 @@ def test_nobody_waits_for_the_one_that_charges_it_again(db: Hosted, conn: Conn) 
     assert usage(conn, 1) == 3
 
 
+@pytest.mark.parametrize("then", ["SELECT", RECOUNT, "TRUNCATE team_1; FAIL"])
+@pytest.mark.parametrize("second_ends", ["COMMIT", "ROLLBACK", "FAIL"])
+@pytest.mark.parametrize("first_ends", ["COMMIT", "ROLLBACK", "FAIL"])
+def test_a_delete_gives_back_while_another_charges_again(
+    db: Hosted, conn: Conn, remote: Conn, first_ends: str, second_ends: str, then: str
+) -> None:
+    def run(writer: Conn, statements: str) -> None:
+        writer.execute(f"{statements.removesuffix('FAIL')};")
+        if statements.endswith("FAIL"):
+            fail_commit(writer)
+
+    fail_at_commit(conn, "DELETE FROM members")
+    first, second = db.connect(), db.connect()
+    first.execute(f"BEGIN; {DELETE}")
+    run(second, f"BEGIN; DELETE FROM members WHERE id > 1; {second_ends}")
+    # What the counter lacks has yet to be committed, so this write must leave the loan.
+    join(conn, 2)
+    conn.execute("DELETE FROM members WHERE account = 2")
+    run(first, first_ends)
+    run(conn, f"BEGIN; {then}" if then.endswith("FAIL") else then)
+    rows = conn.one("SELECT count(*) FROM members")
+    assert peeked(conn, 1) == rows
+    join(conn, 1, 3 - rows)
+    with raises("PT429"):
+        join(conn, 1)
+    assert usage(conn, 1) == 3
+    conn.execute("DELETE FROM members")
+    join(conn, 1)
+    assert (used(remote), remote.one(GIVE_BACKS)) == ({"1": 1}, 0)
+
+
+def test_deletes_that_each_fit_the_counter_all_give_back(db: Hosted, conn: Conn) -> None:
+    fail_at_commit(conn, "DELETE FROM members WHERE id > 1")
+    writers = {member: db.connect() for member in (1, 2, 3)}
+    for member, writer in writers.items():
+        writer.execute(f"BEGIN; DELETE FROM members WHERE id = {member}")
+    for writer in reversed(writers.values()):
+        writer.execute("COMMIT")
+    assert peeked(conn, 1) == 0
+    join(conn, 1, 3)
+    assert assert_usage_equals_rows(conn) == {1: 3}
+
+
 @pytest.mark.parametrize("level", ["READ COMMITTED", "REPEATABLE READ", "SERIALIZABLE"])
 def test_open_writers_share_what_a_commit_has_freed(db: Hosted, conn: Conn, level: str) -> None:
     """Nor do they fail each other. Rows are found by ctid, which takes no wider predicate lock."""
@@ -182,6 +253,9 @@ def test_many_keys_are_cleared_up_in_batches(conn: Conn, remote: Conn) -> None:
         ALTER TABLE members DISABLE TRIGGER USER;
         INSERT INTO members (account, bytes) SELECT generate_series(2, 2500), 3; {RECOUNT}""")
     fail_at_commit(conn, "TRUNCATE members")
+    for account in range(2, 12):
+        with conn.transaction(force_rollback=True):
+            assert usage(conn, account) == 3
     for account in range(2, 8):
         with raises("PT429"):
             join(conn, account)
@@ -192,6 +266,25 @@ def test_many_keys_are_cleared_up_in_batches(conn: Conn, remote: Conn) -> None:
     assert remote.one(GIVE_BACKS) == 2
     conn.execute(RECOUNT)
     assert conn.one(RECEIPTS) == 1
+
+
+@pytest.mark.parametrize("outcome", ["visible", "aborted"])
+def test_clearing_up_reads_each_note_a_few_times(remote: Conn, outcome: str) -> None:
+    notes, resolve = 20_000, "SELECT rate_limit.relayed_resolve('r', %s) -> 'receipts'"
+    read = "SELECT pg_stat_get_xact_tuples_returned('rate_limit.give_backs_pkey'::regclass)"
+    remote.define("r", [seats()])
+    remote.execute(f"""
+        SELECT count(rate_limit.relayed_write('r', jsonb_build_object('account', n, 'bytes', 1),
+                                              NULL, false, false, NULL, 'a', '{{}}'))
+        FROM generate_series(1, {notes}) AS n""")
+    with remote.transaction():
+        with remote.transaction(force_rollback=True):
+            remote.one(resolve, {"a": outcome})
+        before = remote.one(read)
+        while remote.one(resolve, {"a": outcome}):
+            pass
+        assert remote.one(read) - before < 5 * notes
+    assert remote.one(GIVE_BACKS) == 0
 
 
 def test_only_the_last_commit_stays_noted(conn: Conn, remote: Conn) -> None:
@@ -244,6 +337,30 @@ def test_writers_that_take_back_their_own_seats_are_never_refused(db: Hosted, co
     with ThreadPoolExecutor() as pool:
         list(pool.map(leave_and_join, [1, 2, 3]))
     assert assert_usage_equals_rows(conn) == {1: 3}
+
+
+def test_usage_follows_the_rows_while_many_commits_fail(db: Hosted, conn: Conn) -> None:
+    some = "(SELECT id FROM members ORDER BY random() LIMIT 2 FOR UPDATE SKIP LOCKED)"
+    delete = f"DELETE FROM members WHERE id = ANY (ARRAY{some})"
+    conn.define("r", [seats(10**6)])
+
+    def write(seed: int) -> None:
+        writer, pick = db.connect(), random.Random(seed)
+        for _ in range(60):
+            fail_at_commit(writer, delete)
+            with writer.transaction(force_rollback=pick.random() < 0.3):
+                writer.execute(pick.choice([delete, f"{delete}; {INSERT}", f"{INSERT}; {INSERT}"]))
+
+    with ThreadPoolExecutor() as pool:
+        writing = [pool.submit(write, seed) for seed in range(4)]
+        while not all(writer.done() for writer in writing):
+            before, shown = set(conn.rows("SELECT id FROM members")), peeked(conn, 1)
+            assert shown >= len(before & set(conn.rows("SELECT id FROM members")))
+        for writer in writing:
+            writer.result()
+    assert peeked(conn, 1) == conn.one("SELECT count(*) FROM members")
+    join(conn, 1)
+    assert_usage_equals_rows(conn)
 
 
 @pytest.mark.parametrize(

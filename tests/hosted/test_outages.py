@@ -17,7 +17,16 @@ import pytest
 from harness import Conn, Server, eventually, raises
 from harness.allocations import join, seats, track
 from harness.calls import define, left, used
-from harness.hosted import Hosted, fail_commit, link, provide, start_limiter, start_service, usage
+from harness.hosted import (
+    Hosted,
+    fail_commit,
+    link,
+    peeked,
+    provide,
+    start_limiter,
+    start_service,
+    usage,
+)
 from harness.network import network_to
 from harness.rules import quota
 
@@ -251,10 +260,22 @@ def test_a_row_is_not_given_back_while_its_delete_is_committing(tracking: Hosted
     with stalled_delete(tracking, tracking.server):
         owner = tracking.connect()
         assert used(tracking.limiter.connect()) == {"1": 2}
+        assert owner.one("SELECT count(*) FROM members") == peeked(owner, 1) == usage(owner, 1) == 3
         with raises("PT429"), owner.transaction(force_rollback=True):
             join(owner, 1)
     join(owner, 1)
     assert usage(owner, 1) == 3
+
+
+def test_a_standby_shows_the_usage_of_its_rows(tracking: Hosted) -> None:
+    owner = tracking.connect()
+    owner.execute("DELETE FROM members WHERE id = 1")
+    owner.execute("BEGIN; UPDATE members SET bytes = 0")
+    fail_commit(owner)
+    standby = tracking.server.standby()
+    reader = standby.database(tracking.name).connect("owner")
+    assert peeked(reader, 1) == usage(reader, 1) == 2
+    standby.stop()
 
 
 @pytest.mark.parametrize("victim", ["server", "backend", "limiter"])
@@ -293,6 +314,35 @@ def test_a_crash_after_both_commits_charges_nothing_again(tracking: Hosted, then
     owner.execute(then)
     assert usage(owner, 1) == 2
     join(owner, 1)
+
+
+@pytest.mark.parametrize(
+    "statements",
+    [
+        "SET synchronous_commit = off; {delete}",
+        "SET CONSTRAINTS ALL IMMEDIATE; {delete}; SET LOCAL synchronous_commit = off",
+        """SET synchronous_commit = off;
+           CREATE OR REPLACE FUNCTION leave() RETURNS void
+               LANGUAGE sql SET synchronous_commit = off AS '{delete}';
+           SELECT leave()""",
+    ],
+    ids=["session", "afterwards", "function"],
+)
+def test_an_asynchronous_commit_that_gave_back_is_not_lost(
+    tracking: Hosted, statements: str
+) -> None:
+    owner, admin = tracking.connect(), tracking.connect("postgres")
+    wal_writer = "SELECT pid FROM pg_stat_activity WHERE backend_type = 'walwriter'"
+    os.kill(admin.one(wal_writer), signal.SIGSTOP)
+    try:
+        # The second confirms the first.
+        for member in (1, 2):
+            owner.execute(statements.format(delete=f"DELETE FROM members WHERE id = {member}"))
+    finally:
+        tracking.server.kill()
+        tracking.server.start()
+    owner = tracking.connect()
+    assert usage(owner, 1) == owner.one("SELECT count(*) FROM members")
 
 
 def test_no_kill_lets_a_tracked_key_pass_its_limit(tracking: Hosted) -> None:
@@ -336,5 +386,5 @@ def test_no_kill_lets_a_tracked_key_pass_its_limit(tracking: Hosted) -> None:
     takes = Counter(itertools.chain(*in_doubt.values()))
     for account in range(accounts):
         held = rows.get(account, 0)
-        assert held <= usage(owner, account) <= held + takes[account]
+        assert held <= peeked(owner, account) == usage(owner, account) <= held + takes[account]
     assert owner.rows(excess) == []
