@@ -98,7 +98,9 @@ def test_what_a_refund_has_taken_is_not_cancelled_again(
     assert ann.bills() == [(before + after, 0, 0)]
 
 
-def test_a_refund_of_a_later_charge_is_not_put_down_to_an_estimate(db: Database, conn: Conn) -> None:
+def test_a_refund_of_a_later_charge_is_not_put_down_to_an_estimate(
+    db: Database, conn: Conn
+) -> None:
     ann, other = Customer(conn, 50).define(), db.connect()
     with other.transaction(force_rollback=True):
         ann.on(other).consume(10)
@@ -322,6 +324,23 @@ def test_what_a_clearing_frees_rolls_over_with_no_further_call(conn: Conn) -> No
     ann.consume(10)
     conn.one("SELECT rl_clear('r')")
     conn.at(now + 24 * HOUR)
+    assert ann.left() == 20
+    assert ann.consume(1)["remaining"] == 19
+
+
+@pytest.mark.parametrize("first", ["rollback", "reset"])
+def test_it_rolls_over_whatever_comes_first_in_the_next_period(conn: Conn, first: str) -> None:
+    now = conn.one("SELECT now()")
+    ann = Customer(conn).define(period="day", rollover=1, anchor=(now - HOUR).isoformat())
+    conn.at(now)
+    ann.consume(10)
+    conn.one("SELECT rl_clear('r')")
+    conn.at(now + 24 * HOUR)
+    if first == "reset":
+        ann.reset()
+    else:
+        with conn.transaction(force_rollback=True):
+            ann.consume(1)
     assert ann.left() == 20
     assert ann.consume(1)["remaining"] == 19
 

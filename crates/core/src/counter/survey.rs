@@ -282,7 +282,10 @@ impl<C: Cells> CounterMut<'_, C> {
         let Some(&clearing) = situation.clearings.iter().find(is_due) else {
             return self.new_position(at);
         };
-        let last = self.cells.lines().lines_back_from(Label::LAST).next();
+        // It comes after what calls did before they knew of it. That leaves out what has been rolled
+        // back, and a key's own reset, which does not tell the account of a clearing.
+        let mut lines = self.seen_back_from(Label::LAST);
+        let last = lines.find(|line| line.item != Item::Reset { clearing: 0 });
         let last = last.filter(|line| line.label.section == Section::Facts);
         let earlier = last.map(|line| line.label.position).max(self.horizon());
         self.new_position(earlier.map_or(0, |it| it.at).max(clearing).min(at))
