@@ -9,6 +9,7 @@
 //! whatever takes the old name later gets a new generation or, if it is a rule, a new stored name.
 
 use std::collections::{BTreeMap, HashMap};
+use std::rc::Rc;
 
 use rate_limit_core::Result;
 use rate_limit_core::time::Instant;
@@ -69,10 +70,14 @@ impl SetIdentity {
         self.cleared.get(stored_rule)?.latest()
     }
 
+    /// When a rule was cleared, oldest first. It may have been removed since.
+    pub fn clearings(&self, stored_rule: &str) -> Option<Rc<[Instant]>> {
+        self.cleared.get(stored_rule).map(Clearings::times)
+    }
+
     pub fn rule(&self, rule: &str, storages: Storages) -> RuleIdentity {
         let series = self.series(rule);
-        let clearings = self.cleared.get(series.rule).map(Clearings::times);
-        RuleIdentity::new(self.set(), series, clearings, storages)
+        RuleIdentity::new(self.set(), series, self.clearings(series.rule), storages)
     }
 
     /// The storages of a rule that has been removed.

@@ -120,6 +120,17 @@ def test_a_settlement_reaches_the_bill_while_its_rule_is_removed(conn: Conn, cos
     assert (ann.define().left(), ann.bills()) == (10 - cost, [(cost, 0, 0)])
 
 
+@pytest.mark.parametrize("through", ["r", "outer"])
+def test_an_overrun_comes_after_the_clearing_of_a_removed_rule(conn: Conn, through: str) -> None:
+    ann = Customer(conn).define()
+    conn.define("outer", [{"include": "r"}])
+    token = conn.one("SELECT rl_reserve(%s, %s, 6) ->> 'reservation'", through, ann.context())
+    conn.one("SELECT rl_clear('r')")
+    conn.define(through, [rule(fixed(1), name="other")])
+    ann.settle(token, 15)
+    assert (ann.define().left(), ann.bills()) == (1, [(15, 0, 0)])
+
+
 def test_credit_that_has_expired_does_not_come_back(conn: Conn) -> None:
     ann = Customer(conn, 0).define()
     ann.top_up(10, expires_at=day(1))

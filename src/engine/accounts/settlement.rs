@@ -16,7 +16,7 @@ use crate::engine::limiter::Limiter;
 use crate::ledger::{Placement, Target};
 use crate::pg::acl;
 use crate::store::reservations::{self, ReservationRow, RowSlot};
-use crate::store::{Schema, Series};
+use crate::store::{Schema, Series, SetName, generations};
 
 pub struct Settlement {
     pub status: Status,
@@ -181,7 +181,12 @@ fn pin(
             }
         } else if is_booked {
             // The rule has been removed, and may be put back.
-            let rule = &Series::parse(identity.rule).of_accounts().to_string();
+            let series = Series::parse(identity.rule);
+            if let Some(rule_set) = Limiter::name_of(SetName::of(&identity))? {
+                let set = generations::of(&Schema::current()?, &rule_set)?;
+                account.clearings = set.clearings(series.rule);
+            }
+            let rule = &series.of_accounts().to_string();
             let (shape, first_storage) = (Shape::Account, Storage::Logged);
             let identity = Identity { rule, shape, first_storage, ..identity };
             let placement = Placement::wherever_found(Storage::Logged);
