@@ -1,5 +1,7 @@
 //! A rule set, compiled, with its includes followed.
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use rate_limit_core::Result;
 use rate_limit_core::reads::Reads;
 use rate_limit_core::rule::{self, Definition, Expanded, Rule, expand};
@@ -33,24 +35,24 @@ impl RuleSet {
     /// `None` if it has no rules.
     pub(super) fn load(schema: &Schema, name: &str) -> Result<Option<(Self, Grants)>> {
         let rules = schema.open(TableName::Rules, Access::Read)?;
-        let (lines, identity, grants) = consistently(|| {
+        let (lines, sets, grants) = consistently(|| {
             let load = &mut |rule_set: &str| rows::outlined(&rules, rule_set);
-            let with_names = |it: Expanded<_>| Ok((generations::of(schema, &it.rule_set)?, it));
-            let lines: Result<Vec<_>> = expand(name, load(name)?, load, LineRow::size)?
-                .into_iter()
-                .map(with_names)
-                .collect();
-            Ok((lines?, generations::of(schema, name)?, Grants::read(schema, name)?))
+            let lines = expand(name, load(name)?, load, LineRow::size)?;
+            let mut sets = BTreeMap::new();
+            for set in BTreeSet::from_iter(lines.iter().map(|it| &*it.rule_set).chain([name])) {
+                sets.insert(set.to_owned(), generations::of(schema, set)?);
+            }
+            Ok((lines, sets, Grants::read(schema, name)?))
         })?;
         let (mut rules, mut reads) = (Vec::new(), Reads::default());
-        for (set, expanded) in lines {
+        for expanded in lines {
             let rule = compile(&expanded)?;
             let Expanded { rule_set, line, .. } = expanded;
-            let identity = set.rule(&rule.name, Storages::of(&rule, line.storages));
+            let identity = sets[&rule_set].rule(&rule.name, Storages::of(&rule, line.storages));
             reads.extend(&rule.reads);
             rules.push(DefinedRule { rule, rule_set, identity });
         }
-        let rule_set = Self { name: name.to_owned(), identity, rules, reads };
+        let rule_set = Self { name: name.to_owned(), identity: sets[name].clone(), rules, reads };
         Ok((!rule_set.rules.is_empty()).then(|| (rule_set, Grants::new(grants))))
     }
 }
