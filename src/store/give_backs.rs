@@ -1,12 +1,14 @@
 //! The rows that say what the transactions of a hosted database have given back.
 //!
-//! A transaction has one row with its receipt, and one for each change. No row is updated, and a
-//! transaction's rows are deleted only under its [`Claim`], which no row's write waits for. The ids are:
+//! A transaction has one row with its receipt, and one for each change. Its rows are deleted or
+//! replaced only under its [`Claim`], which no row's write waits for. The ids are:
 //!
 //! ```text
 //! rule set, 0, receipt
 //! rule set, 1, receipt, rule and key, a number
 //! ```
+//!
+//! An id has only digests. So a change whose key has been erased is still found by whoever has the key.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::ControlFlow;
@@ -28,7 +30,9 @@ const KEY: usize = 3;
 const AMOUNT: usize = 4;
 /// The length of an id up to and with its receipt.
 const SHORTEST_ID: usize = 16 + 1 + 16;
-const LONGEST_ID: usize = SHORTEST_ID + 16 + 8;
+/// The same with its rule and key.
+const ID_OF_KEY: usize = SHORTEST_ID + 16;
+const LONGEST_ID: usize = ID_OF_KEY + 8;
 
 /// A receipt is that of one transaction, so only one backend numbers its changes.
 static CHANGES: Backend<u64> = Backend::new(0);
@@ -82,21 +86,18 @@ impl GiveBacks {
         Ok(())
     }
 
-    /// Deletes the changes that `is_chosen` picks by rule and key, and returns how many.
+    /// Erases the key of the changes that `is_chosen` picks by rule and key, and returns how many.
     pub fn erase(rule_set: &str, is_chosen: impl Fn(&str, &str) -> bool) -> Result<usize> {
         let Some(rows) = Self::find(rule_set, Access::Write) else { return Ok(0) };
         let mut erased = 0;
         for (receipt, _) in rows.receipts()? {
             let mut chosen = BTreeSet::new();
             rows.scan(&rows.id(1, &receipt), |found| {
-                let (rule, key) = (text(found.row, RULE), text(found.row, KEY));
-                if is_chosen(&rule, &key) {
-                    chosen.insert(rows.id_of_key(&receipt, &rule, &key));
-                }
+                chosen.extend(rule_and_key(found.row).filter(|(rule, key)| is_chosen(rule, key)));
                 Ok(ControlFlow::Continue(()))
             })?;
-            for prefix in chosen {
-                erased += rows.claim(&receipt).delete(&prefix, usize::MAX)?;
+            for (rule, key) in chosen {
+                erased += rows.claim(&receipt).erase(&rule, &key)?;
             }
         }
         Ok(erased)
@@ -119,24 +120,34 @@ impl GiveBacks {
     }
 
     pub fn add(&self, receipt: &str, Change { rule, key, amount }: &Change) {
-        let mut id = self.id_of_key(receipt, rule, key);
-        id.extend(CHANGES.with(|changes| std::mem::replace(changes, *changes + 1)).to_be_bytes());
-        self.table.insert(&[
-            Value::Bytes(&id),
-            Value::Null,
-            Value::Text(rule),
-            Value::Text(key),
-            Value::Bytes(&encoding::encode(amount, Vec::new())),
-        ]);
+        self.insert(&numbered(self.id_of_key(receipt, rule, key)), rule, Some(key), *amount);
     }
 
+    /// A scan can miss the rows that an erasure replaces as it commits, but two scans cannot both.
     pub fn has_key(&self, receipt: &str, rule: &str, key: &str) -> Result<bool> {
-        self.has_any(&self.id_of_key(receipt, rule, key))
+        let prefix = self.id_of_key(receipt, rule, key);
+        Ok(self.has_any(&prefix)? || self.has_any(&prefix)?)
     }
 
-    /// How much more a transaction has given back to a key than it has taken.
+    /// How much more a transaction has given back to a key than it has taken. This too scans twice.
     pub fn net(&self, receipt: &str, rule: &str, key: &str) -> Result<Amount> {
-        self.sum(&self.id_of_key(receipt, rule, key), |_| ())
+        let prefix = self.id_of_key(receipt, rule, key);
+        Ok(self.sum(&prefix, |_| ())?.max(self.sum(&prefix, |_| ())?))
+    }
+
+    /// The rule and key of up to `most` changes whose key has not been erased.
+    pub fn keys(&self, receipt: &str, most: usize) -> Result<Vec<(String, String)>> {
+        let mut keys = Vec::new();
+        self.scan(&self.id(1, receipt), |found| {
+            keys.extend(rule_and_key(found.row).filter(|key| keys.last() != Some(key)));
+            Ok(if keys.len() < most { ControlFlow::Continue(()) } else { ControlFlow::Break(()) })
+        })?;
+        Ok(keys)
+    }
+
+    /// Whether changes are left, and the keys of all have been erased.
+    pub fn has_only_erased(&self, receipt: &str) -> Result<bool> {
+        Ok(self.keys(receipt, 1)?.is_empty() && self.has_any(&self.id(1, receipt))?)
     }
 
     /// Waits if another transaction has it.
@@ -148,6 +159,16 @@ impl GiveBacks {
     /// `None` if another transaction has it.
     pub fn try_claim<'a>(&'a self, receipt: &'a str) -> Option<Claim<'a>> {
         lock(receipt).try_acquire().then_some(Claim { rows: self, receipt })
+    }
+
+    fn insert(&self, id: &[u8], rule: &str, key: Option<&str>, amount: Amount) {
+        self.table.insert(&[
+            Value::Bytes(id),
+            Value::Null,
+            Value::Text(rule),
+            key.map_or(Value::Null, Value::Text),
+            Value::Bytes(&encoding::encode(&amount, Vec::new())),
+        ]);
     }
 
     fn id(&self, kind: u8, receipt: &str) -> Vec<u8> {
@@ -199,17 +220,19 @@ impl GiveBacks {
 }
 
 impl Claim<'_> {
-    /// The rule and key of up to `most` changes.
-    pub fn keys(&self, most: usize) -> Result<Vec<(String, String)>> {
-        let mut keys = Vec::new();
-        self.rows.scan(&self.rows.id(1, self.receipt), |found| {
-            let key = (text(found.row, RULE), text(found.row, KEY));
-            if keys.last() != Some(&key) {
-                keys.push(key);
+    /// Replaces a key's changes by ones without the key, and returns how many.
+    fn erase(&self, rule: &str, key: &str) -> Result<usize> {
+        let mut erased = 0;
+        self.rows.scan(&self.rows.id_of_key(self.receipt, rule, key), |found| {
+            if found.row.text(KEY).is_some() {
+                let (id, amount) = (id_of(found.row), amount(found.row)?);
+                found.place.delete();
+                self.rows.insert(&id, rule, None, amount);
+                erased += 1;
             }
-            Ok(if keys.len() < most { ControlFlow::Continue(()) } else { ControlFlow::Break(()) })
+            Ok(ControlFlow::Continue(()))
         })?;
-        Ok(keys)
+        Ok(erased)
     }
 
     /// Deletes a key's changes, and returns their [`GiveBacks::net`].
@@ -220,8 +243,10 @@ impl Claim<'_> {
     /// Makes all the changes, times `sign`, those of another receipt.
     pub fn hand_over(&self, receipt: &str, sign: i64) -> Result<()> {
         self.rows.scan(&self.rows.id(1, self.receipt), |found| {
-            let (rule, key) = (text(found.row, RULE), text(found.row, KEY));
-            self.rows.add(receipt, &Change { rule, key, amount: amount(found.row)?.times(sign) });
+            let mut id = self.rows.id(1, receipt);
+            id.extend(id_of(found.row).iter().take(ID_OF_KEY).skip(SHORTEST_ID));
+            let (rule, key) = (text(found.row, RULE), found.row.text(KEY));
+            self.rows.insert(&numbered(id), &rule, key.as_deref(), amount(found.row)?.times(sign));
             found.place.delete();
             Ok(ControlFlow::Continue(()))
         })
@@ -239,7 +264,7 @@ impl Claim<'_> {
         let mut deleted = 0;
         self.rows.scan(prefix, |found| {
             if deleted == most {
-                let left = (Writer::current(), found.row.bytes(ID).unwrap_or_default().to_vec());
+                let left = (Writer::current(), id_of(found.row));
                 FIRST_LEFT.with(|all| {
                     all.retain(|_, (writer, _)| writer.is_live());
                     all.insert(prefix.to_vec(), left);
@@ -257,6 +282,20 @@ impl Claim<'_> {
 fn lock(receipt: &str) -> Lock {
     let Id([a, b, c, d, ..]) = Id::of(receipt.as_bytes());
     Lock::Receipt(u32::from_be_bytes([a, b, c, d]))
+}
+
+fn numbered(mut id: RowId) -> RowId {
+    id.extend(CHANGES.with(|changes| std::mem::replace(changes, *changes + 1)).to_be_bytes());
+    id
+}
+
+fn id_of(row: Row<'_>) -> RowId {
+    row.bytes(ID).unwrap_or_default().to_vec()
+}
+
+/// `None` if the key has been erased.
+fn rule_and_key(row: Row<'_>) -> Option<(String, String)> {
+    Some((text(row, RULE), row.text(KEY)?.into_owned()))
 }
 
 fn amount(row: Row<'_>) -> Result<Amount> {

@@ -121,6 +121,12 @@ def test_a_count_makes_up_for_it_unless_that_fails_too(conn: Conn) -> None:
     assert usage(conn, 1) == 3
 
 
+def test_a_count_commits_durably_with_the_triggers_off(conn: Conn) -> None:
+    conn.execute("SET session_replication_role = replica; SET synchronous_commit = off")
+    conn.execute(f"BEGIN; {RECOUNT}; SET CONSTRAINTS ALL IMMEDIATE")
+    assert conn.one("SHOW synchronous_commit") == "local"
+
+
 def test_a_read_only_transaction_sees_the_usage(conn: Conn) -> None:
     fail_at_commit(conn, DELETE)
     conn.execute("SET default_transaction_read_only = on")
@@ -144,6 +150,30 @@ def test_no_answer_changes(conn: Conn, remote: Conn, failed: str, cost: int) -> 
     assert [conn.rows(question) for question in questions] == answers
     fail_at_commit(conn, failed)
     conn.execute("SET default_transaction_read_only = on")
+    assert [conn.rows(question) for question in questions] == answers
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        f"rl_define('r', '{json.dumps([seats(2)])}')",
+        f"rl_define('r', '{json.dumps([seats(0)])}')",
+        f"rl_define('r', '{json.dumps([seats(2, mode='shadow')])}')",
+        """rl_override('r', '{"account": 1}', 2)""",
+        """rl_exempt('r', '{"account": 1}')""",
+        """rl_ban('r', '{"account": 1}')""",
+        "rl_pause('r', '1 hour')",
+    ],
+)
+def test_no_answer_changes_under_another_limit(conn: Conn, remote: Conn, change: str) -> None:
+    questions = [
+        f"SELECT {function}('r', '{json.dumps({'account': 1, 'bytes': cost})}')"
+        for function in ["rl_peek", "rl_explain", "* FROM rl_usage"]
+        for cost in [0, 1]
+    ]
+    conn.execute(f"SELECT {change}")
+    answers = [remote.rows(question) for question in questions]
+    fail_at_commit(conn, "DELETE FROM members")
     assert [conn.rows(question) for question in questions] == answers
 
 
@@ -393,6 +423,55 @@ def test_rl_forget_first_charges_again(conn: Conn, remote: Conn) -> None:
     assert assert_usage_equals_rows(conn) == {1: 3}
 
 
+@pytest.mark.parametrize("then", ["SELECT", f"BEGIN; {RECOUNT}", "BEGIN; TRUNCATE members"])
+@pytest.mark.parametrize("way", ["including set", "limiter", "same transaction"])
+def test_rl_forget_loses_no_failed_commit(conn: Conn, remote: Conn, way: str, then: str) -> None:
+    conn.define("outer", [{"include": "r"}])
+    fail_at_commit(conn, f"{DELETE}; {FORGET}" if way == "same transaction" else DELETE)
+    if way == "including set":
+        conn.execute(FORGET.replace("'r'", "'outer'"))
+    elif way == "limiter":
+        remote.execute(FORGET)
+    assert remote.rows(NOTED_KEYS) == []
+    conn.execute(then)
+    if then.startswith("BEGIN"):
+        fail_commit(conn)
+    assert (peeked(conn, 1), usage(conn, 1)) == (3, 3)
+    with raises("PT429"):
+        join(conn, 1)
+    conn.execute(DELETE)
+    join(conn, 1)
+    assert assert_usage_equals_rows(conn) == {1: 3}
+    assert remote.one(GIVE_BACKS) == 0
+
+
+def test_rl_forget_loses_no_key_of_a_large_failed_commit(conn: Conn, remote: Conn) -> None:
+    conn.execute(f"""
+        ALTER TABLE members DISABLE TRIGGER USER;
+        INSERT INTO members (account, bytes) SELECT generate_series(2, 2500), 3; {RECOUNT}""")
+    fail_at_commit(conn, "TRUNCATE members")
+    last = remote.one("SELECT key::int FROM rate_limit.give_backs ORDER BY id DESC LIMIT 1")
+    conn.one("SELECT rl_forget('r', %s)", {"account": last})
+    assert (str(last),) not in remote.rows(NOTED_KEYS)
+    assert [usage(conn, last) for _ in range(3)] == [3, 3, 3]
+    assert remote.rows(NOTED_KEYS) == []
+
+
+def test_rl_forget_loses_no_loan(db: Hosted, conn: Conn, remote: Conn) -> None:
+    fail_at_commit(conn, "DELETE FROM members")
+    other = db.connect()
+    with other.transaction():
+        assert usage(other, 1) == 3
+        conn.execute(DELETE)
+    remote.execute(FORGET)
+    assert (remote.rows(NOTED_KEYS), peeked(conn, 1)) == ([], 2)
+    # A writer of another key cannot repay the loan, and must not keep this one from doing so.
+    with other.transaction():
+        join(other, 2)
+        join(conn, 1)
+    assert assert_usage_equals_rows(conn) == {1: 3, 2: 1}
+
+
 @pytest.mark.parametrize(
     "statements", [RECOUNT, FORGET, "SELECT rl_untrack('r', 'members'); SELECT rl_drop('r')"]
 )
@@ -408,8 +487,11 @@ def test_no_note_outlives_a_report_that_rolls_back(
             running = pool.submit(conn.execute, statements)
             eventually(lambda: running.done() or remote.one(waiting))
         running.result()
-    assert not set(failed) & set(remote.rows("SELECT id FROM rate_limit.give_backs"))
-    if statements == RECOUNT:
+    if statements == FORGET:
+        assert remote.rows(NOTED_KEYS) == []
+    else:
+        assert not set(failed) & set(remote.rows("SELECT id FROM rate_limit.give_backs"))
+    if statements in (RECOUNT, FORGET):
         assert usage(conn, 1) == 3
 
 

@@ -22,7 +22,7 @@ use crate::ledger::{Reader, Remarks};
 use crate::pg::Backend;
 use crate::pg::relation::Access;
 use crate::pg::transaction::Writer;
-use crate::store::give_backs::{Change, Claim, GiveBacks, LOANS_OF};
+use crate::store::give_backs::{Change, GiveBacks, LOANS_OF};
 
 /// How much of another transaction one call clears up, besides the keys of its own row.
 const BATCH: usize = 1000;
@@ -107,11 +107,18 @@ impl<'a> Unconfirmed<'a> {
     /// Whether another transaction has changed one of these keys.
     pub fn concerns(&self, holdings: &[&Holding<'_>]) -> Result<bool> {
         for receipt in self.others.iter().chain(self.loans_of_others()) {
-            let rows = self.rows(Access::Read)?;
-            for Holding { member, key, .. } in holdings {
-                if rows.has_key(receipt, &member.identity.rule, key)? {
-                    return Ok(true);
-                }
+            if self.has_changed(receipt, holdings)? {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    fn has_changed(&self, receipt: &str, holdings: &[&Holding<'_>]) -> Result<bool> {
+        let rows = self.rows(Access::Read)?;
+        for Holding { member, key, .. } in holdings {
+            if rows.has_key(receipt, &member.identity.rule, key)? {
+                return Ok(true);
             }
         }
         Ok(false)
@@ -135,19 +142,17 @@ impl<'a> Unconfirmed<'a> {
     pub fn resolve(&self, outcomes: &Outcomes, holdings: &[&Holding<'_>]) -> Result<Vec<String>> {
         let mut forgotten = Vec::new();
         for (receipt, outcome) in self.ended(outcomes) {
-            let rows = self.rows(Access::Write)?;
-            let Some(claim) = rows.try_claim(receipt) else { continue };
             if outcome == Outcome::Aborted {
-                self.settle(&claim, holdings, |_| Ok(true), Holding::take)?;
-            } else if claim.forget(BATCH)? {
+                self.settle(receipt, holdings, |_| Ok(true), Holding::take)?;
+            } else if let Some(claim) = self.rows(Access::Write)?.try_claim(receipt)
+                && claim.forget(BATCH)?
+            {
                 forgotten.push(receipt.to_owned());
             }
         }
         for loan in self.loans_of_others() {
-            if let Some(claim) = self.rows(Access::Write)?.try_claim(loan) {
-                let is_whole = |key: &Holding<'_>| Ok(self.owed(key, outcomes)?.is_empty());
-                self.settle(&claim, holdings, is_whole, |it| it.give_back().map(drop))?;
-            }
+            let is_whole = |key: &Holding<'_>| Ok(self.owed(key, outcomes)?.is_empty());
+            self.settle(loan, holdings, is_whole, |it| it.give_back().map(drop))?;
         }
         Ok(forgotten)
     }
@@ -155,13 +160,19 @@ impl<'a> Unconfirmed<'a> {
     /// Deletes the notes of the keys that are due, and has `apply` change their counters.
     fn settle(
         &self,
-        claim: &Claim<'_>,
+        receipt: &str,
         holdings: &[&Holding<'_>],
         is_due: impl Fn(&Holding<'a>) -> Result<bool>,
         apply: impl Fn(&Holding<'a>) -> Result<()>,
     ) -> Result<()> {
+        let rows = self.rows(Access::Write)?;
+        // Only a row of an erased key can settle that key, so any other leaves the claim to it.
+        if rows.has_only_erased(receipt)? && !self.has_changed(receipt, holdings)? {
+            return Ok(());
+        }
+        let Some(claim) = rows.try_claim(receipt) else { return Ok(()) };
         let first = holdings.iter().map(|it| (it.member.identity.rule.clone(), it.key.clone()));
-        for (rule, key) in first.chain(claim.keys(BATCH)?) {
+        for (rule, key) in first.chain(rows.keys(receipt, BATCH)?) {
             let Some(member) = self.limiter.allocations().find(|it| it.identity.rule == rule)
             else {
                 claim.take(&rule, &key)?;

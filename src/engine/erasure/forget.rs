@@ -65,8 +65,8 @@ fn forget_reservations(database: &Database, subject: &Subject<'_>) -> Result<usi
     })
 }
 
-/// These go although their commit may have failed, or may yet: only a hosted database can tell, and
-/// it may never write again.
+/// Only their keys go. The amounts stay, since their commit may have failed, or may yet, which only
+/// a hosted database can tell.
 fn forget_give_backs(subject: &Subject<'_>) -> Result<usize> {
     let included = subject.limiter.members.iter().map(|member| &member.rule_set);
     let mut removed = 0;
