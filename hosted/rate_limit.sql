@@ -353,6 +353,7 @@ DO $$
 BEGIN
   CREATE CONSTRAINT TRIGGER commit_durably AFTER INSERT ON rate_limit_relay.receipts
     INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION rate_limit_relay.commit_durably();
+  ALTER TABLE rate_limit_relay.receipts ENABLE ALWAYS TRIGGER commit_durably;
 EXCEPTION WHEN duplicate_object THEN
   -- This file has run before.
 END $$;
@@ -484,13 +485,36 @@ BEGIN
   END IF;
 END $$;
 
--- Postgres reports an UPDATE that moves a row to another partition as a DELETE and then an INSERT. Only such
--- a DELETE comes straight after its row's BEFORE UPDATE triggers. This leaves the row's place in a setting,
--- of which there is one for each depth, since other triggers may write in between.
-CREATE OR REPLACE FUNCTION rate_limit_relay.note_place()
-RETURNS trigger LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+-- One trigger can leave a row's place for the very next. It goes into a setting, which a rollback undoes. Any
+-- role can write that, so its digest goes here as well, where currval keeps one for each session.
+CREATE UNLOGGED SEQUENCE IF NOT EXISTS rate_limit_relay.last_place MINVALUE -9223372036854775808;
+
+CREATE OR REPLACE FUNCTION rate_limit_relay.take_place(setting text, place text) RETURNS boolean
+LANGUAGE plpgsql AS $$
 BEGIN
-  PERFORM set_config('rate_limit_relay.' || TG_ARGV[0] || pg_trigger_depth(), concat(OLD.tableoid, OLD.ctid), true);
+  IF place IS DISTINCT FROM current_setting(setting, true) THEN
+    RETURN false;
+  END IF;
+  PERFORM set_config(setting, '', true);
+  RETURN currval('rate_limit_relay.last_place') = hashtextextended(place || pg_current_xact_id(), 0);
+END $$;
+
+-- Postgres reports an UPDATE that moves a row to another partition as a DELETE and then an INSERT. Only then
+-- does a row's first BEFORE DELETE trigger come straight after its last BEFORE UPDATE trigger. Other triggers
+-- may write before the row is deleted, so that answer has a setting for each depth.
+CREATE OR REPLACE FUNCTION rate_limit_relay.follow_move()
+RETURNS trigger LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
+DECLARE
+  prefix CONSTANT text := TG_ARGV[0];
+  place CONSTANT text := concat(OLD.tableoid, OLD.ctid);
+BEGIN
+  IF TG_WHEN = 'BEFORE' AND TG_OP = 'DELETE' THEN
+    PERFORM set_config(prefix || 'deleted_' || pg_trigger_depth(),
+                       CASE WHEN rate_limit_relay.take_place(prefix || 'updated', place) THEN place ELSE '' END, true);
+    RETURN OLD;
+  END IF;
+  PERFORM set_config(prefix || CASE TG_OP WHEN 'UPDATE' THEN 'updated' ELSE 'moved' END, place, true),
+          setval('rate_limit_relay.last_place', hashtextextended(place || pg_current_xact_id(), 0));
   RETURN NEW;
 END $$;
 
@@ -498,6 +522,7 @@ CREATE OR REPLACE FUNCTION rate_limit_relay.follow_row()
 RETURNS trigger LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
   argument CONSTANT jsonb := TG_ARGV[0];
+  prefix CONSTANT text := 'rate_limit_relay.' || rate_limit_relay.trigger_name(argument ->> 'rule_set', '');
   old_row jsonb;
   new_row jsonb;
   is_old_own boolean := false;
@@ -512,8 +537,9 @@ BEGIN
   IF TG_OP <> 'INSERT' THEN
     old_row := rate_limit_relay.row_to_jsonb(TG_RELID, OLD);
     is_old_own := age(OLD.xmin) <= 0;
-    is_move := concat(OLD.tableoid, OLD.ctid)
-      IS NOT DISTINCT FROM current_setting('rate_limit_relay.moved_' || pg_trigger_depth(), true);
+    is_move := TG_OP = 'DELETE' AND rate_limit_relay.take_place(prefix || 'moved', concat(OLD.tableoid, OLD.ctid));
+    -- A rewrite of the table could put another row into the place that an UPDATE has left.
+    PERFORM set_config(prefix || 'updated', '', true);
   END IF;
   IF TG_OP <> 'DELETE' THEN
     new_row := rate_limit_relay.row_to_jsonb(TG_RELID, NEW);
@@ -656,19 +682,19 @@ BEGIN
   -- This fails while a statement is writing the table, whose rows would be counted twice.
   EXECUTE format('ALTER TABLE %s ENABLE TRIGGER %I', relation, row_trigger);
   IF (rate_limit_relay.root(relation)).relkind = 'p' THEN
-    -- WHEN is asked as the row is deleted. By its name, "move" then fires just before "row".
-    -- "delete" clears the place of a row whose UPDATE another trigger has skipped.
+    -- "~" puts a name last, and "!" first. WHEN is asked as the row is deleted. By its name, "move" then
+    -- fires just before "row".
     EXECUTE format($sql$
       CREATE OR REPLACE TRIGGER %2$I BEFORE UPDATE ON %1$s FOR EACH ROW
-        EXECUTE FUNCTION rate_limit_relay.note_place('updated_');
-      CREATE OR REPLACE TRIGGER %3$I BEFORE DELETE ON %1$s FOR EACH STATEMENT
-        EXECUTE FUNCTION rate_limit_relay.note_place('updated_');
+        EXECUTE FUNCTION rate_limit_relay.follow_move(%5$L);
+      CREATE OR REPLACE TRIGGER %3$I BEFORE DELETE ON %1$s FOR EACH ROW
+        EXECUTE FUNCTION rate_limit_relay.follow_move(%5$L);
       CREATE OR REPLACE TRIGGER %4$I AFTER DELETE ON %1$s FOR EACH ROW
-        WHEN (concat(OLD.tableoid, OLD.ctid)
-              = current_setting('rate_limit_relay.updated_' || pg_trigger_depth() + 1, true))
-        EXECUTE FUNCTION rate_limit_relay.note_place('moved_')$sql$,
-      relation, rate_limit_relay.trigger_name(rule_set, 'update'), rate_limit_relay.trigger_name(rule_set, 'delete'),
-      rate_limit_relay.trigger_name(rule_set, 'move'));
+        WHEN (concat(OLD.tableoid, OLD.ctid) = current_setting(%5$L || 'deleted_' || pg_trigger_depth() + 1, true))
+        EXECUTE FUNCTION rate_limit_relay.follow_move(%5$L)$sql$,
+      relation, '~' || rate_limit_relay.trigger_name(rule_set, 'update'),
+      '!' || rate_limit_relay.trigger_name(rule_set, 'delete'), rate_limit_relay.trigger_name(rule_set, 'move'),
+      'rate_limit_relay.' || rate_limit_relay.trigger_name(rule_set, ''));
   END IF;
   -- Partitions do not inherit these.
   FOR part IN SELECT oid FROM rate_limit_relay.parts(relation) LOOP
@@ -784,7 +810,7 @@ BEGIN
   FOR dropping IN
     SELECT format('DROP TRIGGER %I ON %s', tgname, tgrelid::regclass)
     FROM rate_limit_relay.parts(tracked) AS part JOIN pg_trigger ON tgrelid = part.oid
-    WHERE tgparentid = 0 AND starts_with(tgname, rate_limit_relay.trigger_name(rule_set, ''))
+    WHERE tgparentid = 0 AND starts_with(ltrim(tgname, '!~'), rate_limit_relay.trigger_name(rule_set, ''))
   LOOP
     EXECUTE dropping;
   END LOOP;

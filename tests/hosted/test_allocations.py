@@ -254,3 +254,54 @@ def test_a_rule_set_follows_the_tables_of_one_database(db: Hosted, conn: Conn) -
     conn.execute(MEMBERS)
     with raises("2BP01", "tracks table"):
         conn.one("SELECT rl_track('r', 'members')")
+
+
+REPLACE = """WITH gone AS (DELETE FROM {} WHERE id = 1 RETURNING account)
+             INSERT INTO members (account) TABLE gone"""
+
+
+@pytest.mark.parametrize("name", ["00_skip", "skip"])
+@pytest.mark.parametrize("event", ["UPDATE", "DELETE"])
+def test_a_skipped_move_makes_no_later_delete_one(conn: Conn, event: str, name: str) -> None:
+    test_rows.exceed_limit(conn)
+    conn.execute(f"""
+        CREATE FUNCTION skip() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RETURN NULL; END';
+        CREATE TRIGGER "{name}" BEFORE {event} ON members FOR EACH ROW
+            WHEN (current_setting('app.skips') = 'on') EXECUTE FUNCTION skip()""")
+    with raises("PT429"):
+        conn.execute(f"""
+            SET app.skips = on; UPDATE members SET team = 1 WHERE id = 1;
+            SET app.skips = off; {REPLACE.format("team_0")}""")
+
+
+@pytest.mark.parametrize("table", ["members", "team_0"])
+def test_no_setting_makes_a_delete_a_move(db: Hosted, conn: Conn, table: str) -> None:
+    test_rows.exceed_limit(conn)
+    prefix = conn.one("SELECT rate_limit_relay.trigger_name('r', '')")
+    writer = db.connect("authenticator", options="-c role=anon")
+    writer.execute("UPDATE members SET team = 1 WHERE id = 2")
+    writer.execute("BEGIN")
+    for step in ["updated", "deleted_1", "moved", "updated_1", "moved_1"]:
+        for name in [step, prefix + step]:
+            writer.execute(f"""
+                SELECT set_config('rate_limit_relay.{name}', concat(tableoid, ctid), true)
+                FROM members WHERE id = 1""")
+    with raises("PT429"):
+        writer.execute(REPLACE.format(table))
+
+
+def test_a_row_in_the_place_of_an_updated_one_has_not_moved(conn: Conn) -> None:
+    test_rows.exceed_limit(conn)
+    with raises("PT429"):
+        conn.execute("""
+            UPDATE members SET bytes = 1 WHERE id = 1; CLUSTER team_0 USING team_0_pkey;
+            DELETE FROM team_0 WHERE ctid = '(0,1)'; INSERT INTO members (account) VALUES (1)""")
+
+
+def test_a_row_moves_under_two_rule_sets_and_leaves_no_trigger(conn: Conn) -> None:
+    test_rows.exceed_limit(conn)
+    conn.define("other", [seats(2)])
+    conn.execute("SELECT rl_track('other', 'members'); UPDATE members SET team = 1")
+    assert assert_usage_equals_rows(conn) == {1: 5}
+    conn.execute("SELECT rl_untrack('r', 'members'), rl_untrack('other', 'members')")
+    assert conn.one("SELECT count(*) FROM pg_trigger WHERE tgname ~ 'RL_track'") == 0
