@@ -518,6 +518,14 @@ BEGIN
   RETURN NEW;
 END $$;
 
+-- Another trigger can drop a row in the middle of its move. A later INSERT must not pass for the second half.
+CREATE OR REPLACE FUNCTION rate_limit_relay.end_move()
+RETURNS trigger LANGUAGE plpgsql SET search_path = pg_catalog, pg_temp AS $$
+BEGIN
+  PERFORM set_config(TG_ARGV[0] || 'moving_' || pg_trigger_depth(), 'off', true);
+  RETURN NULL;
+END $$;
+
 CREATE OR REPLACE FUNCTION rate_limit_relay.follow_row()
 RETURNS trigger LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
@@ -526,7 +534,8 @@ DECLARE
   old_row jsonb;
   new_row jsonb;
   is_old_own boolean := false;
-  is_move boolean := false;
+  moving CONSTANT text := prefix || 'moving_' || pg_trigger_depth();
+  is_move boolean := TG_OP = 'INSERT' AND current_setting(moving, true) IS NOT DISTINCT FROM 'on';
   is_logged CONSTANT boolean := (SELECT relpersistence = 'p' FROM pg_class WHERE oid = TG_RELID);
   -- What the context function returns. If it is NULL, the limiter asks for it only if the row takes.
   under jsonb := CASE WHEN argument ->> 'context' IS NULL AND is_logged THEN '{}' END;
@@ -540,6 +549,9 @@ BEGIN
     is_move := TG_OP = 'DELETE' AND rate_limit_relay.take_place(prefix || 'moved', concat(OLD.tableoid, OLD.ctid));
     -- A rewrite of the table could put another row into the place that an UPDATE has left.
     PERFORM set_config(prefix || 'updated', '', true);
+  END IF;
+  IF is_move THEN
+    PERFORM set_config(moving, CASE TG_OP WHEN 'DELETE' THEN 'on' ELSE 'off' END, true);
   END IF;
   IF TG_OP <> 'DELETE' THEN
     new_row := rate_limit_relay.row_to_jsonb(TG_RELID, NEW);
@@ -697,6 +709,11 @@ BEGIN
       'rate_limit_relay.' || rate_limit_relay.trigger_name(rule_set, ''));
   END IF;
   -- Partitions do not inherit these.
+  FOR part IN SELECT oid FROM rate_limit_relay.parts(relation) WHERE relkind = 'p' LOOP
+    EXECUTE format('CREATE OR REPLACE TRIGGER %I AFTER UPDATE ON %s EXECUTE FUNCTION rate_limit_relay.end_move(%L)',
+                   rate_limit_relay.trigger_name(rule_set, 'end_move'), part,
+                   'rate_limit_relay.' || rate_limit_relay.trigger_name(rule_set, ''));
+  END LOOP;
   FOR part IN SELECT oid FROM rate_limit_relay.parts(relation) LOOP
     FOREACH timing IN ARRAY '{before, after}'::text[] LOOP
       EXECUTE format('CREATE OR REPLACE TRIGGER %I %s TRUNCATE ON %s '

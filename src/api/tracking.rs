@@ -7,7 +7,7 @@ use super::{arguments, report};
 use crate::catalog::Right;
 use crate::engine::Limiter;
 use crate::engine::allocations::changes::Write;
-use crate::engine::allocations::{tracking, truncation};
+use crate::engine::allocations::{self, tracking, truncation};
 use crate::pg::acl;
 use crate::pg::function::{Args, Output};
 
@@ -55,7 +55,7 @@ fn rl_follow_row(args: &mut Args<'_>) -> Result<Output> {
         old: trigger.old_row().map(read).transpose()?,
         new: trigger.new_row().map(read).transpose()?,
         is_old_own: trigger.is_old_row_own(),
-        is_move: trigger.moves_row(),
+        is_move: allocations::is_move(&trigger),
     };
     if let Some(demand) = write.follow(&rule_set)? {
         if !trigger.user_table().is_permanent() {

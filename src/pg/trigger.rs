@@ -4,6 +4,7 @@ use std::borrow::Cow;
 use std::ffi::CStr;
 use std::ptr;
 
+pub use pgrx::pg_sys::CommandId;
 use pgrx::pg_sys::{self, Datum, Oid};
 use rate_limit_core::host::Found;
 use rate_limit_core::{ErrorKind, Result};
@@ -110,13 +111,29 @@ impl<'a> Trigger<'a> {
         }
     }
 
-    /// Whether this DELETE is the first half of an UPDATE that moves a row to another partition.
-    pub fn moves_row(&self) -> bool {
+    /// The command that has moved [`Self::old_row`] to another partition, if this DELETE is the first
+    /// half of such an UPDATE.
+    pub fn moved_by(&self) -> Option<CommandId> {
         /// What such a row has in place of a pointer to its next version. From itemptr.h.
         const MOVED_PARTITIONS_OFFSET: u16 = 0xfffd;
-        // SAFETY: a row trigger's tuple lasts for the call.
-        let next = self.old_row().map(|row| unsafe { (*(*row.tuple).t_data).t_ctid });
-        next.is_some_and(|next| next.ip_posid == MOVED_PARTITIONS_OFFSET)
+        let row = self.old_row()?;
+        // SAFETY: a row trigger's tuple lasts for the call. It is this transaction that has moved it.
+        unsafe {
+            let header = (*row.tuple).t_data;
+            let has_moved = (*header).t_ctid.ip_posid == MOVED_PARTITIONS_OFFSET;
+            (has_moved && self.is_after()).then(|| pg_sys::HeapTupleHeaderGetCmax(header))
+        }
+    }
+
+    /// The command that has written [`Self::new_row`], unless that is frozen or in a foreign table.
+    pub fn written_by(&self) -> Option<CommandId> {
+        let row = self.new_row()?;
+        // SAFETY: a row trigger's tuple lasts for the call. Only this transaction's has a command.
+        unsafe {
+            let header = (*row.tuple).t_data;
+            pg_sys::TransactionIdIsCurrentTransactionId(pg_sys::HeapTupleHeaderGetXmin(header))
+                .then(|| pg_sys::HeapTupleHeaderGetCmin(header))
+        }
     }
 
     /// Whether this transaction wrote [`Self::old_row`].

@@ -133,8 +133,14 @@ def exceed_limit(conn: Conn) -> None:
            CREATE TRIGGER move_last BEFORE UPDATE ON members
                FOR EACH ROW WHEN (OLD.id = 1) EXECUTE FUNCTION move_last();
            UPDATE members SET team = 1 WHERE id = 1""",
+        """CREATE FUNCTION move_last() RETURNS trigger LANGUAGE plpgsql AS $$
+           BEGIN UPDATE members SET team = 1 WHERE id = 5; RETURN NULL; END $$;
+           CREATE TRIGGER move_last AFTER DELETE ON members
+               FOR EACH ROW WHEN (OLD.id = 1) EXECUTE FUNCTION move_last();
+           UPDATE members SET team = 1 WHERE id = 1""",
+        "UPDATE members SET id = id + 10; UPDATE members SET team = 1",
     ],
-    ids=["some rows", "merge", "cascade", "new partitions", "within a trigger"],
+    ids=["some rows", "merge", "cascade", "new partitions", "in a trigger", "midway", "own rows"],
 )
 def test_no_way_of_moving_a_row_is_refused(conn: Conn, statements: str) -> None:
     exceed_limit(conn)
@@ -160,6 +166,18 @@ def test_a_delete_and_an_insert_are_no_move(conn: Conn, before: str) -> None:
         conn.execute(f"""{before};
             WITH gone AS (DELETE FROM members WHERE id = 1 RETURNING account)
             INSERT INTO members (account) TABLE gone""")
+
+
+def test_an_insert_does_not_end_a_move_that_has_lost_its_row(conn: Conn) -> None:
+    exceed_limit(conn)
+    conn.execute("""
+        CREATE FUNCTION drop_row() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RETURN NULL; END';
+        CREATE TRIGGER drop_row BEFORE INSERT ON team_1 FOR EACH ROW EXECUTE FUNCTION drop_row()""")
+    move = "UPDATE members SET team = 1 WHERE id = 1"
+    with raises("PT429"):
+        conn.execute(f"{move}; INSERT INTO members (account) VALUES (1)")
+    conn.execute(move)
+    assert assert_usage_equals_rows(conn) == {1: 4}
 
 
 def test_copy_merge_and_on_conflict(conn: Conn) -> None:

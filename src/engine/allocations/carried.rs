@@ -7,6 +7,7 @@ use rate_limit_core::{Amount, Id};
 use super::holding::Holding;
 use crate::pg::Backend;
 use crate::pg::transaction::Writer;
+use crate::pg::trigger::{self, CommandId, Trigger};
 
 /// Postgres reports an UPDATE that moves a row to another partition as a DELETE and then an INSERT.
 /// This is what the DELETE has given back.
@@ -16,24 +17,53 @@ pub(super) struct Move {
     amounts: Vec<(Id, Amount)>,
 }
 
-/// By rule set.
-static MOVES: Backend<BTreeMap<String, Move>> = Backend::new(BTreeMap::new());
+/// By rule set, the latest last: a trigger between the halves of one move can make another.
+static MOVES: Backend<BTreeMap<String, Vec<Move>>> = Backend::new(BTreeMap::new());
+
+/// By the depth of triggers, the command that has begun the latest move.
+static MOVED_BY: Backend<BTreeMap<usize, CommandId>> = Backend::new(BTreeMap::new());
+
+/// Whether a trigger's row is either half of a move. Another trigger can drop the row after the
+/// first, and a later command's INSERT must not pass for the second.
+pub fn is_move(trigger: &Trigger<'_>) -> bool {
+    if let Some(command) = trigger.moved_by() {
+        let depth = trigger::depth();
+        MOVED_BY.with(|commands| commands.insert(depth, command));
+        return true;
+    }
+    if trigger.old_row().is_some() || MOVED_BY.with(|commands| commands.is_empty()) {
+        return false;
+    }
+    let depth = trigger::depth();
+    let begun = MOVED_BY.with(|commands| commands.get(&depth).copied());
+    begun.is_some() && begun == trigger.written_by()
+}
 
 impl Move {
     pub fn begin(rule_set: &str, given_back: &[Holding<'_>]) {
         let amounts = given_back.iter().map(|holding| (holding.id(), holding.amount)).collect();
         let begun = Self { writer: Writer::current(), amounts };
-        MOVES.with(|moves| moves.insert(rule_set.to_owned(), begun));
+        Self::with_live(rule_set, |moves| moves.push(begun));
     }
 
     /// The move that an INSERT would complete, if any.
     pub fn begun(rule_set: &str) -> Option<Self> {
-        MOVES.with(|moves| moves.get(rule_set).cloned()).filter(|begun| begun.writer.is_live())
+        Self::with_live(rule_set, |moves| moves.last().cloned())
     }
 
     /// The move that an INSERT completes, if any.
     pub fn end(rule_set: &str) -> Option<Self> {
-        MOVES.with(|moves| moves.remove(rule_set)).filter(|begun| begun.writer.is_live())
+        Self::with_live(rule_set, Vec::pop)
+    }
+
+    fn with_live<T>(rule_set: &str, body: impl FnOnce(&mut Vec<Self>) -> T) -> T {
+        let mut moves = MOVES.with(|all| all.remove(rule_set)).unwrap_or_default();
+        while moves.pop_if(|begun| !begun.writer.is_live()).is_some() {}
+        let result = body(&mut moves);
+        if !moves.is_empty() {
+            MOVES.with(|all| all.insert(rule_set.to_owned(), moves));
+        }
+        result
     }
 
     /// Whether the row held at least this much before it moved.

@@ -17,7 +17,7 @@ pub struct Write<C> {
     pub new: Option<C>,
     /// This transaction wrote the old row.
     pub is_old_own: bool,
-    /// This is a DELETE, and the row is about to be inserted into another partition.
+    /// This is the DELETE or the INSERT of a row that moves to another partition.
     pub is_move: bool,
 }
 
@@ -59,7 +59,7 @@ impl<C: Context<Postgres>> Write<C> {
     /// Whether [`Self::follow`] might leave something to decide. This changes nothing.
     pub fn may_demand(&self, limiter: &Limiter) -> bool {
         let Changes { wanted, unreadable, .. } = self.changes(limiter);
-        let moved = if self.old.is_none() { Move::begun(&limiter.name) } else { None };
+        let moved = if self.ends_move() { Move::begun(&limiter.name) } else { None };
         let is_covered = |holding| moved.as_ref().is_some_and(|moved| moved.covers(holding));
         !wanted.iter().all(is_covered)
             || !unreadable.is_empty()
@@ -70,11 +70,11 @@ impl<C: Context<Postgres>> Write<C> {
     pub fn follow<'a>(&self, limiter: &'a Limiter) -> Result<Option<Demand<'a>>> {
         let Changes { returned, mut wanted, unreadable } = self.changes(limiter);
         self.give_back(&returned)?;
-        if self.is_move {
+        if self.is_move && self.old.is_some() {
             Move::begin(&limiter.name, &returned);
         }
 
-        let moved = if self.old.is_none() { Move::end(&limiter.name) } else { None };
+        let moved = if self.ends_move() { Move::end(&limiter.name) } else { None };
         wanted.iter_mut().for_each(carried::deduct_early_returns);
         wanted.retain(|holding| holding.amount > Amount::ZERO);
         if let Some(moved) = &moved {
@@ -86,6 +86,10 @@ impl<C: Context<Postgres>> Write<C> {
         let must_decide =
             !wanted.is_empty() || !unreadable.is_empty() || (is_insert && has_other_rules(limiter));
         Ok(must_decide.then_some(Demand { limiter, wanted, unreadable, is_insert }))
+    }
+
+    fn ends_move(&self) -> bool {
+        self.is_move && self.old.is_none()
     }
 
     fn give_back(&self, returned: &[Holding<'_>]) -> Result<()> {

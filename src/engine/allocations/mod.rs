@@ -16,3 +16,5 @@ mod totals;
 pub mod tracking;
 pub mod truncation;
 pub mod unconfirmed;
+
+pub use carried::is_move;
