@@ -16,9 +16,10 @@ use rate_limit_core::{Amount, Applying, Policy, Reason, Result};
 use serde_json::json;
 
 use super::member::{ApplyingRule, Member};
+use crate::pg::lock::SessionLock;
 use crate::pg::relation::Access;
 use crate::pg::session;
-use crate::store::give_backs::{GiveBacks, LOANS_OF};
+use crate::store::give_backs::{self, GiveBacks, LOANS_OF};
 
 /// A JSON array of the receipts that are known to have committed. It is set only for a report.
 const COMMITTED: &CStr = c"rate_limit_endpoint.committed";
@@ -27,11 +28,13 @@ const COUNTED: &CStr = c"rate_limit_endpoint.counted";
 
 /// That of one key. The notes are read both before and after the counter, and the larger counts:
 /// in between, one commit can lower the counter and add notes, and another raise it and delete them.
+/// Both cannot happen to the same notes, since nobody starts to charge any again meanwhile.
 pub struct Shortfall<'a> {
     member: &'a Member,
     key: String,
     committed: BTreeSet<String>,
     before: HashMap<String, Amount>,
+    _report: SessionLock,
 }
 
 impl<'a> Shortfall<'a> {
@@ -39,7 +42,8 @@ impl<'a> Shortfall<'a> {
     pub fn begin(member: &'a Member, key: &str) -> Result<Option<Self>> {
         let committed = member.rule.is_allocation().then(|| receipts_in(COMMITTED));
         let Some(committed) = committed.flatten() else { return Ok(None) };
-        let begun = Self { member, key: key.to_owned(), committed, before: HashMap::new() };
+        let (key, _report) = (key.to_owned(), give_backs::begin_report(&member.rule_set));
+        let begun = Self { member, key, committed, before: HashMap::new(), _report };
         Ok(Some(Self { before: begun.by_receipt()?, ..begun }))
     }
 

@@ -20,6 +20,8 @@ pub enum Lock {
     Reservation(u32),
     /// On what one transaction of a hosted database has given back.
     Receipt(u32),
+    /// Shared by the reports that are reading those for a rule set.
+    Reports(u32),
     /// On the overrides of one value.
     Override(u32),
     /// On the names that the overrides of some rule sets are kept under.
@@ -44,6 +46,7 @@ impl Lock {
             Self::Stripe(number) => (1, number),
             Self::Reservation(number) => (2, number),
             Self::Receipt(number) => (3, number),
+            Self::Reports(number) => (4, number),
             Self::Override(number) => (10, number),
             Self::OverrideNames(number) => (11, number),
         };
@@ -73,6 +76,19 @@ impl Lock {
 
     pub fn try_share(self) -> bool {
         self.request(pg_sys::ShareLock as i32, false)
+    }
+
+    /// Shares it until the result is dropped.
+    pub fn share_briefly(self) -> SessionLock {
+        let (tag, mode) = (self.tag(), pg_sys::ShareLock as i32);
+        // SAFETY: the tag is well formed.
+        unsafe { pg_sys::LockAcquire(&tag, mode, true, false) };
+        SessionLock(tag, mode)
+    }
+
+    /// Whether another process has it, in any mode.
+    pub fn is_taken(self) -> bool {
+        SessionLock::try_acquire(self.tag(), MODE).is_none()
     }
 
     /// Lets go early.

@@ -15,7 +15,7 @@ use std::ops::ControlFlow;
 
 use rate_limit_core::{Amount, Error, Id, Result, encoding};
 
-use crate::pg::lock::Lock;
+use crate::pg::lock::{Lock, SessionLock};
 use crate::pg::relation::{self, Access, Range, Relation, ScanIndex, Sees, TableLock, Tuple};
 use crate::pg::transaction::Writer;
 use crate::pg::{Backend, Row, Value, session};
@@ -279,9 +279,22 @@ impl Claim<'_> {
     }
 }
 
+/// Until the result is dropped, [`is_being_reported`] holds for other processes.
+pub fn begin_report(rule_set: &str) -> SessionLock {
+    Lock::Reports(lock_number(rule_set)).share_briefly()
+}
+
+pub fn is_being_reported(rule_set: &str) -> bool {
+    Lock::Reports(lock_number(rule_set)).is_taken()
+}
+
 fn lock(receipt: &str) -> Lock {
-    let Id([a, b, c, d, ..]) = Id::of(receipt.as_bytes());
-    Lock::Receipt(u32::from_be_bytes([a, b, c, d]))
+    Lock::Receipt(lock_number(receipt))
+}
+
+fn lock_number(name: &str) -> u32 {
+    let Id([a, b, c, d, ..]) = Id::of(name.as_bytes());
+    u32::from_be_bytes([a, b, c, d])
 }
 
 fn numbered(mut id: RowId) -> RowId {

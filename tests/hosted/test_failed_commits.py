@@ -45,6 +45,16 @@ def fail_at_commit(conn: Conn, statements: str) -> None:
     fail_commit(conn)
 
 
+def test_a_report_in_an_open_transaction_holds_up_no_charging_again(
+    db: Hosted, conn: Conn, remote: Conn
+) -> None:
+    fail_at_commit(conn, "DELETE FROM members")
+    reader = db.connect()
+    reader.execute("""BEGIN READ ONLY; SELECT rl_peek('r', '{"account": 1, "bytes": 0}')""")
+    conn.execute(DELETE)
+    assert remote.one("SELECT used FROM rate_limit.usage") == 2
+
+
 def test_the_retry_of_a_serialization_failure_gives_back_once(db: Hosted, conn: Conn) -> None:
     conn.execute("CREATE TABLE skew ()")
     begin = "BEGIN ISOLATION LEVEL SERIALIZABLE; TABLE skew; INSERT INTO skew DEFAULT VALUES"

@@ -22,7 +22,7 @@ use crate::ledger::{Reader, Remarks};
 use crate::pg::Backend;
 use crate::pg::relation::Access;
 use crate::pg::transaction::Writer;
-use crate::store::give_backs::{Change, GiveBacks, LOANS_OF};
+use crate::store::give_backs::{self, Change, GiveBacks, LOANS_OF};
 
 /// How much of another transaction one call clears up, besides the keys of its own row.
 const BATCH: usize = 1000;
@@ -137,13 +137,15 @@ impl<'a> Unconfirmed<'a> {
     }
 
     /// Charges again what failed transactions have given back, and first to the keys of `holdings`.
-    /// Passes over one that another is clearing up. Returns the receipts that are no longer needed.
-    /// Repays loans likewise.
+    /// Passes over one that another is clearing up, or that a report may be reading. Returns the
+    /// receipts that are no longer needed. Repays loans likewise.
     pub fn resolve(&self, outcomes: &Outcomes, holdings: &[&Holding<'_>]) -> Result<Vec<String>> {
         let mut forgotten = Vec::new();
         for (receipt, outcome) in self.ended(outcomes) {
             if outcome == Outcome::Aborted {
-                self.settle(receipt, holdings, |_| Ok(true), Holding::take)?;
+                if !give_backs::is_being_reported(&self.limiter.name) {
+                    self.settle(receipt, holdings, |_| Ok(true), Holding::take)?;
+                }
             } else if let Some(claim) = self.rows(Access::Write)?.try_claim(receipt)
                 && claim.forget(BATCH)?
             {
