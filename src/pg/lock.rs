@@ -86,9 +86,10 @@ impl Lock {
         SessionLock(tag, mode)
     }
 
-    /// Whether another process has it, in any mode.
-    pub fn is_taken(self) -> bool {
-        SessionLock::try_acquire(self.tag(), MODE).is_none()
+    /// Waits for those who have it now, in any mode.
+    pub fn wait_for_holders(self) {
+        self.acquire();
+        self.release();
     }
 
     /// Lets go early.

@@ -279,13 +279,13 @@ impl Claim<'_> {
     }
 }
 
-/// Until the result is dropped, [`is_being_reported`] holds for other processes.
+/// Until the result is dropped, [`wait_for_reports`] waits in other processes.
 pub fn begin_report(rule_set: &str) -> SessionLock {
     Lock::Reports(lock_number(rule_set)).share_briefly()
 }
 
-pub fn is_being_reported(rule_set: &str) -> bool {
-    Lock::Reports(lock_number(rule_set)).is_taken()
+pub fn wait_for_reports(rule_set: &str) {
+    Lock::Reports(lock_number(rule_set)).wait_for_holders();
 }
 
 fn lock(receipt: &str) -> Lock {

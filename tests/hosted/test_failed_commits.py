@@ -1,8 +1,12 @@
 """Tracked writes whose commit fails after the limiter's has succeeded."""
 
 import json
+import os
 import random
+import signal
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import pytest
 
@@ -24,6 +28,7 @@ RECOUNT = "SELECT rl_track('r', 'members')"
 RECEIPTS = "SELECT count(*) FROM rate_limit_relay.receipts"
 GIVE_BACKS = "SELECT count(*) FROM rate_limit.give_backs"
 NOTED_KEYS = "SELECT DISTINCT key FROM rate_limit.give_backs WHERE key IS NOT NULL"
+LOCK_WAITS = "SELECT pid FROM pg_locks WHERE locktype = 'advisory' AND NOT granted"
 FORGET = """SELECT rl_forget('r', '{"account": 1}')"""
 
 
@@ -53,6 +58,50 @@ def test_a_report_in_an_open_transaction_holds_up_no_charging_again(
     reader.execute("""BEGIN READ ONLY; SELECT rl_peek('r', '{"account": 1, "bytes": 0}')""")
     conn.execute(DELETE)
     assert remote.one("SELECT used FROM rate_limit.usage") == 2
+
+
+@contextmanager
+def report_under_way(db: Hosted, remote: Conn) -> Iterator[None]:
+    """Stops a peek as it begins to read the notes."""
+    with ThreadPoolExecutor() as pool:
+        with remote.transaction():
+            remote.execute("LOCK rate_limit.give_backs")
+            report = pool.submit(peeked, db.connect(), 1)
+            waiting = """SELECT pid FROM pg_locks
+                         WHERE relation = 'rate_limit.give_backs'::regclass AND NOT granted"""
+            eventually(lambda: remote.rows(waiting))
+            pid = remote.one(waiting)
+            os.kill(pid, signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            os.kill(pid, signal.SIGCONT)
+        report.result()
+
+
+def test_a_report_has_no_row_refused_that_fits(db: Hosted, conn: Conn, remote: Conn) -> None:
+    fail_at_commit(conn, "DELETE FROM members")
+    with ThreadPoolExecutor() as pool:
+        with report_under_way(db, remote):
+            running = pool.submit(conn.execute, f"{DELETE}; {INSERT}")
+            eventually(lambda: running.done() or remote.rows(LOCK_WAITS))
+        running.result()
+    assert assert_usage_equals_rows(conn) == {1: 3}
+
+
+@pytest.mark.parametrize(
+    "statement", [FORGET, """SELECT rl_usage('r', '{"account": 1, "bytes": 0}')"""]
+)
+def test_a_report_makes_no_call_skip_its_charging_again(
+    db: Hosted, conn: Conn, remote: Conn, statement: str
+) -> None:
+    fail_at_commit(conn, DELETE)
+    with ThreadPoolExecutor() as pool:
+        with report_under_way(db, remote):
+            running = pool.submit(conn.execute, statement)
+            eventually(lambda: running.done() or remote.rows(LOCK_WAITS))
+        running.result()
+    assert (remote.one("SELECT used FROM rate_limit.usage"), remote.one(GIVE_BACKS)) == (3, 0)
 
 
 def test_the_retry_of_a_serialization_failure_gives_back_once(db: Hosted, conn: Conn) -> None:

@@ -137,15 +137,13 @@ impl<'a> Unconfirmed<'a> {
     }
 
     /// Charges again what failed transactions have given back, and first to the keys of `holdings`.
-    /// Passes over one that another is clearing up, or that a report may be reading. Returns the
-    /// receipts that are no longer needed. Repays loans likewise.
+    /// Passes over one that another is clearing up. Returns the receipts that are no longer needed.
+    /// Repays loans likewise.
     pub fn resolve(&self, outcomes: &Outcomes, holdings: &[&Holding<'_>]) -> Result<Vec<String>> {
         let mut forgotten = Vec::new();
         for (receipt, outcome) in self.ended(outcomes) {
             if outcome == Outcome::Aborted {
-                if !give_backs::is_being_reported(&self.limiter.name) {
-                    self.settle(receipt, holdings, |_| Ok(true), Holding::take)?;
-                }
+                self.settle(receipt, holdings, |_| Ok(true), Holding::take)?;
             } else if let Some(claim) = self.rows(Access::Write)?.try_claim(receipt)
                 && claim.forget(BATCH)?
             {
@@ -173,6 +171,10 @@ impl<'a> Unconfirmed<'a> {
             return Ok(());
         }
         let Some(claim) = rows.try_claim(receipt) else { return Ok(()) };
+        if !receipt.starts_with(LOANS_OF) {
+            // A report that began before these notes came must not find them gone as well.
+            give_backs::wait_for_reports(&self.limiter.name);
+        }
         let first = holdings.iter().map(|it| (it.member.identity.rule.clone(), it.key.clone()));
         for (rule, key) in first.chain(rows.keys(receipt, BATCH)?) {
             let Some(member) = self.limiter.allocations().find(|it| it.identity.rule == rule)
