@@ -81,8 +81,14 @@ impl Lock {
     /// Shares it until the result is dropped.
     pub fn share_briefly(self) -> SessionLock {
         let (tag, mode) = (self.tag(), pg_sys::ShareLock as i32);
-        // SAFETY: the tag is well formed.
-        unsafe { pg_sys::LockAcquire(&tag, mode, true, false) };
+        // A wait can be granted and cancelled at once, and an abort frees no session's lock. So the
+        // transaction waits, and the session then has it without waiting.
+        self.share();
+        // SAFETY: the tag is well formed, and the transaction has just got the lock.
+        unsafe {
+            pg_sys::LockAcquire(&tag, mode, true, false);
+            pg_sys::LockRelease(&tag, mode, false);
+        }
         SessionLock(tag, mode)
     }
 

@@ -6,7 +6,7 @@ import random
 import signal
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import pytest
 
@@ -102,6 +102,28 @@ def test_a_report_makes_no_call_skip_its_charging_again(
             eventually(lambda: running.done() or remote.rows(LOCK_WAITS))
         running.result()
     assert (remote.one("SELECT used FROM rate_limit.usage"), remote.one(GIVE_BACKS)) == (3, 0)
+
+
+def test_a_report_that_is_cancelled_as_its_wait_ends_keeps_no_lock(
+    db: Hosted, conn: Conn, remote: Conn
+) -> None:
+    fail_at_commit(conn, DELETE)
+    reader = db.connect()
+    with ThreadPoolExecutor() as pool, ExitStack() as stopped:
+        with report_under_way(db, remote):
+            write = pool.submit(conn.execute, DELETE)
+            eventually(lambda: remote.rows(LOCK_WAITS))
+            report = pool.submit(peeked, reader, 1)
+            eventually(lambda: len(remote.rows(LOCK_WAITS)) == 2)
+            pid = remote.one(f"{LOCK_WAITS} AND mode = 'ShareLock'")
+            os.kill(pid, signal.SIGSTOP)
+            stopped.callback(os.kill, pid, signal.SIGCONT)
+        write.result()
+        os.kill(pid, signal.SIGINT)
+        stopped.close()
+        with raises("57014"):
+            report.result()
+    assert remote.rows("SELECT FROM pg_locks WHERE locktype = 'advisory' AND pid = %s", pid) == []
 
 
 def test_the_retry_of_a_serialization_failure_gives_back_once(db: Hosted, conn: Conn) -> None:
