@@ -74,7 +74,8 @@ RETURN columns || jsonb_build_object('rl', jsonb_build_object('table', table_nam
 -- Follows a write to a tracked table. "under" is what its context function has returned. If that, the
 -- receipt or the outcomes are NULL and are needed, this does nothing and says which.
 CREATE FUNCTION rate_limit_endpoint.follow(rule_set text, digest bigint, old_row jsonb, new_row jsonb,
-  is_old_own boolean, is_move boolean, under jsonb, table_name text, request jsonb, receipt text, outcomes jsonb)
+  is_old_own boolean, move_depth integer, under jsonb, table_name text, request jsonb, receipt text,
+  outcomes jsonb)
 RETURNS jsonb LANGUAGE plpgsql AS $$
 DECLARE
   context jsonb;
@@ -92,7 +93,7 @@ BEGIN
       CASE WHEN old_row IS NULL THEN 'INSERT' ELSE 'UPDATE' END, table_name, request);
   END IF;
   RETURN rate_limit.relayed_write(rule_set, rate_limit_endpoint.row_alone(old_row, table_name),
-    rate_limit_endpoint.row_alone(new_row, table_name), is_old_own, is_move, context, receipt, outcomes);
+    rate_limit_endpoint.row_alone(new_row, table_name), is_old_own, move_depth, context, receipt, outcomes);
 END $$;
 
 -- The rows of a count arrive in batches, and wait in a temporary table.
@@ -147,7 +148,7 @@ BEGIN
       RETURN rate_limit_endpoint.describe((arguments ->> 0)::jsonb)::text;
     WHEN 'follow' THEN
       RETURN rate_limit_endpoint.follow(arguments ->> 0, (arguments ->> 1)::bigint, (arguments ->> 2)::jsonb,
-        (arguments ->> 3)::jsonb, (arguments ->> 4)::boolean, (arguments ->> 5)::boolean, (arguments ->> 6)::jsonb,
+        (arguments ->> 3)::jsonb, (arguments ->> 4)::boolean, (arguments ->> 5)::integer, (arguments ->> 6)::jsonb,
         arguments ->> 7, (arguments ->> 8)::jsonb, arguments ->> 9, (arguments ->> 10)::jsonb)::text;
     WHEN 'report' THEN
       RETURN rate_limit_endpoint.report(arguments ->> 0, (arguments ->> 1)::jsonb, (arguments ->> 2)::jsonb)::text;

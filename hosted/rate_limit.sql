@@ -558,8 +558,8 @@ BEGIN
   END IF;
   LOOP
     answer := rate_limit_relay.call('follow', argument ->> 'rule_set', argument ->> 'digest', old_row::text,
-      new_row::text, is_old_own::text, is_move::text, under::text, (rate_limit_relay.root(TG_RELID)).relname::text,
-      rate_limit_relay.request(), receipt, outcomes::text);
+      new_row::text, is_old_own::text, CASE WHEN is_move THEN pg_trigger_depth()::text END, under::text,
+      (rate_limit_relay.root(TG_RELID)).relname::text, rate_limit_relay.request(), receipt, outcomes::text);
     EXIT WHEN answer ->> 'needs' IS NULL;
     IF answer ->> 'needs' = 'receipt' THEN
       receipt := rate_limit_relay.new_receipt(argument ->> 'rule_set');

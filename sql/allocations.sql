@@ -66,7 +66,7 @@ COMMENT ON TABLE rate_limit.give_backs IS
   'What the transactions of a hosted database have given back, until they are known to have committed.';
 
 CREATE FUNCTION rate_limit.relayed_write(rule_set text, old_row jsonb, new_row jsonb, is_old_own boolean,
-  is_move boolean, context jsonb, receipt text, outcomes jsonb)
+  move_depth integer, context jsonb, receipt text, outcomes jsonb)
   RETURNS jsonb LANGUAGE c AS 'MODULE_PATHNAME', 'rl_relayed_write';
 COMMENT ON FUNCTION rate_limit.relayed_write IS
   'Has a row take and give back. If that needs one of the last three arguments, does nothing and says which.';

@@ -46,7 +46,7 @@ fn rl_relayed_write(args: &mut Args<'_>) -> Result<Output> {
         old: optional_object(args, "old_row")?,
         new: optional_object(args, "new_row")?,
         is_old_own: args.bool("is_old_own")?,
-        is_move: args.bool("is_move")?,
+        move_depth: args.nullable(|it| it.int("move_depth"))?,
     };
     let context = optional_object(args, "context")?;
     let (receipt, outcomes) = (args.nullable(|it| it.text("receipt"))?, args.nullable(outcomes)?);

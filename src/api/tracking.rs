@@ -55,7 +55,7 @@ fn rl_follow_row(args: &mut Args<'_>) -> Result<Output> {
         old: trigger.old_row().map(read).transpose()?,
         new: trigger.new_row().map(read).transpose()?,
         is_old_own: trigger.is_old_row_own(),
-        is_move: allocations::is_move(&trigger),
+        move_depth: allocations::move_depth(&trigger),
     };
     if let Some(demand) = write.follow(&rule_set)? {
         if !trigger.user_table().is_permanent() {

@@ -162,6 +162,10 @@ impl<'a> Args<'a> {
         Ok(self.next(name, pg_sys::BOOLOID)?.value() != 0)
     }
 
+    pub fn int(&mut self, name: &str) -> Result<i32> {
+        Ok(self.next(name, pg_sys::INT4OID)?.value() as i32)
+    }
+
     pub fn text(&mut self, name: &str) -> Result<Cow<'a, str>> {
         // SAFETY: declared as text; arguments last for the call.
         self.next(name, pg_sys::TEXTOID).map(|datum| from_server(unsafe { payload(datum) }))

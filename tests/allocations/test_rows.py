@@ -168,12 +168,28 @@ def test_a_delete_and_an_insert_are_no_move(conn: Conn, before: str) -> None:
             INSERT INTO members (account) TABLE gone""")
 
 
+DROP_LAST_ROW = """
+    CREATE FUNCTION drop_row() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RETURN NULL; END';
+    CREATE TRIGGER drop_row BEFORE INSERT ON team_1
+        FOR EACH ROW WHEN (NEW.id = 5) EXECUTE FUNCTION drop_row()"""
+
+
+def test_a_move_outlasts_one_within_it_that_loses_its_row(conn: Conn) -> None:
+    exceed_limit(conn)
+    conn.execute(f"""
+        UPDATE members SET account = 2 WHERE id = 5; {DROP_LAST_ROW};
+        CREATE FUNCTION move_last() RETURNS trigger LANGUAGE plpgsql AS $$
+        BEGIN UPDATE members SET team = 1 WHERE id = 5; RETURN NULL; END $$;
+        CREATE TRIGGER move_last AFTER DELETE ON members
+            FOR EACH ROW WHEN (OLD.id = 1) EXECUTE FUNCTION move_last();
+        UPDATE members SET team = 1 WHERE id = 1""")
+    assert assert_usage_equals_rows(conn) == {1: 4}
+
+
 def test_an_insert_does_not_end_a_move_that_has_lost_its_row(conn: Conn) -> None:
     exceed_limit(conn)
-    conn.execute("""
-        CREATE FUNCTION drop_row() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RETURN NULL; END';
-        CREATE TRIGGER drop_row BEFORE INSERT ON team_1 FOR EACH ROW EXECUTE FUNCTION drop_row()""")
-    move = "UPDATE members SET team = 1 WHERE id = 1"
+    conn.execute(DROP_LAST_ROW)
+    move = "UPDATE members SET team = 1 WHERE id = 5"
     with raises("PT429"):
         conn.execute(f"{move}; INSERT INTO members (account) VALUES (1)")
     conn.execute(move)

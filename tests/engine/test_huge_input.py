@@ -110,9 +110,9 @@ INDIRECT = {
     "rl_untrack": "SELECT rl_untrack(%(text)s, 'tracked')",
     "follow_row": "INSERT INTO tracked VALUES (%(text)s, %(json)s::jsonb); DELETE FROM tracked",
     "follow_truncate": "INSERT INTO tracked VALUES (%(text)s, '{}'); TRUNCATE tracked",
-    "relayed_write": """SELECT rate_limit.relayed_write('seats', r, NULL, true, true, NULL,
+    "relayed_write": """SELECT rate_limit.relayed_write('seats', r, NULL, true, 1, NULL,
                                                         %(text)s || random(), '{}'),
-            rate_limit.relayed_write('seats', NULL, r, false, false, r, NULL, NULL)
+            rate_limit.relayed_write('seats', NULL, r, false, NULL, r, NULL, NULL)
         FROM jsonb_build_object('id', %(text)s::text, 'n', %(json)s::jsonb) AS r""",
     "relayed_resolve": """SELECT rate_limit.relayed_resolve('seats', r),
             rate_limit.relayed_resolve('seats', %(json)s)

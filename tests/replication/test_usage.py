@@ -54,7 +54,7 @@ def test_a_block_arrives_where_calls_have_seen_none(link: Link) -> None:
 
 
 def test_what_a_hosted_commit_gave_back_is_charged_again_after_a_cutover(link: Link) -> None:
-    write = """SELECT rate_limit.relayed_write('r', %s::jsonb, %s::jsonb, false, false,
+    write = """SELECT rate_limit.relayed_write('r', %s::jsonb, %s::jsonb, false, NULL,
                                                %s::jsonb, %s, '{}')"""
     row = '{"account": 1, "bytes": 1}'
     link.publisher.define("r", [seats()])

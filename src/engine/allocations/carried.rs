@@ -17,53 +17,48 @@ pub(super) struct Move {
     amounts: Vec<(Id, Amount)>,
 }
 
-/// By rule set, the latest last: a trigger between the halves of one move can make another.
-static MOVES: Backend<BTreeMap<String, Vec<Move>>> = Backend::new(BTreeMap::new());
+/// The depth of triggers tells moves apart, since a trigger between the halves of one can make another.
+pub type Depth = i32;
 
-/// By the depth of triggers, the command that has begun the latest move.
-static MOVED_BY: Backend<BTreeMap<usize, CommandId>> = Backend::new(BTreeMap::new());
+/// By rule set and depth.
+static MOVES: Backend<BTreeMap<(String, Depth), Move>> = Backend::new(BTreeMap::new());
 
-/// Whether a trigger's row is either half of a move. Another trigger can drop the row after the
+/// The command that has begun the latest move at each depth.
+static MOVED_BY: Backend<BTreeMap<Depth, CommandId>> = Backend::new(BTreeMap::new());
+
+/// `None` unless a trigger's row is one half of a move. Another trigger can drop the row after the
 /// first, and a later command's INSERT must not pass for the second.
-pub fn is_move(trigger: &Trigger<'_>) -> bool {
+pub fn move_depth(trigger: &Trigger<'_>) -> Option<Depth> {
     if let Some(command) = trigger.moved_by() {
-        let depth = trigger::depth();
+        let depth = trigger::depth() as Depth;
         MOVED_BY.with(|commands| commands.insert(depth, command));
-        return true;
+        return Some(depth);
     }
     if trigger.old_row().is_some() || MOVED_BY.with(|commands| commands.is_empty()) {
-        return false;
+        return None;
     }
-    let depth = trigger::depth();
-    let begun = MOVED_BY.with(|commands| commands.get(&depth).copied());
-    begun.is_some() && begun == trigger.written_by()
+    let depth = trigger::depth() as Depth;
+    let begun = MOVED_BY.with(|commands| commands.get(&depth).copied())?;
+    (trigger.written_by() == Some(begun)).then_some(depth)
 }
 
 impl Move {
-    pub fn begin(rule_set: &str, given_back: &[Holding<'_>]) {
+    pub fn begin(rule_set: &str, depth: Depth, given_back: &[Holding<'_>]) {
         let amounts = given_back.iter().map(|holding| (holding.id(), holding.amount)).collect();
         let begun = Self { writer: Writer::current(), amounts };
-        Self::with_live(rule_set, |moves| moves.push(begun));
+        MOVES.with(|moves| moves.insert((rule_set.to_owned(), depth), begun));
     }
 
     /// The move that an INSERT would complete, if any.
-    pub fn begun(rule_set: &str) -> Option<Self> {
-        Self::with_live(rule_set, |moves| moves.last().cloned())
+    pub fn begun(rule_set: &str, depth: Depth) -> Option<Self> {
+        let begun = MOVES.with(|moves| moves.get(&(rule_set.to_owned(), depth)).cloned());
+        begun.filter(|begun| begun.writer.is_live())
     }
 
     /// The move that an INSERT completes, if any.
-    pub fn end(rule_set: &str) -> Option<Self> {
-        Self::with_live(rule_set, Vec::pop)
-    }
-
-    fn with_live<T>(rule_set: &str, body: impl FnOnce(&mut Vec<Self>) -> T) -> T {
-        let mut moves = MOVES.with(|all| all.remove(rule_set)).unwrap_or_default();
-        while moves.pop_if(|begun| !begun.writer.is_live()).is_some() {}
-        let result = body(&mut moves);
-        if !moves.is_empty() {
-            MOVES.with(|all| all.insert(rule_set.to_owned(), moves));
-        }
-        result
+    pub fn end(rule_set: &str, depth: Depth) -> Option<Self> {
+        let begun = MOVES.with(|moves| moves.remove(&(rule_set.to_owned(), depth)));
+        begun.filter(|begun| begun.writer.is_live())
     }
 
     /// Whether the row held at least this much before it moved.

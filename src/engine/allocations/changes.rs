@@ -3,7 +3,7 @@
 use rate_limit_core::host::Context;
 use rate_limit_core::{Act, Amount, Call, Decision, Error, Result};
 
-use super::carried::{self, Move};
+use super::carried::{self, Depth, Move};
 use super::holding::Holding;
 use crate::engine::clock::Clock;
 use crate::engine::deciding::evaluation::Evaluation;
@@ -17,8 +17,8 @@ pub struct Write<C> {
     pub new: Option<C>,
     /// This transaction wrote the old row.
     pub is_old_own: bool,
-    /// This is the DELETE or the INSERT of a row that moves to another partition.
-    pub is_move: bool,
+    /// Set for the DELETE and the INSERT of a row that moves to another partition.
+    pub move_depth: Option<Depth>,
 }
 
 /// What is left of a write once all is done that cannot be refused.
@@ -59,7 +59,7 @@ impl<C: Context<Postgres>> Write<C> {
     /// Whether [`Self::follow`] might leave something to decide. This changes nothing.
     pub fn may_demand(&self, limiter: &Limiter) -> bool {
         let Changes { wanted, unreadable, .. } = self.changes(limiter);
-        let moved = if self.ends_move() { Move::begun(&limiter.name) } else { None };
+        let moved = self.ending_move().and_then(|depth| Move::begun(&limiter.name, depth));
         let is_covered = |holding| moved.as_ref().is_some_and(|moved| moved.covers(holding));
         !wanted.iter().all(is_covered)
             || !unreadable.is_empty()
@@ -70,11 +70,11 @@ impl<C: Context<Postgres>> Write<C> {
     pub fn follow<'a>(&self, limiter: &'a Limiter) -> Result<Option<Demand<'a>>> {
         let Changes { returned, mut wanted, unreadable } = self.changes(limiter);
         self.give_back(&returned)?;
-        if self.is_move && self.old.is_some() {
-            Move::begin(&limiter.name, &returned);
+        if let (Some(depth), Some(_)) = (self.move_depth, &self.old) {
+            Move::begin(&limiter.name, depth, &returned);
         }
 
-        let moved = if self.ends_move() { Move::end(&limiter.name) } else { None };
+        let moved = self.ending_move().and_then(|depth| Move::end(&limiter.name, depth));
         wanted.iter_mut().for_each(carried::deduct_early_returns);
         wanted.retain(|holding| holding.amount > Amount::ZERO);
         if let Some(moved) = &moved {
@@ -88,8 +88,8 @@ impl<C: Context<Postgres>> Write<C> {
         Ok(must_decide.then_some(Demand { limiter, wanted, unreadable, is_insert }))
     }
 
-    fn ends_move(&self) -> bool {
-        self.is_move && self.old.is_none()
+    fn ending_move(&self) -> Option<Depth> {
+        self.move_depth.filter(|_| self.old.is_none())
     }
 
     fn give_back(&self, returned: &[Holding<'_>]) -> Result<()> {

@@ -17,4 +17,4 @@ pub mod tracking;
 pub mod truncation;
 pub mod unconfirmed;
 
-pub use carried::is_move;
+pub use carried::move_depth;
