@@ -327,20 +327,9 @@ def test_clearing_ends_the_debt_and_leaves_the_bill(conn: Conn) -> None:
     assert ann.bills() == [(33, 0, 15)]
 
 
-def test_what_a_clearing_frees_rolls_over_with_no_further_call(conn: Conn) -> None:
+@pytest.mark.parametrize("first", ["nothing", "rollback", "reset"])
+def test_what_a_clearing_frees_rolls_over_whatever_comes_next(conn: Conn, first: str) -> None:
     # A clearing has the real time.
-    now = conn.one("SELECT now()")
-    ann = Customer(conn).define(period="day", rollover=1, anchor=(now - HOUR).isoformat())
-    conn.at(now)
-    ann.consume(10)
-    conn.one("SELECT rl_clear('r')")
-    conn.at(now + 24 * HOUR)
-    assert ann.left() == 20
-    assert ann.consume(1)["remaining"] == 19
-
-
-@pytest.mark.parametrize("first", ["rollback", "reset"])
-def test_it_rolls_over_whatever_comes_first_in_the_next_period(conn: Conn, first: str) -> None:
     now = conn.one("SELECT now()")
     ann = Customer(conn).define(period="day", rollover=1, anchor=(now - HOUR).isoformat())
     conn.at(now)
@@ -349,7 +338,7 @@ def test_it_rolls_over_whatever_comes_first_in_the_next_period(conn: Conn, first
     conn.at(now + 24 * HOUR)
     if first == "reset":
         ann.reset()
-    else:
+    elif first == "rollback":
         with conn.transaction(force_rollback=True):
             ann.consume(1)
     assert ann.left() == 20

@@ -241,7 +241,7 @@ def test_tracking_needs_the_tables_owner_manage_and_every_row(db: Hosted, conn: 
         join(conn, 1)
     relay = db.limiter.connect(options="-c role=relay")
     for call in [
-        "write('r', '{}', NULL, false, false, NULL, NULL, NULL)",
+        "write('r', '{}', NULL, false, NULL, NULL, NULL, NULL)",
         "resolve('r', '{}')",
         "count('r', 'SELECT', '{}', false, 'a', '{}')",
     ]:

@@ -386,7 +386,7 @@ def test_clearing_up_reads_each_note_a_few_times(remote: Conn, outcome: str) -> 
     remote.define("r", [seats()])
     remote.execute(f"""
         SELECT count(rate_limit.relayed_write('r', jsonb_build_object('account', n, 'bytes', 1),
-                                              NULL, false, false, NULL, 'a', '{{}}'))
+                                              NULL, false, NULL, NULL, 'a', '{{}}'))
         FROM generate_series(1, {notes}) AS n""")
     with remote.transaction():
         with remote.transaction(force_rollback=True):
