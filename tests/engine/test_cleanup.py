@@ -97,9 +97,18 @@ def test_a_terminated_worker_is_replaced(live: Conn) -> None:
 
 
 def test_storage_levels_off_under_one_off_keys(new_server: NewServer) -> None:
-    conn = new_server().create_database().connect()
+    keys = 100_000
+
+    def reserved_after_wave(conn: Conn, wave: int) -> int:
+        for first in range(wave * keys, (wave + 1) * keys, 10_000):
+            assert flood(conn, "r", first, 10_000) == 10_000
+        return int(conn.one("SELECT reserved_bytes FROM rate_limit.memory"))
+
+    # How many of a wave's keys are live at once depends on the machine, unless none expires.
+    lasting, conn = (new_server().create_database().connect() for _ in range(2))
+    define(lasting, quota(1), key="{id}", storage="unlogged")
+    one_wave = reserved_after_wave(lasting, 0)
     define(conn, fixed(1, 1), key="{id}")
-    keys, reserved = 100_000, []
 
     def has_ebbed() -> bool:
         conn.allow("r", {"id": "trickle"})
@@ -107,11 +116,8 @@ def test_storage_levels_off_under_one_off_keys(new_server: NewServer) -> None:
         return bool(max(counters, stored(conn, "unlogged")) < keys / 2)
 
     for wave in range(10):
-        for first in range(wave * keys, (wave + 1) * keys, 10_000):
-            assert flood(conn, "r", first, 10_000) == 10_000
-        reserved.append(conn.one("SELECT reserved_bytes FROM rate_limit.memory"))
+        assert reserved_after_wave(conn, wave) <= 2 * one_wave
         eventually(has_ebbed)
-    assert reserved[-1] <= 2 * max(reserved[:3])
 
 
 def test_a_busy_key_is_not_read_again_each_time_that_it_has_expired(new_server: NewServer) -> None:
