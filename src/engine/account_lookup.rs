@@ -17,11 +17,12 @@ use rate_limit_core::time::{Instant, NEVER};
 use rate_limit_core::{Amount, Counters, Policy, Result, Shape};
 
 use crate::engine::clock::Clock;
-use crate::engine::counters::{Intent, PinnedCounters};
+use crate::engine::counters::{Intent, PinnedCounters, unless_full};
 use crate::engine::member::{ANY_KEY, Member};
 use crate::flush;
 use crate::ledger::{Database, Reader, Remarks, TRANSACTION, Target};
 use crate::pg::{Postgres, session};
+use crate::store::TableName;
 
 impl Member {
     /// Whether any of the rule's keys may have an account.
@@ -67,9 +68,27 @@ impl Member {
         })
     }
 
+    /// The same for a rule that has none. Accounts that only a subscriber has would miss what its
+    /// publisher charges, so there this does nothing.
+    pub fn start_accounts(&self, period: BillingPeriod, clock: Clock) -> Result<()> {
+        if flush::database()?.schema.subscription(TableName::Journal).is_some() {
+            return Ok(());
+        }
+        self.announce_accounts(period, clock)
+    }
+
+    /// Comes before a change to an account, so that the rest of the period's calls see it.
+    pub fn keep_accounts(&self, period: BillingPeriod, counts: Counts, clock: Clock) -> Result<()> {
+        unless_full(self.announce_accounts(period, clock))?;
+        if counts == Counts::Commits {
+            unless_full(self.confirm_accounts(period, clock))?;
+        }
+        Ok(())
+    }
+
     /// An announcement is saved a moment later. Had a crash lost it and kept an account, calls would
     /// pass that account by. So it is journaled with each charge, until one of them has committed.
-    pub fn confirm_accounts(&self, period: BillingPeriod, clock: Clock) -> Result<()> {
+    fn confirm_accounts(&self, period: BillingPeriod, clock: Clock) -> Result<()> {
         if self.needs_accounts || session::is_read_only() {
             return Ok(());
         }
@@ -106,9 +125,13 @@ impl Member {
     /// mid-period knows earlier charges only as a sum. So every key gets one from its first charge,
     /// unless that would log what the rule does not.
     pub fn describe_account(&self, account: &mut Account) {
-        let is_logged = self.identity.storages.current.usage == Storage::Logged;
-        account.is_required |= self.needs_accounts || is_logged;
+        account.is_required |= self.needs_accounts || self.is_logged();
+        account.may_start = false;
         account.clearings.clone_from(&self.identity.clearings);
+    }
+
+    pub fn is_logged(&self) -> bool {
+        self.identity.storages.current.usage == Storage::Logged
     }
 
     /// A period that is over, for a charge or a correction there.
@@ -128,7 +151,20 @@ impl Member {
 
     /// A key's periods, oldest first.
     pub fn history(&self, key: &str, now: Instant) -> Result<Vec<PeriodRow>> {
-        let statement = self.account_target(key).look(&flush::database()?, SureStatement(now))?;
+        let (database, account) = (flush::database()?, self.account_target(key));
+        let mut statement = account.look(&database, SureStatement(now))?;
+        let mut usages = Vec::new();
+        for period in statement.provisional_cycles() {
+            let usage = self.target(key, Shape::Quota { period }).look(&database, UsageAt(now))?;
+            usages.push((period, usage));
+        }
+        // A counter of usage lets go of its sum once the account has it, so that is read last.
+        if !usages.is_empty() {
+            statement = account.look(&database, SureStatement(now))?;
+        }
+        for (cycle, usage) in usages {
+            statement.complete(cycle, usage);
+        }
         Ok(statement.history(&self.former_history(key, now)?))
     }
 
@@ -174,7 +210,7 @@ impl<'a> AccountReport<'a> {
         account.periods = calendar.map(|calendar| member.rule.periods_at(calendar, now));
         let mut usage = PlainUsage::default();
         if policy.shape.is_quota() {
-            usage = member.target(key, policy.shape).look(&database, UsageAt(policy, now))?;
+            usage = member.target(key, policy.shape).look(&database, UsageAt(now))?;
         }
         Ok(Some(Self { member, target, policy, account, usage, now }))
     }
@@ -224,13 +260,13 @@ impl Reader for LatestPeriod {
     }
 }
 
-struct UsageAt(Policy, Instant);
+struct UsageAt(Instant);
 
 impl Reader for UsageAt {
     type Output = PlainUsage;
 
     fn read(self, counter: &mut CounterMut<'_, impl Cells>, _: Remarks) -> PlainUsage {
-        counter.usage(&self.0, self.1)
+        counter.usage(self.0)
     }
 }
 

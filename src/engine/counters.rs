@@ -1,8 +1,10 @@
 //! One atomic operation on several counters.
 
 use std::rc::Rc;
+use std::sync::atomic::Ordering::SeqCst;
 
 use rate_limit_core::counter::CounterMut;
+use rate_limit_core::quota::Quota;
 use rate_limit_core::rule::{Counts, Storage};
 use rate_limit_core::stored::Sequence;
 use rate_limit_core::time::Instant;
@@ -31,6 +33,8 @@ struct Pinned {
 pub struct PinnedCounters {
     pub database: Rc<Database>,
     intent: Intent,
+    /// The database's `announcements` before any was pinned.
+    announcements: u32,
     counters: SmallVec<[Pinned; 8]>,
 }
 
@@ -42,7 +46,9 @@ impl PinnedCounters {
                 .error("cannot use a rate limit during a parallel query")
                 .hint("Mark the calling function PARALLEL UNSAFE."));
         }
-        Ok(Self { database: flush::database()?, intent, counters: SmallVec::new() })
+        let database = flush::database()?;
+        let announcements = database.announcements.load(SeqCst);
+        Ok(Self { database, intent, announcements, counters: SmallVec::new() })
     }
 
     /// What is changed in this counter is held by the transaction or final at once, as `counts` says.
@@ -89,8 +95,10 @@ impl PinnedCounters {
                 if !counters.iter().all(|counter| locked.get(&counter.pin).is_in(database)) {
                     return Ok(None);
                 }
+                let has_news = database.announcements.load(SeqCst) != self.announcements;
                 TRANSACTION.with(|transaction| {
-                    body(&mut LockedCounters { database, counters, locked, transaction }).map(Some)
+                    body(&mut LockedCounters { database, counters, locked, transaction, has_news })
+                        .map(Some)
                 })
             })?;
             if let Some(result) = result {
@@ -103,6 +111,14 @@ impl PinnedCounters {
                 counter.pin = flush::pin(database, target)?;
             }
         }
+    }
+}
+
+/// For what is not worth failing a call whose counters are in memory.
+pub fn unless_full<T>(result: Result<T>) -> Result<Option<T>> {
+    match result {
+        Err(error) if matches!(error.kind, ErrorKind::Full | ErrorKind::OverShare) => Ok(None),
+        result => result.map(Some),
     }
 }
 
@@ -121,6 +137,7 @@ pub struct LockedCounters<'a> {
     counters: &'a [Pinned],
     locked: Locked<Entries>,
     transaction: &'a mut Transaction,
+    has_news: bool,
 }
 
 impl LockedCounters<'_> {
@@ -132,6 +149,12 @@ impl LockedCounters<'_> {
     ) -> T {
         let entry = &mut self.locked.get(&self.counters[handle.0].pin);
         self.transaction.operate(self.database, entry, counts, operation)
+    }
+
+    /// Whether a quota may have got its first accounts since its counters were pinned. An account
+    /// would miss a change that is then made without it, so the operation has to start again.
+    pub fn may_lack_account(&self, quota: Quota<'_>) -> bool {
+        self.has_news && quota.policy.shape.is_quota() && quota.account.handle.is_none()
     }
 
     /// What `operation` does is held by the transaction, whatever the counter counts.

@@ -91,14 +91,20 @@ pub fn decide<T>(
     for rule in &mut *rules {
         match rule.usage {
             Some(usage) if charges && rule.is_due(call.reservation().is_some()) => {
-                prepared.push((prepare(rule, usage, counters, call, now)?, rule));
+                prepared.push((prepare(rule, usage, counters, call, now)?, usage, rule));
             }
             Some(usage) => find_refill(rule, usage, counters, now),
             None => {}
         }
     }
-    for (charge, rule) in prepared {
-        apply(rule, charge, counters, call, &decision);
+    for (charge, usage, rule) in prepared {
+        match charge {
+            Prepared::Account(charge) => apply_to_account(rule, *charge, counters, call, now),
+            charge => apply_to_usage(rule, usage, &charge, counters, call, &decision),
+        }
+        if let Some(until) = rule.verdict.blocked_until {
+            rule.verdict.block(until);
+        }
     }
     Ok(decision)
 }
@@ -225,18 +231,12 @@ fn find_refill<T>(
 }
 
 /// A rule's charge that can no longer fail.
-struct Prepared<R> {
-    usage: Handle,
-    change: UsageChange<R>,
-    account: Option<Box<AccountCharge>>,
-}
-
-/// What a charge does to the counter of usage.
-enum UsageChange<R> {
+enum Prepared<R> {
     /// A window has the cell, and a bucket has none.
-    Charge(Option<R>),
+    Usage(Option<R>),
     Slots(Box<Posting>),
-    None,
+    Account(Box<AccountCharge>),
+    Nothing,
 }
 
 fn prepare<T, K: Counters>(
@@ -247,27 +247,29 @@ fn prepare<T, K: Counters>(
     now: Instant,
 ) -> Result<Prepared<K::Ref>> {
     let Applying { claim: Claim { policy, cost, .. }, verdict, .. } = rule;
-    let change = counters.with(usage, |counter| {
-        if rule.account.late.is_some() || *cost == Amount::ZERO {
-            return Ok(UsageChange::None);
-        }
+    let open_until = call.reserving.map_or(0, |reserving| reserving.forgotten_at(now));
+    if let Some(charge) = rule.quota().prepare_charge(counters, *cost, open_until, now)? {
+        return Ok(Prepared::Account(Box::new(charge)));
+    }
+    if rule.account.late.is_some() || *cost == Amount::ZERO {
+        return Ok(Prepared::Nothing);
+    }
+    counters.with(usage, |counter| {
         let Some(held_by) = policy.shape.held_by() else {
-            return counter.prepare(policy, *cost, verdict.charged_until).map(UsageChange::Charge);
+            return counter.prepare(policy, *cost, verdict.charged_until).map(Prepared::Usage);
         };
         let Some(slots) = counter.slot_posting(held_by, *cost, call.reservation()) else {
-            return Ok(UsageChange::None);
+            return Ok(Prepared::Nothing);
         };
         counter.make_room(&slots)?;
-        Ok(UsageChange::Slots(Box::new(slots)))
-    })?;
-    let open_until = call.reserving.map_or(0, |reserving| reserving.forgotten_at(now));
-    let account = rule.quota().prepare_charge(counters, *cost, open_until, now)?.map(Box::new);
-    Ok(Prepared { usage, change, account })
+        Ok(Prepared::Slots(Box::new(slots)))
+    })
 }
 
-fn apply<T, K: Counters>(
+fn apply_to_usage<T, K: Counters>(
     rule: &mut Applying<T>,
-    Prepared { usage, change, account }: Prepared<K::Ref>,
+    usage: Handle,
+    charge: &Prepared<K::Ref>,
     counters: &mut K,
     call: Call,
     decision: &Decision,
@@ -279,32 +281,25 @@ fn apply<T, K: Counters>(
         .filter(|&start| policy.shape == Shape::Shaper && start > verdict.available_at);
     verdict.available_at = start.unwrap_or(verdict.available_at);
     counters.with(usage, |counter| {
-        match &change {
-            UsageChange::Charge(cell) => {
+        match charge {
+            Prepared::Usage(cell) => {
                 verdict.charged_until = counter.charge(*cost, *cell, start);
+                if policy.shape.is_quota() {
+                    counter.note_cover(policy, *cost);
+                }
                 if let Some(reserving) = call.reservation() {
                     verdict.receipt = counter.reserve(*cost, verdict.charged_until, reserving);
                 }
             }
-            UsageChange::Slots(slots) => {
+            Prepared::Slots(slots) => {
                 counter.post(slots);
                 verdict.charged_until = slots.label.position.at;
             }
-            UsageChange::None => {}
+            Prepared::Account(_) | Prepared::Nothing => {}
         }
-        let reading = counter.read(policy, now);
-        if policy.shape.is_quota() && matches!(change, UsageChange::Charge(_)) {
-            counter.note_cover(policy.limit, *cost, reading.used);
-        }
-        verdict.refill_at = counter.refill_at(policy, now, &reading);
-        verdict.reading = reading;
+        verdict.reading = counter.read(policy, now);
+        verdict.refill_at = counter.refill_at(policy, now, &verdict.reading);
     });
-    if let Some(charge) = account {
-        apply_to_account(rule, *charge, counters, call, now);
-    }
-    if let Some(until) = rule.verdict.blocked_until {
-        rule.verdict.block(until);
-    }
 }
 
 fn apply_to_account<T>(

@@ -35,6 +35,8 @@ pub(crate) enum Part {
     Returned,
     /// What has come back of whichever were its newest. The segment then takes no more charges.
     Refunded,
+    /// What a provisional [`Carried`] has come to.
+    Outcome,
     Credit,
     Totals,
     Running,
@@ -174,8 +176,10 @@ pub(crate) struct Carried {
     pub amount: i128,
     /// How much of it was within the plan. Version 0.2.0 did not store that.
     pub within: Option<i128>,
-    /// Open transactions may have held some of it.
-    pub may_fall: bool,
+    /// Open transactions had holds on it, which `amount` leaves out.
+    pub is_provisional: bool,
+    /// Until when reservations can be expected to change it.
+    pub open_until: Instant,
 }
 
 impl Carried {
@@ -258,8 +262,10 @@ impl Item {
             Self::TopUp(grant) => grant.is_sound(),
             Self::Idle { period, .. } => period.is_sound(),
             Self::Carried(carried) => {
-                carried.terms().is_sound() && is_amount(carried.amount) && { carried.within }
-                    .is_none_or(is_amount)
+                carried.terms().is_sound()
+                    && is_amount(carried.amount)
+                    && { carried.within }.is_none_or(is_amount)
+                    && is_instant(carried.open_until)
             }
             Self::Horizon { position, .. } => is_instant(position.at),
             Self::Latest(terms) => terms.is_sound(),

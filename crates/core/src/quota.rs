@@ -1,15 +1,16 @@
-//! A quota's two counters, changed together: its usage and its [account](crate::account).
+//! A quota's two counters: its usage and its [account](crate::account).
 //!
-//! The counter of usage has all that the running period was charged. That is all there is to a
-//! key with no credit, history, overage, rollover or ids. Once a key has an account, that gives the answers. It
-//! starts with what the counter of usage had by then.
+//! A key with no credit, history, overage, rollover or ids needs only the counter of usage, which has
+//! the running period's sum. Once a key has an account, that takes over the sum, and all changes.
 
 use std::rc::Rc;
 
 use crate::account::FormerUsage;
 use crate::amount::Amount;
-use crate::counter::{Amendment, Booking, PlainUsage, Reading, Situation};
+use crate::applying::Claim;
+use crate::counter::{Amendment, Booking, PlainUsage, Reading, Situation, Survey};
 use crate::counters::{Counters, Handle};
+use crate::decide::Act;
 use crate::error::Result;
 use crate::line::Posting;
 use crate::policy::{Policy, Shape};
@@ -48,6 +49,8 @@ pub struct Account {
     pub handle: Option<Handle>,
     /// The key needs one even if it has no credit.
     pub is_required: bool,
+    /// No key has one, and the rule may get them if a sum will not do.
+    pub may_start: bool,
     /// When the rule was cleared, oldest first. The counter of usage came after the last.
     pub clearings: Option<Rc<[Instant]>>,
     pub periods: Option<Rc<Periods>>,
@@ -148,7 +151,7 @@ impl<'a> Quota<'a> {
         if !self.account.is_required && !counters.with(handle, |counter| counter.is_open(at)) {
             return None;
         }
-        let usage = self.usage.map(|usage| counters.with(usage, |it| it.usage(self.policy, at)));
+        let usage = self.usage.map(|usage| counters.with(usage, |it| it.usage(at)));
         let situation = self.account.situation(self.policy, usage.unwrap_or_default());
         Some(Opened { handle, situation, at })
     }
@@ -170,7 +173,89 @@ impl<'a> Quota<'a> {
         Some(Reading::of_account(self.standing(counters, now)?, self.policy, now))
     }
 
-    /// `open_until` is until when the charge may be taken back.
+    /// Whether a key with no account needs one for a charge: see [`crate::counter::CounterMut::outgrows_sum`].
+    pub fn needs_account_for(
+        &self,
+        counters: &mut impl Counters,
+        claim: &Claim,
+        act: Act,
+        now: Instant,
+    ) -> bool {
+        let may_start = self.account.may_start && self.account.late.is_none();
+        let Some(usage) = self.usage.filter(|_| may_start) else { return false };
+        counters.with(usage, |counter| {
+            counter.outgrows_sum(self.policy, claim.cost, now)
+                && match act {
+                    Act::Peek => false,
+                    Act::Consume if !claim.counts_all => counter.fits(self.policy, claim.cost, now),
+                    Act::Consume | Act::Charge => true,
+                }
+        })
+    }
+
+    /// The same for an overrun.
+    pub fn needs_account_to_amend(
+        &self,
+        counters: &mut impl Counters,
+        amendment: &Amendment,
+        now: Instant,
+    ) -> bool {
+        let may_start = self.account.may_start && amendment.by > Amount::ZERO;
+        let Some(usage) = self.usage.filter(|_| may_start) else { return false };
+        counters.with(usage, |counter| {
+            let policy = counter.latest_policy(self.policy, now);
+            amendment.until > counter.time(now) && counter.outgrows_sum(&policy, amendment.by, now)
+        })
+    }
+
+    fn survey(&self, counters: &mut impl Counters, opened: &Opened<'_>) -> Survey {
+        counters.with(opened.handle, |counter| {
+            counter.advance(&Policy::ACCOUNT, opened.at);
+            counter.survey(&opened.situation, opened.at)
+        })
+    }
+
+    /// Has the account know what the call does. Every change comes after this.
+    fn bring_up_to_date(
+        &self,
+        counters: &mut impl Counters,
+        opened: &Opened<'_>,
+    ) -> Result<Survey> {
+        let mut survey = self.survey(counters, opened);
+        if survey.lacking.is_empty() {
+            return Ok(survey);
+        }
+        if let Some(usage) = self.usage.filter(|_| survey.reads_usage) {
+            counters.with(usage, |counter| counter.keep_listed(0, true, opened.at));
+        }
+        counters.with(opened.handle, |counter| counter.add_lacking(&mut survey))?;
+        Ok(survey)
+    }
+
+    /// Reports find a key, and its latest limit, by its counter of usage. So a transaction saves that
+    /// too, until one has committed a charge in the same segment.
+    fn keep_listed(
+        &self,
+        counters: &mut impl Counters,
+        opened: &Opened<'_>,
+        survey: &Survey,
+        (posting, booking): &(Posting, Booking),
+    ) {
+        let (plain, period) = (opened.situation.usage, booking.terms.period);
+        let Some(usage) = self.usage.filter(|_| period.end > opened.at) else { return };
+        let (is_new, is_retained) = counters.with(opened.handle, |counter| {
+            let was_retained = plain.is_retained() || survey.reads_usage;
+            (
+                !counter.is_committed(posting.label),
+                was_retained && counter.reads_usage(period.cycle),
+            )
+        });
+        if is_new || plain.listed_until() < period.end || (plain.is_retained() && !is_retained) {
+            counters.with(usage, |counter| counter.keep_listed(period.end, is_retained, opened.at));
+        }
+    }
+
+    /// `open_until` is until when the charge may be taken back. `None` if the key has no account.
     pub(crate) fn prepare_charge(
         &self,
         counters: &mut impl Counters,
@@ -178,106 +263,112 @@ impl<'a> Quota<'a> {
         open_until: Instant,
         now: Instant,
     ) -> Result<Option<AccountCharge>> {
-        let Some(Opened { handle, situation, at }) = self.open(counters, now) else {
-            return Ok(None);
-        };
+        let Some(opened) = self.open(counters, now) else { return Ok(None) };
+        let survey = self.bring_up_to_date(counters, &opened)?;
         let late = self.account.late.as_deref();
-        let mut terms =
-            self.account.terms(self.policy, late.map_or(situation.period, |it| it.period));
-        counters.with(handle, |counter| {
-            let survey = counter.bring_up_to_date(&situation, at)?;
+        let period = late.map_or(opened.situation.period, |late| late.period);
+        let mut terms = self.account.terms(self.policy, period);
+        let charge = counters.with(opened.handle, |counter| {
             if let Some(late) = late {
                 counter.carry_ended(terms, late.former)?;
                 // The call has today's plan and overrides, which must not change a closed bill.
-                terms = counter.latest_terms(late.period).unwrap_or(terms);
+                terms = counter.latest_terms(late.period, &opened.situation.usage).unwrap_or(terms);
             }
             if cost == Amount::ZERO {
-                let (posting, booking) = counter.prepare_empty_charge(terms, open_until)?;
-                return Ok(Some(AccountCharge {
-                    account: handle,
-                    posting,
-                    booking,
-                    standing: None,
-                }));
+                return counter.prepare_empty_charge(terms, open_until);
             }
-            let (posting, booking) =
-                counter.prepare_charge(survey.open_segment, terms, cost, open_until)?;
-            let standing =
-                late.is_none().then(|| survey.standing.after_charge(cost.0, &terms, true));
-            Ok(Some(AccountCharge { account: handle, posting, booking, standing }))
-        })
+            counter.prepare_charge(survey.open_segment, terms, cost, open_until)
+        })?;
+        self.keep_listed(counters, &opened, &survey, &charge);
+        let standing = (late.is_none() && cost > Amount::ZERO)
+            .then(|| survey.standing.after_charge(cost.0, &terms, true));
+        let (posting, booking) = charge;
+        Ok(Some(AccountCharge { account: opened.handle, posting, booking, standing }))
     }
 
-    /// Comes before the counter of usage is amended. An overrun is a new charge, under the
-    /// period's latest limit. What comes back is taken off the charge where it stands.
+    /// An overrun is a new charge, under the period's latest limit. What comes back is taken off the
+    /// charge where it stands. `None` if the key has no account.
     pub fn prepare_correction(
         &self,
         counters: &mut impl Counters,
         correction: &Correction<'_>,
         now: Instant,
-    ) -> Result<Transfer> {
+    ) -> Result<Option<Transfer>> {
         let &Correction { amendment, cost, booking, period: past } = correction;
+        let Some(opened) = self.open_to_adjust(counters, now) else { return Ok(None) };
+        let Opened { handle, at, .. } = opened;
         if amendment.by == Amount::ZERO {
-            return Ok(Transfer::default());
+            return Ok(Some(Transfer::default()));
         }
-        let Some(Opened { handle, situation, at }) = self.open_to_adjust(counters, now) else {
-            return Ok(Transfer::default());
-        };
         let terms = booking.map_or(Terms::new(past.period, self.policy.limit), |it| it.terms);
         let has_ended = terms.period.end <= at;
+        let survey = self.bring_up_to_date(counters, &opened)?;
+        if has_ended && booking.is_none() {
+            counters.with(handle, |counter| counter.carry_ended(terms, past.former))?;
+        }
+        if amendment.by > Amount::ZERO {
+            let charge = counters.with(handle, |counter| {
+                let terms =
+                    counter.latest_terms(terms.period, &opened.situation.usage).unwrap_or(terms);
+                counter.prepare_charge(survey.open_segment, terms, amendment.by, 0)
+            })?;
+            self.keep_listed(counters, &opened, &survey, &charge);
+            return Ok(Some(Transfer::new(handle, [charge.0])));
+        }
         let mut back = Amount(-amendment.by.0);
-        // A reset or refund may have wiped an estimate before it was carried over.
+        // A reset or refund may have wiped an estimate before it was carried over. The counter of
+        // usage can tell, unless a clearing has since replaced it.
         if let (None, Some(usage), Some(receipt)) = (booking, self.usage, &amendment.receipt)
             && !has_ended
-            && !counters.with(handle, |counter| counter.was_reset_in(terms.period))
+            && (opened.situation.usage.is_running(at)
+                || !counters.with(handle, |counter| counter.was_reset_in(terms.period)))
         {
             back = back.min(counters.with(usage, |counter| Amount(counter.left_of(receipt))));
         }
-        let posting = counters.with(handle, |counter| {
-            let survey = counter.bring_up_to_date(&situation, at)?;
-            if has_ended && booking.is_none() {
-                counter.carry_ended(terms, past.former)?;
-            }
-            if amendment.by > Amount::ZERO {
-                let terms = counter.latest_terms(terms.period).unwrap_or(terms);
-                let charge = counter.prepare_charge(survey.open_segment, terms, amendment.by, 0)?;
-                return Ok(Some(charge.0));
-            }
-            match booking {
-                Some(booking) => counter.prepare_return(booking, cost, back),
-                None => counter.prepare_carried_return(terms.period, back),
-            }
+        let posting = counters.with(handle, |counter| match booking {
+            Some(booking) => counter.prepare_return(booking, cost, back),
+            None => counter.prepare_carried_return(terms.period, back, &opened.situation.usage),
         })?;
-        Ok(Transfer::new(handle, posting))
+        Ok(Some(Transfer::new(handle, posting)))
     }
 
-    /// Comes before the counter of usage is refunded.
+    /// `None` if the key has no account.
     pub fn prepare_refund(
         &self,
         counters: &mut impl Counters,
         amount: Amount,
         now: Instant,
-    ) -> Result<Transfer> {
-        let Some(Opened { handle, situation, at }) = self.open_to_adjust(counters, now) else {
-            return Ok(Transfer::default());
-        };
-        counters.with(handle, |counter| {
-            counter.bring_up_to_date(&situation, at)?;
-            Ok(Transfer::new(handle, counter.prepare_refund(situation.period, amount)?))
-        })
+    ) -> Result<Option<Transfer>> {
+        let Some(opened) = self.open_to_adjust(counters, now) else { return Ok(None) };
+        self.bring_up_to_date(counters, &opened)?;
+        let Opened { handle, situation, .. } = opened;
+        let postings = counters.with(handle, |it| it.prepare_refund(&situation, amount))?;
+        Ok(Some(Transfer::new(handle, postings)))
+    }
+
+    /// Comes before a reset, and returns what that frees in the account. `None` if the period's usage
+    /// is not there, so that the counter of usage is to be reset.
+    pub fn prepare_reset(
+        &self,
+        counters: &mut impl Counters,
+        now: Instant,
+    ) -> Result<Option<Amount>> {
+        let Some(opened) = self.open_to_adjust(counters, now) else { return Ok(None) };
+        if self.survey(counters, &opened).is_carrying {
+            return Ok(None);
+        }
+        let Standing { allowance, debt, .. } = self.bring_up_to_date(counters, &opened)?.standing;
+        Ok(Some(Amount(allowance + debt)))
     }
 }
 
-/// Does all that can fail of resetting an account.
+/// Does all that can fail of resetting an account, after [`Quota::prepare_reset`] for each cycle.
 pub fn prepare_reset(
     counters: &mut impl Counters,
     account: Handle,
     now: Instant,
 ) -> Result<Transfer> {
-    counters.with(account, |counter| {
-        let posting = counter.is_open(now).then(|| counter.prepare_reset(now)).transpose()?;
-        Ok(Transfer::new(account, posting))
-    })
+    Ok(Transfer::new(account, counters.with(account, |counter| counter.prepare_reset(now))?))
 }
 
 /// Changes a key's credit. `quotas` has the key under each length of period that it can have.
@@ -294,7 +385,7 @@ impl KeyQuotas<'_> {
         amount: Amount,
         now: Instant,
     ) -> Result<()> {
-        let at = self.learn_usage(counters, now)?;
+        let (at, _) = self.learn_usage(counters, now)?;
         counters.with(self.account, |counter| counter.top_up(grant, amount, at))
     }
 
@@ -306,20 +397,26 @@ impl KeyQuotas<'_> {
         expires_at: Instant,
         now: Instant,
     ) -> Result<Option<Amount>> {
-        let at = self.learn_usage(counters, now)?;
-        counters.with(self.account, |counter| counter.revoke(source, expires_at, at))
+        let (at, assumed) = self.learn_usage(counters, now)?;
+        counters.with(self.account, |counter| counter.revoke(source, expires_at, &assumed, at))
     }
 
-    /// Credit pays off the running period's overage, so the account has to know of that first.
-    fn learn_usage(&self, counters: &mut impl Counters, now: Instant) -> Result<Instant> {
-        let mut latest = now;
+    /// Credit pays off the running period's overage, so the account has to know of that first. It is
+    /// not replayed for this alone, so that any number of top-ups take time in line with that number.
+    /// Returns the time of the change, and the lines that the account has to assume.
+    fn learn_usage(
+        &self,
+        counters: &mut impl Counters,
+        now: Instant,
+    ) -> Result<(Instant, Vec<Posting>)> {
+        let (mut latest, mut assumed) = (now, Vec::new());
         for quota in self.quotas {
-            let Some(Opened { handle, situation, at }) = quota.open_to_adjust(counters, now) else {
-                continue;
-            };
-            counters.with(handle, |counter| counter.learn_usage(&situation, at))?;
-            latest = latest.max(at);
+            let Some(opened) = quota.open_to_adjust(counters, now) else { continue };
+            if !counters.with(opened.handle, |it| it.knows(&opened.situation, opened.at)) {
+                assumed.extend(quota.bring_up_to_date(counters, &opened)?.assumed);
+            }
+            latest = latest.max(opened.at);
         }
-        Ok(latest)
+        Ok((latest, assumed))
     }
 }

@@ -1,13 +1,16 @@
 //! Resetting and refunding keys.
 
 use rate_limit_core::host::Context;
-use rate_limit_core::{Amount, Counters, Policy, Result, Shape, quota};
+use rate_limit_core::quota::{self, Account, Quota};
+use rate_limit_core::rule::Resolved;
+use rate_limit_core::time::Instant;
+use rate_limit_core::{Amount, Applying, Counters, Handle, Policy, Result, Shape};
 
 use crate::engine::clock::Clock;
-use crate::engine::counters::{Intent, PinnedCounters};
+use crate::engine::counters::{Intent, LockedCounters, PinnedCounters};
 use crate::engine::member::{ApplyingRule, Member};
 use crate::engine::reports::customer;
-use crate::pg::Postgres;
+use crate::pg::{Postgres, session};
 
 /// Clears the usage and the block of the context's key in each rule. Returns how many counters
 /// and blocks had anything to clear.
@@ -25,77 +28,145 @@ pub fn unblock(member: &Member, key: &str) -> Result<bool> {
     Ok(reset_with(&[member], |_| Ok((key.to_owned(), Vec::new())))? > 0)
 }
 
+/// One of a key's counters, and for a quota its account.
+struct Pinned {
+    policy: Policy,
+    usage: Option<Handle>,
+    account: Account,
+}
+
+impl Pinned {
+    fn quota(&self) -> Quota<'_> {
+        Quota { policy: &self.policy, usage: self.usage, account: &self.account }
+    }
+}
+
 fn reset_with(
     members: &[&Member],
     key_and_shapes: impl Fn(&Member) -> Result<(String, Vec<Shape>)>,
 ) -> Result<i64> {
-    let (mut pinned, clock) = (PinnedCounters::new(Intent::Change)?, Clock::current()?);
-    let (database, mut counters, mut accounts) = (pinned.database.clone(), Vec::new(), Vec::new());
-    for member in members.iter().filter(|member| !member.rule.is_allocation()) {
-        let ((key, shapes), counts) = (key_and_shapes(member)?, member.rule.counts(false));
-        if shapes.iter().any(|shape| shape.is_quota())
-            && member.may_have_accounts(&database, clock)?
-        {
-            let counts = member.account_counts(counts);
-            accounts.extend(pinned.add_to_lower(member.account_target(&key), counts)?);
+    let clock = Clock::current()?;
+    loop {
+        let (mut pinned, mut counters) = (PinnedCounters::new(Intent::Change)?, Vec::new());
+        for member in members.iter().filter(|member| !member.rule.is_allocation()) {
+            let ((key, shapes), counts) = (key_and_shapes(member)?, member.rule.counts(false));
+            let mut of_quotas = Account::default();
+            if shapes.iter().any(|shape| shape.is_quota()) {
+                pin_account(&mut pinned, member, &key, &mut of_quotas, clock)?;
+            }
+            for shape in shapes.into_iter().chain([Shape::Block]) {
+                counters.push(Pinned {
+                    policy: Policy::new(shape, None, None),
+                    usage: pinned.add_to_lower(member.target(&key, shape), counts)?,
+                    account: if shape.is_quota() { of_quotas.clone() } else { Account::default() },
+                });
+            }
         }
-        for shape in shapes.into_iter().chain([Shape::Block]) {
-            let handle = pinned.add_to_lower(member.target(&key, shape), counts)?;
-            counters.extend(handle.map(|handle| (handle, shape)));
+        let cleared = pinned.with_locked(|locked| {
+            if counters.iter().any(|counter| locked.may_lack_account(counter.quota())) {
+                return Ok(None);
+            }
+            reset_locked(locked, &counters, clock.now()).map(Some)
+        })?;
+        if let Some(cleared) = cleared {
+            return Ok(cleared);
+        }
+        session::check_for_interrupts();
+    }
+}
+
+fn reset_locked(locked: &mut LockedCounters<'_>, counters: &[Pinned], now: Instant) -> Result<i64> {
+    let (mut cleared, mut plain, mut transfers) = (0, Vec::new(), Vec::new());
+    for counter in counters {
+        match counter.quota().prepare_reset(locked, now)? {
+            Some(used) => cleared += i64::from(used > Amount::ZERO),
+            None => plain.extend(counter.usage.map(|usage| (usage, counter.policy))),
         }
     }
-    pinned.with_locked(|locked| {
-        let (now, mut cleared, mut transfers) = (clock.now(), 0, Vec::new());
-        for &account in &accounts {
-            transfers.push(quota::prepare_reset(locked, account, now)?);
-        }
-        for transfer in transfers {
-            transfer.apply(locked);
-        }
-        for &(handle, shape) in &counters {
-            locked.with(handle, |counter| {
-                let policy = Policy::new(shape, None, None);
-                counter.advance(&policy, now);
-                cleared += i64::from(counter.read(&policy, now).used > Amount::ZERO);
-                counter.reset();
-            });
-        }
-        Ok(cleared)
-    })
+    let mut accounts: Vec<_> = counters.iter().filter_map(|it| it.account.handle).collect();
+    accounts.dedup();
+    for account in accounts {
+        transfers.push(quota::prepare_reset(locked, account, now)?);
+    }
+    for transfer in transfers {
+        transfer.apply(locked);
+    }
+    for (usage, policy) in plain {
+        locked.with(usage, |counter| {
+            counter.advance(&policy, now);
+            cleared += i64::from(counter.read(&policy, now).used > Amount::ZERO);
+            counter.reset();
+        });
+    }
+    Ok(cleared)
 }
 
 /// Gives each rule its cost back, newest charges first.
 pub fn refund(rules: &mut [ApplyingRule<'_>]) -> Result<()> {
-    let (mut pinned, clock) = (PinnedCounters::new(Intent::Change)?, Clock::current()?);
-    let database = pinned.database.clone();
-    for rule in &mut *rules {
-        rule.set_period(|| clock.now());
-        let (member, key, shape) =
-            (rule.resolved.member, &rule.resolved.key, rule.claim.policy.shape);
-        let counts = member.rule.counts(false);
-        if shape.is_quota() && member.may_have_accounts(&database, clock)? {
-            member.describe_account(&mut rule.account);
-            let counts = member.account_counts(counts);
-            rule.account.handle = pinned.add_to_lower(member.account_target(key), counts)?;
-        }
-        if shape.counted().is_some() {
-            rule.usage = pinned.add_to_lower(member.target(key, shape), counts)?;
-        }
-    }
-    pinned.with_locked(|locked| {
-        let (now, mut transfers) = (clock.now(), Vec::new());
-        for rule in &*rules {
-            transfers.push(rule.quota().prepare_refund(locked, rule.claim.cost, now)?);
-        }
-        for (rule, transfer) in rules.iter().zip(transfers) {
-            transfer.apply(locked);
-            if let Some(usage) = rule.usage {
-                locked.with(usage, |counter| {
-                    counter.advance(&rule.claim.policy, now);
-                    counter.refund(rule.claim.cost);
-                });
+    let clock = Clock::current()?;
+    loop {
+        let mut pinned = PinnedCounters::new(Intent::Change)?;
+        for rule in &mut *rules {
+            rule.set_period(|| clock.now());
+            let Applying { resolved: Resolved { member, key, .. }, claim, account, usage, .. } =
+                rule;
+            let (shape, counts) = (claim.policy.shape, member.rule.counts(false));
+            if shape.is_quota() {
+                pin_account(&mut pinned, member, key, account, clock)?;
+            }
+            if account.handle.is_some() {
+                member.keep_accounts(account.period(&claim.policy), counts, clock)?;
+            }
+            if shape.counted().is_some() {
+                *usage = pinned.add_to_lower(member.target(key, shape), counts)?;
             }
         }
-        Ok(())
-    })
+        let is_done = pinned.with_locked(|locked| {
+            if rules.iter().any(|rule| locked.may_lack_account(rule.quota())) {
+                return Ok(false);
+            }
+            refund_locked(locked, rules, clock.now()).map(|()| true)
+        })?;
+        if is_done {
+            return Ok(());
+        }
+        session::check_for_interrupts();
+    }
+}
+
+fn refund_locked(
+    locked: &mut LockedCounters<'_>,
+    rules: &[ApplyingRule<'_>],
+    now: Instant,
+) -> Result<()> {
+    let mut transfers = Vec::new();
+    for rule in rules {
+        transfers.push(rule.quota().prepare_refund(locked, rule.claim.cost, now)?);
+    }
+    for (rule, transfer) in rules.iter().zip(transfers) {
+        if let Some(transfer) = transfer {
+            transfer.apply(locked);
+        } else if let Some(usage) = rule.usage {
+            locked.with(usage, |counter| {
+                counter.advance(&rule.claim.policy, now);
+                counter.refund(rule.claim.cost);
+            });
+        }
+    }
+    Ok(())
+}
+
+fn pin_account(
+    pinned: &mut PinnedCounters,
+    member: &Member,
+    key: &str,
+    account: &mut Account,
+    clock: Clock,
+) -> Result<()> {
+    if member.may_have_accounts(&pinned.database, clock)? {
+        member.describe_account(account);
+        let counts = member.account_counts(member.rule.counts(false));
+        account.handle = pinned.add_to_lower(member.account_target(key), counts)?;
+    }
+    Ok(())
 }

@@ -17,10 +17,9 @@ use crate::engine::clock::Clock;
 use crate::engine::deciding::evaluation::Evaluation;
 use crate::engine::limiter::Limiter;
 use crate::engine::member::{ApplyingRule, Member};
-use crate::flush;
 use crate::pg::{Jsonb, session};
+use crate::store::SetName;
 use crate::store::reservations::ReservationRow;
-use crate::store::{SetName, TableName};
 
 /// For how long an id is remembered.
 const ID_LIFETIME: Span = 35 * DAY;
@@ -87,18 +86,11 @@ pub fn charge<'a>(limiter: &'a Limiter, event: &'a Event<'_>) -> Result<Charged<
     })
 }
 
-/// Only an account can tell what a reset or a refund has left of one charge. But one that only a
-/// subscriber has would miss what its publisher charges.
+/// Only an account can tell what a reset or a refund has left of one charge.
 fn require_account(rule: &mut ApplyingRule<'_>, clock: Clock) -> Result<()> {
-    let (member, database) = (rule.resolved.member, flush::database()?);
-    if !member.may_have_accounts(&database, clock)?
-        && database.schema.subscription(TableName::Journal).is_some()
-    {
-        return Ok(());
-    }
     rule.set_period(|| clock.now());
     rule.account.is_required = true;
-    member.announce_accounts(rule.account.period(&rule.claim.policy), clock)
+    rule.resolved.member.start_accounts(rule.account.period(&rule.claim.policy), clock)
 }
 
 /// Writes the row of each of `owners`, with its own charge. The first also gets all that is left.

@@ -4,17 +4,20 @@ use rate_limit_core::counter::{Amendment, Lease, Reading, Reserving};
 use rate_limit_core::quota::{Account, Correction, PastPeriod, Quota};
 use rate_limit_core::reservation::{Charge, Reservation, Status, Token};
 use rate_limit_core::rule::{Counts, Storage};
+use rate_limit_core::terms::BillingPeriod;
 use rate_limit_core::time::{Instant, Span};
 use rate_limit_core::{
     Amount, Claim, Counters, ErrorKind, Handle, HeldBy, Identity, Policy, Result, Shape,
 };
+use serde_json::json;
 
 use crate::catalog::Right;
 use crate::engine::clock::Clock;
-use crate::engine::counters::{Intent, LockedCounters, PinnedCounters};
+use crate::engine::counters::{Intent, LockedCounters, PinnedCounters, unless_full};
 use crate::engine::limiter::Limiter;
+use crate::engine::member::Member;
 use crate::ledger::{Placement, Target};
-use crate::pg::acl;
+use crate::pg::{JsonbBuf, acl, session};
 use crate::store::reservations::{self, ReservationRow, RowSlot};
 use crate::store::{Schema, Series, SetName, generations};
 
@@ -32,7 +35,9 @@ pub struct SettledRule {
 }
 
 /// One charge of a reservation, with its counters.
-struct PinnedCharge {
+struct PinnedCharge<'a> {
+    /// Unless the rule has been removed.
+    member: Option<&'a Member>,
     usage: Option<Handle>,
     account: Account,
     period: PastPeriod,
@@ -44,15 +49,35 @@ struct PinnedCharge {
     is_cleared: bool,
 }
 
-impl PinnedCharge {
+impl PinnedCharge<'_> {
     fn quota(&self) -> Quota<'_> {
         Quota { policy: &self.claim.policy, usage: self.usage, account: &self.account }
+    }
+
+    /// Only a rule that is still there, and a period that is still running, have later calls to tell.
+    fn announce(
+        &self,
+        clock: Clock,
+        announce: impl FnOnce(&Member, BillingPeriod) -> Result<()>,
+    ) -> Result<()> {
+        if let Some(member) = self.member.filter(|_| self.period.period.end > clock.now()) {
+            unless_full(announce(member, self.period.period))?;
+        }
+        Ok(())
     }
 
     fn has_slots(&self) -> bool {
         let Claim { policy, cost, .. } = self.claim;
         policy.shape.held_by() == Some(HeldBy::Reservation) && cost > Amount::ZERO
     }
+}
+
+/// What comes of one try at a correction.
+enum Try {
+    Done(Vec<Reading>),
+    /// The counters that were found for it may not be all.
+    Outdated,
+    NeedsAccounts(Vec<usize>),
 }
 
 /// Settles a reservation at the prices given, or cancels it if there are none. That always follows
@@ -81,14 +106,39 @@ pub(super) fn correct(
     changes: &[Amount],
     clock: Clock,
 ) -> Result<Vec<SettledRule>> {
-    let mut pinned = PinnedCounters::new(Intent::Change)?;
-    let charges = pin(&mut pinned, limiter, reservation, clock)?;
-    let readings: Vec<_> = pinned.with_locked(|locked| {
-        let now = clock.now();
-        amend(locked, reservation, &charges, changes, now)?;
-        locked.log_debts();
-        Ok(charges.iter().map(|charge| read(locked, charge, now)).collect())
-    })?;
+    let mut may_start_accounts = true;
+    let (charges, readings) = loop {
+        let mut pinned = PinnedCounters::new(Intent::Change)?;
+        let charges = pin(&mut pinned, limiter, reservation, clock)?;
+        for charge in charges.iter().filter(|charge| charge.account.handle.is_some()) {
+            charge
+                .announce(clock, |it, period| it.keep_accounts(period, Counts::Commits, clock))?;
+        }
+        let tried = pinned.with_locked(|locked| {
+            if charges.iter().any(|charge| locked.may_lack_account(charge.quota())) {
+                return Ok(Try::Outdated);
+            }
+            let now = clock.now();
+            let outgrown = outgrown(locked, reservation, &charges, changes, now);
+            if may_start_accounts && !outgrown.is_empty() {
+                return Ok(Try::NeedsAccounts(outgrown));
+            }
+            amend(locked, reservation, &charges, changes, now)?;
+            locked.log_debts();
+            Ok(Try::Done(charges.iter().map(|charge| read(locked, charge, now)).collect()))
+        })?;
+        match tried {
+            Try::Done(readings) => break (charges, readings),
+            Try::Outdated => session::check_for_interrupts(),
+            Try::NeedsAccounts(outgrown) => {
+                for index in outgrown {
+                    charges[index]
+                        .announce(clock, |it, period| it.start_accounts(period, clock))?;
+                }
+                may_start_accounts = false;
+            }
+        }
+    };
     let rules = charges.into_iter().zip(&reservation.charges).zip(readings);
     let rules = rules.map(|((PinnedCharge { name, claim, .. }, charge), reading)| SettledRule {
         name,
@@ -146,12 +196,12 @@ fn with_reservation<T>(
 
 /// Pins each charge's counters. An edit since may have moved them to another storage, or changed
 /// the limit.
-fn pin(
+fn pin<'a>(
     pinned: &mut PinnedCounters,
-    limiter: &Limiter,
+    limiter: &'a Limiter,
     reservation: &Reservation,
     clock: Clock,
-) -> Result<Vec<PinnedCharge>> {
+) -> Result<Vec<PinnedCharge<'a>>> {
     let (database, mut charges) = (pinned.database.clone(), Vec::new());
     for (index, charge) in reservation.charges.iter().enumerate() {
         let (mut identity, shape) = (charge.identity(), charge.policy.shape);
@@ -168,7 +218,8 @@ fn pin(
         let usage = shape.counted().map(|_| add(Target { identity, placement })).transpose()?;
         let is_booked = reservation.booking(index).is_some();
         let mut period = PastPeriod { period: reservation.period(index), former: None };
-        let mut account = Account::default();
+        let may_start = shape.is_quota() && today.is_some_and(Member::is_logged);
+        let mut account = Account { is_required: is_booked, may_start, ..Account::default() };
         // The account is the rule's, even if its period is no longer that of the charge.
         if let Some(member) = member
             && shape.is_quota()
@@ -178,6 +229,11 @@ fn pin(
             account.handle = Some(add(member.account_target(&charge.key))?);
             if !is_booked {
                 period = member.past_period(&charge.key, period.period, clock.now())?;
+                // This may carry the key's usage over, into a period that the history is to keep.
+                let no_context = JsonbBuf::from_value(&json!({}))?;
+                let calendar =
+                    member.rule.calendar_of(shape, &no_context.get(), Some(period.period));
+                account.periods = calendar.map(|it| member.rule.periods_at(it, clock.now()));
             }
         } else if is_booked {
             // The rule has been removed, and may be put back.
@@ -197,6 +253,7 @@ fn pin(
         let claim = Claim { shadow: charge.shadow, ..Claim::new(policy, charge.cost) };
         let name = member.map_or(&charge.rule, |member| &member.rule.name).clone();
         charges.push(PinnedCharge {
+            member,
             usage,
             account,
             period,
@@ -208,18 +265,36 @@ fn pin(
     Ok(charges)
 }
 
+fn amendment(reservation: &Reservation, index: usize, by: Amount) -> Amendment {
+    Amendment { until: reservation.charges[index].until, receipt: reservation.receipt(index), by }
+}
+
+/// The positions of the charges whose overruns need an account, and that have none.
+fn outgrown(
+    locked: &mut LockedCounters<'_>,
+    reservation: &Reservation,
+    charges: &[PinnedCharge<'_>],
+    changes: &[Amount],
+    now: Instant,
+) -> Vec<usize> {
+    let needs_account = |&index: &usize| {
+        let overrun = amendment(reservation, index, changes[index]);
+        charges[index].quota().needs_account_to_amend(locked, &overrun, now)
+    };
+    (0..changes.len()).filter(needs_account).collect()
+}
+
 fn amend(
     locked: &mut LockedCounters<'_>,
     reservation: &Reservation,
-    charges: &[PinnedCharge],
+    charges: &[PinnedCharge<'_>],
     changes: &[Amount],
     now: Instant,
 ) -> Result<()> {
     let mut prepared = Vec::new();
     for (index, (pinned, &by)) in charges.iter().zip(changes).enumerate() {
         let (Some(usage), charge) = (pinned.usage, &reservation.charges[index]) else { continue };
-        let amendment = Amendment { until: charge.until, receipt: reservation.receipt(index), by };
-        locked.with(usage, |counter| counter.prepare_amendment(&charge.policy, now, &amendment))?;
+        let amendment = amendment(reservation, index, by);
         let correction = Correction {
             amendment: &amendment,
             cost: Amount(charge.cost.0 - by.0),
@@ -227,10 +302,16 @@ fn amend(
             period: pinned.period,
         };
         let transfer = pinned.quota().prepare_correction(locked, &correction, now)?;
+        if transfer.is_none() {
+            locked.with(usage, |it| it.prepare_amendment(&charge.policy, now, &amendment))?;
+        }
         prepared.push((usage, charge, amendment, transfer, pinned.is_cleared));
     }
     for (usage, charge, amendment, transfer, is_cleared) in prepared {
-        transfer.apply(locked);
+        if let Some(transfer) = transfer {
+            transfer.apply(locked);
+            continue;
+        }
         locked.with(usage, |counter| match charge.policy.shape.held_by() {
             Some(HeldBy::Reservation) => counter.release_slots(lease(reservation, charge)),
             None if !is_cleared => counter.amend(&charge.policy, &amendment),
@@ -244,7 +325,7 @@ fn lease(reservation: &Reservation, charge: &Charge) -> Lease {
     Lease { nonce: reservation.nonce(), until: charge.until }
 }
 
-fn read(locked: &mut LockedCounters<'_>, charge: &PinnedCharge, now: Instant) -> Reading {
+fn read(locked: &mut LockedCounters<'_>, charge: &PinnedCharge<'_>, now: Instant) -> Reading {
     let Some(usage) = charge.usage else { return Reading::unlimited(now) };
     let policy = Policy { rate: None, ..charge.claim.policy };
     (charge.quota().read(locked, now))
@@ -255,7 +336,7 @@ fn read(locked: &mut LockedCounters<'_>, charge: &PinnedCharge, now: Instant) ->
 fn renew(
     locked: &mut LockedCounters<'_>,
     reservation: &mut Reservation,
-    charges: &[PinnedCharge],
+    charges: &[PinnedCharge<'_>],
     ttl: Span,
     now: Instant,
 ) -> Result<bool> {

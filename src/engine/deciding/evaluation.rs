@@ -1,7 +1,6 @@
 //! Deciding a call on its counters.
 
 use std::rc::Rc;
-use std::sync::atomic::Ordering::SeqCst;
 
 use rate_limit_core::local::LocalCounters;
 use rate_limit_core::rule::{Counts, Mode, Storage};
@@ -13,9 +12,11 @@ use rate_limit_core::{
 
 use super::ban::Ban;
 use super::endings::Endings;
-use super::recording::{self, unless_full};
+use super::recording;
 use crate::engine::clock::Clock;
-use crate::engine::counters::{Intent, LockedCounters, PinnedCounters, not_on_standby};
+use crate::engine::counters::{
+    Intent, LockedCounters, PinnedCounters, not_on_standby, unless_full,
+};
 use crate::engine::member::ApplyingRule;
 use crate::engine::shortfall::Shortfall;
 use crate::engine::statistics::Statistics;
@@ -47,6 +48,10 @@ enum Try {
     Decided(Decision),
     /// The counters that were found for the call may not be all.
     Outdated,
+    /// A quota's sum will not do for this charge.
+    NeedsAccount {
+        rule: usize,
+    },
     /// A calendar quota's counter is at a time outside the period that was worked out for its rule.
     /// The calendar is Postgres's, so it cannot be asked under a lock.
     WrongPeriod {
@@ -165,16 +170,14 @@ impl<'a> Evaluation<'a> {
         let intent = if call.act == Act::Peek { Intent::Read } else { Intent::Change };
         let mut pinned = PinnedCounters::new(intent)?;
         let database = pinned.database.clone();
-        let version = database.announcements.load(SeqCst);
         self.find_counters(&database, clock, |target, counts| pinned.add(target, counts))?;
         if intent == Intent::Change {
             self.announce_accounts(clock)?;
         }
         let for_request = self.for_request;
-        self.until_decided(|rules| {
+        self.until_decided(clock, |rules| {
             pinned.with_locked(|locked| {
-                if database.announcements.load(SeqCst) != version && rules.iter().any(lacks_account)
-                {
+                if rules.iter().any(|rule| locked.may_lack_account(rule.quota())) {
                     return Ok(Try::Outdated);
                 }
                 let tried = try_once(rules, locked, call, clock.now())?;
@@ -200,7 +203,7 @@ impl<'a> Evaluation<'a> {
             _ => Ok(copies.add(target.copy(&database)?)),
         })?;
         let decision =
-            self.until_decided(|rules| try_once(rules, &mut copies, call, clock.now()))?;
+            self.until_decided(clock, |rules| try_once(rules, &mut copies, call, clock.now()))?;
         Ok(decision.expect("copies are never outdated"))
     }
 
@@ -217,6 +220,7 @@ impl<'a> Evaluation<'a> {
             let (member, key, shape) =
                 (rule.resolved.member, &rule.resolved.key, rule.claim.policy.shape);
             (rule.account.handle, rule.block) = (None, None);
+            rule.account.may_start = shape.is_quota() && member.is_logged();
             if shape.is_quota() && member.may_have_accounts(database, clock)? {
                 member.describe_account(&mut rule.account);
                 rule.account.handle =
@@ -234,12 +238,19 @@ impl<'a> Evaluation<'a> {
 
     fn until_decided(
         &mut self,
+        clock: Clock,
         mut try_once: impl FnMut(&mut [ApplyingRule<'a>]) -> Result<Try>,
     ) -> Result<Option<Decision>> {
         loop {
             match try_once(&mut self.rules)? {
                 Try::Decided(decision) => return Ok(Some(decision)),
                 Try::Outdated => return Ok(None),
+                Try::NeedsAccount { rule } => {
+                    let Applying { resolved, account, claim, .. } = &mut self.rules[rule];
+                    account.may_start = false;
+                    let period = account.period(&claim.policy);
+                    unless_full(resolved.member.start_accounts(period, clock))?;
+                }
                 Try::WrongPeriod { rule, at } => {
                     place_in_time(&mut self.rules[rule], self.happened_at, || at)?;
                 }
@@ -253,10 +264,7 @@ impl<'a> Evaluation<'a> {
     fn announce_accounts(&self, clock: Clock) -> Result<()> {
         for rule in self.rules.iter().filter(|rule| rule.account.handle.is_some()) {
             let (member, period) = (rule.resolved.member, rule.account.period(&rule.claim.policy));
-            unless_full(member.announce_accounts(period, clock))?;
-            if self.counts(rule) == Counts::Commits {
-                unless_full(member.confirm_accounts(period, clock))?;
-            }
+            member.keep_accounts(period, self.counts(rule), clock)?;
         }
         Ok(())
     }
@@ -271,10 +279,6 @@ impl<'a> Evaluation<'a> {
         }
         Ok(())
     }
-}
-
-fn lacks_account(rule: &ApplyingRule<'_>) -> bool {
-    rule.claim.policy.shape.is_quota() && rule.account.handle.is_none()
 }
 
 /// Puts a calendar quota in the period that holds the time that `now` gives. What happened in the
@@ -320,6 +324,9 @@ fn try_once(
             if !(start..end).contains(&at) {
                 return Ok(Try::WrongPeriod { rule: index, at });
             }
+        }
+        if rule.quota().needs_account_for(counters, &rule.claim, call.act, now) {
+            return Ok(Try::NeedsAccount { rule: index });
         }
     }
     decide(rules, counters, call, now).map(Try::Decided)

@@ -1,6 +1,6 @@
 //! Telling the statistics and the events of a decision.
 
-use rate_limit_core::{Applying, Decision, ErrorKind, Reason, Result};
+use rate_limit_core::{Applying, Decision, Reason, Result};
 
 use super::ban::Ban;
 use crate::engine::member::ApplyingRule;
@@ -12,14 +12,6 @@ use crate::{flush, shmem};
 
 /// How often an event looks for room before it is lost.
 const TRIES: usize = 4;
-
-/// For what is not worth failing a call whose counters are in memory.
-pub fn unless_full<T>(result: Result<T>) -> Result<Option<T>> {
-    match result {
-        Err(error) if matches!(error.kind, ErrorKind::Full | ErrorKind::OverShare) => Ok(None),
-        result => result.map(Some),
-    }
-}
 
 /// A rule that passes a call which another denies counts it neither way.
 pub fn count(statistics: Option<&Statistics>, rules: &[ApplyingRule<'_>], decision: &Decision) {

@@ -71,6 +71,12 @@ pub fn for_each(
             let reading = counter.with(|counter| counter.read(&policy, now));
             let ((mut reading, _), limit) = (customer.reading(reading, policy)?, policy.limit);
             let blocked_until = block.map(|block| block.until);
+            // A key with an account keeps its counter through a reset. With no allowance it never has
+            // usage, since credit pays for all.
+            let is_unused = reading.used == Amount::ZERO && limit != Some(Amount::ZERO);
+            if shape.is_quota() && is_unused && block.is_none() {
+                return Ok(());
+            }
             if let Some(until) = blocked_until {
                 reading.block(until);
             }

@@ -147,9 +147,9 @@ impl Books {
         standing
     }
 
-    /// Whether version 0.2.0 spent credit in a period that has yet to be carried over.
-    pub fn has_spent_before(&self, period: BillingPeriod) -> bool {
-        self.spent_before.get(&period.end).is_some_and(|&spent| spent > 0)
+    /// The credit that version 0.2.0 spent in a period that has yet to be carried over.
+    pub fn spent_before(&self, period: BillingPeriod) -> i128 {
+        self.spent_before.get(&period.end).map_or(0, |&spent| spent.max(0))
     }
 
     /// The terms of a period's latest charge.
@@ -251,13 +251,14 @@ impl Books {
         self.note_terms(carried.terms(), fact);
         let spent = self.spent_before.remove(&period.end).unwrap_or(0).max(0);
         let book = self.period(period);
+        book.running.open_until = book.running.open_until.max(carried.open_until);
         book.used += spent;
         book.totals.credit_used += spent;
         book.totals.carried += amount + spent;
         if within.is_none() {
             book.running.former_excess += (amount - limit).max(0);
         }
-        self.charge(period, amount, within.unwrap_or(amount).max(limit), true);
+        self.charge(period, amount, within.unwrap_or(amount.max(limit)), true);
         self.give_back(period.key(), fact.sure_back);
     }
 

@@ -2,7 +2,7 @@
 
 use std::iter::Peekable;
 
-use crate::line::{Item, Part, Position, Seen};
+use crate::line::{Carried, Item, Part, Position, Seen};
 use crate::terms::PeriodKey;
 
 /// The lines at one position.
@@ -24,6 +24,13 @@ impl Fact {
     /// Whether no other transaction's rollback can take it away.
     pub fn is_sure(&self) -> bool {
         self.main.is_some_and(|main| main.sure > 0)
+    }
+
+    pub fn carried(&self) -> Option<Carried> {
+        match self.main?.item {
+            Item::Carried(carried) => Some(carried),
+            _ => None,
+        }
     }
 
     /// The most that a segment's charges can come to.
@@ -56,7 +63,12 @@ impl<I: Iterator<Item = Seen>> Iterator for Facts<I> {
             Fact { position, main: None, period: None, sure_back: 0, most_back: 0, refunded: 0 };
         while let Some(line) = self.0.next_if(|line| line.label.position == position) {
             let Item::Return(period) = line.item else {
-                fact.main = Some(line);
+                // An outcome may include its own transaction's charges, so no other goes by it.
+                if line.label.part != Part::Outcome {
+                    fact.main.get_or_insert(line);
+                } else if line.sure > 0 {
+                    fact.main = Some(line);
+                }
                 continue;
             };
             fact.period = Some(period);

@@ -6,7 +6,7 @@ use super::books::Books;
 use super::facts::Facts;
 use super::wallet::Credit;
 use crate::amount::Amount;
-use crate::line::{Item, Section, Seen};
+use crate::line::{Item, Posting, Section, Seen};
 use crate::terms::{BillingPeriod, CreditSource, Totals, UNLIMITED};
 use crate::time::Instant;
 
@@ -62,6 +62,14 @@ struct PeriodUsage {
 impl Statement {
     fn section(&self, section: Section) -> impl Iterator<Item = Seen> {
         self.lines.iter().copied().filter(move |line| line.label.section == section)
+    }
+
+    /// Adds a line, in place of any with its label.
+    pub(crate) fn put(&mut self, posting: Posting) {
+        match self.lines.binary_search_by_key(&posting.label, |line| line.label) {
+            Ok(at) => self.lines[at] = posting.into(),
+            Err(at) => self.lines.insert(at, posting.into()),
+        }
     }
 
     pub(crate) fn books(&self) -> Books {

@@ -12,7 +12,7 @@ use super::window::Window;
 use crate::amount::Amount;
 use crate::error::{Error, Result};
 use crate::policy::{Policy, Shape};
-use crate::terms::{Standing, UNLIMITED};
+use crate::terms::Standing;
 use crate::time::{Instant, NEVER};
 
 /// How many cells a call looks through only to report when more comes free.
@@ -277,14 +277,6 @@ impl<'a, C: Cells> CounterMut<'a, C> {
         until.unwrap_or(at)
     }
 
-    /// Notes that a quota has been charged `cost` under `limit`, and now has `used`.
-    pub(crate) fn note_cover(&mut self, limit: Option<Amount>, cost: Amount, used: Amount) {
-        if let Level::Window(window) = &mut self.counter.level {
-            let limit = limit.map_or(UNLIMITED, |limit| limit.0);
-            window.cover = window.cover.after_charge(used.0 - cost.0, used.0, limit);
-        }
-    }
-
     /// Makes a [`crate::Shape::Block`] counter block until `until`, or longer if it already does.
     pub fn block(&mut self, until: Instant) -> Result<()> {
         let cell = self.prepare(&Policy::BLOCK, Amount(1), until.min(NEVER))?;
@@ -316,6 +308,9 @@ impl<'a, C: Cells> CounterMut<'a, C> {
         }
         if !self.hold.notes.is_empty() {
             self.counter.estimates = self.committed_estimates();
+        }
+        if !self.hold.cover_changes.is_empty() {
+            self.set_cover(self.committed_cover());
         }
         self.counter.commits = self.counter.commits.wrapping_add(1);
         match &mut self.counter.level {
@@ -350,6 +345,7 @@ impl<'a, C: Cells> CounterMut<'a, C> {
                 self.counter.estimates.close(receipt, self.counter.at);
             }
         }
+        while self.hold.cover_changes.pop_if(|change| change.owner >= owner).is_some() {}
         self.hold.lapsed = 0;
         self.update_lapsed(0);
         let gross = self.hold.change().gross;
@@ -381,6 +377,7 @@ impl<'a, C: Cells> CounterMut<'a, C> {
         (self.hold.refunds, self.hold.by_cell) = (false, None);
         self.hold.attempts.clear();
         self.hold.notes.clear();
+        self.hold.cover_changes.clear();
         self.hold.lines = None;
         self.hold.lapsed = 0;
         self.counter.holders = self.counter.holders.saturating_sub(1);

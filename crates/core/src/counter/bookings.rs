@@ -4,9 +4,9 @@ use serde::{Deserialize, Serialize};
 
 use super::access::{CounterMut, Reading};
 use super::attempts::Charged;
+use super::carrying::PlainUsage;
 use super::cells::Cells;
 use super::horizon::beyond_horizon;
-use super::lines::Lines;
 use super::survey::{Situation, Survey, terms_of};
 use crate::account::{Fact, Facts, FormerUsage, Statement};
 use crate::amount::Amount;
@@ -69,8 +69,8 @@ impl<C: Cells> CounterMut<'_, C> {
 
     /// All of the account, with what other transactions have charged.
     pub fn statement(&mut self, situation: &Situation<'_>, now: Instant) -> Statement {
-        let lacking = self.survey(situation, now).lacking;
-        let mut statement = self.statement_with(&lacking, self.time(now));
+        let survey = self.survey(situation, now);
+        let mut statement = self.statement_with(survey.added(), self.time(now));
         let expiring = self.seen_from(Label::FIRST);
         statement.lines.extend(expiring.take_while(|line| line.label.section == Section::Expiring));
         statement
@@ -83,21 +83,15 @@ impl<C: Cells> CounterMut<'_, C> {
         Statement { lines, now: self.time(now) }
     }
 
-    /// Advances the account, and adds what the situation knows. Every change comes after this.
-    pub(crate) fn bring_up_to_date(
-        &mut self,
-        situation: &Situation<'_>,
-        now: Instant,
-    ) -> Result<Survey> {
-        self.advance(&Policy::ACCOUNT, now);
-        let mut survey = self.survey(situation, now);
+    /// Adds what a survey has found lacking. Every change comes after this.
+    pub(crate) fn add_lacking(&mut self, survey: &mut Survey) -> Result<()> {
         for posting in &survey.lacking {
             self.post_now(posting)?;
         }
         let is_last =
             |segment: &Fact| survey.lacking.iter().all(|it| it.label.position < segment.position);
         survey.open_segment = survey.open_segment.filter(is_last);
-        Ok(survey)
+        Ok(())
     }
 
     /// Does all that can fail of a charge, given the open segment. If its period is over, the
@@ -166,9 +160,9 @@ impl<C: Cells> CounterMut<'_, C> {
     }
 
     /// The terms of a period's latest charge.
-    pub(crate) fn latest_terms(&self, period: BillingPeriod) -> Option<Terms> {
+    pub(crate) fn latest_terms(&self, period: BillingPeriod, usage: &PlainUsage) -> Option<Terms> {
         match self.segments_of(period).find(|(fact, _)| fact.is_sure()) {
-            Some((_, terms)) => Some(terms),
+            Some((fact, terms)) => Some(usage.complete(&fact).map_or(terms, |it| it.terms())),
             None => self.opening().latest_terms(period),
         }
     }
@@ -186,11 +180,13 @@ impl<C: Cells> CounterMut<'_, C> {
         let (amount, limit) = match former {
             Some(FormerUsage { used, limit }) => (used, limit),
             // Credit was spent only once the allowance was gone.
-            None if opening.has_spent_before(period) => (terms.limit, terms.limit),
+            None if opening.spent_before(period) > 0 => (terms.limit, terms.limit),
             None => return Ok(()),
         };
         let label = Label::fact(self.new_position((period.end - 1).max(0)), Part::Main);
-        let item = Item::Carried(Carried { period, limit, amount, within: None, may_fall: false });
+        let (within, is_provisional, open_until) = (None, false, 0);
+        let carried = Carried { period, limit, amount, within, is_provisional, open_until };
+        let item = Item::Carried(carried);
         self.post_now(&Posting { label, item, amount: 1 })
     }
 
@@ -220,13 +216,20 @@ impl<C: Cells> CounterMut<'_, C> {
         &mut self,
         period: BillingPeriod,
         amount: Amount,
+        usage: &PlainUsage,
     ) -> Result<Option<Posting>> {
-        let oldest = self.segments_of(period).last().filter(|(fact, _)| terms_of(fact).is_none());
-        let Some(position) = oldest.map(|(fact, _)| fact.position).or(self.after_opening(period))
+        let oldest = self.segments_of(period).last().map(|(fact, _)| fact);
+        let carried = oldest.filter(|fact| fact.carried().is_some());
+        let Some(position) = carried.map(|fact| fact.position).or(self.after_opening(period))
         else {
             return Ok(None);
         };
-        self.prepare_posting_back(Label::fact(position, Part::Returned), period, amount.0)
+        let amount = match carried {
+            Some(fact) => amount.0.min(self.returnable(&fact, usage)),
+            None if self.opening().can_return(period) => amount.0,
+            None => return Err(beyond_horizon()),
+        };
+        self.prepare_posting_back(Label::fact(position, Part::Returned), period, amount)
     }
 
     /// Where what comes back of a period goes if its charges are in the opening. A stored row may
@@ -243,13 +246,13 @@ impl<C: Cells> CounterMut<'_, C> {
     /// Does all that can fail of a refund, which lowers the newest charges of the running period.
     pub(crate) fn prepare_refund(
         &mut self,
-        period: BillingPeriod,
+        situation: &Situation<'_>,
         amount: Amount,
     ) -> Result<Vec<Posting>> {
+        let period = situation.period;
         let (mut rest, mut taken) = (amount.0, Vec::new());
         for (fact, _) in self.segments_of(period) {
-            // What was carried over takes all the rest: the replay knows how much there is of it.
-            let amount = terms_of(&fact).map_or(rest, |_| rest.min(fact.returnable()));
+            let amount = rest.min(self.returnable(&fact, &situation.usage));
             // Only a charge that can still be named has to know whether a refund has taken it.
             let is_closed = open_until(&fact).is_some_and(|until| until <= self.counter.at);
             let part = if is_closed { Part::Returned } else { Part::Refunded };
@@ -332,18 +335,19 @@ impl<C: Cells> CounterMut<'_, C> {
         Ok(posting)
     }
 
-    /// Does all that can fail of a reset.
-    pub(crate) fn prepare_reset(&mut self, now: Instant) -> Result<Posting> {
-        self.prepare_fact(Item::Reset { clearing: 0 }, 1, now)
+    /// Does all that can fail of a reset. `None` if it would change nothing.
+    pub(crate) fn prepare_reset(&mut self, now: Instant) -> Result<Option<Posting>> {
+        let item = Item::Reset { clearing: 0 };
+        let last = self.seen_back_from(Label::LAST).next();
+        if !self.is_open(now) || last.is_some_and(|line| line.item == item && line.sure > 0) {
+            return Ok(None);
+        }
+        self.prepare_fact(item, 1, now).map(Some)
     }
 
-    /// Before a top-up or a revocation: has the account know what the key has used. It is not
-    /// replayed for this alone, so that any number of top-ups take time in line with that number.
-    pub(crate) fn learn_usage(&mut self, situation: &Situation<'_>, now: Instant) -> Result<()> {
-        if !self.is_open(now) || self.memo(situation).is_none() {
-            self.bring_up_to_date(situation, now)?;
-        }
-        Ok(())
+    /// Whether the account is sure to lack nothing that the situation knows, without a replay.
+    pub(crate) fn knows(&self, situation: &Situation<'_>, now: Instant) -> bool {
+        self.is_open(now) && self.memo(situation, self.time(now)).is_some()
     }
 
     /// Has the account of a rule's own key last until `until`.
@@ -356,7 +360,7 @@ impl<C: Cells> CounterMut<'_, C> {
     /// Has this transaction's record say so too, unless another's has. Returns whether one has.
     pub fn confirm_in_use(&mut self, until: Instant, now: Instant) -> Result<bool> {
         let label = Label::new(Section::Expiring, until, 1, Part::Main);
-        if self.cells.lines().line(label).is_some_and(|line| line.kept > 0) {
+        if self.is_committed(label) {
             return Ok(true);
         }
         self.advance(&Policy::ACCOUNT, now);
@@ -376,9 +380,10 @@ impl<C: Cells> CounterMut<'_, C> {
         &mut self,
         source: CreditSource,
         expires_at: Instant,
+        assumed: &[Posting],
         now: Instant,
     ) -> Result<Option<Amount>> {
-        let books = self.statement_with(&[], self.time(now)).books();
+        let books = self.statement_with(assumed, self.time(now)).books();
         let is_meant =
             |grant: CreditTerms| grant.source == source && grant.expires_at == expires_at;
         let Some(credit) = books.wallet.live().find(|it| is_meant(it.grant) && it.amount > 0)
@@ -399,8 +404,5 @@ fn open_until(fact: &Fact) -> Option<Instant> {
 }
 
 fn terms_or_carried(fact: &Fact) -> Option<Terms> {
-    match fact.main?.item {
-        Item::Carried(carried) => Some(carried.terms()),
-        _ => terms_of(fact),
-    }
+    fact.carried().map(|carried| carried.terms()).or_else(|| terms_of(fact))
 }

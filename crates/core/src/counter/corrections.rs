@@ -32,6 +32,7 @@ impl<C: Cells> CounterMut<'_, C> {
 
     pub fn reset(&mut self) {
         self.give_back(i128::MAX);
+        self.unlist();
     }
 
     fn is_shaper(&self) -> bool {
@@ -157,11 +158,12 @@ impl<C: Cells> CounterMut<'_, C> {
             _ if by <= Amount::ZERO => {}
             Level::Bucket(_) => _ = self.charge(by, None, None),
             Level::Window(_) if left <= 0 => {}
-            Level::Window(window) => {
+            Level::Window(_) => {
+                let at = self.counter.at;
+                let latest = policy.shape.is_quota().then(|| self.latest_policy(policy, at));
                 self.charge(by, self.cells.first_from(until), None);
-                if policy.shape.is_quota() {
-                    let used = self.read(policy, self.counter.at).used;
-                    self.note_cover(Some(Amount(window.cover.limit)), by, used);
+                if let Some(latest) = latest {
+                    self.note_cover(&latest, by);
                 }
             }
         }

@@ -9,10 +9,10 @@ use super::access::CounterMut;
 use super::attempts::{Attempt, Charged};
 use super::cells::Cells;
 use super::change::{Change, rescale};
+use super::cover::Cover;
 use super::estimates::Estimates;
 use super::level::Level;
 use super::state::{KeptLevel, State, Surplus};
-use super::window::Cover;
 use crate::amount::Amount;
 use crate::line::{Label, Posting};
 use crate::policy::Shape;
@@ -78,7 +78,7 @@ impl<C: Cells> CounterMut<'_, C> {
             change,
             estimates: self.committed_estimates().stored(),
             wiped: self.wiped(),
-            cover: self.cover(),
+            cover: self.committed_cover().stored(),
             attempts: self.attempts(),
         }
     }
@@ -104,7 +104,7 @@ impl<C: Cells> CounterMut<'_, C> {
             change: LevelChange::Tail { from, cells },
             estimates: self.counter.estimates.stored(),
             wiped: 0,
-            cover: self.cover(),
+            cover: self.cover().stored(),
             attempts: Vec::new(),
         })
     }
@@ -312,7 +312,8 @@ impl Replay {
     }
 
     fn pass_time(&mut self, now: Instant) {
-        while let Some(first) = self.cells.first_entry().filter(|cell| *cell.key() <= now) {
+        let past = self.cover.unwrap_or_default().time(now);
+        while let Some(first) = self.cells.first_entry().filter(|cell| *cell.key() <= past) {
             first.remove();
         }
         self.at = now;

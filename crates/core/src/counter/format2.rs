@@ -3,10 +3,10 @@
 use serde::Deserialize;
 use smallvec::SmallVec;
 
+use super::cover::Cover;
 use super::delta::{Delta, LevelChange};
 use super::estimates::Estimates;
 use super::state::{KeptLevel, State};
-use super::window::Cover;
 use crate::amount::Amount;
 use crate::line::{Item, Label, Part, Posting, Section};
 use crate::policy::Shape;
@@ -78,7 +78,7 @@ impl Delta2 {
 
 fn cover(shape: Shape, limit: Option<Amount>) -> Option<Cover> {
     let limit = limit.map_or(UNLIMITED, |limit| limit.0);
-    shape.is_quota().then_some(Cover { within: Cover::UNKNOWN, limit })
+    shape.is_quota().then_some(Cover { within: Cover::UNKNOWN, limit, ..Cover::default() })
 }
 
 #[derive(Deserialize)]

@@ -4,6 +4,7 @@ use smallvec::SmallVec;
 
 use super::attempts::Attempt;
 use super::change::Change;
+use super::cover::CoverChange;
 use super::held_lines::HeldLines;
 use super::notes::{Note, Owner, Remark, Returns};
 use super::refunds::Refunds;
@@ -45,6 +46,8 @@ pub struct Hold<R, P = Label> {
     pub(super) notes: Vec<Note>,
     /// See [`Returns::lapsed_by`]. Brought up to date for each operation.
     pub(super) lapsed: i128,
+    /// What they do to a quota's cover, oldest first.
+    pub(super) cover_changes: Vec<CoverChange>,
     /// What the steps do to a tally.
     pub(super) lines: Option<Box<HeldLines<P>>>,
 }
@@ -58,6 +61,7 @@ impl<R, P> Default for Hold<R, P> {
             by_cell: None,
             notes: Vec::new(),
             lapsed: 0,
+            cover_changes: Vec::new(),
             lines: None,
         }
     }
@@ -124,6 +128,10 @@ impl<R: Copy + Ord, P> Hold<R, P> {
 
     pub(super) fn returns(&self) -> Option<Returns> {
         self.notes.last()?.returns
+    }
+
+    pub(super) fn cover_change(&self) -> CoverChange {
+        self.cover_changes.last().copied().unwrap_or_default()
     }
 
     fn fold(&mut self) {

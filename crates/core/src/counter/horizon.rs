@@ -75,7 +75,7 @@ impl<C: Cells> CounterMut<'_, C> {
     /// been charged. A late event can still reach the period before that.
     fn next_horizon(&self, now: Instant) -> Option<(Position, Instant)> {
         let is_held = |fact: &Fact| {
-            let parts = [Part::Main, Part::Returned, Part::Refunded];
+            let parts = [Part::Main, Part::Returned, Part::Refunded, Part::Outcome];
             parts.iter().any(|&part| self.cells.lines().is_pinned(Label::fact(fact.position, part)))
         };
         let is_final = |fact: &Fact| fact.position.at <= now && !is_held(fact);
@@ -89,9 +89,9 @@ impl<C: Cells> CounterMut<'_, C> {
         for fact in facts {
             let is_old = fact.position.at < running_from;
             let item = fact.main.map(|main| main.item);
-            if matches!(item, Some(Item::Awaited { open_until }) if open_until > now)
-                && newer <= MOST_SEGMENTS
-            {
+            let is_awaited = matches!(item, Some(Item::Awaited { open_until }) if open_until > now)
+                || fact.carried().is_some_and(|it| it.is_provisional || it.open_until > now);
+            if is_awaited && newer <= MOST_SEGMENTS {
                 break;
             }
             if let Some(Item::Charges { terms, open_until }) = item {

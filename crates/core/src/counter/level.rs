@@ -93,7 +93,9 @@ impl Counter {
     pub fn expires_at<C: Cells>(&self, cells: &C) -> Instant {
         match &self.level {
             Level::Bucket(bucket) => bucket.time_to(self.at, bucket.live_level(), 0),
-            &Level::Window(mut window) => window.view(cells, None).empty_at(),
+            &Level::Window(mut window) => {
+                window.view(cells, None).empty_at().max(window.cover.lasts_until())
+            }
             Level::Tally(tally) => tally.expires_at(),
         }
         .unwrap_or(0)

@@ -5,11 +5,12 @@ use serde::{Deserialize, Serialize};
 use super::access::CounterMut;
 use super::bucket::Bucket;
 use super::cells::{Cell, Cells};
+use super::cover::Cover;
 use super::estimates::Estimates;
 use super::level::{Counter, Level};
 use super::lines::Lines;
 use super::tally::Tally;
-use super::window::{Cover, Window};
+use super::window::Window;
 use crate::amount::Amount;
 use crate::error::Result;
 use crate::line::{Label, Line, Posting};
@@ -71,8 +72,10 @@ impl State {
                 Bucket::restore(shape == Shape::Shaper, level, rate, scale)
                     .time_to(self.at, level, 0)
             }
-            KeptLevel::Window(ref cells) if cells.is_empty() => None,
-            KeptLevel::Window(ref cells) => Some(cells.iter().map(|(gap, _)| gap).sum()),
+            KeptLevel::Window(ref cells) => {
+                let last_cell = cells.iter().map(|&(gap, _)| gap).reduce(|sum, gap| sum + gap);
+                last_cell.max(self.cover.and_then(|cover| cover.lasts_until()))
+            }
             KeptLevel::Tally(ref lines) => {
                 lines.iter().map(|line| line.item.lasts_until(line.label)).max()
             }
@@ -142,14 +145,8 @@ impl<C: Cells> CounterMut<'_, C> {
                 KeptLevel::tally(lines, self.counter.at)
             }
         };
-        State { at: self.counter.at, level, estimates: estimates.stored(), cover: self.cover() }
-    }
-
-    pub(super) fn cover(&self) -> Option<Cover> {
-        match self.counter.level {
-            Level::Window(window) => window.cover.stored(),
-            _ => None,
-        }
+        let (estimates, cover) = (estimates.stored(), self.cover().stored());
+        State { at: self.counter.at, level, estimates, cover }
     }
 
     /// Puts a counter that nobody holds into a sound `state`, or empties it. If memory is full,

@@ -5,14 +5,12 @@
 //! something else sees another account than the rest, and keeps a replay of its own.
 
 use super::access::CounterMut;
+use super::carrying::PlainUsage;
 use super::cells::Cells;
 use super::held_lines::PartialReplay;
-use super::level::Level;
 use super::lines::Lines;
-use super::window::Cover;
 use crate::account::{Books, Fact, Facts, Statement};
-use crate::line::{Carried, Item, Label, Line, Memo, Part, Position, Posting, Section, Seen};
-use crate::policy::Policy;
+use crate::line::{Item, Label, Line, Memo, Part, Position, Posting, Section};
 use crate::terms::{BillingPeriod, Standing, Terms};
 use crate::time::Instant;
 
@@ -35,63 +33,58 @@ impl Situation<'_> {
     }
 }
 
-/// The key's counter of usage, which is charged along with the account, and was before it.
-#[derive(Debug, Clone, Copy, Default)]
-pub struct PlainUsage {
-    /// As all transactions see it, and what this one has given back of that.
-    pub(super) used: i128,
-    pub(super) given_back: i128,
-    pub(super) until: Instant,
-    pub(super) cover: Cover,
-    pub(super) is_held: bool,
-}
-
+#[derive(Default)]
 pub(crate) struct Survey {
     pub standing: Standing,
     /// The last segment, if it can take another charge.
     pub open_segment: Option<Fact>,
     /// What the standing includes, though the account has no such line for sure.
     pub lacking: Vec<Posting>,
+    /// Likewise, and no transaction can add it yet.
+    pub assumed: Option<Posting>,
+    /// One of those lines carries over what the counter of usage has.
+    pub is_carrying: bool,
+    /// One of them depends on how the holds on that counter end.
+    pub reads_usage: bool,
+}
+
+impl Survey {
+    pub(super) fn added(&self) -> impl Iterator<Item = &Posting> {
+        self.lacking.iter().chain(&self.assumed)
+    }
 }
 
 impl<C: Cells> CounterMut<'_, C> {
-    /// Reads a quota's counter of usage.
-    pub fn usage(&mut self, policy: &Policy, now: Instant) -> PlainUsage {
-        let (at, is_held) = (self.time(now), self.counter.is_held());
-        let own = self.hold.refunds.then(|| self.read(policy, now).used.0);
-        let Level::Window(window) = &mut self.counter.level else { return PlainUsage::default() };
-        let (cover, mut view) = (window.cover, window.view(self.cells, None));
-        let (used, until) = (view.used(policy.shape, at), view.empty_at().unwrap_or(now));
-        PlainUsage { used, given_back: own.map_or(0, |own| used - own), until, cover, is_held }
-    }
-
-    pub(super) fn survey(&mut self, situation: &Situation<'_>, now: Instant) -> Survey {
+    pub(crate) fn survey(&mut self, situation: &Situation<'_>, now: Instant) -> Survey {
         let at = self.time(now);
         if let Some(survey) = self.recall(situation, at) {
             return survey;
         }
         let mut replay = self.resume(at);
         let open_segment = self.replay_to_open_segment(&mut replay, situation, at);
-        let lacking = self.lacking(&replay.books, open_segment.as_ref(), situation, at);
-        if !lacking.is_empty() {
-            let standing =
-                self.statement_with(&lacking, at).books().standing(situation.period.cycle);
-            return Survey { standing, open_segment, lacking };
+        let mut survey = Survey { open_segment, ..Survey::default() };
+        self.find_lacking(&mut survey, &replay.books, situation, at);
+        if !survey.lacking.is_empty() || survey.assumed.is_some() {
+            let books = self.statement_with(survey.added(), at).books();
+            return Survey { standing: books.standing(situation.period.cycle), ..survey };
         }
         let before = replay.books.standing(situation.period.cycle);
         self.remember(replay, open_segment.map(|fact| fact.position), situation);
-        Survey { standing: with_segment(before, open_segment.as_ref()), open_segment, lacking }
+        Survey { standing: with_segment(before, open_segment.as_ref()), ..survey }
     }
 
     /// The account's lines, with these in place of any with the same labels.
-    pub(super) fn statement_with(&self, added: &[Posting], now: Instant) -> Statement {
-        let is_replaced = |line: &Seen| added.iter().any(|added| added.label == line.label);
+    pub(super) fn statement_with<'p>(
+        &self,
+        added: impl IntoIterator<Item = &'p Posting>,
+        now: Instant,
+    ) -> Statement {
         let first = Label::first_at(Section::Opening, Instant::MIN);
-        let mut lines: Vec<_> = self.seen_from(first).filter(|line| !is_replaced(line)).collect();
+        let mut statement = Statement { lines: self.seen_from(first).collect(), now };
         for &posting in added {
-            lines.insert(lines.partition_point(|line| line.label < posting.label), posting.into());
+            statement.put(posting);
         }
-        Statement { lines, now }
+        statement
     }
 
     /// Whether this transaction has changed nothing but the sums of the open segment.
@@ -103,26 +96,26 @@ impl<C: Cells> CounterMut<'_, C> {
     }
 
     /// The latest memo, if nothing that it found lacking can be lacking now. It may be out of date.
-    pub(super) fn memo(&self, situation: &Situation<'_>) -> Option<Memo> {
+    pub(super) fn memo(&self, situation: &Situation<'_>, at: Instant) -> Option<Memo> {
         let Item::Memo(memo) = self.cells.lines().line(Label::only(Part::Memo))?.item else {
             return None;
         };
         let is_for_situation = memo.period == situation.period.key()
             && memo.clearing >= situation.clearing()
             && usize::from(memo.idle_periods) >= situation.earlier.len()
-            && (memo.is_charged || situation.usage.used == 0);
+            && (memo.is_charged || !situation.usage.is_running(at));
         is_for_situation.then_some(memo)
     }
 
     fn recall(&self, situation: &Situation<'_>, at: Instant) -> Option<Survey> {
-        let (memo, tally) = (self.memo(situation)?, self.tally());
+        let (memo, tally) = (self.memo(situation, at)?, self.tally());
         let is_current = memo.version == tally.version && (memo.from..memo.until).contains(&at);
         if !is_current || !self.sees_shared_account() {
             return None;
         }
         let open_segment = tally.open_segment.and_then(|position| self.fact(position));
         let standing = with_segment(memo.standing, open_segment.as_ref());
-        Some(Survey { standing, open_segment, lacking: Vec::new() })
+        Some(Survey { standing, open_segment, ..Survey::default() })
     }
 
     fn remember(
@@ -225,52 +218,31 @@ impl<C: Cells> CounterMut<'_, C> {
         }
     }
 
-    /// The lines that say what the situation knows. Several transactions may each add the same one.
-    fn lacking(
+    /// Finds the lines that say what the situation knows. Several transactions may each add the same.
+    fn find_lacking(
         &self,
+        survey: &mut Survey,
         books: &Books,
-        open_segment: Option<&Fact>,
         situation: &Situation<'_>,
         at: Instant,
-    ) -> Vec<Posting> {
-        let mut lacking = self.lacking_periods(books, open_segment, situation, at);
-        let mut add = |position, item| {
-            lacking.push(Posting { label: Label::fact(position, Part::Main), item, amount: 1 });
-        };
-        let (reset, is_cleared) =
-            (Item::Reset { clearing: situation.clearing() }, situation.clearing() > books.clearing);
+    ) {
+        survey.lacking = self.lacking_periods(books, survey.open_segment.as_ref(), situation, at);
         let mut next = self.new_position(at);
-        if is_cleared {
-            let is_same = |fact: &&Fact| fact.main.is_some_and(|main| main.item == reset);
+        if situation.clearing() > books.clearing {
+            let item = Item::Reset { clearing: situation.clearing() };
+            let is_same = |fact: &&Fact| fact.main.is_some_and(|main| main.item == item);
             let known = books.shared.iter().find(is_same).map(|fact| fact.position);
-            add(known.unwrap_or_else(|| self.clearing_position(books, situation, at)), reset);
+            let position = known.unwrap_or_else(|| self.clearing_position(books, situation, at));
+            let label = Label::fact(position, Part::Main);
+            survey.lacking.push(Posting { label, item, amount: 1 });
             next.number = next.number.saturating_add(1);
         }
         for fact in &books.shared {
-            let Some(Item::Carried(carried)) = fact.main.map(|main| main.item) else { continue };
-            let is_known = books.periods.get(&carried.period.key());
-            let can_tell = carried.may_fall
-                && !is_cleared
-                && situation.usage.given_back == 0
-                && carried.period.cycle == situation.period.cycle
-                && carried.period.end > at
-                && is_known.is_some_and(|book| !book.running.was_reset);
-            if can_tell {
-                let lowered = lowered(carried, books, open_segment, situation.usage);
-                add(fact.position, Item::Carried(lowered));
-            } else if !fact.is_sure() {
-                add(fact.position, Item::Carried(carried));
-            }
+            survey.follow_up(fact, situation);
         }
-        let is_charged = open_segment.is_some() || books.standing(situation.period.cycle).until > 0;
-        if !is_charged && let Some(carried) = to_carry(books, situation) {
-            add(next, Item::Carried(carried));
-            let (label, item) =
-                (Label::fact(next, Part::Returned), Item::Return(carried.period.key()));
-            let amount = situation.usage.given_back;
-            lacking.extend((amount > 0).then_some(Posting { label, item, amount }));
+        if survey.open_segment.is_none() && books.standing(situation.period.cycle).until == 0 {
+            survey.carry(next, books, situation, at);
         }
-        lacking
     }
 
     /// The clearings that the books lack count from the first, since what that frees may roll over
@@ -328,40 +300,4 @@ fn with_segment(standing: Standing, segment: Option<&Fact>) -> Standing {
         Some((fact, terms)) => standing.after_charge(fact.net(), &terms, fact.is_sure()),
         None => standing,
     }
-}
-
-/// What the key has used in a running period of which the account has no charge.
-fn to_carry(books: &Books, situation: &Situation<'_>) -> Option<Carried> {
-    let PlainUsage { used, until, cover, is_held, .. } = situation.usage;
-    let mut period = situation.period;
-    if used > 0 && until != period.end {
-        period = BillingPeriod::new(period.cycle, period.start.min(until), until);
-    }
-    let has_spent = period.end > books.at && books.has_spent_before(period);
-    let Cover { within, limit } = cover;
-    (used > 0 || has_spent).then_some(Carried {
-        period,
-        limit,
-        amount: used,
-        within: (within != Cover::UNKNOWN).then_some(within),
-        may_fall: is_held,
-    })
-}
-
-/// What was carried over, less what has been rolled back of it since. The counter of usage has all
-/// that the account has, so what that lacks is gone.
-fn lowered(
-    carried: Carried,
-    books: &Books,
-    open_segment: Option<&Fact>,
-    usage: PlainUsage,
-) -> Carried {
-    let running = books.running_in(carried.period.cycle);
-    let used: i128 =
-        running.map(|book| book.used).sum::<i128>() + open_segment.map_or(0, Fact::net);
-    // What version 0.2.0 had credit pay for is not in the counter of usage.
-    let book = books.periods.get(&carried.period.key());
-    let spent_before = book.map_or(0, |book| book.totals.carried - carried.amount);
-    let gone = (used - spent_before - usage.used).clamp(0, carried.amount);
-    Carried { amount: carried.amount - gone, may_fall: usage.is_held, ..carried }
 }

@@ -1,14 +1,13 @@
 //! The level of a window, sliding log or quota: a queue of cells, and their sum.
 
 use num_integer::Integer;
-use serde::{Deserialize, Serialize};
 
 use super::cells::{Cell, Cells};
 use super::change::Change;
+use super::cover::Cover;
 use super::refunds::{Refunds, Versions};
 use crate::error::Result;
 use crate::policy::{EXACT_CELLS, Shape};
-use crate::terms::is_amount;
 use crate::time::{Instant, instant};
 
 #[derive(Debug, Clone, Copy, Default)]
@@ -24,42 +23,6 @@ pub(super) struct Window {
     pub cover: Cover,
 }
 
-/// What a quota's plan has covered of its usage, in millionths. What was within the plan stays so
-/// after a downgrade, and an account that is opened later needs to know. Stored by position.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[repr(C, packed(8))]
-pub(super) struct Cover {
-    /// The usage up to this much was within the plan.
-    pub within: i128,
-    /// That of the latest charge.
-    pub limit: i128,
-}
-
-impl Cover {
-    /// Stands for `within` in what version 0.2.0 stored.
-    pub const UNKNOWN: i128 = -1;
-
-    /// After a charge under `limit`, which has raised the usage from `before` to `used`.
-    pub fn after_charge(self, before: i128, used: i128, limit: i128) -> Self {
-        let within = match self.within {
-            // A debt cannot be told from a downgrade, until a limit covers it.
-            Self::UNKNOWN if before > self.limit.max(limit) => return self,
-            Self::UNKNOWN => before,
-            within => within.min(before),
-        };
-        Self { within: within.max(used.min(limit)), limit }
-    }
-
-    /// `None` unless a quota has been charged, which is how that is stored.
-    pub fn stored(self) -> Option<Self> {
-        (self != Self::default()).then_some(self)
-    }
-
-    pub fn is_sound(&self) -> bool {
-        (self.within == Self::UNKNOWN || is_amount(self.within)) && is_amount(self.limit)
-    }
-}
-
 impl Window {
     /// Drops cells that have expired, and empty ones that no hold can refer to.
     pub fn prune<C: Cells>(
@@ -69,6 +32,7 @@ impl Window {
         is_held: bool,
         keep_after: Instant,
     ) {
+        let now = self.cover.time(now);
         while let Some(front) = cells.front().and_then(|front| cells.get(front))
             && (front.expires_at <= now || (!is_held && front.total() == 0))
             && (front.expires_at <= keep_after || front.kept == 0)

@@ -43,8 +43,9 @@ struct Life {
     plan: Plan,
     rollover: i64,
     overage: i128,
-    /// The key has no account until its first top-up.
     starts_plain: bool,
+    /// Since when the rule has had accounts, and the number of the last fact before that.
+    accounts_since: Option<(Instant, u32)>,
     numbers: u32,
     estimates: BTreeMap<u32, Estimate>,
 }
@@ -56,8 +57,9 @@ impl Life {
             bank: Bank::new(&[SHAPE, Shape::Account]),
             plan: Plan { limit: 10, scaled: None },
             rollover: if starts_plain { 0 } else { [0, 0, 1, 3][rng.usize(..4)] },
-            overage: [0, 0, 7][rng.usize(..3)],
+            overage: if starts_plain { 0 } else { [0, 0, 7][rng.usize(..3)] },
             starts_plain,
+            accounts_since: (!starts_plain).then_some((0, 0)),
             numbers: 0,
             estimates: BTreeMap::new(),
             rng,
@@ -67,8 +69,7 @@ impl Life {
     fn period(&self, at: Instant) -> BillingPeriod {
         let (start, end) = (at / PERIOD * PERIOD, at / PERIOD * PERIOD + PERIOD);
         let rolls_until = if self.rollover > 0 { end + self.rollover * PERIOD } else { 0 };
-        let kept_until = if self.starts_plain { 0 } else { NEVER };
-        BillingPeriod { kept_until, rolls_until, ..BillingPeriod::new(None, start, end) }
+        BillingPeriod { kept_until: NEVER, rolls_until, ..BillingPeriod::new(None, start, end) }
     }
 
     fn rule(&self, cost: i128) -> Applying<()> {
@@ -77,8 +78,9 @@ impl Life {
         let earlier = earlier.filter(|&at| at >= 0 && self.rollover > 0).map(|at| self.period(at));
         let plan_limit = Some(Amount(self.plan.limit));
         let account = Account {
-            handle: Some(ACCOUNT),
-            is_required: !self.starts_plain,
+            handle: self.accounts_since.map(|_| ACCOUNT),
+            is_required: true,
+            may_start: self.accounts_since.is_none(),
             periods: Some(Rc::new(Periods { current, earlier: earlier.collect() })),
             scaling: self.plan.scaled.map(|(_, until)| Scaling {
                 plan_limit,
@@ -97,6 +99,16 @@ impl Life {
             account,
             ..Applying::new((), Claim::new(policy, Amount(cost)))
         }
+    }
+
+    fn has_account(&mut self) -> bool {
+        let now = self.bank.now;
+        self.accounts_since.is_some_and(|(since, _)| since / PERIOD < now / PERIOD)
+            || self.bank.with(ACCOUNT, |counter| counter.is_open(now))
+    }
+
+    fn start_accounts(&mut self) {
+        self.accounts_since.get_or_insert((self.bank.now, self.numbers));
     }
 
     fn note(&mut self, at: Instant, kind: Kind) -> u32 {
@@ -137,6 +149,10 @@ impl Life {
 
     fn call(&mut self, act: Act, is_reserved: bool, is_late: bool) {
         let (now, cost) = (self.bank.now, self.rng.i128(1..9));
+        let rule = self.rule(cost);
+        if rule.quota().needs_account_for(&mut self.bank, &rule.claim, act, now) {
+            self.start_accounts();
+        }
         let mut rules = [self.rule(cost)];
         let at = if is_late { now / PERIOD * PERIOD - 1 } else { now };
         if is_late {
@@ -204,13 +220,23 @@ impl Life {
             booking: booking.as_ref(),
             period,
         };
-        let account = Account { periods: None, scaling: None, ..self.rule(0).account };
-        let quota = Quota { policy: &policy, usage: Some(USAGE), account: &account };
-        self.bank
-            .with(USAGE, |counter| counter.prepare_amendment(&policy, now, &amendment))
-            .unwrap();
-        quota.prepare_correction(&mut self.bank, &correction, now).unwrap().apply(&mut self.bank);
-        self.bank.with(USAGE, |counter| counter.amend(&policy, &amendment));
+        let account = |life: &Self| {
+            let account = life.rule(0).account;
+            let periods = account.periods.clone().filter(|_| booking.is_none());
+            Account { periods, scaling: None, ..account }
+        };
+        let quota = Quota { policy: &policy, usage: Some(USAGE), account: &account(self) };
+        if quota.needs_account_to_amend(&mut self.bank, &amendment, now) {
+            self.start_accounts();
+        }
+        let quota = Quota { account: &account(self), ..quota };
+        match quota.prepare_correction(&mut self.bank, &correction, now).unwrap() {
+            Some(transfer) => transfer.apply(&mut self.bank),
+            None => self.bank.with(USAGE, |counter| {
+                counter.prepare_amendment(&policy, now, &amendment).unwrap();
+                counter.amend(&policy, &amendment);
+            }),
+        }
         if by > 0 {
             let (_, _, plan) = self.charges_around(at)[0];
             self.note(now.min(period.period.end - 1), Kind::Charge { amount: by, plan });
@@ -226,14 +252,13 @@ impl Life {
         }
         let (now, amount) = (self.bank.now, self.rng.i128(1..15));
         let rule = self.rule(amount);
-        rule.quota()
-            .prepare_refund(&mut self.bank, Amount(amount), now)
-            .unwrap()
-            .apply(&mut self.bank);
-        self.bank.with(USAGE, |counter| {
-            counter.advance(&rule.claim.policy, now);
-            counter.refund(Amount(amount));
-        });
+        match rule.quota().prepare_refund(&mut self.bank, Amount(amount), now).unwrap() {
+            Some(transfer) => transfer.apply(&mut self.bank),
+            None => self.bank.with(USAGE, |counter| {
+                counter.advance(&rule.claim.policy, now);
+                counter.refund(Amount(amount));
+            }),
+        }
         let mut rest = amount;
         for (Fact { at, number, .. }, amount, _) in self.charges_around(now) {
             let by = rest.min(amount - lowered(self.bank.seen(), number));
@@ -245,25 +270,26 @@ impl Life {
     }
 
     fn reset(&mut self) {
-        let now = self.bank.now;
-        let policy = self.rule(0).claim.policy;
+        let (now, rule) = (self.bank.now, self.rule(0));
+        if rule.quota().prepare_reset(&mut self.bank, now).unwrap().is_none() {
+            self.bank.with(USAGE, |counter| {
+                counter.advance(&rule.claim.policy, now);
+                counter.reset();
+            });
+        }
         quota::prepare_reset(&mut self.bank, ACCOUNT, now).unwrap().apply(&mut self.bank);
-        self.bank.with(USAGE, |counter| {
-            counter.advance(&policy, now);
-            counter.reset();
-        });
         self.note(now, Kind::Reset);
     }
 
     fn with_wallet<T>(&mut self, change: impl FnOnce(&KeyQuotas<'_>, &mut Bank<Fact>) -> T) -> T {
-        let mut rule = self.rule(0);
-        rule.account.is_required = true;
+        let rule = self.rule(0);
         change(&KeyQuotas { account: ACCOUNT, quotas: &[rule.quota()] }, &mut self.bank)
     }
 
     fn top_up(&mut self) {
         let (now, amount) = (self.bank.now, self.rng.i128(1..20));
         let expires_at = if self.rng.bool() { NEVER } else { now + self.rng.i64(1..12) * DAY / 4 };
+        self.start_accounts();
         let number = self.note(now, Kind::Credit { amount, expires_at });
         let grant = CreditTerms { source: source(number), expires_at, keep: 0 };
         self.with_wallet(|wallet, bank| wallet.top_up(bank, grant, Amount(amount), now)).unwrap();
@@ -294,16 +320,6 @@ impl Life {
     }
 
     fn pass_time(&mut self) {
-        // A charge that was open at the first top-up is found to be rolled back only by a call
-        // in its own period.
-        if self.starts_plain {
-            if !self.is_alone() {
-                return;
-            }
-            self.bank.commit();
-            self.call(Act::Charge, false, false);
-            self.bank.commit();
-        }
         self.bank.now += [1, DAY / 4, DAY / 2, DAY, 7 * DAY][self.rng.usize(..5)];
         self.plan.scaled = self.plan.scaled.filter(|&(_, until)| until > self.bank.now);
     }
@@ -317,25 +333,30 @@ impl Life {
         }
     }
 
-    fn act(&mut self, transactions: usize) {
-        let has_credit = |fact: &Fact| matches!(fact.kind, Kind::Credit { expires_at: NEVER, .. });
-        // A key with no account keeps too little to tell what a mix of these has done.
-        let has_account = !self.starts_plain || self.bank.committed.iter().any(has_credit);
-        // What is uncommitted when the account starts is known to other transactions only as a sum.
-        let is_all_final = (0..transactions).all(|it| self.bank.events_of(it).is_empty());
-        let may_top_up = has_account || transactions == 1 || is_all_final;
+    /// On a counter of usage, as under any other algorithm, a refund or reset that overlaps another
+    /// transaction may free less than in a replay. `settling.rs` has those.
+    fn lower(&mut self, lower: fn(&mut Self)) {
+        if !self.starts_plain || self.has_account() {
+            lower(self);
+        } else if self.is_alone() {
+            lower(self);
+            self.bank.commit();
+        }
+    }
+
+    fn act(&mut self) {
         match self.rng.u32(..40) {
             0..7 => self.call(Act::Consume, false, false),
             7..13 => self.call(Act::Consume, true, false),
             13..16 => self.call(Act::Peek, false, false),
             16..18 => self.call(Act::Charge, false, false),
             18..24 => self.settle(),
-            24..27 if may_top_up => self.top_up(),
+            24..27 if self.accounts_since.is_some() || self.rng.u32(..8) == 0 => self.top_up(),
             27..28 => self.revoke(),
             28..33 => self.pass_time(),
-            33..36 if has_account => self.change_plan(),
-            36..37 if has_account => self.refund(),
-            37..38 if has_account => self.reset(),
+            33..36 => self.change_plan(),
+            36..37 => self.lower(Self::refund),
+            37..38 => self.lower(Self::reset),
             38..40 if !self.starts_plain && self.bank.now > PERIOD => {
                 self.call(Act::Charge, true, true)
             }
@@ -348,16 +369,36 @@ impl Life {
             self.bank.current = self.rng.usize(..transactions);
             match self.rng.u32(..110) {
                 choice @ 0..40 => self.bank.step(choice),
-                _ => self.act(transactions),
+                _ => self.act(),
             }
         }
         self.bank.crash();
         self.call(Act::Peek, false, false);
     }
 
+    /// It starts with what the key had used, since its latest reset, at the account's first change.
+    fn check_history(&mut self) {
+        let (mut history, mut bills) = (self.history(), self.replay().bills);
+        if self.starts_plain {
+            let (since, number) = self.accounts_since.unwrap_or((NEVER, 0));
+            let first = since / PERIOD * PERIOD;
+            // What is noted at the period's last instant has come after its end.
+            let facts =
+                || self.bank.seen().filter(|it| (first..first + PERIOD - 1).contains(&it.at));
+            let is_change =
+                |it: &Fact| matches!(it.kind, Kind::Charge { .. } | Kind::Credit { .. });
+            let is_whole = facts().any(|it| it.number > number && is_change(it))
+                && !facts().any(|it| matches!(it.kind, Kind::Reset));
+            let from = first + i64::from(!is_whole);
+            (history, bills) = (history.split_off(&from), bills.split_off(&from));
+        }
+        assert_eq!(history, bills);
+    }
+
     fn history(&mut self) -> BTreeMap<Instant, Bill> {
         let now = self.bank.now;
-        let statement = self.bank.with(ACCOUNT, |counter| counter.sure_statement(now));
+        let mut statement = self.bank.with(ACCOUNT, |counter| counter.sure_statement(now));
+        statement.complete(None, self.bank.with(USAGE, |counter| counter.usage(now)));
         let rows = statement.history(&Statement::default()).into_iter();
         let bills = rows.map(|it| {
             (
@@ -380,9 +421,7 @@ fn lives(starts_plain: bool, transactions: usize) {
         let result = std::panic::catch_unwind(|| {
             let mut life = Life::new(seed, starts_plain);
             life.live(transactions);
-            if !starts_plain {
-                assert_eq!(life.history(), life.replay().bills);
-            }
+            life.check_history();
         });
         assert!(result.is_ok(), "seed {seed}");
     }
@@ -400,9 +439,10 @@ fn overlapping_transactions_get_no_more_and_are_billed_the_same() {
 }
 
 #[test]
-fn a_first_top_up_takes_over_what_the_key_has_used() {
+fn an_account_takes_over_what_the_key_has_used() {
     lives(true, 1);
     lives(true, 2);
+    lives(true, TRANSACTIONS);
 }
 
 #[test]
@@ -417,6 +457,7 @@ fn an_account_stays_small_however_often_its_limit_changes() {
     }
     assert!(life.bank.lines(ACCOUNT).line_count() < 150);
     let (rule, now) = (life.rule(0), life.bank.now);
-    rule.quota().prepare_refund(&mut life.bank, Amount(2990), now).unwrap().apply(&mut life.bank);
+    let refund = rule.quota().prepare_refund(&mut life.bank, Amount(2990), now).unwrap();
+    refund.unwrap().apply(&mut life.bank);
     assert_eq!(life.history()[&0], Bill { used: 10, credit_used: 0, overage: 0 });
 }

@@ -1,0 +1,177 @@
+"""A quota that has stored only sums gets accounts in the middle of a period."""
+
+import pytest
+
+from harness import FROZEN, Conn, Database, NewServer
+from harness.quotas import Customer, day
+from harness.storage import durable, journaled, wait_until_saved
+
+LISTING = 'SELECT key, "limit", used, remaining FROM rate_limit.usage'
+
+
+@pytest.fixture
+def plain(conn: Conn) -> Customer:
+    return Customer(conn).define(keep=None)
+
+
+def test_an_upgrade_that_is_rolled_back_forgives_no_debt(conn: Conn, plain: Customer) -> None:
+    plain.charge(15)
+    with conn.transaction(force_rollback=True):
+        assert plain.consume(1, limit=30)["allowed"]
+    plain.top_up(8)
+    assert plain.credit() == 3
+
+
+def test_a_cancellation_after_a_downgrade_forgives_no_debt(plain: Customer) -> None:
+    token = plain.reserve(10, limit=30)
+    plain.limit = 5
+    plain.charge(8)
+    plain.cancel(token)
+    plain.top_up(10)
+    assert plain.credit() == 7
+
+
+def test_a_charge_that_is_rolled_back_sets_no_limit(conn: Conn, plain: Customer) -> None:
+    token = plain.reserve(5)
+    with conn.transaction(force_rollback=True):
+        assert plain.consume(1, limit=30)["allowed"]
+    plain.settle(token, 14)
+    plain.top_up(10)
+    assert plain.credit() == 6
+
+
+def test_the_overrun_of_an_estimate_of_nothing_takes_the_allowance(plain: Customer) -> None:
+    plain.settle(plain.reserve(0), 12)
+    plain.top_up(10)
+    assert plain.credit() == 8
+
+
+def test_a_sum_does_for_debts_or_for_changes_of_plan(conn: Conn, plain: Customer) -> None:
+    for limit in [10, 30, 5]:
+        plain.consume(8, limit)
+    debtor = Customer(conn, key=8)
+    debtor.settle(debtor.reserve(5), 15)
+    debtor.charge(1)
+    assert not debtor.consume(1, limit=12)["allowed"]
+    assert durable(conn) == [("r", "n", "7"), ("r", "n", "8")]
+
+
+def test_an_overrun_starts_the_history(plain: Customer) -> None:
+    token = plain.reserve(5)
+    plain.define()
+    plain.settle(token, 14)
+    assert plain.bills() == [(14, 0, 4)]
+
+
+def test_a_reservation_is_cancelled_where_it_stands(conn: Conn, plain: Customer) -> None:
+    plain.define(keep=None, period="day")
+    token = plain.reserve(8)
+    plain.define(period="day")
+    plain.limit = 2
+    plain.charge(5)
+    for number in range(1, 4):
+        conn.at(day(number))
+        plain.consume(1)
+    plain.cancel(token)
+    assert plain.bills()[0] == (5, 0, 3)
+
+
+@pytest.mark.parametrize("commits", [False, True])
+@pytest.mark.parametrize("ends_next_month", [False, True])
+@pytest.mark.parametrize("resets", [False, True])
+def test_a_charge_that_is_open_counts_if_it_commits(
+    db: Database, conn: Conn, plain: Customer, commits: bool, ends_next_month: bool, resets: bool
+) -> None:
+    plain.consume(7)
+    other = db.connect()
+    with other.transaction(force_rollback=not commits):
+        plain.on(other).charge(6)
+        plain.define()
+        plain.top_up(20)
+        assert plain.left() == 17
+        assert plain.bills() == [(7, 0, 0)]
+        if resets:
+            plain.reset()
+        if ends_next_month:
+            conn.at(day(40))
+            plain.consume(1)
+    expected = ((13, 3, 0), 17) if commits else ((7, 0, 0), 20)
+    conn.at(day(45))
+    assert (plain.bills()[0], plain.credit()) == expected
+    plain.consume(1)
+    assert (plain.bills()[0], plain.credit()) == expected
+
+
+def test_a_refund_leaves_what_is_still_open(db: Database, plain: Customer) -> None:
+    plain.consume(3)
+    other = db.connect()
+    with other.transaction():
+        plain.on(other).consume(6)
+        plain.top_up(20)
+        plain.refund(5)
+    assert plain.left() == 24
+
+
+@pytest.mark.parametrize("commits", [False, True])
+@pytest.mark.parametrize("is_saved", [False, True])
+def test_what_became_of_it_outlasts_a_crash(
+    new_server: NewServer, commits: bool, is_saved: bool
+) -> None:
+    server = new_server(FROZEN)
+    db = server.create_database()
+    conn, other = db.connect(), db.connect()
+    customer = Customer(conn).define(keep=None)
+    customer.consume(7)
+    other.execute("BEGIN")
+    customer.on(other).charge(6)
+    customer.define().top_up(20)
+    conn.at(day(40))
+    customer.consume(1)
+    if commits:
+        other.execute("COMMIT")
+    if is_saved:
+        wait_until_saved(conn)
+    server.restart("immediate")
+    customer.conn = db.connect()
+    customer.conn.at(day(40))
+    assert customer.bills() == [(13, 3, 0) if commits else (7, 0, 0), (1, 0, 0)]
+    assert customer.conn.rows(LISTING) == [("7", 10, 1, 26 if commits else 29)]
+
+
+def test_its_counter_of_usage_then_expires_again(db: Database, conn: Conn, plain: Customer) -> None:
+    other = db.connect()
+    with other.transaction():
+        plain.on(other).consume(6)
+        plain.top_up(20)
+    plain.consume(1)
+    plain.consume(1)
+    wait_until_saved(conn)
+    sql = "SELECT expires_at FROM rate_limit.logged_counters WHERE rule = 'n'"
+    assert conn.rows(sql) == [(day(31),)]
+
+
+def test_a_charge_writes_one_record(db: Database, conn: Conn) -> None:
+    customer = Customer(conn).define()
+    customer.consume(1)
+    customer.consume(1)
+    wait_until_saved(conn)
+    folder = db.connect()
+    with folder.transaction():
+        folder.execute("LOCK rate_limit.logged_counters IN SHARE MODE")
+        customer.consume(1)
+        assert journaled(conn) == 1
+
+
+def test_the_view_lists_a_key_while_it_has_usage(conn: Conn) -> None:
+    customer = Customer(conn).define()
+    with conn.transaction(force_rollback=True):
+        customer.consume(4)
+    assert conn.rows(LISTING) == []
+    customer.consume(4, limit=20)
+    assert conn.rows(LISTING) == [("7", 20, 4, 16)]
+    with conn.transaction(force_rollback=True):
+        conn.one("SELECT rl_forget('r', %s)", customer.key)
+        assert conn.rows(LISTING) == []
+    assert conn.rows(LISTING) == [("7", 20, 4, 16)]
+    customer.reset()
+    assert conn.rows(LISTING) == []
