@@ -3,6 +3,8 @@
 \echo Use "ALTER EXTENSION rate_limit UPDATE" to load this file. \quit
 
 ALTER TABLE rate_limit.generations ADD removed jsonb, ADD is_replicated boolean;
+COMMENT ON COLUMN rate_limit.generations.cleared IS
+  'The latest times that rl_clear gave rules new counters, by their stored names.';
 COMMENT ON COLUMN rate_limit.generations.is_replicated IS
   'The row has come from a publisher, so it stays when the first copy replaces its rule set.';
 COMMENT ON COLUMN rate_limit.generations.removed IS

@@ -86,7 +86,7 @@ CREATE TABLE rate_limit.generations (
 COMMENT ON TABLE rate_limit.generations IS
   'Tells a rule set from dropped ones of the same name, whose counters it must not inherit.';
 COMMENT ON COLUMN rate_limit.generations.cleared IS
-  'When rl_clear last gave rules new counters, by their stored names.';
+  'The latest times that rl_clear gave rules new counters, by their stored names.';
 COMMENT ON COLUMN rate_limit.generations.removed IS
   'Where removed rules kept their counters, so that a rule that is put back finds them.';
 COMMENT ON COLUMN rate_limit.generations.is_replicated IS

@@ -178,9 +178,12 @@ impl<C: Context<Postgres>> Customer<'_, C> {
         if target.placement.storage == Storage::Unlogged && session::in_recovery() {
             return Err(not_on_standby(&target));
         }
-        let shortfall = Shortfall::begin(self.member, self.key)?;
+        let shortfall = match shape {
+            Shape::Allocation => Shortfall::begin(self.member, self.key)?,
+            _ => None,
+        };
         let mut counted = target.look(&flush::database()?, Question { shape, now: self.now })?;
-        if let Some(shortfall) = shortfall.filter(|_| shape == Shape::Allocation) {
+        if let Some(shortfall) = shortfall {
             let policy = Policy::new(shape, None, None);
             shortfall.add_to_reading(&mut counted.reading, &policy, self.now)?;
         }
