@@ -63,8 +63,10 @@ impl Member {
         let mark = pinned.add(self.account_target(ANY_KEY), Counts::Attempts)?;
         let (database, until) = (pinned.database.clone(), 2 * period.end - period.start);
         pinned.with_locked(|locked| {
+            locked.with(mark, |counter| counter.mark_in_use(until.min(NEVER), clock.now()))?;
+            // Only now, since news has the caller start again, and it would fail here once more.
             database.announcements.fetch_add(1, SeqCst);
-            locked.with(mark, |counter| counter.mark_in_use(until.min(NEVER), clock.now()))
+            Ok(())
         })
     }
 
@@ -89,7 +91,7 @@ impl Member {
     /// An announcement is saved a moment later. Had a crash lost it and kept an account, calls would
     /// pass that account by. So it is journaled with each charge, until one of them has committed.
     fn confirm_accounts(&self, period: BillingPeriod, clock: Clock) -> Result<()> {
-        if self.needs_accounts || session::is_read_only() {
+        if session::is_read_only() {
             return Ok(());
         }
         let database = flush::database()?;

@@ -159,8 +159,13 @@ impl<'a> Quota<'a> {
     /// For a change that is no charge. What idle periods have left depends on the key's overrides,
     /// and only a whole call can tell those. So storing such periods is left to the next one.
     fn open_to_adjust(&self, counters: &mut impl Counters, now: Instant) -> Option<Opened<'a>> {
-        let opened = self.open(counters, now)?;
-        Some(Opened { situation: Situation { earlier: &[], ..opened.situation }, ..opened })
+        let mut opened = self.open(counters, now)?;
+        opened.situation.earlier = &[];
+        // Nothing has told the running period's calls to use the account, so it must not take that over.
+        if opened.situation.period.end <= opened.at {
+            opened.situation.usage = opened.situation.usage.without_running_period();
+        }
+        Some(opened)
     }
 
     pub(crate) fn standing(&self, counters: &mut impl Counters, now: Instant) -> Option<Standing> {

@@ -95,7 +95,12 @@ fn reset_locked(locked: &mut LockedCounters<'_>, counters: &[Pinned], now: Insta
         locked.with(usage, |counter| {
             counter.advance(&policy, now);
             cleared += i64::from(counter.read(&policy, now).used > Amount::ZERO);
-            counter.reset();
+            if policy.shape.is_quota() {
+                // It stays listed and retained, for an account that opens before this commits.
+                counter.refund(Amount(i128::MAX));
+            } else {
+                counter.reset();
+            }
         });
     }
     Ok(cleared)
@@ -163,6 +168,7 @@ fn pin_account(
     account: &mut Account,
     clock: Clock,
 ) -> Result<()> {
+    account.handle = None;
     if member.may_have_accounts(&pinned.database, clock)? {
         member.describe_account(account);
         let counts = member.account_counts(member.rule.counts(false));

@@ -55,13 +55,15 @@ impl PinnedCharge<'_> {
     }
 
     /// Only a rule that is still there, and a period that is still running, have later calls to tell.
+    /// That may be a later period than the charge's, if its usage is to be carried over.
     fn announce(
         &self,
         clock: Clock,
-        announce: impl FnOnce(&Member, BillingPeriod) -> Result<()>,
+        announce: impl Fn(&Member, BillingPeriod) -> Result<()>,
     ) -> Result<()> {
-        if let Some(member) = self.member.filter(|_| self.period.period.end > clock.now()) {
-            unless_full(announce(member, self.period.period))?;
+        let periods = [self.period.period, self.account.period(&self.claim.policy)];
+        for period in periods.into_iter().filter(|period| period.end > clock.now()) {
+            unless_full(self.member.map_or(Ok(()), |member| announce(member, period)))?;
         }
         Ok(())
     }

@@ -165,17 +165,17 @@ impl<'a> Evaluation<'a> {
     }
 
     /// Pins the counters, locks them, reads the clock and decides. `None` if a quota may have got its
-    /// first accounts meanwhile, which would miss this call.
+    /// first accounts meanwhile, which would miss this call, or has them and is in another period.
     fn decide_on_entries(&mut self, call: Call, clock: Clock) -> Result<Option<Decision>> {
         let intent = if call.act == Act::Peek { Intent::Read } else { Intent::Change };
         let mut pinned = PinnedCounters::new(intent)?;
         let database = pinned.database.clone();
         self.find_counters(&database, clock, |target, counts| pinned.add(target, counts))?;
         if intent == Intent::Change {
-            self.announce_accounts(clock)?;
+            self.announce_accounts(call, clock)?;
         }
         let for_request = self.for_request;
-        self.until_decided(clock, |rules| {
+        self.until_decided(call, clock, |rules| {
             pinned.with_locked(|locked| {
                 if rules.iter().any(|rule| locked.may_lack_account(rule.quota())) {
                     return Ok(Try::Outdated);
@@ -202,8 +202,8 @@ impl<'a> Evaluation<'a> {
             Storage::Unlogged => Err(not_on_standby(&target)),
             _ => Ok(copies.add(target.copy(&database)?)),
         })?;
-        let decision =
-            self.until_decided(clock, |rules| try_once(rules, &mut copies, call, clock.now()))?;
+        let decision = self
+            .until_decided(call, clock, |rules| try_once(rules, &mut copies, call, clock.now()))?;
         Ok(decision.expect("copies are never outdated"))
     }
 
@@ -238,6 +238,7 @@ impl<'a> Evaluation<'a> {
 
     fn until_decided(
         &mut self,
+        call: Call,
         clock: Clock,
         mut try_once: impl FnMut(&mut [ApplyingRule<'a>]) -> Result<Try>,
     ) -> Result<Option<Decision>> {
@@ -253,6 +254,11 @@ impl<'a> Evaluation<'a> {
                 }
                 Try::WrongPeriod { rule, at } => {
                     place_in_time(&mut self.rules[rule], self.happened_at, || at)?;
+                    // Its accounts have been announced only for the other period.
+                    if call.act != Act::Peek && self.rules[rule].account.handle.is_some() {
+                        session::check_for_interrupts();
+                        return Ok(None);
+                    }
                 }
             }
             session::check_for_interrupts();
@@ -261,10 +267,12 @@ impl<'a> Evaluation<'a> {
 
     /// Tells all calls to look for the rule's accounts, even after an edit has taken `keep`,
     /// `overage` or `rollover` away. That must come before the first is charged.
-    fn announce_accounts(&self, clock: Clock) -> Result<()> {
+    fn announce_accounts(&self, call: Call, clock: Clock) -> Result<()> {
         for rule in self.rules.iter().filter(|rule| rule.account.handle.is_some()) {
             let (member, period) = (rule.resolved.member, rule.account.period(&rule.claim.policy));
-            member.keep_accounts(period, self.counts(rule), clock)?;
+            // A charge that can be given back is journaled even if it is an attempt.
+            let counts = if call.reserving.is_some() { Counts::Commits } else { self.counts(rule) };
+            member.keep_accounts(period, counts, clock)?;
         }
         Ok(())
     }

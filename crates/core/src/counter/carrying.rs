@@ -42,6 +42,11 @@ impl PlainUsage {
         self.until > at
     }
 
+    /// Has nothing to carry over, and still tells what an earlier carrying has come to.
+    pub(crate) fn without_running_period(self) -> Self {
+        Self { until: 0, ..self }
+    }
+
     pub(crate) fn is_retained(&self) -> bool {
         self.cover.is_retained()
     }
