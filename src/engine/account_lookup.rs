@@ -17,7 +17,7 @@ use rate_limit_core::time::{Instant, NEVER};
 use rate_limit_core::{Amount, Counters, Policy, Result, Shape};
 
 use crate::engine::clock::Clock;
-use crate::engine::counters::{Intent, PinnedCounters, unless_full};
+use crate::engine::counters::{Intent, PinnedCounters};
 use crate::engine::member::{ANY_KEY, Member};
 use crate::flush;
 use crate::ledger::{Database, Reader, Remarks, TRANSACTION, Target};
@@ -53,15 +53,16 @@ impl Member {
         Ok(until)
     }
 
-    /// Has calls go on using the rule's accounts through a period, even if an edit takes away what
-    /// they are needed for. It adds time to spare, so that this seldom has to be extended.
+    /// Has calls go on using the rule's accounts for as long as a period is kept, even if an edit takes
+    /// away what they are needed for. It adds time to spare, so that this seldom has to be extended.
     pub fn announce_accounts(&self, period: BillingPeriod, clock: Clock) -> Result<()> {
-        if self.accounts_until(&flush::database()?)? >= period.end {
+        let needed_until = period.end.max(period.kept_until);
+        if self.accounts_until(&flush::database()?)? >= needed_until {
             return Ok(());
         }
         let mut pinned = PinnedCounters::new(Intent::Change)?;
         let mark = pinned.add(self.account_target(ANY_KEY), Counts::Attempts)?;
-        let (database, until) = (pinned.database.clone(), 2 * period.end - period.start);
+        let (database, until) = (pinned.database.clone(), 2 * needed_until - period.start);
         pinned.with_locked(|locked| {
             locked.with(mark, |counter| counter.mark_in_use(until.min(NEVER), clock.now()))?;
             // Only now, since news has the caller start again, and it would fail here once more.
@@ -81,9 +82,9 @@ impl Member {
 
     /// Comes before a change to an account, so that the rest of the period's calls see it.
     pub fn keep_accounts(&self, period: BillingPeriod, counts: Counts, clock: Clock) -> Result<()> {
-        unless_full(self.announce_accounts(period, clock))?;
+        self.announce_accounts(period, clock)?;
         if counts == Counts::Commits {
-            unless_full(self.confirm_accounts(period, clock))?;
+            self.confirm_accounts(period, clock)?;
         }
         Ok(())
     }
@@ -116,10 +117,9 @@ impl Member {
     /// How a call that `counts` so changes a key's account. After this transaction has cleared the
     /// rule, the account is told of that, and a rollback has to take the news back.
     pub fn account_counts(&self, counts: Counts) -> Counts {
-        let [usage, account] =
-            [Shape::Block, Shape::Account].map(|it| self.identity.counter("", it));
+        let counter = self.identity.counter(ANY_KEY, Shape::Block);
         let has_cleared =
-            TRANSACTION.with(|open| open.undo_log.maker(&usage) > open.undo_log.maker(&account));
+            TRANSACTION.with(|open| open.cleared_rules && open.undo_log.maker(&counter).is_some());
         if has_cleared { Counts::Commits } else { counts }
     }
 

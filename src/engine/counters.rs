@@ -8,7 +8,7 @@ use rate_limit_core::quota::Quota;
 use rate_limit_core::rule::{Counts, Storage};
 use rate_limit_core::stored::Sequence;
 use rate_limit_core::time::Instant;
-use rate_limit_core::{Counters, Error, ErrorKind, Handle, LatestLimit, Result, encoding};
+use rate_limit_core::{Amount, Counters, Error, ErrorKind, Handle, LatestLimit, Result, encoding};
 use smallvec::SmallVec;
 
 use super::clock::Clock;
@@ -209,6 +209,13 @@ impl LockedCounters<'_> {
     /// Remembers the limit that a counter is under, for reports.
     pub fn note_limit(&mut self, handle: Handle, limit: Option<LatestLimit>) {
         self.locked.get(&self.counters[handle.0].pin).value.set_limit(limit);
+    }
+
+    /// The same, if no call has said it.
+    pub fn note_first_limit(&mut self, handle: Handle, limit: Option<Amount>) {
+        let entry = self.locked.get(&self.counters[handle.0].pin);
+        let first = limit.map(|amount| LatestLimit { amount, is_scaled: false });
+        entry.value.set_limit(entry.value.limit().or(first));
     }
 }
 

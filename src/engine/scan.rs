@@ -40,6 +40,26 @@ pub fn find(
     Ok((found, corrupt))
 }
 
+/// The keys and shapes of a rule's counters of usage whose sums an account may have yet to learn.
+pub fn retained(database: &Database, member: &Member) -> Result<Vec<(String, Shape)>> {
+    let (set, mut found) = (member.identity.set(), Vec::new());
+    let mut note = |counter: Identity<'_>, is_retained: bool| {
+        if is_retained && member.owns(&counter) {
+            found.push((counter.key.to_owned(), counter.shape));
+        }
+    };
+    each_entry(
+        Some(database.key.group(set)),
+        |entry| entry.is_in(database) && entry.value.counter.is_retained(),
+        |pin| encoding::decode(pin.label()).map(|counter| note(counter, true)),
+    )?;
+    journal::for_each(&database.schema, |it, _, record| note(it, record.delta.is_retained()))?;
+    counters::for_each(&database.schema, Some(set.name), |it, row| {
+        note(it, row.state.is_retained())
+    })?;
+    Ok(found)
+}
+
 /// The shapes of a key's counters of usage.
 pub fn shapes(database: &Database, member: &Member, key: &str) -> Result<Vec<Shape>> {
     let (found, _) = find(database, |counter| {

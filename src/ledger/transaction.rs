@@ -98,6 +98,7 @@ pub struct Transaction {
     pub saving: Vec<Saving>,
     pub edits: TableEdits,
     pub edited_rules: bool,
+    pub cleared_rules: bool,
     /// The counters whose rows or records the transaction has from a publisher.
     pub arrivals: Vec<Id>,
 }
@@ -121,6 +122,7 @@ impl Transaction {
             saving: Vec::new(),
             edits: TableEdits::NONE,
             edited_rules: false,
+            cleared_rules: false,
             arrivals: Vec::new(),
         }
     }

@@ -100,3 +100,30 @@ def test_a_sum_does_if_there_is_no_room_to_announce_accounts(new_server: NewServ
                     holder.consume(name, {"id": number % 10, "limit": 10**6 + number})
     conn.execute("SET statement_timeout = '10s'")
     assert customer.consume(1, limit=30)["allowed"]
+
+
+def test_a_charge_during_an_erasure_is_listed(db: Database, conn: Conn) -> None:
+    customer = Customer(conn).define()
+    customer.consume(7)
+    other = db.connect()
+    with other.transaction():
+        other.one("SELECT rl_forget('r', %s)", customer.key)
+        customer.consume(2)
+    assert (customer.left(), conn.rows(LISTING)) == (8, [("7", 2)])
+
+
+def test_an_overrun_after_a_clearing_is_listed_with_its_limit(conn: Conn) -> None:
+    customer = Customer(conn).define()
+    token = customer.reserve(3)
+    conn.one("SELECT rl_clear('r')")
+    customer.settle(token, 5)
+    assert conn.rows('SELECT "limit", used FROM rate_limit.usage') == [(10, 2)]
+
+
+def test_a_settlement_finds_the_account_of_a_rule_that_is_removed(conn: Conn) -> None:
+    customer = Customer(conn).define(keep=None)
+    token = customer.reserve(6)
+    customer.define().consume(1)
+    conn.define("r", [rule(quota(1), name="other")])
+    customer.cancel(token)
+    assert customer.define().left() == 9

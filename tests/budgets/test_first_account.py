@@ -138,6 +138,35 @@ def test_what_became_of_it_outlasts_a_crash(
     assert customer.conn.rows(LISTING) == [("7", 10, 1, 26 if commits else 29)]
 
 
+@pytest.mark.parametrize("found_in", ["memory", "journal", "row"])
+def test_a_clearing_keeps_what_became_of_it(new_server: NewServer, found_in: str) -> None:
+    server = new_server(FROZEN)
+    db = server.create_database()
+    customer, other = Customer(db.connect()).define(keep=None), db.connect()
+    customer.consume(7)
+    with other.transaction():
+        customer.on(other).charge(6)
+        customer.define().top_up(20)
+    if found_in == "row":
+        wait_until_saved(other)
+    if found_in != "memory":
+        server.restart("immediate")
+        customer.conn = db.connect()
+    customer.conn.one("SELECT rl_clear('r')")
+    assert (customer.bills(), customer.left()) == ([(13, 3, 0)], 27)
+
+
+def test_the_removal_of_keep_keeps_it_too(db: Database, conn: Conn, plain: Customer) -> None:
+    other = db.connect()
+    with other.transaction():
+        plain.on(other).consume(6)
+        plain.define().consume(1)
+    plain.define(keep=None)
+    conn.at(day(100))
+    plain.consume(1)
+    assert plain.bills() == [(7, 0, 0)]
+
+
 def test_its_counter_of_usage_then_expires_again(db: Database, conn: Conn, plain: Customer) -> None:
     other = db.connect()
     with other.transaction():

@@ -3,7 +3,8 @@
 import pytest
 
 from harness import Conn, Database, NewServer, eventually, raises
-from harness.rules import per_user, shared
+from harness.quotas import Customer
+from harness.rules import per_user, quota, rule, shared
 
 QUOTA = {"algorithm": "quota", "limit": 10}
 USAGE = "SELECT rule_set, rule, used FROM rate_limit.usage ORDER BY 1, 2"
@@ -94,3 +95,14 @@ def test_credit_and_history_outlast_it_and_its_cleanup(new_server: NewServer):
     eventually(lambda: conn.allow("api", {"id": 1}, 0) and conn.one(rows) == before - 1)
     assert conn.rows("SELECT used, credit FROM rl_usage('api', %s)", {"id": 1}) == [(0, 5)]
     assert conn.one("SELECT used FROM rl_history('api', %s)", {"id": 1}) == 3
+
+
+def test_a_rollback_undoes_the_clearing_of_a_rule_that_it_has_put_back(conn: Conn) -> None:
+    ann = Customer(conn).define("attempts")
+    ann.consume(8)
+    conn.define("r", [rule(quota(1), name="other")])
+    with conn.transaction(force_rollback=True):
+        ann.define("attempts")
+        conn.one("SELECT rl_clear('r')")
+        assert ann.consume(4)["remaining"] == 6
+    assert ann.define("attempts").left() == 2

@@ -351,6 +351,13 @@ impl<'a> Quota<'a> {
         Ok(Some(Transfer::new(handle, postings)))
     }
 
+    /// Has the account write down what it reads from a counter of usage that is about to go.
+    pub fn write_outcome(&self, counters: &mut impl Counters, now: Instant) -> Result<()> {
+        let Some(mut opened) = self.open_to_adjust(counters, now) else { return Ok(()) };
+        opened.situation.usage = opened.situation.usage.without_running_period();
+        self.bring_up_to_date(counters, &opened).map(drop)
+    }
+
     /// Comes before a reset, and returns what that frees in the account. `None` if the period's usage
     /// is not there, so that the counter of usage is to be reset.
     pub fn prepare_reset(

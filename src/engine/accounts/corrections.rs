@@ -95,12 +95,7 @@ fn reset_locked(locked: &mut LockedCounters<'_>, counters: &[Pinned], now: Insta
         locked.with(usage, |counter| {
             counter.advance(&policy, now);
             cleared += i64::from(counter.read(&policy, now).used > Amount::ZERO);
-            if policy.shape.is_quota() {
-                // It stays listed and retained, for an account that opens before this commits.
-                counter.refund(Amount(i128::MAX));
-            } else {
-                counter.reset();
-            }
+            counter.reset();
         });
     }
     Ok(cleared)

@@ -15,7 +15,7 @@ use crate::catalog::Right;
 use crate::engine::clock::Clock;
 use crate::engine::counters::{Intent, LockedCounters, PinnedCounters, unless_full};
 use crate::engine::limiter::Limiter;
-use crate::engine::member::Member;
+use crate::engine::member::{ANY_KEY, Member};
 use crate::ledger::{Placement, Target};
 use crate::pg::{JsonbBuf, acl, session};
 use crate::store::reservations::{self, ReservationRow, RowSlot};
@@ -63,7 +63,7 @@ impl PinnedCharge<'_> {
     ) -> Result<()> {
         let periods = [self.period.period, self.account.period(&self.claim.policy)];
         for period in periods.into_iter().filter(|period| period.end > clock.now()) {
-            unless_full(self.member.map_or(Ok(()), |member| announce(member, period)))?;
+            self.member.map_or(Ok(()), |member| announce(member, period))?;
         }
         Ok(())
     }
@@ -134,8 +134,8 @@ pub(super) fn correct(
             Try::Outdated => session::check_for_interrupts(),
             Try::NeedsAccounts(outgrown) => {
                 for index in outgrown {
-                    charges[index]
-                        .announce(clock, |it, period| it.start_accounts(period, clock))?;
+                    let start = |member: &Member, period| member.start_accounts(period, clock);
+                    unless_full(charges[index].announce(clock, start))?;
                 }
                 may_start_accounts = false;
             }
@@ -237,18 +237,8 @@ fn pin<'a>(
                     member.rule.calendar_of(shape, &no_context.get(), Some(period.period));
                 account.periods = calendar.map(|it| member.rule.periods_at(it, clock.now()));
             }
-        } else if is_booked {
-            // The rule has been removed, and may be put back.
-            let series = Series::parse(identity.rule);
-            if let Some(rule_set) = Limiter::name_of(SetName::of(&identity))? {
-                let set = generations::of(&Schema::current()?, &rule_set)?;
-                account.clearings = set.clearings(series.rule);
-            }
-            let rule = &series.of_accounts().to_string();
-            let (shape, first_storage) = (Shape::Account, Storage::Logged);
-            let identity = Identity { rule, shape, first_storage, ..identity };
-            let placement = Placement::wherever_found(Storage::Logged);
-            account.handle = Some(add(Target { identity, placement })?);
+        } else if member.is_none() && shape.is_quota() {
+            pin_removed_account(pinned, identity, &mut account, clock)?;
         }
         let limit = today.map_or(Ok(None), |today| limiter.fixed_limit(today, shape))?;
         let policy = Policy { limit: limit.or(charge.policy.limit), ..charge.policy };
@@ -265,6 +255,39 @@ fn pin<'a>(
         });
     }
     Ok(charges)
+}
+
+/// The account that goes with a counter of a rule which has been removed, and may be put back.
+fn pin_removed_account(
+    pinned: &mut PinnedCounters,
+    usage: Identity<'_>,
+    account: &mut Account,
+    clock: Clock,
+) -> Result<()> {
+    let series = Series::parse(usage.rule);
+    if let Some(rule_set) = Limiter::name_of(SetName::of(&usage))? {
+        account.clearings = generations::of(&Schema::current()?, &rule_set)?.clearings(series.rule);
+    }
+    let rule = &series.of_accounts().to_string();
+    let target = |key| Target {
+        identity: Identity {
+            rule,
+            key,
+            shape: Shape::Account,
+            first_storage: Storage::Logged,
+            ..usage
+        },
+        placement: Placement::wherever_found(Storage::Logged),
+    };
+    // A counter that has been cleared must not be carried over.
+    let is_current =
+        account.clearings.as_ref().and_then(|it| it.last().copied()) == series.cleared_at;
+    if account.is_required
+        || (is_current && target(ANY_KEY).copy(&pinned.database)?.expires_at() > clock.now())
+    {
+        account.handle = Some(pinned.add(target(usage.key), Counts::Commits)?);
+    }
+    Ok(())
 }
 
 fn amendment(reservation: &Reservation, index: usize, by: Amount) -> Amendment {
@@ -307,16 +330,17 @@ fn amend(
         if transfer.is_none() {
             locked.with(usage, |it| it.prepare_amendment(&charge.policy, now, &amendment))?;
         }
-        prepared.push((usage, charge, amendment, transfer, pinned.is_cleared));
+        prepared.push((usage, charge, amendment, transfer, pinned));
     }
-    for (usage, charge, amendment, transfer, is_cleared) in prepared {
+    for (usage, charge, amendment, transfer, pinned) in prepared {
         if let Some(transfer) = transfer {
             transfer.apply(locked);
+            locked.note_first_limit(usage, pinned.claim.policy.limit);
             continue;
         }
         locked.with(usage, |counter| match charge.policy.shape.held_by() {
             Some(HeldBy::Reservation) => counter.release_slots(lease(reservation, charge)),
-            None if !is_cleared => counter.amend(&charge.policy, &amendment),
+            None if !pinned.is_cleared => counter.amend(&charge.policy, &amendment),
             _ => {}
         });
     }

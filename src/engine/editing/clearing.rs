@@ -1,15 +1,48 @@
 //! Forgetting all usage of some rules, by giving their counters new names.
 
-use rate_limit_core::Result;
+use rate_limit_core::quota::{Account, Quota};
+use rate_limit_core::rule::Counts;
+use rate_limit_core::{Policy, Result};
 
 use super::edits;
+use crate::engine::clock::Clock;
+use crate::engine::counters::{Intent, PinnedCounters};
 use crate::engine::member::Member;
-use crate::pg::hooks;
+use crate::engine::scan;
+use crate::flush;
+use crate::ledger::TRANSACTION;
+use crate::pg::{hooks, session};
 use crate::store::{Schema, generations};
 
 /// Passes over allocations, which change only with their rows.
 pub fn clear(members: &[&Member]) -> Result<()> {
-    start_series(&Vec::from_iter(members.iter().copied().filter(|it| !it.rule.is_allocation())))
+    let members = Vec::from_iter(members.iter().copied().filter(|it| !it.rule.is_allocation()));
+    for member in &members {
+        write_outcomes(member)?;
+    }
+    start_series(&members)?;
+    TRANSACTION.with(|open| open.cleared_rules = true);
+    Ok(())
+}
+
+/// Accounts outlive a clearing, and some may still read what they have carried over from the old
+/// counters.
+fn write_outcomes(member: &Member) -> Result<()> {
+    let (database, clock) = (flush::database()?, Clock::current()?);
+    if !member.may_have_accounts(&database, clock)? {
+        return Ok(());
+    }
+    for (key, shape) in scan::retained(&database, member)? {
+        session::check_for_interrupts();
+        let mut pinned = PinnedCounters::new(Intent::Change)?;
+        let usage = Some(pinned.add(member.target(&key, shape), Counts::Commits)?);
+        let handle = Some(pinned.add(member.account_target(&key), Counts::Commits)?);
+        let mut account = Account { handle, ..Account::default() };
+        member.describe_account(&mut account);
+        let quota = Quota { policy: &Policy::new(shape, None, None), usage, account: &account };
+        pinned.with_locked(|locked| quota.write_outcome(locked, clock.now()))?;
+    }
+    Ok(())
 }
 
 /// Cleanup removes the old counters once this has committed.

@@ -125,6 +125,7 @@ fn empty(identity: Identity<'_>, storage: Storage) -> Result<bool> {
         let used = locked.with(handle, |counter| {
             let used = counter.read(&Policy::new(identity.shape, None, None), 0).used;
             counter.reset();
+            counter.unlist();
             used
         });
         locked.leave_no_record(handle);

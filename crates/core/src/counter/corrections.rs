@@ -32,7 +32,6 @@ impl<C: Cells> CounterMut<'_, C> {
 
     pub fn reset(&mut self) {
         self.give_back(i128::MAX);
-        self.unlist();
     }
 
     fn is_shaper(&self) -> bool {

@@ -9,8 +9,10 @@ use serde::{Deserialize, Serialize};
 use super::access::CounterMut;
 use super::cells::Cells;
 use super::change::Change;
-use super::level::Level;
+use super::delta::Delta;
+use super::level::{Counter, Level};
 use super::notes::Owner;
+use super::state::State;
 use crate::amount::Amount;
 use crate::policy::Policy;
 use crate::terms::{UNLIMITED, is_amount, is_instant};
@@ -36,7 +38,8 @@ pub(super) struct Cover {
 pub(super) struct CoverChange {
     pub owner: Owner,
     limit: Option<i128>,
-    unlists: bool,
+    /// `listed_until` as an erasure has left it.
+    unlists: Option<Instant>,
 }
 
 impl Cover {
@@ -96,10 +99,11 @@ impl<C: Cells> CounterMut<'_, C> {
     /// The cover as committing the hold will leave it.
     pub(super) fn committed_cover(&self) -> Cover {
         let (cover, own) = (self.cover(), self.hold.cover_change());
-        if own.unlists {
+        let cover = Cover { limit: own.limit.unwrap_or(cover.limit), ..cover };
+        if own.unlists == Some(cover.listed_until) {
             return Cover { listed_until: 0, retained_at: 0, ..cover };
         }
-        Cover { limit: own.limit.unwrap_or(cover.limit), ..cover }
+        cover
     }
 
     /// Adds to the latest step.
@@ -154,7 +158,7 @@ impl<C: Cells> CounterMut<'_, C> {
         }
         self.set_cover(cover);
         if self.hold.cover_change().limit.unwrap_or(cover.limit) != limit {
-            self.change_cover(CoverChange { limit: Some(limit), ..CoverChange::default() });
+            self.change_cover(CoverChange { limit: Some(limit), ..self.hold.cover_change() });
         }
     }
 
@@ -165,16 +169,39 @@ impl<C: Cells> CounterMut<'_, C> {
         let retained_at = if is_retained { cover.time(self.counter.at) } else { 0 };
         self.set_cover(Cover { listed_until: until.max(cover.listed_until), retained_at, ..cover });
         self.record(None, Change::NONE);
-        if self.hold.cover_change().unlists {
-            self.change_cover(CoverChange::default());
-        }
     }
 
-    /// Undoes that, as of the commit.
-    pub(super) fn unlist(&mut self) {
-        if self.cover().lasts_until().is_some() {
-            self.record(None, Change { refunds: true, ..Change::NONE });
-            self.change_cover(CoverChange { unlists: true, ..CoverChange::default() });
+    /// Undoes that as of the commit, unless the key is charged meanwhile.
+    pub fn unlist(&mut self) {
+        let cover = self.cover();
+        if cover.lasts_until().is_none() {
+            return;
         }
+        // It no longer lasts through the period, so any charge lists the key anew.
+        let listed_until = (cover.listed_until - 1).max(0);
+        self.set_cover(Cover { listed_until, ..cover });
+        self.record(None, Change { refunds: true, ..Change::NONE });
+        self.change_cover(CoverChange { unlists: Some(listed_until), ..self.hold.cover_change() });
+    }
+}
+
+impl State {
+    /// Whether an account may have yet to learn this counter's sum.
+    pub fn is_retained(&self) -> bool {
+        self.cover.is_some_and(|cover| cover.is_retained())
+    }
+}
+
+impl Delta {
+    /// The same, as of this change.
+    pub fn is_retained(&self) -> bool {
+        self.cover.is_some_and(|cover| cover.is_retained())
+    }
+}
+
+impl Counter {
+    /// See [`State::is_retained`].
+    pub fn is_retained(&self) -> bool {
+        matches!(self.level, Level::Window(window) if window.cover.is_retained())
     }
 }
