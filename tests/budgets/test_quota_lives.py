@@ -1,6 +1,7 @@
 """Random lives of one key give the answers of a replay, through SQL."""
 
 import random
+from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from math import floor, inf
@@ -29,7 +30,6 @@ class Life:
         self.chance = chance = random.Random(seed)
         self.rollover, self.overage = chance.choice([0, 0, 1, 2]), chance.choice([0, 0, 6])
         self.customer = Customer(conn, key=seed)
-        self.customer.define(period="day", rollover=self.rollover, overage=self.overage)
         self.conn, self.other = conn, other
         self.facts: list[Fact] = []
         self.estimates: list[Estimate] = []
@@ -144,14 +144,15 @@ class Life:
     def wait(self) -> None:
         self.move_to(self.now + self.chance.choice([1 / 64, 0.25, 0.5, 1, 3]))
 
-    def overlap(self) -> None:
+    def overlap(self, steps: list[Callable[[], None]] | None = None) -> None:
         """Another transaction charges, and ends only after more has happened."""
         charge, commits = self.fact(self.chance.randint(1, 15)), self.chance.random() < 0.5
         with self.other.transaction(force_rollback=not commits):
             self.customer.on(self.other).charge(charge.amount)
             self.facts += [charge] * commits
             self.uncommitted = charge
-            for step in self.chance.choices([self.report_event, self.top_up, self.wait], k=3):
+            usual = [self.report_event, self.top_up, self.wait]
+            for step in steps or self.chance.choices(usual, k=3):
                 step()
         self.uncommitted = None
         # A rollback has put the other's clock back.
@@ -182,11 +183,33 @@ class Life:
         periods = replay.periods.items()
         assert bills == {n: [it.used, it.credit_used, it.overage] for n, it in periods if it.used}
 
-    def live(self) -> None:
+    def charge(self) -> None:
+        self.facts.append(charge := self.fact(self.chance.randint(1, 9)))
+        self.customer.charge(charge.amount)
+
+    def start_with_a_sum(self) -> None:
+        """The rule needs no accounts at first, and gets them while another transaction is open."""
+        overage, self.overage = self.overage, 0
+        self.customer.define(period="day", keep=None)
+        steps = [self.consume, self.charge, self.reserve, self.correct, self.change_plan]
+        for step in self.chance.choices(steps, k=self.chance.randint(1, 12)):
+            is_undone = step != self.change_plan and self.chance.random() < 0.3
+            before = deepcopy((self.facts, self.estimates))
+            with self.conn.transaction(force_rollback=is_undone):
+                step()
+            if is_undone:
+                self.facts, self.estimates = before
+        self.overage = overage
+        self.overlap([self.define, self.charge, self.wait])
+
+    def define(self) -> None:
+        self.customer.define(period="day", rollover=self.rollover, overage=self.overage)
+
+    def live(self, length: int) -> None:
         steps = {self.consume: 5, self.reserve: 5, self.report_event: 3, self.correct: 6}
         steps |= {self.top_up: 3, self.change_plan: 3, self.wait: 5, self.overlap: 2}
         steps |= {self.refund: 1, self.revoke: 1, self.reset: 1, self.override: 1, self.undo: 1}
-        for step in self.chance.choices(list(steps), list(steps.values()), k=60):
+        for step in self.chance.choices(list(steps), list(steps.values()), k=length):
             step()
             self.check()
 
@@ -196,4 +219,17 @@ def test_every_answer_is_that_of_a_replay(db: Database, conn: Conn, first_seed: 
     other = db.connect()
     for seed in range(first_seed, first_seed + 15):
         print("seed", seed)
-        Life(conn, other, seed).live()
+        life = Life(conn, other, seed)
+        life.define()
+        life.live(60)
+
+
+def test_also_if_the_quota_starts_with_a_sum(db: Database, conn: Conn) -> None:
+    other = db.connect()
+    for seed in range(60):
+        print("seed", seed)
+        life = Life(conn, other, seed)
+        life.start_with_a_sum()
+        life.check()
+        life.live(8)
+        conn.one("SELECT rl_drop('r')")
