@@ -41,10 +41,11 @@ pub fn find(
 }
 
 /// The keys and shapes of a rule's counters of usage whose sums an account may have yet to learn.
+/// That includes those from before an edit of its period or algorithm.
 pub fn retained(database: &Database, member: &Member) -> Result<Vec<(String, Shape)>> {
     let (set, mut found) = (member.identity.set(), Vec::new());
     let mut note = |counter: Identity<'_>, is_retained: bool| {
-        if is_retained && member.owns(&counter) {
+        if is_retained && member.identity.counter(counter.key, counter.shape) == counter {
             found.push((counter.key.to_owned(), counter.shape));
         }
     };

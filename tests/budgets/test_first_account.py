@@ -4,6 +4,7 @@ import pytest
 
 from harness import FROZEN, Conn, Database, NewServer
 from harness.quotas import Customer, day
+from harness.rules import Json
 from harness.storage import durable, journaled, wait_until_saved
 
 LISTING = 'SELECT key, "limit", used, remaining FROM rate_limit.usage'
@@ -154,6 +155,38 @@ def test_a_clearing_keeps_what_became_of_it(new_server: NewServer, found_in: str
         customer.conn = db.connect()
     customer.conn.one("SELECT rl_clear('r')")
     assert (customer.bills(), customer.left()) == ([(13, 3, 0)], 27)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        {"period": "week"},
+        {"algorithm": "fixed_window", "window": "1 day", "period": None, "keep": None},
+    ],
+)
+def test_a_clearing_keeps_it_after_an_edit(db: Database, plain: Customer, edit: Json) -> None:
+    other = db.connect()
+    with other.transaction():
+        plain.on(other).consume(6)
+        plain.define().consume(1)
+    plain.define(**edit).conn.one("SELECT rl_clear('r')")
+    assert plain.define().bills() == [(7, 0, 0)]
+
+
+@pytest.mark.parametrize("clears", [False, True])
+def test_a_clearing_keeps_what_has_committed_so_far(
+    db: Database, conn: Conn, plain: Customer, clears: bool
+) -> None:
+    quick, slow = db.connect(), db.connect()
+    with slow.transaction(force_rollback=clears):
+        plain.on(slow).consume(2)
+        with quick.transaction():
+            plain.on(quick).consume(6)
+            plain.define().consume(1)
+        with conn.transaction(force_rollback=not clears):
+            conn.one("SELECT rl_clear('r')")
+    plain.consume(1)
+    assert plain.bills() == [(8 if clears else 10, 0, 0)]
 
 
 def test_the_removal_of_keep_keeps_it_too(db: Database, conn: Conn, plain: Customer) -> None:

@@ -355,7 +355,15 @@ impl<'a> Quota<'a> {
     pub fn write_outcome(&self, counters: &mut impl Counters, now: Instant) -> Result<()> {
         let Some(mut opened) = self.open_to_adjust(counters, now) else { return Ok(()) };
         opened.situation.usage = opened.situation.usage.without_running_period();
-        self.bring_up_to_date(counters, &opened).map(drop)
+        let Some(outcome) = self.bring_up_to_date(counters, &opened)?.assumed else {
+            return Ok(());
+        };
+        // Others still hold the counter. Unless one of them is writing the outcome, keep what is final.
+        if !counters.with(opened.handle, |counter| counter.may_commit(outcome.label)) {
+            opened.situation.usage = opened.situation.usage.without_other_holds();
+            self.bring_up_to_date(counters, &opened)?;
+        }
+        Ok(())
     }
 
     /// Comes before a reset, and returns what that frees in the account. `None` if the period's usage

@@ -47,6 +47,11 @@ impl PlainUsage {
         Self { until: 0, ..self }
     }
 
+    /// As if all other transactions had rolled back.
+    pub(crate) fn without_other_holds(self) -> Self {
+        Self { most: self.sure, is_held_by_others: false, ..self }
+    }
+
     pub(crate) fn is_retained(&self) -> bool {
         self.cover.is_retained()
     }
@@ -103,6 +108,10 @@ impl<C: Cells> CounterMut<'_, C> {
     pub(super) fn returnable(&self, fact: &Fact, usage: &PlainUsage) -> i128 {
         let Some(carried) = usage.complete(fact) else { return fact.returnable() };
         (carried.amount + self.opening().spent_before(carried.period) - fact.sure_back).max(0)
+    }
+
+    pub(crate) fn may_commit(&self, label: Label) -> bool {
+        self.seen(label).is_some_and(|line| line.most > 0)
     }
 
     pub(crate) fn is_committed(&self, label: Label) -> bool {
