@@ -189,6 +189,19 @@ def test_a_clearing_keeps_what_has_committed_so_far(
     assert plain.bills() == [(8 if clears else 10, 0, 0)]
 
 
+@pytest.mark.parametrize("keep", [None, "1 year"])
+@pytest.mark.parametrize("segments", [1, 150])
+def test_a_refund_reaches_the_period_of_an_earlier_anchor(
+    plain: Customer, keep: str | None, segments: int
+) -> None:
+    plain.define(keep=keep)
+    for number in range(segments):
+        plain.consume(8, limit=2000 + number)
+    plain.define(anchor="2039-12-10").consume(2, limit=2000)
+    plain.refund(8 * segments + 1)
+    assert plain.left(limit=2000) == 1999
+
+
 def test_the_removal_of_keep_keeps_it_too(db: Database, conn: Conn, plain: Customer) -> None:
     other = db.connect()
     with other.transaction():

@@ -244,33 +244,44 @@ impl<C: Cells> CounterMut<'_, C> {
     }
 
     /// Does all that can fail of a refund, which lowers the newest charges of the running period.
+    /// After a change of anchor or time zone, several are running.
     pub(crate) fn prepare_refund(
         &mut self,
         situation: &Situation<'_>,
         amount: Amount,
     ) -> Result<Vec<Posting>> {
-        let period = situation.period;
+        let (current, at) = (situation.period, self.counter.at);
+        let is_running = |period: BillingPeriod| {
+            period.key() == current.key() || (period.cycle == current.cycle && period.end > at)
+        };
+        let segments = self.facts_back_from(current.end - 1);
+        let segments = segments.filter_map(|fact| Some((fact, terms_or_carried(&fact)?.period)));
         let (mut rest, mut taken) = (amount.0, Vec::new());
-        for (fact, _) in self.segments_of(period) {
+        for (fact, period) in segments.filter(|&(_, period)| is_running(period)) {
             let amount = rest.min(self.returnable(&fact, &situation.usage));
             // Only a charge that can still be named has to know whether a refund has taken it.
-            let is_closed = open_until(&fact).is_some_and(|until| until <= self.counter.at);
+            let is_closed = open_until(&fact).is_some_and(|until| until <= at);
             let part = if is_closed { Part::Returned } else { Part::Refunded };
-            taken.push((Label::fact(fact.position, part), amount));
+            taken.push((Label::fact(fact.position, part), period, amount));
             rest -= amount;
             if rest == 0 {
                 break;
             }
         }
-        if rest > 0 && self.horizon().is_some_and(|horizon| horizon.at >= period.start) {
-            if !self.opening().can_refund(period) {
-                return Err(beyond_horizon());
+        if let Some(horizon) = self.horizon().filter(|_| rest > 0) {
+            let opening = self.opening();
+            let latest = opening.latest.map(|terms| terms.period).filter(|&it| is_running(it));
+            let period = latest.unwrap_or(current);
+            if horizon.at >= period.start {
+                if !opening.can_refund(period) {
+                    return Err(beyond_horizon());
+                }
+                let label = self.after_opening(period).map(|it| Label::fact(it, Part::Refunded));
+                taken.extend(label.map(|label| (label, period, rest)));
             }
-            let position = self.after_opening(period);
-            taken.extend(position.map(|position| (Label::fact(position, Part::Refunded), rest)));
         }
         let mut postings = Vec::new();
-        for (label, amount) in taken {
+        for (label, period, amount) in taken {
             postings.extend(self.prepare_posting_back(label, period, amount)?);
         }
         Ok(postings)
