@@ -41,6 +41,9 @@ def populate(conn: Conn) -> dict[str, str]:
     reset.consume(10)
     reset.reset()
     reset.consume(10)
+    for key in (11, 12):
+        Customer(conn, 100, key).consume(7)
+        tokens[f"wiped {key}"] = Customer(conn, 100, key).reserve(5, ttl="60 days")
     conn.define("slots", [rule({"algorithm": "concurrency", "limit": 3})])
     reserve = "SELECT rl_reserve('slots', '{}', ttl => '9 days') ->> 'reservation'"
     return tokens | {"released": conn.one(reserve), "extended": conn.one(reserve)}
@@ -97,6 +100,15 @@ def go_on(conn: Conn, tokens: dict[str, str]) -> None:
     conn.one("SELECT rl_charge('plain', %s, 1)", context)
     conn.one("SELECT rl_credit('plain', %s, 50, 'n')", context)
     assert conn.peek("plain", context, 0)["remaining"] == 49
+
+    # A reset or a clearing leaves an estimate in the history, so it can still be taken back there.
+    first, second = Customer(conn, 100, 11), Customer(conn, 100, 12)
+    first.reset()
+    first.consume(1)
+    first.cancel(tokens["wiped 11"])
+    conn.one("SELECT rl_clear('r')")
+    second.settle(tokens["wiped 12"], 2)
+    assert (first.bills(), second.bills(), second.left()) == ([(8, 0, 0)], [(9, 0, 0)], 100)
 
     conn.one("SELECT rl_settle(%s)", tokens["released"])
     assert conn.one("SELECT rl_extend(%s, '30 days')", tokens["extended"])

@@ -165,7 +165,7 @@ impl Member {
             statement = account.look(&database, SureStatement(now))?;
         }
         for (cycle, usage) in usages {
-            statement.complete(cycle, usage);
+            statement.complete(cycle, &usage);
         }
         Ok(statement.history(&self.former_history(key, now)?))
     }
@@ -237,7 +237,7 @@ impl<'a> AccountReport<'a> {
     }
 
     fn situation(&self) -> Situation<'_> {
-        self.account.situation(&self.policy, self.usage)
+        self.account.situation(&self.policy, self.usage.clone())
     }
 }
 

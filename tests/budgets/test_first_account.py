@@ -64,6 +64,32 @@ def test_an_overrun_starts_the_history(plain: Customer) -> None:
     assert plain.bills() == [(14, 0, 4)]
 
 
+@pytest.mark.parametrize("is_held", [False, True])
+def test_each_running_period_is_carried_by_itself(db: Database, conn: Conn, is_held: bool) -> None:
+    customer, other = Customer(conn, 100), db.connect()
+    customer.define(keep=None, anchor="2039-12-10").consume(8)
+    token = customer.reserve(5)
+    customer.define(keep=None, anchor="2039-12-20").consume(1)
+    with other.transaction(force_rollback=True):
+        customer.on(other).consume(3 * is_held)
+        customer.define(anchor="2039-12-20").consume(1)
+    customer.cancel(token)
+    assert customer.left() == 90
+    conn.at(day(12))
+    assert (customer.left(), sorted(customer.bills())) == (98, [(2, 0, 0), (8, 0, 0)])
+
+
+def test_a_period_that_is_empty_sets_no_reset_time(conn: Conn) -> None:
+    customer = Customer(conn).define(anchor="2039-12-20")
+    customer.cancel(customer.reserve(5))
+    customer.define(anchor="2039-12-10")
+    times = [customer.consume(1)["reset_at"] for _ in range(2)]
+    customer.top_up(1)
+    assert [*times, customer.consume(1)["reset_at"]] == [
+        Customer(conn, key=8).consume(1)["reset_at"]
+    ] * 3
+
+
 def test_a_reservation_is_cancelled_where_it_stands(conn: Conn, plain: Customer) -> None:
     plain.define(keep=None, period="day")
     token = plain.reserve(8)

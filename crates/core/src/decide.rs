@@ -71,6 +71,22 @@ impl Call {
     }
 }
 
+/// Whether a quota's key has no account and needs one for this call, since a sum will not do.
+pub fn needs_account<T>(
+    rule: &Applying<T>,
+    counters: &mut impl Counters,
+    act: Act,
+    now: Instant,
+) -> bool {
+    let Applying { claim: Claim { policy, cost, counts_all, .. }, account, usage, .. } = rule;
+    let may_start = account.may_start && account.late.is_none() && act != Act::Peek;
+    let Some(usage) = usage.filter(|_| may_start) else { return false };
+    counters.with(usage, |counter| {
+        counter.outgrows_sum(policy, *cost, now)
+            && (act == Act::Charge || *counts_all || counter.fits(policy, *cost, now))
+    })
+}
+
 /// Fills in each rule's verdict. An error charges nothing, so the call can be made again.
 pub fn decide<T>(
     rules: &mut [Applying<T>],

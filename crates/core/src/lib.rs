@@ -41,7 +41,7 @@ pub mod time;
 pub use amount::{Amount, Decimal};
 pub use applying::{Applying, Claim, Reason, Verdict};
 pub use counters::{Counters, Handle};
-pub use decide::{Act, Call, conclude, decide};
+pub use decide::{Act, Call, conclude, decide, needs_account};
 pub use decision::Decision;
 pub use error::{Error, ErrorKind, Result};
 pub use identity::{Id, Identity};

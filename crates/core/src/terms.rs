@@ -45,6 +45,18 @@ impl BillingPeriod {
         Self { cycle, start, end: end.min(NEVER), kept_until: 0, rolls_until: 0 }
     }
 
+    /// Stands for a period under another anchor or time zone, of which only the end is known.
+    pub(crate) fn ending_at(self, end: Instant) -> Self {
+        if end == self.end {
+            return self;
+        }
+        let kept_until = if self.kept_until > 0 { self.kept_until - self.end + end } else { 0 };
+        Self {
+            kept_until: kept_until.clamp(0, NEVER),
+            ..Self::new(self.cycle, self.start.min(end), end)
+        }
+    }
+
     pub(crate) fn key(&self) -> PeriodKey {
         PeriodKey { end: self.end, cycle: self.cycle }
     }
@@ -135,7 +147,7 @@ pub(crate) struct Standing {
     /// downgrade. It counts against calls, as it did. But it is not billed, and takes no credit.
     pub former_excess: i128,
     pub credit: i128,
-    /// When the period ends, or 0 if it has had no charge.
+    /// When all of the usage has expired, or 0 if the period has had no charge.
     pub until: Instant,
 }
 
@@ -158,11 +170,12 @@ impl Standing {
         let (taken, covered) = self.cover(amount, terms.limit, is_sure);
         let unpaid = self.debt + amount - covered;
         let paid = unpaid.min(self.credit);
+        let used_until = if self.allowance + self.debt > 0 { self.until } else { 0 };
         Self {
             allowance: self.allowance + taken,
             debt: unpaid - paid,
             credit: self.credit - paid,
-            until: self.until.max(terms.period.end),
+            until: used_until.max(terms.period.end),
             ..self
         }
     }

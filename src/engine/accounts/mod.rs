@@ -4,5 +4,6 @@ pub mod corrections;
 pub mod credit;
 mod event_rows;
 pub mod events;
+mod pinned_charge;
 pub mod reserving;
 pub mod settlement;

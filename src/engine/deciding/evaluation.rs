@@ -7,7 +7,7 @@ use rate_limit_core::rule::{Counts, Mode, Storage};
 use rate_limit_core::time::Instant;
 use rate_limit_core::{
     Act, Amount, Applying, Call, Counters, Decision, Error, Handle, Reason, Result, Shape,
-    conclude, decide,
+    conclude, decide, needs_account,
 };
 
 use super::ban::Ban;
@@ -333,7 +333,7 @@ fn try_once(
                 return Ok(Try::WrongPeriod { rule: index, at });
             }
         }
-        if rule.quota().needs_account_for(counters, &rule.claim, call.act, now) {
+        if needs_account(rule, counters, call.act, now) {
             return Ok(Try::NeedsAccount { rule: index });
         }
     }

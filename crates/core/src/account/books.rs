@@ -142,7 +142,9 @@ impl Books {
             standing.allowance += book.running.allowance;
             standing.debt += book.running.debt;
             standing.former_excess += book.running.former_excess;
-            standing.until = book.running.period.end;
+            if standing.until == 0 || book.running.allowance + book.running.debt > 0 {
+                standing.until = book.running.period.end;
+            }
         }
         standing
     }
@@ -250,15 +252,17 @@ impl Books {
         self.shared.push(*fact);
         self.note_terms(carried.terms(), fact);
         let spent = self.spent_before.remove(&period.end).unwrap_or(0).max(0);
+        let before = self.standing(period.cycle);
+        let total = before.allowance + amount;
         let book = self.period(period);
         book.running.open_until = book.running.open_until.max(carried.open_until);
         book.used += spent;
         book.totals.credit_used += spent;
         book.totals.carried += amount + spent;
         if within.is_none() {
-            book.running.former_excess += (amount - limit).max(0);
+            book.running.former_excess += (total - limit - before.former_excess).clamp(0, amount);
         }
-        self.charge(period, amount, within.unwrap_or(amount.max(limit)), true);
+        self.charge(period, amount, within.unwrap_or(total.max(limit)), true);
         self.give_back(period.key(), fact.sure_back);
     }
 

@@ -114,8 +114,9 @@ impl Statement {
                 .and_modify(|known: &mut PeriodUsage| known.add(usage))
                 .or_insert(usage);
         }
-        for before in former.former_periods() {
+        for mut before in former.former_periods() {
             let (end, start) = (before.period.end, before.period.start);
+            before.used -= self.former_return(end).min(before.used - before.totals.credit_used);
             // What was carried over may not have known when its period began.
             let mut same_end = periods.range((end, Instant::MIN)..=(end, Instant::MAX));
             let same = same_end.find(|(key, usage)| key.1 == start || usage.totals.carried > 0);
@@ -135,6 +136,13 @@ impl Statement {
             self.former_periods().find(|usage| usage.period.end == end)?;
         let used = (used - totals.credit_used).clamp(0, Amount::MAX_USAGE);
         Some(FormerUsage { used, limit: totals.limit })
+    }
+
+    /// What has come back of a period's usage that only version 0.2.0's history has.
+    fn former_return(&self, end: Instant) -> i128 {
+        let is_return =
+            |line: &Seen| matches!(line.item, Item::Return(period) if period.end == end);
+        self.section(Section::Expiring).filter(is_return).map(|line| line.sure).sum()
     }
 
     fn periods(&self) -> Vec<PeriodUsage> {

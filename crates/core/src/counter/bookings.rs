@@ -178,7 +178,10 @@ impl<C: Cells> CounterMut<'_, C> {
             return Ok(());
         }
         let (amount, limit) = match former {
-            Some(FormerUsage { used, limit }) => (used, limit),
+            Some(FormerUsage { used, limit }) => {
+                let returned = self.seen(former_return(period)).map_or(0, |line| line.sure);
+                ((used - returned).max(0), limit)
+            }
             // Credit was spent only once the allowance was gone.
             None if opening.spent_before(period) > 0 => (terms.limit, terms.limit),
             None => return Ok(()),
@@ -230,6 +233,15 @@ impl<C: Cells> CounterMut<'_, C> {
             None => return Err(beyond_horizon()),
         };
         self.prepare_posting_back(Label::fact(position, Part::Returned), period, amount)
+    }
+
+    /// The same for what a reset or a clearing has left only in the history that version 0.2.0 kept.
+    pub(crate) fn prepare_former_return(
+        &mut self,
+        period: BillingPeriod,
+        amount: i128,
+    ) -> Result<Option<Posting>> {
+        self.prepare_posting_back(former_return(period), period, amount)
     }
 
     /// Where what comes back of a period goes if its charges are in the opening. A stored row may
@@ -405,6 +417,10 @@ impl<C: Cells> CounterMut<'_, C> {
         self.post(&posting);
         Ok(Some(Amount(credit.left)))
     }
+}
+
+fn former_return(period: BillingPeriod) -> Label {
+    Label::new(Section::Expiring, period.kept_until, period.end.cast_unsigned(), Part::Returned)
 }
 
 fn open_until(fact: &Fact) -> Option<Instant> {

@@ -4,52 +4,69 @@
 //! it already had commit or roll back. While there are such, the account reads the sum from there.
 //! The first change after the last of them has ended writes the sum down, on a second line.
 
+use smallvec::SmallVec;
+
 use super::access::{CounterMut, own_refunds};
-use super::cells::Cells;
+use super::cells::{Cell, Cells};
 use super::cover::Cover;
 use super::estimates::GRACE;
 use super::level::Level;
-use super::lines::Lines;
 use super::survey::{Situation, Survey};
 use crate::account::{Books, Fact, Facts, Statement};
 use crate::calendar::Period;
 use crate::line::{Carried, Item, Label, Part, Position, Posting};
-use crate::terms::BillingPeriod;
 use crate::time::{DAY, Instant, NEVER, Span};
 
 /// For how long what is carried over stays apart if it has estimates. Their `ttl` is not known.
 const ESTIMATES_KEPT: Span = 35 * DAY;
 
-/// What a quota's counter of usage has, in millionths.
-#[derive(Debug, Clone, Copy, Default)]
+/// What a quota's counter of usage has.
+#[derive(Debug, Clone, Default)]
 pub struct PlainUsage {
-    /// What is final.
-    kept: i128,
-    /// The same with this transaction's changes, and that with what others may yet add.
-    pub(super) sure: i128,
-    most: i128,
-    /// When it expires, or 0 if there is none for any transaction.
-    until: Instant,
+    /// Oldest first. There are several only after a change of anchor or time zone.
+    sums: SmallVec<[Sum; 1]>,
     /// With this transaction's changes.
     cover: Cover,
     has_estimates: bool,
     is_held: bool,
     is_held_by_others: bool,
+    /// It only tells what earlier carrying has come to.
+    carries_nothing: bool,
+}
+
+/// One period's, in millionths.
+#[derive(Debug, Clone, Copy, Default)]
+struct Sum {
+    until: Instant,
+    /// What is final.
+    kept: i128,
+    /// The same with this transaction's changes, and that with what others may yet add.
+    sure: i128,
+    most: i128,
 }
 
 impl PlainUsage {
-    pub(crate) fn is_running(&self, at: Instant) -> bool {
-        self.until > at
+    fn running(&self, at: Instant) -> impl Iterator<Item = &Sum> {
+        self.sums.iter().filter(move |sum| sum.until > at && !self.carries_nothing)
     }
 
-    /// Has nothing to carry over, and still tells what an earlier carrying has come to.
-    pub(crate) fn without_running_period(self) -> Self {
-        Self { until: 0, ..self }
+    pub(crate) fn is_running(&self, at: Instant) -> bool {
+        self.running(at).next().is_some()
+    }
+
+    /// Whether some will be left whatever other transactions do.
+    pub(super) fn is_sure(&self, at: Instant) -> bool {
+        self.running(at).any(|sum| sum.sure > 0)
+    }
+
+    pub(crate) fn carry_nothing(&mut self) {
+        self.carries_nothing = true;
     }
 
     /// As if all other transactions had rolled back.
-    pub(crate) fn without_other_holds(self) -> Self {
-        Self { most: self.sure, is_held_by_others: false, ..self }
+    pub(crate) fn drop_other_holds(&mut self) {
+        self.sums.iter_mut().for_each(|sum| sum.most = sum.sure);
+        self.is_held_by_others = false;
     }
 
     pub(crate) fn is_retained(&self) -> bool {
@@ -60,8 +77,9 @@ impl PlainUsage {
         self.cover.listed_until
     }
 
-    /// What was carried over, now that it has come to `amount`.
-    fn outcome(&self, carried: Carried, amount: i128) -> Carried {
+    /// What was carried over, with the amount that its period has now.
+    fn outcome(&self, carried: Carried, amount: fn(&Sum) -> i128) -> Carried {
+        let amount = self.sums.iter().find(|sum| sum.until == carried.period.end).map_or(0, amount);
         Carried { amount, limit: self.cover.limit, is_provisional: false, ..carried }
     }
 
@@ -69,28 +87,31 @@ impl PlainUsage {
     pub(super) fn complete(&self, fact: &Fact) -> Option<Carried> {
         let carried = fact.carried()?;
         let is_here = carried.is_provisional && self.is_retained();
-        Some(if is_here { self.outcome(carried, self.sure) } else { carried })
+        Some(if is_here { self.outcome(carried, |sum| sum.sure) } else { carried })
     }
 }
 
 impl<C: Cells> CounterMut<'_, C> {
     /// Reads a quota's counter of usage.
     pub fn usage(&mut self, now: Instant) -> PlainUsage {
-        let (cover, at) = (self.committed_cover(), self.cover().time(self.time(now)));
-        let is_held_by_others = self.counter.holders > u32::from(!self.hold.is_empty());
-        let is_held = self.counter.is_held();
-        let has_estimates = !self.counter.estimates.is_empty();
-        let mut usage =
-            PlainUsage { cover, has_estimates, is_held, is_held_by_others, ..Default::default() };
+        let at = self.cover().time(self.time(now));
+        let mut usage = PlainUsage {
+            cover: self.committed_cover(),
+            has_estimates: !self.counter.estimates.is_empty(),
+            is_held: self.counter.is_held(),
+            is_held_by_others: self.counter.holders > u32::from(!self.hold.is_empty()),
+            ..PlainUsage::default()
+        };
         let Level::Window(window) = &self.counter.level else { return usage };
-        for (place, cell) in
-            self.cells.iter().filter(|(_, it)| it.expires_at > at && it.total() > 0)
-        {
+        let is_live = |(_, cell): &(_, Cell)| cell.expires_at > at && cell.total() > 0;
+        for (place, cell) in self.cells.iter().filter(is_live) {
             let own = (!self.hold.is_empty()).then(|| own_refunds(self.hold, window, self.cells));
-            usage.kept += cell.kept;
-            usage.sure += own.as_ref().map_or(cell.kept, |own| own.refundable(place, &cell));
-            usage.most += cell.total() - own.map_or(0, |own| own.refunded(place));
-            usage.until = cell.expires_at;
+            usage.sums.push(Sum {
+                until: cell.expires_at,
+                kept: cell.kept,
+                sure: own.as_ref().map_or(cell.kept, |own| own.refundable(place, &cell)),
+                most: cell.total() - own.map_or(0, |own| own.refunded(place)),
+            });
         }
         usage
     }
@@ -109,46 +130,36 @@ impl<C: Cells> CounterMut<'_, C> {
         let Some(carried) = usage.complete(fact) else { return fact.returnable() };
         (carried.amount + self.opening().spent_before(carried.period) - fact.sure_back).max(0)
     }
-
-    pub(crate) fn may_commit(&self, label: Label) -> bool {
-        self.seen(label).is_some_and(|line| line.most > 0)
-    }
-
-    pub(crate) fn is_committed(&self, label: Label) -> bool {
-        self.cells.lines().line(label).is_some_and(|line| line.kept > 0)
-    }
 }
 
 impl Survey {
     /// Carries over what the key has used in a running period of which the account has no charge.
     pub(super) fn carry(
         &mut self,
-        position: Position,
+        mut position: Position,
         books: &Books,
         situation: &Situation<'_>,
         at: Instant,
     ) {
-        let mut usage = situation.usage;
-        if !usage.is_running(at) {
-            usage = PlainUsage { cover: usage.cover, ..PlainUsage::default() };
-        }
-        let mut period = situation.period;
-        if usage.until > 0 && usage.until != period.end {
-            period = BillingPeriod::new(period.cycle, period.start.min(usage.until), usage.until);
-        }
-        let has_spent = period.end > books.at && books.spent_before(period) > 0;
-        if usage.until == 0 && !has_spent {
-            return;
-        }
+        let (usage, current) = (&situation.usage, situation.period);
         let Cover { within, limit, .. } = usage.cover;
         let within = (within != Cover::UNKNOWN).then_some(within);
         let open_until = NEVER.min(at + if usage.has_estimates { ESTIMATES_KEPT } else { GRACE });
-        let (amount, is_provisional) = (usage.kept, usage.is_held);
-        let carried = Carried { period, limit, amount, within, is_provisional, open_until };
-        self.is_carrying = true;
-        self.lacking.push(carried.posting(position, Part::Main));
-        if carried.is_provisional {
-            self.read_from_usage(position, carried, usage);
+        let mut sums: Vec<_> = usage.running(at).copied().collect();
+        // Credit may have paid for all that version 0.2.0 charged.
+        if sums.is_empty() && current.end > books.at && books.spent_before(current) > 0 {
+            sums.push(Sum { until: current.end, ..Sum::default() });
+        }
+        let is_provisional = usage.is_held && usage.is_running(at);
+        for Sum { until, kept: amount, .. } in sums {
+            let period = current.ending_at(until);
+            let carried = Carried { period, limit, amount, within, is_provisional, open_until };
+            self.is_carrying = true;
+            self.lacking.push(carried.posting(position, Part::Main));
+            if is_provisional {
+                self.read_from_usage(position, carried, usage);
+            }
+            position.number = position.number.saturating_add(1);
         }
     }
 
@@ -163,18 +174,18 @@ impl Survey {
             return;
         }
         if situation.usage.is_retained() {
-            return self.read_from_usage(fact.position, carried, situation.usage);
+            return self.read_from_usage(fact.position, carried, &situation.usage);
         }
         // A clearing or a crash has taken the counter of usage, and its holds with it.
         let outcome = Carried { is_provisional: false, ..carried };
         self.lacking.push(outcome.posting(fact.position, Part::Outcome));
     }
 
-    fn read_from_usage(&mut self, position: Position, carried: Carried, usage: PlainUsage) {
+    fn read_from_usage(&mut self, position: Position, carried: Carried, usage: &PlainUsage) {
         self.reads_usage = true;
-        let outcome = usage.outcome(carried, usage.most).posting(position, Part::Outcome);
+        let outcome = usage.outcome(carried, |sum| sum.most).posting(position, Part::Outcome);
         if usage.is_held_by_others {
-            self.assumed = Some(outcome);
+            self.assumed.push(outcome);
         } else {
             self.lacking.push(outcome);
         }
@@ -188,10 +199,10 @@ impl Statement {
     }
 
     /// Puts in what the counter of usage of one cycle has for sure.
-    pub fn complete(&mut self, cycle: Option<Period>, usage: PlainUsage) {
-        let found = self.provisional().find(|(_, carried)| carried.period.cycle == cycle);
-        if let Some((position, carried)) = found.filter(|_| usage.is_retained()) {
-            self.put(usage.outcome(carried, usage.sure).posting(position, Part::Outcome));
+    pub fn complete(&mut self, cycle: Option<Period>, usage: &PlainUsage) {
+        let is_there = |(_, it): &(_, Carried)| it.period.cycle == cycle && usage.is_retained();
+        for (position, carried) in Vec::from_iter(self.provisional().filter(is_there)) {
+            self.put(usage.outcome(carried, |sum| sum.sure).posting(position, Part::Outcome));
         }
     }
 

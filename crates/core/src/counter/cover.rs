@@ -123,8 +123,7 @@ impl<C: Cells> CounterMut<'_, C> {
 
     /// The policy that an overrun is charged under.
     pub fn latest_policy(&mut self, reserved: &Policy, now: Instant) -> Policy {
-        let usage = self.usage(now);
-        if usage.sure == 0 || !usage.is_running(self.time(now)) {
+        if !self.usage(now).is_sure(self.time(now)) {
             return *reserved;
         }
         Policy { limit: Some(Amount(self.committed_cover().limit)), ..*reserved }

@@ -46,6 +46,15 @@ impl<C: Cells> CounterMut<'_, C> {
         self.see(self.cells.lines().line(label)?)
     }
 
+    pub(crate) fn is_committed(&self, label: Label) -> bool {
+        self.cells.lines().line(label).is_some_and(|line| line.kept > 0)
+    }
+
+    /// Whether it is, or some open transaction has added to it.
+    pub(crate) fn may_commit(&self, label: Label) -> bool {
+        self.seen(label).is_some()
+    }
+
     pub(super) fn seen_from(&self, first: Label) -> impl Iterator<Item = Seen> {
         self.cells.lines().lines_from(first).filter_map(|line| self.see(line))
     }

@@ -15,7 +15,7 @@ use crate::terms::{BillingPeriod, Standing, Terms};
 use crate::time::Instant;
 
 /// What a call knows that the account may not.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug)]
 pub struct Situation<'a> {
     pub(crate) period: BillingPeriod,
     /// The periods before it whose allowance may have rolled over, oldest first.
@@ -40,8 +40,8 @@ pub(crate) struct Survey {
     pub open_segment: Option<Fact>,
     /// What the standing includes, though the account has no such line for sure.
     pub lacking: Vec<Posting>,
-    /// Likewise, and no transaction can add it yet.
-    pub assumed: Option<Posting>,
+    /// Likewise, and no transaction can add them yet.
+    pub assumed: Vec<Posting>,
     /// One of those lines carries over what the counter of usage has.
     pub is_carrying: bool,
     /// One of them depends on how the holds on that counter end.
@@ -64,7 +64,7 @@ impl<C: Cells> CounterMut<'_, C> {
         let open_segment = self.replay_to_open_segment(&mut replay, situation, at);
         let mut survey = Survey { open_segment, ..Survey::default() };
         self.find_lacking(&mut survey, &replay.books, situation, at);
-        if !survey.lacking.is_empty() || survey.assumed.is_some() {
+        if !survey.lacking.is_empty() || !survey.assumed.is_empty() {
             let books = self.statement_with(survey.added(), at).books();
             return Survey { standing: books.standing(situation.period.cycle), ..survey };
         }

@@ -16,6 +16,7 @@ use rate_limit_core::terms::{BillingPeriod, CreditSource, CreditTerms};
 use rate_limit_core::time::{DAY, Instant, NEVER};
 use rate_limit_core::{
     Act, Amount, Applying, Call, Claim, Counters, Handle, Policy, Shape, Verdict, decide,
+    needs_account,
 };
 
 use crate::bank::{Bank, TRANSACTIONS};
@@ -149,8 +150,7 @@ impl Life {
 
     fn call(&mut self, act: Act, is_reserved: bool, is_late: bool) {
         let (now, cost) = (self.bank.now, self.rng.i128(1..9));
-        let rule = self.rule(cost);
-        if rule.quota().needs_account_for(&mut self.bank, &rule.claim, act, now) {
+        if needs_account(&self.rule(cost), &mut self.bank, act, now) {
             self.start_accounts();
         }
         let mut rules = [self.rule(cost)];
@@ -398,7 +398,7 @@ impl Life {
     fn history(&mut self) -> BTreeMap<Instant, Bill> {
         let now = self.bank.now;
         let mut statement = self.bank.with(ACCOUNT, |counter| counter.sure_statement(now));
-        statement.complete(None, self.bank.with(USAGE, |counter| counter.usage(now)));
+        statement.complete(None, &self.bank.with(USAGE, |counter| counter.usage(now)));
         let rows = statement.history(&Statement::default()).into_iter();
         let bills = rows.map(|it| {
             (

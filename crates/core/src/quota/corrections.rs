@@ -1,0 +1,157 @@
+//! Changing what a key's account has been charged: settlements, refunds and resets.
+
+use super::{Opened, PastPeriod, Quota};
+use crate::amount::Amount;
+use crate::counter::{Amendment, Booking};
+use crate::counters::{Counters, Handle};
+use crate::error::Result;
+use crate::line::Posting;
+use crate::terms::{Standing, Terms};
+use crate::time::Instant;
+
+/// A change of an account that can no longer fail.
+#[derive(Default)]
+pub struct Transfer(Vec<(Handle, Posting)>);
+
+impl Transfer {
+    fn new(account: Handle, postings: impl IntoIterator<Item = Posting>) -> Self {
+        Self(postings.into_iter().map(|posting| (account, posting)).collect())
+    }
+
+    pub fn apply(self, counters: &mut impl Counters) {
+        for (account, posting) in self.0 {
+            counters.with(account, |counter| counter.post(&posting));
+        }
+    }
+}
+
+/// A change, up or down, of an earlier charge.
+pub struct Correction<'a> {
+    pub amendment: &'a Amendment,
+    /// What the charge has been until now.
+    pub cost: Amount,
+    /// It has none if it was made before the key had an account.
+    pub booking: Option<&'a Booking>,
+    pub period: PastPeriod,
+}
+
+impl Quota<'_> {
+    /// Whether a key with no account needs one for an overrun, since a sum will not do.
+    pub fn needs_account_to_amend(
+        &self,
+        counters: &mut impl Counters,
+        amendment: &Amendment,
+        now: Instant,
+    ) -> bool {
+        let may_start = self.account.may_start && amendment.by > Amount::ZERO;
+        let Some(usage) = self.usage.filter(|_| may_start) else { return false };
+        counters.with(usage, |counter| {
+            let policy = counter.latest_policy(self.policy, now);
+            amendment.until > counter.time(now) && counter.outgrows_sum(&policy, amendment.by, now)
+        })
+    }
+
+    /// An overrun is a new charge, under the period's latest limit. What comes back is taken off the
+    /// charge where it stands. `None` if the key has no account.
+    pub fn prepare_correction(
+        &self,
+        counters: &mut impl Counters,
+        correction: &Correction<'_>,
+        now: Instant,
+    ) -> Result<Option<Transfer>> {
+        let &Correction { amendment, cost, booking, period: past } = correction;
+        let Some(opened) = self.open_to_adjust(counters, now) else { return Ok(None) };
+        let Opened { handle, at, .. } = opened;
+        if amendment.by == Amount::ZERO {
+            return Ok(Some(Transfer::default()));
+        }
+        let terms = booking.map_or(Terms::new(past.period, self.policy.limit), |it| it.terms);
+        let has_ended = terms.period.end <= at;
+        let survey = self.bring_up_to_date(counters, &opened)?;
+        if has_ended && booking.is_none() {
+            counters.with(handle, |counter| counter.carry_ended(terms, past.former))?;
+        }
+        if amendment.by > Amount::ZERO {
+            let charge = counters.with(handle, |counter| {
+                let terms =
+                    counter.latest_terms(terms.period, &opened.situation.usage).unwrap_or(terms);
+                counter.prepare_charge(survey.open_segment, terms, amendment.by, 0)
+            })?;
+            self.keep_listed(counters, &opened, &survey, &charge);
+            return Ok(Some(Transfer::new(handle, [charge.0])));
+        }
+        let mut back = Amount(-amendment.by.0);
+        // A reset or refund may have wiped an estimate before it was carried over. The counter of
+        // usage can tell, unless a clearing has since replaced it.
+        if let (None, Some(usage), Some(receipt)) = (booking, self.usage, &amendment.receipt)
+            && !has_ended
+            && (opened.situation.usage.is_running(at)
+                || !counters.with(handle, |counter| counter.was_reset_in(terms.period)))
+        {
+            back = back.min(counters.with(usage, |counter| Amount(counter.left_of(receipt))));
+        }
+        let posting = counters.with(handle, |counter| match booking {
+            Some(booking) => counter.prepare_return(booking, cost, back),
+            None => counter.prepare_carried_return(terms.period, back, &opened.situation.usage),
+        })?;
+        let mut postings = Vec::from_iter(posting);
+        if past.former.is_some() {
+            let rest = -amendment.by.0 - posting.map_or(0, |posting| posting.amount);
+            postings
+                .extend(counters.with(handle, |it| it.prepare_former_return(past.period, rest))?);
+        }
+        Ok(Some(Transfer::new(handle, postings)))
+    }
+
+    /// `None` if the key has no account.
+    pub fn prepare_refund(
+        &self,
+        counters: &mut impl Counters,
+        amount: Amount,
+        now: Instant,
+    ) -> Result<Option<Transfer>> {
+        let Some(opened) = self.open_to_adjust(counters, now) else { return Ok(None) };
+        self.bring_up_to_date(counters, &opened)?;
+        let Opened { handle, situation, .. } = opened;
+        let postings = counters.with(handle, |it| it.prepare_refund(&situation, amount))?;
+        Ok(Some(Transfer::new(handle, postings)))
+    }
+
+    /// Has the account write down what it reads from a counter of usage that is about to go.
+    pub fn write_outcome(&self, counters: &mut impl Counters, now: Instant) -> Result<()> {
+        let Some(mut opened) = self.open_to_adjust(counters, now) else { return Ok(()) };
+        opened.situation.usage.carry_nothing();
+        let assumed = self.bring_up_to_date(counters, &opened)?.assumed;
+        let Some(outcome) = assumed.first() else { return Ok(()) };
+        // Others still hold the counter. Unless one of them is writing the outcome, keep what is final.
+        if !counters.with(opened.handle, |counter| counter.may_commit(outcome.label)) {
+            opened.situation.usage.drop_other_holds();
+            self.bring_up_to_date(counters, &opened)?;
+        }
+        Ok(())
+    }
+
+    /// Comes before a reset, and returns what that frees in the account. `None` if the period's usage
+    /// is not there, so that the counter of usage is to be reset.
+    pub fn prepare_reset(
+        &self,
+        counters: &mut impl Counters,
+        now: Instant,
+    ) -> Result<Option<Amount>> {
+        let Some(opened) = self.open_to_adjust(counters, now) else { return Ok(None) };
+        if self.survey(counters, &opened).is_carrying {
+            return Ok(None);
+        }
+        let Standing { allowance, debt, .. } = self.bring_up_to_date(counters, &opened)?.standing;
+        Ok(Some(Amount(allowance + debt)))
+    }
+}
+
+/// Does all that can fail of resetting an account, after [`Quota::prepare_reset`] for each cycle.
+pub fn prepare_reset(
+    counters: &mut impl Counters,
+    account: Handle,
+    now: Instant,
+) -> Result<Transfer> {
+    Ok(Transfer::new(account, counters.with(account, |counter| counter.prepare_reset(now))?))
+}
