@@ -119,6 +119,11 @@ impl Delta {
         }
     }
 
+    /// See [`State::is_retained`].
+    pub fn is_retained(&self) -> bool {
+        self.cover.is_some_and(|cover| cover.is_retained())
+    }
+
     /// Leaves out the attempts that a row with this horizon has.
     pub(crate) fn drop_attempts_before(&mut self, horizon: Sequence) {
         self.attempts.retain(|attempt| attempt.number >= horizon);

@@ -84,6 +84,11 @@ impl Counter {
         self.holders > 0
     }
 
+    /// Whether an account may have yet to learn this counter's sum.
+    pub fn is_retained(&self) -> bool {
+        matches!(self.level, Level::Window(window) if window.cover.is_retained())
+    }
+
     /// The time of the latest call, if more than one has been charged.
     pub fn reused_at(&self) -> Option<Instant> {
         (self.commits > 1).then_some(self.at)

@@ -14,6 +14,7 @@ mod cells;
 mod change;
 mod corrections;
 mod cover;
+mod covering;
 mod delta;
 mod estimates;
 mod format2;

@@ -82,6 +82,11 @@ impl State {
         }
     }
 
+    /// Whether an account may have yet to learn this counter's sum.
+    pub fn is_retained(&self) -> bool {
+        self.cover.is_some_and(|cover| cover.is_retained())
+    }
+
     /// The time of the latest call.
     pub fn time(&self) -> Instant {
         self.at

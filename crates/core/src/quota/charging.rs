@@ -1,6 +1,6 @@
 //! Charging a key's account.
 
-use super::Quota;
+use super::pair::Quota;
 use crate::amount::Amount;
 use crate::counter::Booking;
 use crate::counters::{Counters, Handle};

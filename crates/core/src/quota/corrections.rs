@@ -1,6 +1,6 @@
 //! Changing what a key's account has been charged: settlements, refunds and resets.
 
-use super::{Opened, PastPeriod, Quota};
+use super::pair::{Opened, PastPeriod, Quota};
 use crate::amount::Amount;
 use crate::counter::{Amendment, Booking};
 use crate::counters::{Counters, Handle};

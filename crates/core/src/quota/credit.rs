@@ -1,6 +1,6 @@
 //! Top-ups and revocations.
 
-use super::Quota;
+use super::pair::Quota;
 use crate::amount::Amount;
 use crate::counters::{Counters, Handle};
 use crate::error::Result;
