@@ -146,3 +146,41 @@ def test_in_place_and_from_a_dump(scratch: Path) -> None:
             go_on(each, tokens)
         may_credit = "SELECT has_function_privilege('pg_monitor', 'rl_credit'::regproc, 'execute')"
         assert not conn.one(may_credit)
+
+
+def test_after_refunds_and_changes_of_anchor(scratch: Path) -> None:
+    installation = Release(RELEASES / "0.2.0").install(scratch)
+    with Server(FROZEN, installation=installation) as server:
+        db = server.create_database()
+        conn = db.connect()
+        refunded, wallet, moved = Customer(conn, 100, 1), Customer(conn), Customer(conn, 100, 3)
+        refunded.define(anchor="2039-12-10").consume(20)
+        refunded.reset()
+        refunded.consume(7)
+        tokens = [refunded.reserve(5)]
+        wallet.top_up(20)
+        wallet.consume(10)
+        tokens.append(wallet.define(anchor="2039-12-20").reserve(5))
+        moved.consume(8)
+        tokens.append(moved.define(anchor="2039-12-10").reserve(5))
+        moved.define(anchor="2039-12-20")
+
+        server.stop()
+        installation.copy_extension_from(Installation.staged())
+        conn = server.start().database(db.name).connect()
+        conn.execute("ALTER EXTENSION rate_limit UPDATE")
+        refunded, wallet, moved = refunded.on(conn), wallet.on(conn), moved.on(conn)
+        refunded.refund(12)
+        moved.consume(1)
+        before = moved.bills()
+        for token in tokens:
+            refunded.cancel(token)
+        assert {
+            "refunded": refunded.bills(),
+            "wallet": (wallet.credit(), wallet.bills()),
+            "moved": (before, moved.left(), sum(bill[0] for bill in moved.bills())),
+        } == {
+            "refunded": [(20, 0, 0)],
+            "wallet": (20, [(10, 0, 0)]),
+            "moved": ([(5, 0, 0), (9, 0, 0)], 91, 9),
+        }

@@ -79,6 +79,17 @@ def test_each_running_period_is_carried_by_itself(db: Database, conn: Conn, is_h
     assert (customer.left(), sorted(customer.bills())) == (98, [(2, 0, 0), (8, 0, 0)])
 
 
+@pytest.mark.parametrize("now", [1, 12])
+def test_a_cancellation_finds_a_charge_that_went_into_a_later_period(conn: Conn, now: int) -> None:
+    customer = Customer(conn, 100)
+    customer.define(keep=None, anchor="2039-12-20").consume(8)
+    token = customer.define(keep=None, anchor="2039-12-10").reserve(5)
+    customer.define(anchor="2039-12-10").top_up(1)
+    conn.at(day(now))
+    customer.cancel(token)
+    assert (customer.left(), customer.bills()) == (93, [(8, 0, 0)])
+
+
 def test_a_period_that_is_empty_sets_no_reset_time(conn: Conn) -> None:
     customer = Customer(conn).define(anchor="2039-12-20")
     customer.cancel(customer.reserve(5))
@@ -213,6 +224,19 @@ def test_a_clearing_keeps_what_has_committed_so_far(
             conn.one("SELECT rl_clear('r')")
     plain.consume(1)
     assert plain.bills() == [(8 if clears else 10, 0, 0)]
+
+
+def test_a_clearing_keeps_it_if_an_open_call_is_rolled_back(db: Database, plain: Customer) -> None:
+    other = db.connect()
+    with other.transaction():
+        plain.on(other).consume(6)
+        plain.define().consume(1)
+    with other.transaction(force_rollback=True):
+        plain.on(other).consume(1)
+        plain.conn.one("SELECT rl_clear('r')")
+    assert plain.bills() == [(7, 0, 0)]
+    plain.consume(1)
+    assert (plain.bills(), plain.left()) == ([(8, 0, 0)], 9)
 
 
 @pytest.mark.parametrize("keep", [None, "1 year"])

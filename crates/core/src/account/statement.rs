@@ -114,14 +114,18 @@ impl Statement {
                 .and_modify(|known: &mut PeriodUsage| known.add(usage))
                 .or_insert(usage);
         }
+        let (returns, mut earlier) = (self.former_returns(), Vec::<PeriodUsage>::new());
         for mut before in former.former_periods() {
             let (end, start) = (before.period.end, before.period.start);
-            before.used -= self.former_return(end).min(before.used - before.totals.credit_used);
+            before.used -=
+                returns.get(&end).map_or(0, |&returned| returned.min(before.without_credit()));
             // What was carried over may not have known when its period began.
             let mut same_end = periods.range((end, Instant::MIN)..=(end, Instant::MAX));
             let same = same_end.find(|(key, usage)| key.1 == start || usage.totals.carried > 0);
             let later = same.map(|(&key, _)| key).and_then(|key| periods.remove(&key));
+            let later = later.map(|later| later.without_shared(before, &earlier));
             periods.insert((end, start), later.map_or(before, |later| later.after(before)));
+            earlier.push(before);
         }
         let is_shown = |usage: &PeriodUsage| usage.used > 0 && usage.period.kept_until > self.now;
         let mut rows: Vec<_> =
@@ -138,11 +142,15 @@ impl Statement {
         Some(FormerUsage { used, limit: totals.limit })
     }
 
-    /// What has come back of a period's usage that only version 0.2.0's history has.
-    fn former_return(&self, end: Instant) -> i128 {
-        let is_return =
-            |line: &Seen| matches!(line.item, Item::Return(period) if period.end == end);
-        self.section(Section::Expiring).filter(is_return).map(|line| line.sure).sum()
+    /// What has come back of the usage that only version 0.2.0's history has, by its period's end.
+    fn former_returns(&self) -> BTreeMap<Instant, i128> {
+        let mut returns = BTreeMap::new();
+        for line in self.section(Section::Expiring) {
+            if let Item::Return(period) = line.item {
+                *returns.entry(period.end).or_default() += line.sure;
+            }
+        }
+        returns
     }
 
     fn periods(&self) -> Vec<PeriodUsage> {
@@ -189,6 +197,23 @@ impl PeriodUsage {
         self.totals.limit = later.totals.limit;
         self.totals.credit_used += later.totals.credit_used;
         self.totals.overage += later.totals.overage;
+    }
+
+    fn without_credit(&self) -> i128 {
+        self.used - self.totals.credit_used
+    }
+
+    /// After a change of anchor or time zone, a sum that was carried over can include charges that
+    /// version 0.2.0 has listed under periods which end sooner. They stay there.
+    fn without_shared(mut self, before: Self, earlier: &[Self]) -> Self {
+        let unlisted = (self.totals.carried - before.used).min(self.without_credit());
+        if unlisted > 0 {
+            let overlapping =
+                earlier.iter().rev().take_while(|it| it.period.end > before.period.start);
+            self.used -= unlisted.min(overlapping.map(Self::without_credit).sum());
+            self.totals.overage = self.without_credit().min(self.totals.overage);
+        }
+        self
     }
 
     /// This with what version 0.2.0 had counted of the same period, of which some was carried over.

@@ -152,6 +152,25 @@ impl<C: Cells> CounterMut<'_, C> {
         segments.filter(move |(_, terms)| terms.period.key() == period.key())
     }
 
+    /// What was carried over into a period, unless that is in the opening.
+    fn carried_in(&self, period: BillingPeriod) -> Option<Fact> {
+        let (oldest, _) = self.segments_of(period).last()?;
+        oldest.carried().map(|_| oldest)
+    }
+
+    /// Where a charge from before the account is, given until when it counted. After a change of
+    /// anchor or time zone, it may have shared the sum of a period that ends later than its own.
+    pub(crate) fn carried_into(&self, own: BillingPeriod, until: Instant) -> BillingPeriod {
+        let later = own.ending_at(until);
+        let is_there =
+            until > own.end && self.carried_in(own).is_none() && self.carried_in(later).is_some();
+        if is_there { later } else { own }
+    }
+
+    pub(crate) fn refunded_of_carried(&self, period: BillingPeriod) -> i128 {
+        self.carried_in(period).map_or(0, |fact| fact.refunded)
+    }
+
     /// Whether the key was reset after the first of a period's charges that the account has.
     pub(crate) fn was_reset_in(&self, period: BillingPeriod) -> bool {
         let Some((first, _)) = self.segments_of(period).last() else { return false };
@@ -221,8 +240,7 @@ impl<C: Cells> CounterMut<'_, C> {
         amount: Amount,
         usage: &PlainUsage,
     ) -> Result<Option<Posting>> {
-        let oldest = self.segments_of(period).last().map(|(fact, _)| fact);
-        let carried = oldest.filter(|fact| fact.carried().is_some());
+        let carried = self.carried_in(period);
         let Some(position) = carried.map(|fact| fact.position).or(self.after_opening(period))
         else {
             return Ok(None);

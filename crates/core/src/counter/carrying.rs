@@ -14,6 +14,7 @@ use super::level::Level;
 use super::survey::{Situation, Survey};
 use crate::account::{Books, Fact, Facts, Statement};
 use crate::calendar::Period;
+use crate::error::Result;
 use crate::line::{Carried, Item, Label, Part, Position, Posting};
 use crate::time::{DAY, Instant, NEVER, Span};
 
@@ -125,6 +126,14 @@ impl<C: Cells> CounterMut<'_, C> {
         })
     }
 
+    /// Brings what was carried over up to what is final by now. That is what stays if the counter of
+    /// usage goes and no outcome commits.
+    pub(crate) fn carry_final(&mut self, position: Position, usage: &PlainUsage) -> Result<()> {
+        let Some(carried) = self.fact(position).and_then(|it| it.carried()) else { return Ok(()) };
+        let carried = Carried { is_provisional: true, ..usage.outcome(carried, |sum| sum.kept) };
+        self.post_now(&carried.posting(position, Part::Main))
+    }
+
     /// What can be taken back of a segment or of what was carried over, whatever others commit.
     pub(super) fn returnable(&self, fact: &Fact, usage: &PlainUsage) -> i128 {
         let Some(carried) = usage.complete(fact) else { return fact.returnable() };
@@ -147,8 +156,11 @@ impl Survey {
         let open_until = NEVER.min(at + if usage.has_estimates { ESTIMATES_KEPT } else { GRACE });
         let mut sums: Vec<_> = usage.running(at).copied().collect();
         // Credit may have paid for all that version 0.2.0 charged.
-        if sums.is_empty() && current.end > books.at && books.spent_before(current) > 0 {
-            sums.push(Sum { until: current.end, ..Sum::default() });
+        if let Err(place) = sums.binary_search_by_key(&current.end, |sum| sum.until)
+            && current.end > books.at
+            && books.spent_before(current) > 0
+        {
+            sums.insert(place, Sum { until: current.end, ..Sum::default() });
         }
         let is_provisional = usage.is_held && usage.is_running(at);
         for Sum { until, kept: amount, .. } in sums {

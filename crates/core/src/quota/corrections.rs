@@ -66,9 +66,13 @@ impl Quota<'_> {
             return Ok(Some(Transfer::default()));
         }
         let terms = booking.map_or(Terms::new(past.period, self.policy.limit), |it| it.terms);
-        let has_ended = terms.period.end <= at;
         let survey = self.bring_up_to_date(counters, &opened)?;
-        if has_ended && booking.is_none() {
+        let mut period = terms.period;
+        if booking.is_none() && amendment.by < Amount::ZERO {
+            period = counters.with(handle, |it| it.carried_into(period, amendment.until));
+        }
+        let has_ended = period.end <= at;
+        if has_ended && booking.is_none() && period == terms.period {
             counters.with(handle, |counter| counter.carry_ended(terms, past.former))?;
         }
         if amendment.by > Amount::ZERO {
@@ -86,19 +90,22 @@ impl Quota<'_> {
         if let (None, Some(usage), Some(receipt)) = (booking, self.usage, &amendment.receipt)
             && !has_ended
             && (opened.situation.usage.is_running(at)
-                || !counters.with(handle, |counter| counter.was_reset_in(terms.period)))
+                || !counters.with(handle, |counter| counter.was_reset_in(period)))
         {
             back = back.min(counters.with(usage, |counter| Amount(counter.left_of(receipt))));
         }
         let posting = counters.with(handle, |counter| match booking {
             Some(booking) => counter.prepare_return(booking, cost, back),
-            None => counter.prepare_carried_return(terms.period, back, &opened.situation.usage),
+            None => counter.prepare_carried_return(period, back, &opened.situation.usage),
         })?;
         let mut postings = Vec::from_iter(posting);
         if past.former.is_some() {
-            let rest = -amendment.by.0 - posting.map_or(0, |posting| posting.amount);
-            postings
-                .extend(counters.with(handle, |it| it.prepare_former_return(past.period, rest))?);
+            let returned = posting.map_or(0, |posting| posting.amount);
+            postings.extend(counters.with(handle, |counter| {
+                // What a refund has taken of it is off the history already.
+                let refunded = counter.refunded_of_carried(period).min(back.0 - returned);
+                counter.prepare_former_return(past.period, -amendment.by.0 - returned - refunded)
+            })?);
         }
         Ok(Some(Transfer::new(handle, postings)))
     }
@@ -123,12 +130,15 @@ impl Quota<'_> {
         opened.situation.usage.carry_nothing();
         let assumed = self.bring_up_to_date(counters, &opened)?.assumed;
         let Some(outcome) = assumed.first() else { return Ok(()) };
-        // Others still hold the counter. Unless one of them is writing the outcome, keep what is final.
-        if !counters.with(opened.handle, |counter| counter.may_commit(outcome.label)) {
-            opened.situation.usage.drop_other_holds();
-            self.bring_up_to_date(counters, &opened)?;
+        // Others still hold the counter. One that is writing the outcome may yet be rolled back.
+        if counters.with(opened.handle, |counter| counter.may_commit(outcome.label)) {
+            return counters.with(opened.handle, |counter| {
+                let usage = &opened.situation.usage;
+                assumed.iter().try_for_each(|it| counter.carry_final(it.label.position, usage))
+            });
         }
-        Ok(())
+        opened.situation.usage.drop_other_holds();
+        self.bring_up_to_date(counters, &opened).map(drop)
     }
 
     /// Comes before a reset, and returns what that frees in the account. `None` if the period's usage
