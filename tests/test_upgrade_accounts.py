@@ -184,3 +184,31 @@ def test_after_refunds_and_changes_of_anchor(scratch: Path) -> None:
             "wallet": (20, [(10, 0, 0)]),
             "moved": ([(5, 0, 0), (9, 0, 0)], 91, 9),
         }
+
+
+def test_a_wiped_estimate_comes_off_its_own_period(scratch: Path) -> None:
+    installation = Release(RELEASES / "0.2.0").install(scratch)
+    with Server(FROZEN, installation=installation) as server:
+        db = server.create_database()
+        conn = db.connect()
+        conn.at(day(30.5))
+        late, daily, tokens = Customer(conn, 100, 1).define(), Customer(conn, 100, 2), []
+        for customer in (late, daily):
+            customer.consume(7)
+            tokens.append(customer.reserve(5))
+            customer.reset()
+        # The day ends with the month.
+        daily.define(period="day").consume(6)
+        daily.define()
+
+        server.stop()
+        installation.copy_extension_from(Installation.staged())
+        conn = server.start().database(db.name).connect()
+        conn.execute("ALTER EXTENSION rate_limit UPDATE")
+        conn.at(day(30.6))
+        late, daily = late.on(conn), daily.on(conn)
+        for token in tokens:
+            late.cancel(token)
+        conn.at(day(33))
+        late.define(keep="2 years").charge(1, at=day(20))
+        assert (late.bills(), daily.bills()) == ([(8, 0, 0)], [(7, 0, 0), (6, 0, 0)])

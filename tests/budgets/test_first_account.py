@@ -252,6 +252,18 @@ def test_a_refund_reaches_the_period_of_an_earlier_anchor(
     assert plain.left(limit=2000) == 1999
 
 
+@pytest.mark.parametrize("refunds", [[158], [120, 35, 3]])
+def test_a_refund_reaches_each_period_in_the_opening(conn: Conn, refunds: list[int]) -> None:
+    customer = Customer(conn, 5000)
+    for anchor, segments in [(None, 10), ("2039-12-10", 150)]:
+        customer.define(anchor=anchor)
+        for number in range(segments):
+            customer.consume(1, limit=5000 + number)
+    for refund in refunds:
+        customer.refund(refund)
+    assert (customer.left(), customer.bills()) == (4998, [(2, 0, 0)])
+
+
 def test_the_removal_of_keep_keeps_it_too(db: Database, conn: Conn, plain: Customer) -> None:
     other = db.connect()
     with other.transaction():

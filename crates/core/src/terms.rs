@@ -57,6 +57,11 @@ impl BillingPeriod {
         }
     }
 
+    /// Tells the periods of version 0.2.0's history apart, which does not know their lengths.
+    pub(crate) fn former_number(&self) -> u64 {
+        (self.start ^ self.end.rotate_left(32)).cast_unsigned()
+    }
+
     pub(crate) fn key(&self) -> PeriodKey {
         PeriodKey { end: self.end, cycle: self.cycle }
     }

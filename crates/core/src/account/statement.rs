@@ -117,8 +117,8 @@ impl Statement {
         let (returns, mut earlier) = (self.former_returns(), Vec::<PeriodUsage>::new());
         for mut before in former.former_periods() {
             let (end, start) = (before.period.end, before.period.start);
-            before.used -=
-                returns.get(&end).map_or(0, |&returned| returned.min(before.without_credit()));
+            let returned = returns.get(&before.period.former_number()).copied().unwrap_or(0);
+            before.used -= returned.min(before.without_credit());
             // What was carried over may not have known when its period began.
             let mut same_end = periods.range((end, Instant::MIN)..=(end, Instant::MAX));
             let same = same_end.find(|(key, usage)| key.1 == start || usage.totals.carried > 0);
@@ -142,12 +142,12 @@ impl Statement {
         Some(FormerUsage { used, limit: totals.limit })
     }
 
-    /// What has come back of the usage that only version 0.2.0's history has, by its period's end.
-    fn former_returns(&self) -> BTreeMap<Instant, i128> {
+    /// What has come back of the usage that only version 0.2.0's history has, by period.
+    fn former_returns(&self) -> BTreeMap<u64, i128> {
         let mut returns = BTreeMap::new();
         for line in self.section(Section::Expiring) {
-            if let Item::Return(period) = line.item {
-                *returns.entry(period.end).or_default() += line.sure;
+            if matches!(line.item, Item::Return(_)) {
+                *returns.entry(line.label.position.number).or_default() += line.sure;
             }
         }
         returns

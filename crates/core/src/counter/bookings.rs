@@ -198,8 +198,7 @@ impl<C: Cells> CounterMut<'_, C> {
         }
         let (amount, limit) = match former {
             Some(FormerUsage { used, limit }) => {
-                let returned = self.seen(former_return(period)).map_or(0, |line| line.sure);
-                ((used - returned).max(0), limit)
+                ((used - self.former_return(period)).max(0), limit)
             }
             // Credit was spent only once the allowance was gone.
             None if opening.spent_before(period) > 0 => (terms.limit, terms.limit),
@@ -259,7 +258,23 @@ impl<C: Cells> CounterMut<'_, C> {
         period: BillingPeriod,
         amount: i128,
     ) -> Result<Option<Posting>> {
-        self.prepare_posting_back(former_return(period), period, amount)
+        let label = Label::new(
+            Section::Expiring,
+            period.kept_until,
+            period.former_number(),
+            Part::Returned,
+        );
+        self.prepare_posting_back(label, period, amount)
+    }
+
+    /// The sum of those. An edit of `keep` gives a period more than one label.
+    fn former_return(&self, period: BillingPeriod) -> i128 {
+        let lines = self.seen_from(Label::FIRST);
+        let lines = lines.take_while(|line| line.label.section == Section::Expiring);
+        let is_return = |Seen { label, .. }: &Seen| {
+            label.part == Part::Returned && label.position.number == period.former_number()
+        };
+        lines.filter(is_return).map(|line| line.sure).sum()
     }
 
     /// Where what comes back of a period goes if its charges are in the opening. A stored row may
@@ -298,21 +313,46 @@ impl<C: Cells> CounterMut<'_, C> {
                 break;
             }
         }
-        if let Some(horizon) = self.horizon().filter(|_| rest > 0) {
-            let opening = self.opening();
-            let latest = opening.latest.map(|terms| terms.period).filter(|&it| is_running(it));
-            let period = latest.unwrap_or(current);
-            if horizon.at >= period.start {
-                if !opening.can_refund(period) {
-                    return Err(beyond_horizon());
-                }
-                let label = self.after_opening(period).map(|it| Label::fact(it, Part::Refunded));
-                taken.extend(label.map(|label| (label, period, rest)));
-            }
-        }
         let mut postings = Vec::new();
         for (label, period, amount) in taken {
             postings.extend(self.prepare_posting_back(label, period, amount)?);
+        }
+        if rest > 0 {
+            postings.extend(self.prepare_opening_refund(is_running, rest)?);
+        }
+        Ok(postings)
+    }
+
+    /// The same for the charges that are in the opening, starting with the latest one's period.
+    fn prepare_opening_refund(
+        &mut self,
+        is_running: impl Fn(BillingPeriod) -> bool,
+        mut rest: i128,
+    ) -> Result<Vec<Posting>> {
+        let (opening, mut postings) = (self.opening(), Vec::<Posting>::new());
+        let latest = opening.latest.map(|terms| terms.period.key());
+        let books = opening.periods.values().rev();
+        let mut books = Vec::from_iter(books.filter(|book| is_running(book.running.period)));
+        books.sort_by_key(|book| Some(book.running.period.key()) != latest);
+        for (number, book) in (1..).zip(&books) {
+            let period = book.running.period;
+            if !opening.can_refund(period) {
+                return Err(beyond_horizon());
+            }
+            let Some(mut position) = self.after_opening(period) else { break };
+            if let Some(last) = postings.last().map(|posting| posting.label.position) {
+                position.number = position.number.max(last.number.saturating_add(1));
+            }
+            let facts = Facts::new(self.seen_from(Label::FIRST_FACT));
+            let returns = facts.filter(|it| it.main.is_none() && it.period == Some(period.key()));
+            let left = (book.used - returns.map(|fact| fact.sure_back).sum::<i128>()).max(0);
+            let amount = if number == books.len() { rest } else { rest.min(left) };
+            let label = Label::fact(position, Part::Refunded);
+            postings.extend(self.prepare_posting_back(label, period, amount)?);
+            rest -= amount;
+            if rest == 0 {
+                break;
+            }
         }
         Ok(postings)
     }
@@ -435,10 +475,6 @@ impl<C: Cells> CounterMut<'_, C> {
         self.post(&posting);
         Ok(Some(Amount(credit.left)))
     }
-}
-
-fn former_return(period: BillingPeriod) -> Label {
-    Label::new(Section::Expiring, period.kept_until, period.end.cast_unsigned(), Part::Returned)
 }
 
 fn open_until(fact: &Fact) -> Option<Instant> {

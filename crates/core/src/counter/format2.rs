@@ -128,6 +128,5 @@ impl Heading {
 }
 
 fn history(period: BillingPeriod, part: Part) -> Label {
-    let number = (period.start ^ period.end.rotate_left(32)).cast_unsigned();
-    Label::new(Section::Expiring, period.kept_until, number, part)
+    Label::new(Section::Expiring, period.kept_until, period.former_number(), part)
 }
