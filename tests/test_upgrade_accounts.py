@@ -33,6 +33,7 @@ def populate(conn: Conn) -> dict[str, str]:
     tokens["running"] = reserver.reserve(16)
     wallet.top_up(40)
     wallet.consume(15, limit=0)
+    tokens["wallet"] = wallet.reserve(6, limit=0)
     downgraded.consume(799, limit=1000)
     conn.one("SELECT rl_charge('r', %s, 1)", downgraded.context())
     downgraded.top_up(50)
@@ -85,6 +86,7 @@ def go_on(conn: Conn, tokens: dict[str, str]) -> None:
     reserver.cancel(tokens["running"])
     assert (reserver.left(), reserver.bills()) == (26, [(4, 0, 0)])
 
+    wallet.cancel(tokens["wallet"])
     wallet.consume(5, limit=0)
     assert (wallet.credit(), wallet.bills()) == (20, [(20, 20, 0)])
 
@@ -155,6 +157,9 @@ def test_after_refunds_and_changes_of_anchor(scratch: Path) -> None:
         conn = db.connect()
         refunded, wallet, moved = Customer(conn, 100, 1), Customer(conn), Customer(conn, 100, 3)
         refunded.define(anchor="2039-12-10").consume(20)
+        prepaid = Customer(conn, 0, 4)
+        prepaid.top_up(20)
+        prepaid_token = prepaid.reserve(5)
         refunded.reset()
         refunded.consume(7)
         tokens = [refunded.reserve(5)]
@@ -175,14 +180,16 @@ def test_after_refunds_and_changes_of_anchor(scratch: Path) -> None:
         before = moved.bills()
         for token in tokens:
             refunded.cancel(token)
+        prepaid.on(conn).cancel(prepaid_token)
+        assert (prepaid.on(conn).credit(), prepaid.on(conn).bills()) == (20, [])
         assert {
             "refunded": refunded.bills(),
             "wallet": (wallet.credit(), wallet.bills()),
-            "moved": (before, moved.left(), sum(bill[0] for bill in moved.bills())),
+            "moved": (before, moved.left(), moved.bills()),
         } == {
             "refunded": [(20, 0, 0)],
             "wallet": (20, [(10, 0, 0)]),
-            "moved": ([(5, 0, 0), (9, 0, 0)], 91, 9),
+            "moved": ([(5, 0, 0), (9, 0, 0)], 91, [(9, 0, 0)]),
         }
 
 

@@ -6,7 +6,7 @@ use super::books::Books;
 use super::facts::Facts;
 use super::wallet::Credit;
 use crate::amount::Amount;
-use crate::line::{Item, Posting, Section, Seen};
+use crate::line::{Item, Part, Posting, Section, Seen};
 use crate::terms::{BillingPeriod, CreditSource, Totals, UNLIMITED};
 use crate::time::Instant;
 
@@ -127,6 +127,7 @@ impl Statement {
             periods.insert((end, start), later.map_or(before, |later| later.after(before)));
             earlier.push(before);
         }
+        self.move_shared_returns(&mut periods);
         let is_shown = |usage: &PeriodUsage| usage.used > 0 && usage.period.kept_until > self.now;
         let mut rows: Vec<_> =
             periods.into_values().filter(is_shown).map(PeriodUsage::row).collect();
@@ -146,11 +147,25 @@ impl Statement {
     fn former_returns(&self) -> BTreeMap<u64, i128> {
         let mut returns = BTreeMap::new();
         for line in self.section(Section::Expiring) {
-            if matches!(line.item, Item::Return(_)) {
+            if line.label.part == Part::Returned {
                 *returns.entry(line.label.position.number).or_default() += line.sure;
             }
         }
         returns
+    }
+
+    /// What came back of a sum that periods share has so far come off the one that ends last.
+    fn move_shared_returns(&self, periods: &mut BTreeMap<(Instant, Instant), PeriodUsage>) {
+        for Seen { label, item, sure, .. } in self.section(Section::Expiring) {
+            let (Item::Return(shared), Part::Refunded) = (item, label.part) else { continue };
+            let is_own = |it: &&mut PeriodUsage| it.period.former_number() == label.position.number;
+            let Some(own) = periods.values_mut().find(is_own) else { continue };
+            let moved = sure.min(own.without_credit());
+            own.used -= moved;
+            if let Some(last) = periods.values_mut().find(|it| it.period.end == shared.end) {
+                last.used += moved;
+            }
+        }
     }
 
     fn periods(&self) -> Vec<PeriodUsage> {

@@ -5,10 +5,10 @@
 //! something else sees another account than the rest, and keeps a replay of its own.
 
 use super::access::CounterMut;
-use super::carrying::PlainUsage;
 use super::cells::Cells;
 use super::held_lines::PartialReplay;
 use super::lines::Lines;
+use super::plain_usage::PlainUsage;
 use crate::account::{Books, Fact, Facts, Statement};
 use crate::line::{Item, Label, Line, Memo, Part, Position, Posting, Section};
 use crate::terms::{BillingPeriod, Standing, Terms};

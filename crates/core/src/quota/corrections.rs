@@ -61,53 +61,76 @@ impl Quota<'_> {
     ) -> Result<Option<Transfer>> {
         let &Correction { amendment, cost, booking, period: past } = correction;
         let Some(opened) = self.open_to_adjust(counters, now) else { return Ok(None) };
-        let Opened { handle, at, .. } = opened;
-        if amendment.by == Amount::ZERO {
+        let (handle, back) = (opened.handle, Amount(-amendment.by.0));
+        if back == Amount::ZERO {
             return Ok(Some(Transfer::default()));
         }
         let terms = booking.map_or(Terms::new(past.period, self.policy.limit), |it| it.terms);
         let survey = self.bring_up_to_date(counters, &opened)?;
-        let mut period = terms.period;
-        if booking.is_none() && amendment.by < Amount::ZERO {
-            period = counters.with(handle, |it| it.carried_into(period, amendment.until));
+        if back > Amount::ZERO {
+            let postings = match booking {
+                Some(booking) => Vec::from_iter(
+                    counters.with(handle, |it| it.prepare_return(booking, cost, back))?,
+                ),
+                None => self.prepare_unbooked_return(counters, &opened, correction, terms)?,
+            };
+            return Ok(Some(Transfer::new(handle, postings)));
         }
-        let has_ended = period.end <= at;
-        if has_ended && booking.is_none() && period == terms.period {
-            counters.with(handle, |counter| counter.carry_ended(terms, past.former))?;
-        }
-        if amendment.by > Amount::ZERO {
-            let charge = counters.with(handle, |counter| {
-                let terms =
-                    counter.latest_terms(terms.period, &opened.situation.usage).unwrap_or(terms);
-                counter.prepare_charge(survey.open_segment, terms, amendment.by, 0)
-            })?;
-            self.keep_listed(counters, &opened, &survey, &charge);
-            return Ok(Some(Transfer::new(handle, [charge.0])));
-        }
-        let mut back = Amount(-amendment.by.0);
-        // A reset or refund may have wiped an estimate before it was carried over. The counter of
-        // usage can tell, unless a clearing has since replaced it.
-        if let (None, Some(usage), Some(receipt)) = (booking, self.usage, &amendment.receipt)
-            && !has_ended
-            && (opened.situation.usage.is_running(at)
-                || !counters.with(handle, |counter| counter.was_reset_in(period)))
-        {
-            back = back.min(counters.with(usage, |counter| Amount(counter.left_of(receipt))));
-        }
-        let posting = counters.with(handle, |counter| match booking {
-            Some(booking) => counter.prepare_return(booking, cost, back),
-            None => counter.prepare_carried_return(period, back, &opened.situation.usage),
+        let charge = counters.with(handle, |counter| {
+            if booking.is_none() && terms.period.end <= opened.at {
+                counter.carry_ended(terms, past.former)?;
+            }
+            let terms =
+                counter.latest_terms(terms.period, &opened.situation.usage).unwrap_or(terms);
+            counter.prepare_charge(survey.open_segment, terms, amendment.by, 0)
         })?;
-        let mut postings = Vec::from_iter(posting);
-        if past.former.is_some() {
-            let returned = posting.map_or(0, |posting| posting.amount);
-            postings.extend(counters.with(handle, |counter| {
-                // What a refund has taken of it is off the history already.
-                let refunded = counter.refunded_of_carried(period).min(back.0 - returned);
-                counter.prepare_former_return(past.period, -amendment.by.0 - returned - refunded)
-            })?);
+        self.keep_listed(counters, &opened, &survey, &charge);
+        Ok(Some(Transfer::new(handle, [charge.0])))
+    }
+
+    /// For a charge from before the account, which is somewhere in what was carried over.
+    fn prepare_unbooked_return(
+        &self,
+        counters: &mut impl Counters,
+        Opened { handle, situation, at }: &Opened<'_>,
+        &Correction { amendment, period: past, .. }: &Correction<'_>,
+        terms: Terms,
+    ) -> Result<Vec<Posting>> {
+        let (own, due) = (past.period, -amendment.by.0);
+        let (period, is_carried) = counters.with(*handle, |counter| {
+            let period = counter.carried_into(own, amendment.until);
+            if period == own && own.end <= *at {
+                counter.carry_ended(terms, past.former)?;
+            } else if period == own {
+                counter.carry_spent(terms)?;
+            }
+            Ok((period, counter.carried_in(period).is_some()))
+        })?;
+        // A reset or refund may have wiped the estimate before it was carried over. The counter of
+        // usage can tell, unless it is gone: it was cleared, or 0.2.0 had credit pay for everything.
+        let mut back = due;
+        if let (Some(usage), Some(receipt)) = (self.usage, &amendment.receipt)
+            && period.end > *at
+            && (situation.usage.is_running(*at) || !is_carried)
+        {
+            back = back.min(counters.with(usage, |counter| counter.left_of(receipt)));
         }
-        Ok(Some(Transfer::new(handle, postings)))
+        counters.with(*handle, |counter| {
+            let posting = counter.prepare_carried_return(period, Amount(back), &situation.usage)?;
+            let (mut postings, returned) =
+                (Vec::from_iter(posting), posting.map_or(0, |it| it.amount));
+            if past.former.is_none() {
+                return Ok(postings);
+            }
+            // What a refund has taken of it is off the history already.
+            let refunded =
+                counter.carried_in(period).map_or(0, |it| it.refunded).min(back - returned);
+            postings.extend(counter.prepare_former_return(own, due - returned - refunded)?);
+            if period != own {
+                postings.extend(counter.prepare_shared_return(own, period, returned)?);
+            }
+            Ok(postings)
+        })
     }
 
     /// `None` if the key has no account.
