@@ -10,7 +10,7 @@ use rate_limit_core::account::{CreditRow, PeriodRow, Statement};
 use rate_limit_core::counter::{Cells, CounterMut, PlainUsage, Reading, Situation};
 use rate_limit_core::host::Context;
 use rate_limit_core::overrides::Overrides;
-use rate_limit_core::quota::{Account, PastPeriod, Scaling};
+use rate_limit_core::quota::{Account, PastPeriod, Periods, Scaling};
 use rate_limit_core::rule::{Counts, Storage};
 use rate_limit_core::terms::BillingPeriod;
 use rate_limit_core::time::{Instant, NEVER};
@@ -134,6 +134,21 @@ impl Member {
 
     pub fn is_logged(&self) -> bool {
         self.identity.storages.current.usage == Storage::Logged
+    }
+
+    /// The periods for a change whose context may be partial. Where that lacks the anchor, they follow
+    /// from the usage that the account may have yet to carry over.
+    pub fn periods_of(
+        &self,
+        key: &str,
+        shape: Shape,
+        context: &impl Context<Postgres>,
+        now: Instant,
+    ) -> Result<Option<Rc<Periods>>> {
+        let Shape::Quota { period: cycle @ Some(_) } = shape else { return Ok(None) };
+        let until = self.target(key, shape).look(&flush::database()?, UsageAt(now))?.until(now);
+        let used = until.map(|until| BillingPeriod::new(cycle, now, until));
+        Ok(self.rule.calendar_of(shape, context, used).map(|it| self.rule.periods_at(it, now)))
     }
 
     /// A period that is over, for a charge or a correction there.

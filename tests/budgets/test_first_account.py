@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness import FROZEN, Conn, Database, NewServer
+from harness import FROZEN, Conn, Database, NewServer, raises
 from harness.quotas import Customer, day
 from harness.rules import Json
 from harness.storage import durable, journaled, wait_until_saved
@@ -112,6 +112,18 @@ def test_a_reservation_is_cancelled_where_it_stands(conn: Conn, plain: Customer)
         plain.consume(1)
     plain.cancel(token)
     assert plain.bills()[0] == (5, 0, 3)
+
+
+def test_much_later_that_is_refused(conn: Conn, plain: Customer) -> None:
+    plain.define(keep=None, period="day")
+    token = plain.reserve(8, ttl="300 days")
+    plain.define(period="day").consume(1)
+    for number in range(40, 44):
+        conn.at(day(number))
+        plain.consume(1)
+    with raises("54000", "too many changes"):
+        plain.cancel(token)
+    assert plain.bills()[0] == (9, 0, 0)
 
 
 @pytest.mark.parametrize("commits", [False, True])

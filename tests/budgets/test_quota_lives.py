@@ -5,12 +5,14 @@ from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from math import floor, inf
+from pathlib import Path
 
 import pytest
 
-from harness import T0, Conn, Database
+from harness import FROZEN, T0, Conn, Database, Installation, Server
 from harness.quota_model import Charge, Credit, Fact, Replay, Reset, Revocation
 from harness.quotas import Customer, day
+from harness.releases import RELEASES, Release
 
 #: Before a period's end, and after all else in it.
 LAST = 1e-6
@@ -119,6 +121,11 @@ class Life:
         credit = Credit(self.now, self.chance.randint(1, 20), expires, self.name())
         self.customer.top_up(credit.amount, credit.name, None if expires == inf else day(expires))
         self.facts.append(credit)
+
+    def top_up_for_ever(self) -> None:
+        """0.2.0 did not store when a top-up was made, so it counts as having always been there."""
+        self.facts.append(credit := Credit(0, self.chance.randint(1, 20), inf, self.name()))
+        self.customer.top_up(credit.amount, credit.name)
 
     def revoke(self) -> None:
         if names := [it.name for it in self.facts if isinstance(it, Credit) and it.name]:
@@ -233,3 +240,38 @@ def test_also_if_the_quota_starts_with_a_sum(db: Database, conn: Conn) -> None:
         life.check()
         life.live(8)
         conn.one("SELECT rl_drop('r')")
+
+
+def test_also_if_0_2_0_has_written_the_start(scratch: Path) -> None:
+    """That version agrees with the replay as long as nothing comes back and no credit expires."""
+    installation = Release(RELEASES / "0.2.0").install(scratch)
+    with Server(FROZEN, installation=installation) as server:
+        db = server.create_database()
+        conn, other = db.connect(), db.connect()
+        Customer(conn).define(period="day")
+        lives = [Life(conn, other, seed) for seed in range(200)]
+        for life in lives:
+            life.rollover = life.overage = 0
+            life.move_to(life.now)
+            life.change_plan()
+            steps = [life.consume, life.reserve, life.reserve, life.top_up_for_ever, life.wait]
+            for step in life.chance.choices(steps, k=8):
+                step()
+
+        server.stop()
+        installation.copy_extension_from(Installation.staged())
+        server.start()
+        conn, other = db.connect(), db.connect()
+        conn.execute("ALTER EXTENSION rate_limit UPDATE")
+        for seed, life in enumerate(lives):
+            print("seed", seed)
+            life.conn, life.other, life.customer.conn = conn, other, conn
+            life.move_to(life.now)
+            steps = [life.correct] * 4 + [life.consume, life.reserve, life.top_up, life.wait]
+            steps += [life.refund, life.reset, life.change_plan]
+            # Credit that 0.2.0 has spent stays spent, whatever an earlier period is charged later.
+            life.estimates = [it for it in life.estimates if it.charge.at >= floor(life.now)]
+            life.check()
+            for step in life.chance.choices(steps, k=10):
+                step()
+                life.check()

@@ -5,27 +5,33 @@ use rate_limit_core::quota::{self, Account, Quota};
 use rate_limit_core::rule::Resolved;
 use rate_limit_core::time::Instant;
 use rate_limit_core::{Amount, Applying, Counters, Handle, Policy, Result, Shape};
+use serde_json::json;
 
 use crate::engine::clock::Clock;
 use crate::engine::counters::{Intent, LockedCounters, PinnedCounters};
 use crate::engine::member::{ApplyingRule, Member};
 use crate::engine::reports::customer;
-use crate::pg::{Postgres, session};
+use crate::pg::{JsonbBuf, Postgres, session};
 
 /// Clears the usage and the block of the context's key in each rule. Returns how many counters
 /// and blocks had anything to clear.
 pub fn reset(members: &[&Member], context: &impl Context<Postgres>) -> Result<i64> {
-    reset_with(members, |member| Ok((member.rule.key(context)?, member.rule.shapes(context)?)))
+    reset_with(members, context, |member| {
+        Ok((member.rule.key(context)?, member.rule.shapes(context)?))
+    })
 }
 
 /// The same for a key as it is stored.
 pub fn reset_key(members: &[&Member], key: &str, context: &impl Context<Postgres>) -> Result<i64> {
-    reset_with(members, |member| Ok((key.to_owned(), customer::shapes(member, key, context)?)))
+    reset_with(members, context, |member| {
+        Ok((key.to_owned(), customer::shapes(member, key, context)?))
+    })
 }
 
 /// Ends a key's block, and leaves its usage. Returns whether there was one.
 pub fn unblock(member: &Member, key: &str) -> Result<bool> {
-    Ok(reset_with(&[member], |_| Ok((key.to_owned(), Vec::new())))? > 0)
+    let no_context = JsonbBuf::from_value(&json!({}))?;
+    Ok(reset_with(&[member], &no_context.get(), |_| Ok((key.to_owned(), Vec::new())))? > 0)
 }
 
 /// One of a key's counters, and for a quota its account.
@@ -43,6 +49,7 @@ impl Pinned {
 
 fn reset_with(
     members: &[&Member],
+    context: &impl Context<Postgres>,
     key_and_shapes: impl Fn(&Member) -> Result<(String, Vec<Shape>)>,
 ) -> Result<i64> {
     let clock = Clock::current()?;
@@ -55,11 +62,16 @@ fn reset_with(
                 pin_account(&mut pinned, member, &key, &mut of_quotas, clock)?;
             }
             for shape in shapes.into_iter().chain([Shape::Block]) {
-                counters.push(Pinned {
-                    policy: Policy::new(shape, None, None),
-                    usage: pinned.add_to_lower(member.target(&key, shape), counts)?,
-                    account: if shape.is_quota() { of_quotas.clone() } else { Account::default() },
-                });
+                let mut account = Account::default();
+                if shape.is_quota() && of_quotas.handle.is_some() {
+                    let periods = member.periods_of(&key, shape, context, clock.now())?;
+                    if let Some(periods) = &periods {
+                        member.keep_accounts(periods.current, counts, clock)?;
+                    }
+                    account = Account { periods, ..of_quotas.clone() };
+                }
+                let usage = pinned.add_to_lower(member.target(&key, shape), counts)?;
+                counters.push(Pinned { policy: Policy::new(shape, None, None), usage, account });
             }
         }
         let cleared = pinned.with_locked(|locked| {

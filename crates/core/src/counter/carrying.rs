@@ -17,7 +17,7 @@ use crate::line::{Carried, Item, Label, Part, Position, Posting};
 use crate::time::{DAY, Instant, NEVER, Span};
 
 /// For how long what is carried over stays apart if it has estimates. Their `ttl` is not known.
-const ESTIMATES_KEPT: Span = 35 * DAY;
+pub(super) const ESTIMATES_KEPT: Span = 35 * DAY;
 
 impl<C: Cells> CounterMut<'_, C> {
     /// Whether the account, as it has committed, may have to read its counter of usage for a cycle.
@@ -56,7 +56,9 @@ impl Survey {
         let (usage, current) = (&situation.usage, situation.period);
         let Cover { within, limit, .. } = usage.cover;
         let within = (within != Cover::UNKNOWN).then_some(within);
-        let open_until = NEVER.min(at + if usage.has_estimates { ESTIMATES_KEPT } else { GRACE });
+        // Version 0.2.0 stored no estimates for a key whose credit paid for all.
+        let may_be_reserved = usage.has_estimates || books.spent_before(current) > 0;
+        let open_until = NEVER.min(at + if may_be_reserved { ESTIMATES_KEPT } else { GRACE });
         let mut sums: Vec<_> = usage.running(at).copied().collect();
         // Credit may have paid for all that version 0.2.0 charged.
         if let Err(place) = sums.binary_search_by_key(&current.end, |sum| sum.until)
@@ -69,7 +71,6 @@ impl Survey {
         for Sum { until, kept: amount, .. } in sums {
             let period = current.ending_at(until);
             let carried = Carried { period, limit, amount, within, is_provisional, open_until };
-            self.is_carrying = true;
             self.lacking.push(carried.posting(position, Part::Main));
             if is_provisional {
                 self.read_from_usage(position, carried, usage);

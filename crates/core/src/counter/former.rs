@@ -1,12 +1,13 @@
 //! Correcting the periods that version 0.2.0 has charged, whose history is in a counter of its own.
 
 use super::access::CounterMut;
+use super::carrying::ESTIMATES_KEPT;
 use super::cells::Cells;
 use crate::account::FormerUsage;
 use crate::error::Result;
 use crate::line::{Carried, Item, Label, Part, Posting, Section, Seen};
 use crate::terms::{BillingPeriod, Terms};
-use crate::time::Instant;
+use crate::time::{Instant, NEVER};
 
 impl<C: Cells> CounterMut<'_, C> {
     /// Carries over a period that ended before the account knew of it.
@@ -42,7 +43,8 @@ impl<C: Cells> CounterMut<'_, C> {
 
     fn carry_former(&mut self, terms: Terms, amount: i128, at: Instant) -> Result<()> {
         let Terms { period, limit, .. } = terms;
-        let (within, is_provisional, open_until) = (None, false, 0);
+        let (within, is_provisional, open_until) =
+            (None, false, NEVER.min(self.counter.at + ESTIMATES_KEPT));
         let carried = Carried { period, limit, amount, within, is_provisional, open_until };
         let label = Label::fact(self.new_position(at), Part::Main);
         self.post_now(&Posting { label, item: Item::Carried(carried), amount: 1 })

@@ -10,6 +10,7 @@ use super::survey::terms_of;
 use crate::account::{Fact, Facts};
 use crate::error::{Error, Result};
 use crate::line::{Item, Label, Line, Part, Position, Posting, Section};
+use crate::terms::BillingPeriod;
 use crate::time::{Instant, NEVER};
 
 /// So many of the newest segments of a running period are kept apart, for refunds.
@@ -65,6 +66,15 @@ impl<C: Cells> CounterMut<'_, C> {
             }
         });
         Ok(())
+    }
+
+    /// Fails if all that is left of a period is its row of the history.
+    pub(crate) fn check_not_closed(&self, period: BillingPeriod) -> Result<()> {
+        let lines = self.seen_from(Label::FIRST);
+        let mut rows = lines.take_while(|line| line.label.section == Section::Expiring);
+        let is_own =
+            |item| matches!(item, Item::Totals { period: it, .. } if it.key() == period.key());
+        if rows.any(|line| is_own(line.item)) { Err(beyond_horizon()) } else { Ok(()) }
     }
 
     fn facts(&self) -> impl Iterator<Item = Fact> {

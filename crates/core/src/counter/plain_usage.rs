@@ -44,6 +44,11 @@ impl PlainUsage {
         self.running(at).next().is_some()
     }
 
+    /// When the last running period with usage ends.
+    pub fn until(&self, at: Instant) -> Option<Instant> {
+        self.running(at).last().map(|sum| sum.until)
+    }
+
     /// Whether some will be left whatever other transactions do.
     pub(super) fn is_sure(&self, at: Instant) -> bool {
         self.running(at).any(|sum| sum.sure > 0)

@@ -42,9 +42,7 @@ pub(crate) struct Survey {
     pub lacking: Vec<Posting>,
     /// Likewise, and no transaction can add them yet.
     pub assumed: Vec<Posting>,
-    /// One of those lines carries over what the counter of usage has.
-    pub is_carrying: bool,
-    /// One of them depends on how the holds on that counter end.
+    /// One of those lines depends on how the holds on the counter of usage end.
     pub reads_usage: bool,
 }
 

@@ -66,6 +66,10 @@ impl Quota<'_> {
             return Ok(Some(Transfer::default()));
         }
         let terms = booking.map_or(Terms::new(past.period, self.policy.limit), |it| it.terms);
+        // Only a booking keeps its period open for as long as it lasts.
+        if booking.is_none() {
+            counters.with(handle, |counter| counter.check_not_closed(terms.period))?;
+        }
         let survey = self.bring_up_to_date(counters, &opened)?;
         if back > Amount::ZERO {
             let postings = match booking {
@@ -164,17 +168,13 @@ impl Quota<'_> {
         self.bring_up_to_date(counters, &opened).map(drop)
     }
 
-    /// Comes before a reset, and returns what that frees in the account. `None` if the period's usage
-    /// is not there, so that the counter of usage is to be reset.
+    /// Comes before a reset, and returns what that frees in the account. `None` if the key has none.
     pub fn prepare_reset(
         &self,
         counters: &mut impl Counters,
         now: Instant,
     ) -> Result<Option<Amount>> {
         let Some(opened) = self.open_to_adjust(counters, now) else { return Ok(None) };
-        if self.survey(counters, &opened).is_carrying {
-            return Ok(None);
-        }
         let Standing { allowance, debt, .. } = self.bring_up_to_date(counters, &opened)?.standing;
         Ok(Some(Amount(allowance + debt)))
     }

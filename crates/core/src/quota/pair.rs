@@ -142,20 +142,16 @@ impl<'a> Quota<'a> {
         Some(Reading::of_account(self.standing(counters, now)?, self.policy, now))
     }
 
-    pub(super) fn survey(&self, counters: &mut impl Counters, opened: &Opened<'_>) -> Survey {
-        counters.with(opened.handle, |counter| {
-            counter.advance(&Policy::ACCOUNT, opened.at);
-            counter.survey(&opened.situation, opened.at)
-        })
-    }
-
     /// Has the account know what the call does. Every change comes after this.
     pub(super) fn bring_up_to_date(
         &self,
         counters: &mut impl Counters,
         opened: &Opened<'_>,
     ) -> Result<Survey> {
-        let mut survey = self.survey(counters, opened);
+        let mut survey = counters.with(opened.handle, |counter| {
+            counter.advance(&Policy::ACCOUNT, opened.at);
+            counter.survey(&opened.situation, opened.at)
+        });
         if survey.lacking.is_empty() {
             return Ok(survey);
         }

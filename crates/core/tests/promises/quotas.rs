@@ -388,7 +388,7 @@ impl Life {
             let is_change =
                 |it: &Fact| matches!(it.kind, Kind::Charge { .. } | Kind::Credit { .. });
             let is_whole = facts().any(|it| it.number > number && is_change(it))
-                && !facts().any(|it| matches!(it.kind, Kind::Reset));
+                && !facts().any(|it| it.number <= number && matches!(it.kind, Kind::Reset));
             let from = first + i64::from(!is_whole);
             (history, bills) = (history.split_off(&from), bills.split_off(&from));
         }
