@@ -136,19 +136,20 @@ impl Member {
         self.identity.storages.current.usage == Storage::Logged
     }
 
-    /// The periods for a change whose context may be partial. Where that lacks the anchor, they follow
-    /// from the usage that the account may have yet to carry over.
+    /// The periods for a change whose context may be partial, and whether the key's counter of usage
+    /// has a sum to carry over. Where the context lacks the anchor, they follow from that sum.
     pub fn periods_of(
         &self,
         key: &str,
         shape: Shape,
         context: &impl Context<Postgres>,
         now: Instant,
-    ) -> Result<Option<Rc<Periods>>> {
-        let Shape::Quota { period: cycle @ Some(_) } = shape else { return Ok(None) };
-        let until = self.target(key, shape).look(&flush::database()?, UsageAt(now))?.until(now);
-        let used = until.map(|until| BillingPeriod::new(cycle, now, until));
-        Ok(self.rule.calendar_of(shape, context, used).map(|it| self.rule.periods_at(it, now)))
+    ) -> Result<(Option<Rc<Periods>>, bool)> {
+        let Shape::Quota { period: cycle } = shape else { return Ok((None, false)) };
+        let (until, at) = self.target(key, shape).look(&flush::database()?, UsedUntil(now))?;
+        let used = until.map(|until| BillingPeriod::new(cycle, at, until));
+        let calendar = self.rule.calendar_of(shape, context, used);
+        Ok((calendar.map(|it| self.rule.periods_at(it, at)), used.is_some()))
     }
 
     /// A period that is over, for a charge or a correction there.
@@ -284,6 +285,18 @@ impl Reader for UsageAt {
 
     fn read(self, counter: &mut CounterMut<'_, impl Cells>, _: Remarks) -> PlainUsage {
         counter.usage(self.0)
+    }
+}
+
+/// When the last running period with usage ends, and the time at which a call would be judged.
+struct UsedUntil(Instant);
+
+impl Reader for UsedUntil {
+    type Output = (Option<Instant>, Instant);
+
+    fn read(self, counter: &mut CounterMut<'_, impl Cells>, _: Remarks) -> Self::Output {
+        let at = counter.time(self.0);
+        (counter.usage(at).until(at), at)
     }
 }
 

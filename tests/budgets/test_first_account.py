@@ -1,5 +1,7 @@
 """A quota that has stored only sums gets accounts in the middle of a period."""
 
+from datetime import timedelta
+
 import pytest
 
 from harness import FROZEN, Conn, Database, NewServer, raises
@@ -324,3 +326,24 @@ def test_the_view_lists_a_key_while_it_has_usage(conn: Conn) -> None:
     assert conn.rows(LISTING) == [("7", 20, 4, 16)]
     customer.reset()
     assert conn.rows(LISTING) == []
+
+
+@pytest.mark.parametrize("period", [None, "month"])
+def test_a_reset_outlasts_the_removal_of_overage(plain: Customer, period: str | None) -> None:
+    plain.define(keep=None, period=period).consume(8)
+    plain.define(keep=None, period=period, overage=5).reset()
+    assert plain.define(keep=None, period=period).left() == 10
+
+
+def test_a_reset_works_after_the_clock_has_stepped_back(conn: Conn, plain: Customer) -> None:
+    conn.at(day(31))
+    plain.consume(8)
+    conn.at(day(31) - timedelta(seconds=1))
+    plain.define().reset()
+    assert plain.left() == 10
+
+
+def test_the_reset_of_an_unknown_key_stores_nothing(conn: Conn) -> None:
+    Customer(conn).define().reset()
+    wait_until_saved(conn)
+    assert durable(conn) == []

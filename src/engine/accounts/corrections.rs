@@ -62,16 +62,18 @@ fn reset_with(
                 pin_account(&mut pinned, member, &key, &mut of_quotas, clock)?;
             }
             for shape in shapes.into_iter().chain([Shape::Block]) {
-                let mut account = Account::default();
+                let (policy, mut account) = (Policy::new(shape, None, None), Account::default());
                 if shape.is_quota() && of_quotas.handle.is_some() {
-                    let periods = member.periods_of(&key, shape, context, clock.now())?;
-                    if let Some(periods) = &periods {
-                        member.keep_accounts(periods.current, counts, clock)?;
-                    }
+                    let (periods, has_sum) =
+                        member.periods_of(&key, shape, context, clock.now())?;
                     account = Account { periods, ..of_quotas.clone() };
+                    // The sum stays where it is, so only the account will know of the reset.
+                    if has_sum {
+                        member.keep_accounts(account.period(&policy), counts, clock)?;
+                    }
                 }
                 let usage = pinned.add_to_lower(member.target(&key, shape), counts)?;
-                counters.push(Pinned { policy: Policy::new(shape, None, None), usage, account });
+                counters.push(Pinned { policy, usage, account });
             }
         }
         let cleared = pinned.with_locked(|locked| {

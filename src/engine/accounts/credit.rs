@@ -182,7 +182,7 @@ impl<'a, C: Context<Postgres>> Credits<'a, C> {
             let mut of_shape = Account { handle: Some(account), ..Account::default() };
             member.describe_account(&mut of_shape);
             of_shape.is_required = true;
-            of_shape.periods =
+            (of_shape.periods, _) =
                 member.periods_of(&self.key, shape, self.context, self.clock.now())?;
             let usage = pinned.add_to_lower(member.target(&self.key, shape), Counts::Commits)?;
             counters.push((Policy::new(shape, None, None), usage, of_shape));
