@@ -71,10 +71,13 @@ impl Member {
         })
     }
 
-    /// The same for a rule that has none. Accounts that only a subscriber has would miss what its
-    /// publisher charges, so there this does nothing.
+    /// The same for a rule that may have none. Accounts that only a subscriber has would miss what its
+    /// publisher charges, so a subscriber starts none.
     pub fn start_accounts(&self, period: BillingPeriod, clock: Clock) -> Result<()> {
-        if flush::database()?.schema.subscription(TableName::Journal).is_some() {
+        let database = flush::database()?;
+        if !self.may_have_accounts(&database, clock)?
+            && database.schema.subscription(TableName::Journal).is_some()
+        {
             return Ok(());
         }
         self.announce_accounts(period, clock)

@@ -260,7 +260,7 @@ impl Books {
         book.totals.credit_used += spent;
         book.totals.carried += amount + spent;
         if within.is_none() {
-            book.running.former_excess += (total - limit - before.former_excess).clamp(0, amount);
+            book.running.former_excess += (total - limit - before.former_excess).min(amount).max(0);
         }
         self.charge(period, amount, within.unwrap_or(total.max(limit)), true);
         self.give_back(period.key(), fact.sure_back);

@@ -71,8 +71,7 @@ impl<C: Cells> CounterMut<'_, C> {
     pub fn statement(&mut self, situation: &Situation<'_>, now: Instant) -> Statement {
         let survey = self.survey(situation, now);
         let mut statement = self.statement_with(survey.added(), self.time(now));
-        let expiring = self.seen_from(Label::FIRST);
-        statement.lines.extend(expiring.take_while(|line| line.label.section == Section::Expiring));
+        statement.lines.extend(self.seen_expiring());
         statement
     }
 

@@ -130,7 +130,7 @@ impl Statement {
 }
 
 impl Carried {
-    fn posting(self, position: Position, part: Part) -> Posting {
+    pub(super) fn posting(self, position: Position, part: Part) -> Posting {
         Posting { label: Label::fact(position, part), item: Item::Carried(self), amount: 1 }
     }
 }

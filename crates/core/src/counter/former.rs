@@ -5,7 +5,7 @@ use super::carrying::ESTIMATES_KEPT;
 use super::cells::Cells;
 use crate::account::FormerUsage;
 use crate::error::Result;
-use crate::line::{Carried, Item, Label, Part, Posting, Section, Seen};
+use crate::line::{Carried, Label, Part, Posting, Section, Seen};
 use crate::terms::{BillingPeriod, Terms};
 use crate::time::{Instant, NEVER};
 
@@ -46,8 +46,7 @@ impl<C: Cells> CounterMut<'_, C> {
         let (within, is_provisional, open_until) =
             (None, false, NEVER.min(self.counter.at + ESTIMATES_KEPT));
         let carried = Carried { period, limit, amount, within, is_provisional, open_until };
-        let label = Label::fact(self.new_position(at), Part::Main);
-        self.post_now(&Posting { label, item: Item::Carried(carried), amount: 1 })
+        self.post_now(&carried.posting(self.new_position(at), Part::Main))
     }
 
     /// Does all that can fail of giving back what a reset or a clearing has left only in that history.
@@ -61,15 +60,13 @@ impl<C: Cells> CounterMut<'_, C> {
 
     /// The sum of those. An edit of `keep` gives a period more than one label.
     fn former_return(&self, period: BillingPeriod) -> i128 {
-        let lines = self.seen_from(Label::FIRST);
-        let lines = lines.take_while(|line| line.label.section == Section::Expiring);
         let is_return = |Seen { label, .. }: &Seen| {
             label.part == Part::Returned && label.position.number == period.former_number()
         };
-        lines.filter(is_return).map(|line| line.sure).sum()
+        self.seen_expiring().filter(is_return).map(|line| line.sure).sum()
     }
 
-    /// The same for what that history has under `own`, and the account has given back of `shared`.
+    /// Does all that can fail of moving a return from `shared` to `own`, where that history has the charge.
     pub(crate) fn prepare_shared_return(
         &mut self,
         own: BillingPeriod,

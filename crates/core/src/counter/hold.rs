@@ -46,7 +46,7 @@ pub struct Hold<R, P = Label> {
     pub(super) notes: Vec<Note>,
     /// See [`Returns::lapsed_by`]. Brought up to date for each operation.
     pub(super) lapsed: i128,
-    /// What they do to a quota's cover, oldest first.
+    /// What the steps do to a quota's cover, oldest first.
     pub(super) cover_changes: Vec<CoverChange>,
     /// What the steps do to a tally.
     pub(super) lines: Option<Box<HeldLines<P>>>,

@@ -70,11 +70,13 @@ impl<C: Cells> CounterMut<'_, C> {
 
     /// Fails if all that is left of a period is its row of the history.
     pub(crate) fn check_not_closed(&self, period: BillingPeriod) -> Result<()> {
-        let lines = self.seen_from(Label::FIRST);
-        let mut rows = lines.take_while(|line| line.label.section == Section::Expiring);
         let is_own =
             |item| matches!(item, Item::Totals { period: it, .. } if it.key() == period.key());
-        if rows.any(|line| is_own(line.item)) { Err(beyond_horizon()) } else { Ok(()) }
+        if self.seen_expiring().any(|line| is_own(line.item)) {
+            Err(beyond_horizon())
+        } else {
+            Ok(())
+        }
     }
 
     fn facts(&self) -> impl Iterator<Item = Fact> {

@@ -9,7 +9,7 @@ use super::lines::Lines;
 use super::tally::Tally;
 use crate::amount::Amount;
 use crate::error::Result;
-use crate::line::{Item, Label, Line, Posting, Seen};
+use crate::line::{Item, Label, Line, Posting, Section, Seen};
 use crate::time::Instant;
 
 impl<C: Cells> CounterMut<'_, C> {
@@ -57,6 +57,10 @@ impl<C: Cells> CounterMut<'_, C> {
 
     pub(super) fn seen_from(&self, first: Label) -> impl Iterator<Item = Seen> {
         self.cells.lines().lines_from(first).filter_map(|line| self.see(line))
+    }
+
+    pub(super) fn seen_expiring(&self) -> impl Iterator<Item = Seen> {
+        self.seen_from(Label::FIRST).take_while(|line| line.label.section == Section::Expiring)
     }
 
     pub(super) fn seen_back_from(&self, last: Label) -> impl Iterator<Item = Seen> {
