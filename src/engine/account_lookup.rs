@@ -20,7 +20,7 @@ use crate::engine::clock::Clock;
 use crate::engine::counters::{Intent, PinnedCounters};
 use crate::engine::member::{ANY_KEY, Member};
 use crate::flush;
-use crate::ledger::{Database, Reader, Remarks, TRANSACTION, Target};
+use crate::ledger::{Database, Fate, Reader, Remarks, TRANSACTION, Target};
 use crate::pg::{Postgres, session};
 use crate::store::TableName;
 
@@ -72,10 +72,11 @@ impl Member {
     }
 
     /// The same for a rule that may have none. Accounts that only a subscriber has would miss what its
-    /// publisher charges, so a subscriber starts none.
+    /// publisher charges, so a subscriber starts none for a rule whose counters are published.
     pub fn start_accounts(&self, period: BillingPeriod, clock: Clock) -> Result<()> {
         let database = flush::database()?;
-        if !self.may_have_accounts(&database, clock)?
+        if self.is_logged()
+            && !self.may_have_accounts(&database, clock)?
             && database.schema.subscription(TableName::Journal).is_some()
         {
             return Ok(());
@@ -119,11 +120,13 @@ impl Member {
 
     /// How a call that `counts` so changes a key's account. After this transaction has cleared the
     /// rule, the account is told of that, and a rollback has to take the news back.
-    pub fn account_counts(&self, counts: Counts) -> Counts {
+    pub fn account_fate(&self, counts: Counts) -> Fate {
+        if counts == Counts::Commits || !TRANSACTION.with(|open| open.cleared_rules) {
+            return counts.into();
+        }
         let counter = self.identity.counter(ANY_KEY, Shape::Block);
-        let has_cleared =
-            TRANSACTION.with(|open| open.cleared_rules && open.undo_log.maker(&counter).is_some());
-        if has_cleared { Counts::Commits } else { counts }
+        let clearer = TRANSACTION.with(|open| open.undo_log.maker(&counter));
+        clearer.map_or(Fate::Final, Fate::WithClearer)
     }
 
     /// Fills in what a rule whose keys may have accounts knows of any of them. One that starts in
@@ -131,11 +134,10 @@ impl Member {
     /// unless that would log what the rule does not.
     pub fn describe_account(&self, account: &mut Account) {
         account.is_required |= self.needs_accounts || self.is_logged();
-        account.may_start = false;
         account.clearings.clone_from(&self.identity.clearings);
     }
 
-    pub fn is_logged(&self) -> bool {
+    fn is_logged(&self) -> bool {
         self.identity.storages.current.usage == Storage::Logged
     }
 

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use rate_limit_core::counter::CounterMut;
 use rate_limit_core::quota::Quota;
-use rate_limit_core::rule::{Counts, Storage};
+use rate_limit_core::rule::Storage;
 use rate_limit_core::stored::Sequence;
 use rate_limit_core::time::Instant;
 use rate_limit_core::{Amount, Counters, Error, ErrorKind, Handle, LatestLimit, Result, encoding};
@@ -13,7 +13,9 @@ use smallvec::SmallVec;
 
 use super::clock::Clock;
 use crate::flush;
-use crate::ledger::{Database, Denials, Entries, Placement, TRANSACTION, Target, Transaction};
+use crate::ledger::{
+    Database, Denials, Entries, Fate, Placement, TRANSACTION, Target, Transaction,
+};
 use crate::pg::session;
 use crate::shmem::{CellList, CellRef, Locked, Locking, Pin};
 
@@ -26,7 +28,7 @@ pub enum Intent {
 struct Pinned {
     pin: Pin<Entries>,
     placement: Placement,
-    counts: Counts,
+    fate: Fate,
 }
 
 /// Counters that are pinned and loaded.
@@ -51,8 +53,8 @@ impl PinnedCounters {
         Ok(Self { database, intent, announcements, counters: SmallVec::new() })
     }
 
-    /// What is changed in this counter is held by the transaction or final at once, as `counts` says.
-    pub fn add(&mut self, target: Target<'_>, counts: Counts) -> Result<Handle> {
+    /// `fate` is that of what is changed in this counter.
+    pub fn add(&mut self, target: Target<'_>, fate: impl Into<Fate>) -> Result<Handle> {
         if target.placement.storage != Storage::Memory {
             if session::in_recovery() {
                 return Err(not_on_standby(&target));
@@ -63,14 +65,18 @@ impl PinnedCounters {
             }
         }
         let pin = flush::pin(&self.database, target)?;
-        self.counters.push(Pinned { pin, placement: target.placement, counts });
+        self.counters.push(Pinned { pin, placement: target.placement, fate: fate.into() });
         Ok(Handle(self.counters.len() - 1))
     }
 
     /// The same, for an operation that only takes usage away. `None` if there is no room for the
     /// counter, and it is empty anyway. What a concurrent call then charges to it stays.
-    pub fn add_to_lower(&mut self, target: Target<'_>, counts: Counts) -> Result<Option<Handle>> {
-        match self.add(target, counts) {
+    pub fn add_to_lower(
+        &mut self,
+        target: Target<'_>,
+        fate: impl Into<Fate>,
+    ) -> Result<Option<Handle>> {
+        match self.add(target, fate) {
             Ok(handle) => Ok(Some(handle)),
             Err(error) if matches!(error.kind, ErrorKind::Full | ErrorKind::OverShare) => {
                 let is_empty = target.copy(&self.database)?.expires_at() <= Clock::current()?.now();
@@ -144,11 +150,11 @@ impl LockedCounters<'_> {
     fn run<T>(
         &mut self,
         handle: Handle,
-        counts: Counts,
+        fate: Fate,
         operation: impl FnOnce(&mut CounterMut<'_, CellList<'_>>) -> T,
     ) -> T {
         let entry = &mut self.locked.get(&self.counters[handle.0].pin);
-        self.transaction.operate(self.database, entry, counts, operation)
+        self.transaction.operate(self.database, entry, fate, operation)
     }
 
     /// Whether a quota may have got its first accounts since its counters were pinned. An account
@@ -163,7 +169,7 @@ impl LockedCounters<'_> {
         handle: Handle,
         operation: impl FnOnce(&mut CounterMut<'_, CellList<'_>>),
     ) {
-        self.run(handle, Counts::Commits, operation);
+        self.run(handle, Fate::Held, operation);
     }
 
     /// Has the transaction's record repeat a charge that has just been made, if that is an attempt
@@ -173,8 +179,8 @@ impl LockedCounters<'_> {
         handle: Handle,
         restate: impl FnOnce(&mut CounterMut<'_, CellList<'_>>, Sequence),
     ) {
-        let Pinned { placement, counts, .. } = self.counters[handle.0];
-        if counts == Counts::Attempts && placement.storage == Storage::Logged {
+        let Pinned { placement, fate, .. } = self.counters[handle.0];
+        if fate == Fate::Final && placement.storage == Storage::Logged {
             let number = self.database.sequencer.take_number();
             self.with_held(handle, |counter| restate(counter, number));
         }
@@ -228,7 +234,7 @@ impl Counters for LockedCounters<'_> {
         handle: Handle,
         operation: impl FnOnce(&mut CounterMut<'_, CellList<'_>>) -> T,
     ) -> T {
-        self.run(handle, self.counters[handle.0].counts, operation)
+        self.run(handle, self.counters[handle.0].fate, operation)
     }
 
     fn with_final<T>(
@@ -236,6 +242,6 @@ impl Counters for LockedCounters<'_> {
         handle: Handle,
         operation: impl FnOnce(&mut CounterMut<'_, CellList<'_>>) -> T,
     ) -> T {
-        self.run(handle, Counts::Attempts, operation)
+        self.run(handle, Fate::Final, operation)
     }
 }

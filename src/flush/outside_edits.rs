@@ -47,25 +47,30 @@ pub fn admit_record(row: Row<'_>, is_replicated: bool) -> Result<Option<Vec<u8>>
     })
 }
 
-/// Comes before a logged row from outside is stored. It says which records it includes, but knows
-/// nothing of those made here. If there may be any, this returns a `state` that claims none. Nor is
-/// another server's surplus this one's.
-pub fn admit_row(row: Row<'_>) -> Result<Option<Vec<u8>>> {
-    let (database, id) = (database()?, store::id(row));
-    let Ok(counter) = counters::state(row) else { return Ok(None) };
-    if counter.first_record == 0 && counter.surplus.is_none() {
+/// Comes before a logged row from outside is stored, and returns its `state` if that has to change. A
+/// row says which records it includes, but knows nothing of those made here. If there may be any, it
+/// must claim none. Nor is another server's surplus this one's.
+pub fn admit_row(row: Row<'_>, is_replicated: bool) -> Result<Option<Vec<u8>>> {
+    let Ok(mut counter) = counters::state(row) else { return Ok(None) };
+    let claims_too_much =
+        counter.first_record > 0 && may_have_records_before(row, counter.first_record)?;
+    if !is_replicated && !claims_too_much && counter.surplus.is_none() {
         return Ok(None);
     }
+    if claims_too_much {
+        counter.first_record = 0;
+    }
+    Ok(Some(encoding::seal(&StoredCounter { surplus: None, is_replicated, ..counter }).to_vec()))
+}
+
+fn may_have_records_before(row: Row<'_>, sequence: Sequence) -> Result<bool> {
+    let (database, id) = (database()?, store::id(row));
     // In this order: a commit keeps its hold until its record can be seen. Later ones follow the clock.
     let is_held =
         |entry: &Entry<'_, Entries>| entry.is_in(&database) && entry.value.counter.is_held();
     let is_held = Entries::lock_for(id).find(id, is_held).is_some();
     let first = journal::first(&database.schema.open(TableName::Journal, Access::Read)?, id)?;
-    let lowest = first.unwrap_or(Sequence::MAX).min(session::clock());
-    if !is_held && lowest >= counter.first_record && counter.surplus.is_none() {
-        return Ok(None);
-    }
-    Ok(Some(encoding::seal(&StoredCounter { first_record: 0, surplus: None, ..counter }).to_vec()))
+    Ok(is_held || first.unwrap_or(Sequence::MAX).min(session::clock()) < sequence)
 }
 
 /// Has what an edit of rules leaves behind in shared memory freed after its commit.

@@ -117,6 +117,11 @@ shareable! {
 }
 
 impl SharedDatabase {
+    /// Whether a publisher's change to a counter has arrived since the server started.
+    pub fn has_publisher(&self) -> bool {
+        self.arrived_at.load(SeqCst) != 0
+    }
+
     pub fn truncations(&self, storage: Storage) -> u32 {
         self.truncations[storage as usize].load(SeqCst)
     }

@@ -150,18 +150,7 @@ impl<'e> Entry<'e, Entries> {
     }
 
     fn stored(&self, identity: &Identity<'_>, state: State) -> StoredCounter {
-        let Identity { shape, first_storage, .. } = *identity;
-        let (storage, limit) = (self.value.storage, self.value.limit());
-        let (horizon, first_record, surplus) = (0, 0, None);
-        StoredCounter {
-            shape,
-            first_storage,
-            storage,
-            limit,
-            state,
-            horizon,
-            first_record,
-            surplus,
-        }
+        let kind = (identity.shape, identity.first_storage);
+        StoredCounter::new(kind, self.value.storage, self.value.limit(), state)
     }
 }

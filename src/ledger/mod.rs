@@ -31,4 +31,4 @@ pub use database::{Backlog, Database, Databases, Job, LastError, SharedDatabase}
 pub use reading::{Reader, Remarks, each_entry};
 pub use state::{Denials, Entries, Pending};
 pub use target::{Placement, Target};
-pub use transaction::{Held, SavedBy, Saving, TRANSACTION, Transaction};
+pub use transaction::{Fate, Held, SavedBy, Saving, TRANSACTION, Transaction};

@@ -5,13 +5,12 @@ use std::rc::Rc;
 
 use rate_limit_core::counter::{Cells, CounterMut};
 use rate_limit_core::local::LocalCounter;
-use rate_limit_core::rule::Counts;
 use rate_limit_core::{Id, LatestLimit, Result};
 
 use super::database::Database;
 use super::state::{Denials, Entries};
 use super::target::Target;
-use super::transaction::TRANSACTION;
+use super::transaction::{Fate, TRANSACTION};
 use crate::pg::session;
 use crate::shmem::{Entry, Locking, PARTITIONS, Pin};
 
@@ -37,7 +36,7 @@ impl Target<'_> {
         {
             let remarks = Remarks { limit: entry.value.limit(), denials: entry.value.denials() };
             return Ok(TRANSACTION.with(|open| {
-                open.operate(database, &mut entry, Counts::Commits, |it| reader.read(it, remarks))
+                open.operate(database, &mut entry, Fate::Held, |it| reader.read(it, remarks))
             }));
         }
         let stored = self.read_tables(database, id)?.counter;

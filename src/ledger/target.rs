@@ -1,7 +1,6 @@
 //! Finding a counter's entry, and loading a new one.
 
 use std::hash::BuildHasher;
-use std::sync::atomic::Ordering::SeqCst;
 
 use rate_limit_core::counter::{Counter, Hold, NO_OWNER};
 use rate_limit_core::rule::Storage;
@@ -54,14 +53,23 @@ impl Target<'_> {
         let Placement { storage, may_be_elsewhere, .. } = self.placement;
         // A standby's `memory` counters are its own.
         let anywhere = may_be_elsewhere && !(storage == Storage::Memory && session::in_recovery());
-        let read = || {
-            let row = counters::read(&database.schema, id, storage, anywhere)?;
+        let read_row = || counters::read(&database.schema, id, storage, anywhere);
+        let read = || loop {
+            let row = read_row()?;
+            // A subscriber's records are folded whether or not their entry is loaded.
+            let may_be_replaced = database.has_publisher().then(|| row.clone());
             let mut recovery = Recovery::new(row.filter(is_own));
             let mut records = Vec::new();
             if storage == Storage::Logged || anywhere {
                 records = journal::replay(&database.schema, id, &mut recovery)?;
             }
-            Ok(Loaded { counter: recovery.finish()?.filter(is_own), records })
+            if let Some(row) = may_be_replaced
+                && row != read_row()?
+            {
+                session::check_for_interrupts();
+                continue;
+            }
+            return Ok(Loaded { counter: recovery.finish()?.filter(is_own), records });
         };
         // A standby may replay a fold between the two reads.
         if session::in_recovery() { session::with_latest_snapshot(read) } else { read() }
@@ -90,10 +98,11 @@ impl Target<'_> {
         // A key that cannot be stored must fail its call, rather than whoever saves it.
         pg::check_encodable(self.identity.key);
         let revision = database.revision();
-        let has_publisher = database.arrived_at.load(SeqCst) != 0;
+        let has_publisher = database.has_publisher();
         // While a change has yet to commit, the entry is kept for the calls that count in it alone.
+        let mut saved_commits = None;
         if has_publisher && !is_arriving(database, pin.id())? {
-            unload_if_superseded(pin);
+            saved_commits = unload_if_superseded(pin);
         }
         // The transaction that brings a publisher's change may have marked the entries already.
         let is_arriving = has_publisher && is_arriving(database, pin.id())?;
@@ -118,17 +127,17 @@ impl Target<'_> {
             self.restore(database, &mut entry, stored.as_ref())?;
             entry.value.revision = revision;
             entry.value.superseded |= is_arriving;
-        } else if let Some(stored) = stored
-            && entry.value.superseded
-        {
+        } else if entry.value.superseded {
             // If this transaction is committing, its charge is both in its record and in its hold.
             let finished = database.sequencer.finished_in(pin.partition());
             if records.iter().any(|&sequence| finished.is_under_way(sequence)) {
                 return Ok(());
             }
-            let mut hold = Hold::default();
+            let now = &entry.value.counter;
+            let has_all = saved_commits == Some(now.commits()) && !now.is_held();
+            let (mut hold, state) = (Hold::default(), stored.as_ref().map(|it| &it.state));
             let mut counter = entry.counter(&mut hold, NO_OWNER);
-            let caught_up = counter.catch_up(self.identity.shape, &stored.state);
+            let caught_up = counter.catch_up(self.identity.shape, state, has_all);
             counter.commit();
             caught_up?;
         }
@@ -213,11 +222,14 @@ fn is_arriving(database: &Database, id: Id) -> Result<bool> {
         && database.schema.is_subscribed(TableName::Journal))
 }
 
-/// Has a superseded entry loaded afresh, unless somebody else is using it.
-fn unload_if_superseded(pin: &Pin<Entries>) {
+/// Has a superseded entry loaded afresh, unless somebody else is using it. If it stays loaded, this
+/// returns its count of commits, provided that the tables have them all.
+fn unload_if_superseded(pin: &Pin<Entries>) -> Option<u32> {
     let mut locked = Entries::lock_one(pin.partition());
     let entry = locked.get(pin);
     if entry.value.superseded && entry.pins() == 1 {
         (entry.value.loaded, entry.value.superseded) = (false, false);
     }
+    let is_saved = entry.value.loaded && !entry.value.pending.is_unsaved();
+    (is_saved && entry.value.superseded).then(|| entry.value.counter.commits())
 }

@@ -41,6 +41,26 @@ impl From<Storage> for SavedBy {
     }
 }
 
+/// What becomes of an operation's changes.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Fate {
+    /// The current subtransaction holds them.
+    Held,
+    /// They are final at once.
+    Final,
+    /// They go only with this subtransaction: see [`CounterMut::clearer`].
+    WithClearer(Owner),
+}
+
+impl From<Counts> for Fate {
+    fn from(counts: Counts) -> Self {
+        match counts {
+            Counts::Commits => Self::Held,
+            Counts::Attempts => Self::Final,
+        }
+    }
+}
+
 /// An entry that the transaction holds.
 pub struct Held {
     pub pin: Pin<Entries>,
@@ -135,21 +155,21 @@ impl Transaction {
         self.held_bytes > self.largest_held + SMALL_TRANSACTION
     }
 
-    /// Runs an operation on an entry. What it changes is held by the current subtransaction or final
-    /// at once, as `counts` says.
+    /// Runs an operation on an entry.
     pub fn operate<T>(
         &mut self,
         database: &Rc<Database>,
         entry: &mut Entry<'_, Entries>,
-        counts: Counts,
+        fate: Fate,
         operation: impl FnOnce(&mut CounterMut<'_, CellList<'_>>) -> T,
     ) -> T {
         let owner = session::subtransaction();
         self.join(database);
         self.undo_log.note_use(entry, owner);
-        let (result, effect) = match counts {
-            Counts::Commits => self.operate_held(entry, owner, operation),
-            Counts::Attempts => {
+        let (result, effect) = match fate {
+            Fate::Held => self.operate_held(entry, owner, None, operation),
+            Fate::WithClearer(clearer) => self.operate_held(entry, owner, Some(clearer), operation),
+            Fate::Final => {
                 let mut hold = Hold::default();
                 let mut counter = entry.counter(&mut hold, owner);
                 let result = operation(&mut counter);
@@ -169,6 +189,7 @@ impl Transaction {
         &mut self,
         entry: &mut Entry<'_, Entries>,
         owner: Owner,
+        clearer: Option<Owner>,
         operation: impl FnOnce(&mut CounterMut<'_, CellList<'_>>) -> T,
     ) -> (T, StateChange) {
         let known = self.positions.get(&entry.key()).copied();
@@ -181,6 +202,7 @@ impl Transaction {
 
         let earliest_time = self.undo_log.is_frozen.then(|| self.undo_log.earliest_time(entry));
         let mut counter = entry.counter(hold, owner);
+        counter.clearer = clearer;
         let mut bookmark = None;
         if let Some(earliest_time) = earliest_time
             && let Some(before) = counter.bookmark()
@@ -191,6 +213,9 @@ impl Transaction {
         let effect = counter.effect;
         if let Some(bookmark) = bookmark {
             self.undo_log.note_time(entry, bookmark, owner, !hold.is_empty());
+        }
+        if let Some(clearer) = clearer.filter(|&clearer| hold.has_attempts_of(clearer)) {
+            self.undo_log.leave_time_to(entry, clearer);
         }
 
         let is_owners_first = hold.owner() != last_owner;
@@ -238,6 +263,11 @@ impl Transaction {
         let was_large = self.is_large();
         while let Some((_, position)) = self.steps.pop_if(|(owner, _)| *owner >= child) {
             if let Some(held) = self.held.get_mut(position) {
+                held.roll_back(child);
+            }
+        }
+        if self.cleared_rules && self.undo_log.may_have_edits_of(child) {
+            for held in self.held.iter_mut().filter(|held| held.hold.has_attempts_of(child)) {
                 held.roll_back(child);
             }
         }

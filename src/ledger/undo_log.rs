@@ -26,6 +26,9 @@ const MOST_REWINDS_WITHOUT_HOLD: usize = 256;
 struct Undo {
     /// The subtransaction whose rollback looks at it.
     owner: Owner,
+    /// That of a later subtransaction than this leaves it to an outer one. It has made or cleared the
+    /// counter's rule.
+    maker: Owner,
     pin: Pin<Entries>,
     bookmark: Bookmark,
     action: Action,
@@ -40,10 +43,7 @@ enum Action {
         /// A worker may have saved the counter at the later time.
         may_be_saved: bool,
     },
-    Erase {
-        /// The subtransaction that made the counter's rule.
-        maker: Owner,
-    },
+    Erase,
 }
 
 /// A subtransaction's first edit of a rule set.
@@ -100,6 +100,11 @@ impl UndoLog {
         self.last_editor = self.last_editor.max(owner);
     }
 
+    /// Whether a rollback of `owner` may undo an edit.
+    pub(super) fn may_have_edits_of(&self, owner: Owner) -> bool {
+        self.last_editor >= owner
+    }
+
     /// Whether the transaction has used a rule that only it can see.
     pub fn has_new_counters(&self) -> bool {
         !self.new_counters.is_empty()
@@ -121,12 +126,8 @@ impl UndoLog {
             && let Some(bookmark) = entry.counter(&mut Hold::default(), NO_OWNER).bookmark()
         {
             self.new_counters.insert(entry.key());
-            self.undos.push(Undo {
-                owner,
-                pin: entry.pin(),
-                bookmark,
-                action: Action::Erase { maker },
-            });
+            let (pin, action) = (entry.pin(), Action::Erase);
+            self.undos.push(Undo { owner, maker, pin, bookmark, action });
         }
     }
 
@@ -166,7 +167,18 @@ impl UndoLog {
             let since = self.earliest_time(entry).min(bookmark.time());
             let action = Action::Rewind { since, previous, may_be_saved: is_behind };
             self.rewinds.insert(entry.key(), self.undos.len());
-            self.undos.push(Undo { owner, pin: entry.pin(), bookmark, action });
+            self.undos.push(Undo { owner, maker: Owner::MAX, pin: entry.pin(), bookmark, action });
+        }
+    }
+
+    /// Keeps an entry's time from going back before attempts that only `clearer`'s rollback drops.
+    pub(super) fn leave_time_to(&mut self, entry: &Entry<'_, Entries>, clearer: Owner) {
+        let mut next = self.rewinds.get(&entry.key()).copied();
+        while let Some(undo) = next.map(|position| &mut self.undos[position])
+            && let Action::Rewind { previous, .. } = undo.action
+            && undo.maker > clearer
+        {
+            (undo.maker, next) = (clearer, previous);
         }
     }
 
@@ -174,7 +186,7 @@ impl UndoLog {
     /// been rolled back. Neither allocates nor fails.
     pub(super) fn roll_back(&mut self, database: &SharedDatabase, owner: Owner) {
         let parent = owner.saturating_sub(1);
-        if self.last_editor >= owner {
+        if self.may_have_edits_of(owner) {
             self.last_editor = parent;
             self.edits.values_mut().for_each(|edits| edits.retain(|edit| edit.owner < owner));
         }
@@ -182,6 +194,8 @@ impl UndoLog {
             self.undos.iter().rposition(|undo| undo.owner < owner).map_or(0, |last| last + 1);
         for undo in self.undos[start..].iter_mut().rev() {
             match undo.action {
+                // The rule stays, until the rollback of an outer subtransaction.
+                _ if undo.maker < owner => undo.owner = parent,
                 Action::Rewind { previous, may_be_saved, .. } => {
                     undo.rewind(database, may_be_saved);
                     match (previous, self.rewinds.get_mut(&undo.pin.key())) {
@@ -189,15 +203,28 @@ impl UndoLog {
                         _ => _ = self.rewinds.remove(&undo.pin.key()),
                     }
                 }
-                // The rule stays, until the rollback of an outer subtransaction.
-                Action::Erase { maker } if maker < owner => undo.owner = parent,
-                Action::Erase { .. } => {
+                Action::Erase => {
                     undo.erase(database);
                     self.new_counters.remove(&undo.pin.key());
                 }
             }
         }
         self.undos.extract_if(start.., |undo| undo.owner >= owner).for_each(drop);
+        self.link_rewinds(start);
+    }
+
+    /// Finds the rewinds from `start` on again, after others among them have been removed.
+    fn link_rewinds(&mut self, start: usize) {
+        for (position, undo) in self.undos.iter_mut().enumerate().skip(start) {
+            if let Action::Rewind { previous, .. } = &mut undo.action
+                && let Some(latest) = self.rewinds.get_mut(&undo.pin.key())
+            {
+                if *previous >= Some(start) {
+                    *previous = Some(*latest);
+                }
+                *latest = position;
+            }
+        }
     }
 }
 

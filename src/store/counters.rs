@@ -121,7 +121,7 @@ impl<'t> CounterRow<'t> {
 
     /// Makes the row this, or deletes it if the counter is empty.
     pub fn write(self, identity: &Identity<'_>, counter: &StoredCounter) {
-        let Some(expires_at) = counter.state.expires_at(counter.shape) else {
+        let Some(expires_at) = counter.expires_at() else {
             self.delete();
             return;
         };

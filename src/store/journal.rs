@@ -45,7 +45,7 @@ pub fn replay(schema: &Schema, id: Id, recovery: &mut Recovery) -> Result<Vec<Se
 pub fn recover(
     schema: &Schema,
     id: Id,
-    chosen: impl Fn(Sequence, &JournalRecord) -> bool,
+    mut chosen: impl FnMut(Sequence, &JournalRecord) -> bool,
 ) -> Result<Option<StoredCounter>> {
     let mut recovery = Recovery::new(counters::read(schema, id, Storage::Logged, true)?);
     let journal = schema.open(TableName::Journal, Access::Read)?;

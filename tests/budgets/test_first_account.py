@@ -9,6 +9,7 @@ from harness.quotas import Customer, day
 from harness.rules import Json
 from harness.storage import durable, journaled, wait_until_saved
 
+STORAGES = ["logged", "unlogged", "memory"]
 LISTING = 'SELECT key, "limit", used, remaining FROM rate_limit.usage'
 
 
@@ -17,21 +18,35 @@ def plain(conn: Conn) -> Customer:
     return Customer(conn).define(keep=None)
 
 
-def test_an_upgrade_that_is_rolled_back_forgives_no_debt(conn: Conn, plain: Customer) -> None:
-    plain.charge(15)
-    with conn.transaction(force_rollback=True):
-        assert plain.consume(1, limit=30)["allowed"]
-    plain.top_up(8)
-    assert plain.credit() == 3
+@pytest.mark.parametrize("storage", STORAGES)
+def test_an_upgrade_that_is_rolled_back_forgives_no_debt(conn: Conn, storage: str) -> None:
+    # The second key finds the rule with accounts already.
+    for key in (7, 8):
+        plain = Customer(conn, key=key).define(keep=None, storage=storage)
+        plain.charge(15)
+        with conn.transaction(force_rollback=True):
+            assert plain.consume(1, limit=30)["allowed"]
+        plain.top_up(8)
+        assert plain.credit() == 3
 
 
-def test_a_cancellation_after_a_downgrade_forgives_no_debt(plain: Customer) -> None:
+@pytest.mark.parametrize("storage", STORAGES)
+def test_a_cancellation_after_a_downgrade_forgives_no_debt(conn: Conn, storage: str) -> None:
+    plain = Customer(conn).define(keep=None, storage=storage)
     token = plain.reserve(10, limit=30)
     plain.limit = 5
     plain.charge(8)
     plain.cancel(token)
     plain.top_up(10)
     assert plain.credit() == 7
+
+
+def test_only_the_key_that_needs_an_account_is_logged(conn: Conn) -> None:
+    plain = Customer(conn).define(keep=None, storage="memory")
+    plain.charge(15)
+    plain.consume(1, limit=30)
+    Customer(conn, key=8).charge(15)
+    assert {key for _, _, key in durable(conn)} == {"", "7"}
 
 
 def test_a_charge_that_is_rolled_back_sets_no_limit(conn: Conn, plain: Customer) -> None:

@@ -28,7 +28,8 @@ class Estimate:
 
 
 class Life:
-    def __init__(self, conn: Conn, other: Conn, seed: int) -> None:
+    def __init__(self, conn: Conn, other: Conn, seed: int, storage: str | None = None) -> None:
+        self.storage = storage
         self.chance = chance = random.Random(seed)
         self.rollover, self.overage = chance.choice([0, 0, 1, 2]), chance.choice([0, 0, 6])
         self.customer = Customer(conn, key=seed)
@@ -197,7 +198,7 @@ class Life:
     def start_with_a_sum(self) -> None:
         """The rule needs no accounts at first, and gets them while another transaction is open."""
         overage, self.overage = self.overage, 0
-        self.customer.define(period="day", keep=None)
+        self.customer.define(storage=self.storage, period="day", keep=None)
         steps = [self.consume, self.charge, self.reserve, self.correct, self.change_plan]
         for step in self.chance.choices(steps, k=self.chance.randint(1, 12)):
             is_undone = step != self.change_plan and self.chance.random() < 0.3
@@ -210,7 +211,9 @@ class Life:
         self.overlap([self.define, self.charge, self.wait])
 
     def define(self) -> None:
-        self.customer.define(period="day", rollover=self.rollover, overage=self.overage)
+        self.customer.define(
+            storage=self.storage, period="day", rollover=self.rollover, overage=self.overage
+        )
 
     def live(self, length: int) -> None:
         steps = {self.consume: 5, self.reserve: 5, self.report_event: 3, self.correct: 6}
@@ -231,11 +234,12 @@ def test_every_answer_is_that_of_a_replay(db: Database, conn: Conn, first_seed: 
         life.live(60)
 
 
-def test_also_if_the_quota_starts_with_a_sum(db: Database, conn: Conn) -> None:
+@pytest.mark.parametrize("storage", ["logged", "unlogged", "memory"])
+def test_also_if_the_quota_starts_with_a_sum(db: Database, conn: Conn, storage: str) -> None:
     other = db.connect()
     for seed in range(60):
         print("seed", seed)
-        life = Life(conn, other, seed)
+        life = Life(conn, other, seed, storage)
         life.start_with_a_sum()
         life.check()
         life.live(8)

@@ -19,11 +19,14 @@ class Customer:
     def __init__(self, conn: Conn, limit: Any = 10, key: int = 7) -> None:
         self.conn, self.limit, self.key = conn, limit, {"id": key}
 
-    def define(self, counts: str = "commits", **parameters: Any) -> "Customer":
+    def define(
+        self, counts: str = "commits", storage: str | None = None, **parameters: Any
+    ) -> "Customer":
         """A monthly quota that keeps its history. A parameter of None is left out."""
         policy = {"algorithm": "quota", "limit": "$.limit", "period": "month", "keep": "1 year"}
         policy = {name: it for name, it in (policy | parameters).items() if it is not None}
-        self.conn.define("r", [rule(policy, key="{id}", counts=counts)])
+        fields = {"storage": storage} if storage else {}
+        self.conn.define("r", [rule(policy, key="{id}", counts=counts, **fields)])
         return self
 
     def on(self, conn: Conn) -> "Customer":

@@ -60,9 +60,10 @@ def test_a_bad_record_does_not_stop_the_worker(db_owner: Conn) -> None:
 
 
 def test_a_row_cannot_use_up_the_sequence_numbers_of_other_keys(db_owner: Conn) -> None:
-    # The row ends with its horizon and its first record, in eight bytes each, and no surplus.
+    # The row ends with its horizon and its first record, in eight bytes each, and two zeros.
     # They become 2^62 - 1 and 0.
-    replace_bad_row(db_owner, "substr(state, 1, length(state) - 17) || '\\xfeffffffffffffff7f0000'")
+    ending = "\\xfeffffffffffffff7f000000"
+    replace_bad_row(db_owner, f"substr(state, 1, length(state) - 18) || '{ending}'")
     assert db_owner.rows(USAGE) == [("bad", 3), ("good", 3)]
     with raises("XX001", "corrupt"):
         db_owner.consume("r", {"id": "bad"})

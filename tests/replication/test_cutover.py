@@ -81,7 +81,11 @@ def test_a_cutover_under_load_loses_nothing(link: Link) -> None:
 
     for (table,) in old.rows(DUMPED_TABLES):
         rows = f"SELECT it::text FROM {table} it ORDER BY 1"
-        assert new.rows(rows) == old.rows(rows), table
+        sent = old.rows(rows)
+        if table == "rate_limit.logged_counters":
+            # The last byte of a state says that a subscription has brought the row.
+            sent = [(row.removesuffix('00")') + '01")',) for (row,) in sent]
+        assert new.rows(rows) == sent, table
     assert grants(new) == [("r", "app", True)]
     app = link.target.connect("app")
     assert [app.consume("r", {"id": key})["reason"] for key in (2, 3)] == ["blocked"] * 2

@@ -138,6 +138,25 @@ def test_a_record_that_arrives_late_is_not_hidden_by_a_newer_one_made_here(link:
     eventually(lambda: left(link.subscriber, rule_set="bucket") == 55)
 
 
+@pytest.mark.parametrize("is_folded", [False, True])
+def test_what_the_publisher_gives_back_counts_while_another_uses_the_entry(
+    link: Link, is_folded: bool
+) -> None:
+    define(link.publisher, quota(5))
+    link.subscribe()
+    link.publisher.consume("r", cost=5)
+    link.catch_up()
+    with link.target.connect() as other, other.transaction():
+        # A denial at a time that is set by hand keeps the entry pinned, and holds nothing.
+        other.at("2041-01-01Z")
+        assert not other.allow("r")
+        link.publisher.one("SELECT rl_refund('r', '{}', 5)")
+        if is_folded:
+            wait_until_saved(link.publisher)
+        link.cut_over()
+        assert link.subscriber.consume("r")["remaining"] == 4
+
+
 MONTHLY = {**quota(1000), "period": "1 month", "keep": "1 year"}
 SUMS = {
     "fixed": fixed(1000, 86_400),
@@ -200,7 +219,7 @@ def test_an_estimate_made_on_the_subscriber_does_not_stand_for_good(link: Link) 
     wait_until_saved(link.publisher)
     link.catch_up()
     link.subscriber.one("SELECT rl_settle(%s, cost => 10)", token)
-    assert 989 <= left(link.subscriber) <= 999
+    assert left(link.subscriber) == 989
 
 
 def test_what_the_subscriber_saves_beside_an_estimate_stays(link: Link) -> None:

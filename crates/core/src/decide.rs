@@ -78,9 +78,11 @@ pub fn needs_account<T>(
     act: Act,
     now: Instant,
 ) -> bool {
-    let Applying { claim: Claim { policy, cost, counts_all, .. }, account, usage, .. } = rule;
-    let may_start = account.may_start && account.late.is_none() && act != Act::Peek;
-    let Some(usage) = usage.filter(|_| may_start) else { return false };
+    let Applying { claim: Claim { policy, cost, counts_all, .. }, account, .. } = rule;
+    if account.late.is_some() || act == Act::Peek {
+        return false;
+    }
+    let Some(usage) = rule.quota().lone_sum(counters, now) else { return false };
     counters.with(usage, |counter| {
         counter.outgrows_sum(policy, *cost, now)
             && (act == Act::Charge || *counts_all || counter.fits(policy, *cost, now))

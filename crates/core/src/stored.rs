@@ -2,13 +2,14 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::counter::{Delta, Delta2, Replay, State, State1, State2, Surplus};
+use crate::counter::{Delta, Delta2, EstimatesByServer, Replay, State, State1, State2, Surplus};
 use crate::encoding::{Versioned, corrupt, decode, unknown_version};
 use crate::error::Result;
 use crate::identity::Identity;
 use crate::policy::{LatestLimit, Shape};
 use crate::rule::Storage;
 pub use crate::sequence::Sequence;
+use crate::time::Instant;
 
 /// Far above any that is given out, and far below an overflow.
 const MAX_SEQUENCE: Sequence = 1 << 62;
@@ -28,6 +29,36 @@ pub struct StoredCounter {
     pub first_record: Sequence,
     /// On a subscriber, the part of `state` that a publisher's row will lack.
     pub surplus: Option<Surplus>,
+    /// A subscription has brought it.
+    pub is_replicated: bool,
+}
+
+impl StoredCounter {
+    /// A row that includes no journal record.
+    pub fn new(
+        (shape, first_storage): (Shape, Storage),
+        storage: Storage,
+        limit: Option<LatestLimit>,
+        state: State,
+    ) -> Self {
+        Self {
+            shape,
+            first_storage,
+            storage,
+            limit,
+            state,
+            horizon: 0,
+            first_record: 0,
+            surplus: None,
+            is_replicated: false,
+        }
+    }
+
+    /// From when on the row is not needed; `None` if it is not now.
+    pub fn expires_at(&self) -> Option<Instant> {
+        let surplus = self.surplus.as_ref().and_then(|surplus| surplus.expires_at(self.shape));
+        self.state.expires_at(self.shape).max(surplus)
+    }
 }
 
 impl Versioned for StoredCounter {
@@ -45,15 +76,14 @@ impl Versioned for StoredCounter {
                 _ => return Err(unknown_version(version)),
             };
         let (state, limit) = (state.upgrade(shape, limit), LatestLimit::upgrade(limit));
-        let (first_record, surplus) = (0, None);
-        Ok(Self { shape, first_storage, storage, limit, state, horizon, first_record, surplus })
+        Ok(Self { horizon, ..Self::new((shape, first_storage), storage, limit, state) })
     }
 
     fn is_sound(&self) -> bool {
         self.shape.is_sound()
             && self.limit.is_none_or(|limit| limit.amount.is_sound())
             && self.state.is_sound(self.shape)
-            && self.surplus.as_ref().is_none_or(|surplus| surplus.state.is_sound(self.shape))
+            && self.surplus.as_ref().is_none_or(|surplus| surplus.is_sound(self.shape))
             && (0..MAX_SEQUENCE).contains(&self.horizon)
             && (0..=self.horizon).contains(&self.first_record)
     }
@@ -109,13 +139,18 @@ pub struct Recovery {
     next: Sequence,
     /// The row's, and those that records have carried over from earlier rows.
     surplus: Option<Surplus>,
+    estimates: EstimatesByServer,
 }
 
 impl Recovery {
     pub fn new(row: Option<StoredCounter>) -> Self {
         let next = row.as_ref().map_or(0, |row| row.horizon);
         let surplus = row.as_ref().and_then(|row| row.surplus.clone());
-        Self { row, replay: None, next, surplus }
+        let mut estimates = EstimatesByServer::default();
+        if let Some(row) = &row {
+            estimates.note_row(&row.state, row.is_replicated);
+        }
+        Self { row, replay: None, next, surplus, estimates }
     }
 
     /// The lowest number that a record can have which the row lacks.
@@ -131,17 +166,19 @@ impl Recovery {
         {
             return Err(corrupt());
         }
-        if let Some(Surplus { subscription, state }) = record.delta.surplus()
-            && !record.is_replicated
-        {
-            let earlier = self.surplus.take();
-            self.surplus = Surplus::grown(record.shape, *subscription, earlier, None, state);
+        if let Some(surplus) = record.delta.surplus().filter(|_| !record.is_replicated) {
+            self.surplus = surplus.after(record.shape, self.surplus.take());
         }
         let start = || Replay::new(record.shape, row.map(|row| &row.state));
         let mut replay = self.replay.take().map_or_else(start, |(replay, _)| replay);
         let horizon = row.map_or(0, |row| row.horizon);
         record.delta.drop_attempts_before(horizon);
-        replay.apply(&record.delta, sequence < horizon);
+        let late = sequence < horizon;
+        replay.apply(&record.delta, late);
+        if record.shape.is_window() {
+            let is_rows_server = row.is_some_and(|row| row.is_replicated == record.is_replicated);
+            self.estimates.note_record(&record.delta, record.is_replicated, late && is_rows_server);
+        }
         self.replay = Some((replay, record));
         self.next = self.next.max(sequence + 1);
         Ok(())
@@ -152,17 +189,14 @@ impl Recovery {
         let first_record = self.first_record();
         let Some((replay, last)) = self.replay else { return Ok(self.row) };
         let JournalRecord { shape, first_storage, limit, .. } = last;
-        let state = replay.finish().filter(|state| state.is_sound(shape)).ok_or_else(corrupt)?;
-        let (storage, horizon) = (Storage::Logged, self.next);
+        let mut state = replay.finish().filter(|it| it.is_sound(shape)).ok_or_else(corrupt)?;
+        self.estimates.put_into(&mut state);
+        let counter = StoredCounter::new((shape, first_storage), Storage::Logged, limit, state);
         Ok(Some(StoredCounter {
-            shape,
-            first_storage,
-            storage,
-            limit,
-            state,
-            horizon,
+            horizon: self.next,
             first_record,
             surplus: self.surplus,
+            ..counter
         }))
     }
 }

@@ -180,8 +180,8 @@ fn pin_account(
     account.handle = None;
     if member.may_have_accounts(&pinned.database, clock)? {
         member.describe_account(account);
-        let counts = member.account_counts(member.rule.counts(false));
-        account.handle = pinned.add_to_lower(member.account_target(key), counts)?;
+        let fate = member.account_fate(member.rule.counts(false));
+        account.handle = pinned.add_to_lower(member.account_target(key), fate)?;
     }
     Ok(())
 }

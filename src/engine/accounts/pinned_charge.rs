@@ -79,7 +79,7 @@ pub(super) fn pin<'a>(
         let usage = shape.counted().map(|_| add(Target { identity, placement })).transpose()?;
         let is_booked = reservation.booking(index).is_some();
         let mut period = PastPeriod { period: reservation.period(index), former: None };
-        let may_start = shape.is_quota() && today.is_some_and(Member::is_logged);
+        let may_start = shape.is_quota() && today.is_some();
         let mut account = Account { is_required: is_booked, may_start, ..Account::default() };
         // The account is the rule's, even if its period is no longer that of the charge.
         if let Some(member) = member

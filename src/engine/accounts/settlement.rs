@@ -64,10 +64,14 @@ pub(super) fn correct(
     changes: &[Amount],
     clock: Clock,
 ) -> Result<Vec<SettledRule>> {
-    let mut may_start_accounts = true;
+    let mut in_need: Vec<usize> = Vec::new();
     let (charges, readings) = loop {
         let mut pinned = PinnedCounters::new(Intent::Change)?;
-        let charges = pin(&mut pinned, limiter, reservation, clock)?;
+        let mut charges = pin(&mut pinned, limiter, reservation, clock)?;
+        for &index in &in_need {
+            let account = &mut charges[index].account;
+            (account.is_required, account.may_start) = (true, false);
+        }
         for charge in charges.iter().filter(|charge| charge.account.handle.is_some()) {
             charge
                 .announce(clock, |it, period| it.keep_accounts(period, Counts::Commits, clock))?;
@@ -78,7 +82,7 @@ pub(super) fn correct(
             }
             let now = clock.now();
             let outgrown = outgrown(locked, reservation, &charges, changes, now);
-            if may_start_accounts && !outgrown.is_empty() {
+            if !outgrown.is_empty() {
                 return Ok(Try::NeedsAccounts(outgrown));
             }
             amend(locked, reservation, &charges, changes, now)?;
@@ -92,8 +96,8 @@ pub(super) fn correct(
                 for index in outgrown {
                     let start = |member: &Member, period| member.start_accounts(period, clock);
                     unless_full(charges[index].announce(clock, start))?;
+                    in_need.push(index);
                 }
-                may_start_accounts = false;
             }
         }
     };

@@ -117,16 +117,9 @@ fn write(table: &Relation, member: &Member, sum: Part, now: Instant) -> Result<(
     let mut counters = LocalCounters::default();
     let usage = counters.add(LocalCounter::new(identity.shape));
     holding::charge(&mut counters, usage, amount, now)?;
-    let counter = StoredCounter {
-        surplus: None,
-        shape: identity.shape,
-        first_storage: identity.first_storage,
-        storage: Storage::Logged,
-        limit: None,
-        state: counters.0[usage.0].with(|counter| counter.state()),
-        horizon: 0,
-        first_record: 0,
-    };
+    let state = counters.0[usage.0].with(|counter| counter.state());
+    let kind = (identity.shape, identity.first_storage);
+    let counter = StoredCounter::new(kind, Storage::Logged, None, state);
     CounterRow::absent(table, Id(id)).write(&identity, &counter);
     Ok(())
 }

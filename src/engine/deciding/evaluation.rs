@@ -22,7 +22,7 @@ use crate::engine::shortfall::Shortfall;
 use crate::engine::statistics::Statistics;
 use crate::flush;
 use crate::ledger::stats::Outcome;
-use crate::ledger::{Database, Target};
+use crate::ledger::{Database, Fate, Target};
 use crate::pg::session;
 
 /// A call's applying rules, in order. Each has its verdict once the call has been decided.
@@ -170,7 +170,7 @@ impl<'a> Evaluation<'a> {
         let intent = if call.act == Act::Peek { Intent::Read } else { Intent::Change };
         let mut pinned = PinnedCounters::new(intent)?;
         let database = pinned.database.clone();
-        self.find_counters(&database, clock, |target, counts| pinned.add(target, counts))?;
+        self.find_counters(&database, clock, |target, fate| pinned.add(target, fate))?;
         if intent == Intent::Change {
             self.announce_accounts(call, clock)?;
         }
@@ -212,7 +212,7 @@ impl<'a> Evaluation<'a> {
         &mut self,
         database: &Rc<Database>,
         clock: Clock,
-        mut find: impl FnMut(Target<'_>, Counts) -> Result<Handle>,
+        mut find: impl FnMut(Target<'_>, Fate) -> Result<Handle>,
     ) -> Result<()> {
         for index in 0..self.rules.len() {
             let counts = self.counts(&self.rules[index]);
@@ -220,17 +220,17 @@ impl<'a> Evaluation<'a> {
             let (member, key, shape) =
                 (rule.resolved.member, &rule.resolved.key, rule.claim.policy.shape);
             (rule.account.handle, rule.block) = (None, None);
-            rule.account.may_start = shape.is_quota() && member.is_logged();
+            rule.account.may_start = shape.is_quota() && !session::in_recovery();
             if shape.is_quota() && member.may_have_accounts(database, clock)? {
                 member.describe_account(&mut rule.account);
                 rule.account.handle =
-                    Some(find(member.account_target(key), member.account_counts(counts))?);
+                    Some(find(member.account_target(key), member.account_fate(counts))?);
             }
             if let Some(shape) = shape.counted() {
-                rule.usage = Some(find(member.target(key, shape), counts)?);
+                rule.usage = Some(find(member.target(key, shape), counts.into())?);
             }
             if rule.claim.block_for.is_some() || member.may_block(database, clock)? {
-                rule.block = Some(find(member.target(key, Shape::Block), counts)?);
+                rule.block = Some(find(member.target(key, Shape::Block), counts.into())?);
             }
         }
         Ok(())
@@ -248,7 +248,7 @@ impl<'a> Evaluation<'a> {
                 Try::Outdated => return Ok(None),
                 Try::NeedsAccount { rule } => {
                     let Applying { resolved, account, claim, .. } = &mut self.rules[rule];
-                    account.may_start = false;
+                    (account.is_required, account.may_start) = (true, false);
                     let period = account.period(&claim.policy);
                     unless_full(resolved.member.start_accounts(period, clock))?;
                 }

@@ -113,7 +113,7 @@ pub fn follow(trigger: &Trigger<'_>) -> Result<Output> {
 fn admit(trigger: &Trigger<'_>, table: TableName, row: Row<'_>) -> Result<Output> {
     let state = match table {
         TableName::Journal => flush::admit_record(row, replication::is_applying())?,
-        TableName::LoggedCounters => flush::admit_row(row)?,
+        TableName::LoggedCounters => flush::admit_row(row, replication::is_applying())?,
         TableName::Generations if replication::is_applying() => {
             return Ok(trigger.proceed(&[(generations::IS_REPLICATED, Value::Bool(true))]));
         }

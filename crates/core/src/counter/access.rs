@@ -72,6 +72,11 @@ pub struct CounterMut<'a, C: Cells> {
     pub effect: StateChange,
     /// What is final and expires after this is not pruned, since time may yet go back to it.
     pub keep_after: Instant,
+    /// Set for an attempt on an account whose rule this subtransaction has cleared. The account
+    /// outlives the clearing and learns of it from the attempt, which therefore cannot be final. It is
+    /// held, but only the clearer's rollback drops it. Like any attempt, it takes the transaction's
+    /// other changes for another's.
+    pub clearer: Option<Owner>,
 }
 
 impl<'a, C: Cells> CounterMut<'a, C> {
@@ -82,8 +87,9 @@ impl<'a, C: Cells> CounterMut<'a, C> {
         hold: &'a mut HoldOn<C>,
         owner: Owner,
     ) -> Self {
+        let effect = StateChange::Unchanged;
         let mut this =
-            Self { counter, cells, hold, owner, effect: StateChange::Unchanged, keep_after: NEVER };
+            Self { counter, cells, hold, owner, effect, keep_after: NEVER, clearer: None };
         this.update_lapsed(0);
         this
     }

@@ -1,4 +1,4 @@
-//! Taking in usage from elsewhere, for a counter that is held and so cannot be restored.
+//! Taking in usage from elsewhere, for a counter that is in use and so cannot be restored.
 
 use super::access::CounterMut;
 use super::cells::Cells;
@@ -12,23 +12,35 @@ use crate::policy::{Policy, Shape};
 
 impl<C: Cells> CounterMut<'_, C> {
     /// Charges what `stored` has used beyond what is final here. It all counts for as long as the
-    /// latest of it, and nothing is given back, so the result errs toward denial.
-    pub fn catch_up(&mut self, shape: Shape, stored: &State) -> Result<()> {
+    /// latest of it, so the result errs toward denial. If `stored` is known to have all that is final
+    /// here, what it lacks has been given back, and so is given back here too.
+    pub fn catch_up(&mut self, shape: Shape, stored: Option<&State>, has_all: bool) -> Result<()> {
         let policy = Policy::new(shape, None, None);
-        self.advance(&policy, stored.at);
-        if let KeptLevel::Tally(lines) = &stored.level {
+        self.advance(&policy, stored.map_or(0, State::time));
+        if shape.is_tally() {
+            let Some(State { level: KeptLevel::Tally(lines), .. }) = stored else { return Ok(()) };
             return self.catch_up_lines(lines);
         }
         let now = self.counter.at;
-        let read = |state: &State| {
-            let mut copy = LocalCounter::restore(shape, Some(state))?;
+        let read = |state: Option<&State>| {
+            let mut copy = LocalCounter::restore(shape, state)?;
             Ok(copy.with(|copy| copy.read(&policy, now)))
         };
-        let (theirs, ours) = (read(stored)?, read(&self.state())?);
+        let (theirs, ours) = (read(stored)?, read(Some(&self.state()))?);
         if theirs.used > ours.used {
             let missing = Amount(theirs.used.0 - ours.used.0);
             let cell = self.prepare(&policy, missing, theirs.reset_at)?;
             self.charge(missing, cell, None);
+        } else if has_all {
+            self.refund(Amount(ours.used.0 - theirs.used.0));
+            // The estimates below have what this refund has taken from them.
+            self.commit();
+        }
+        let estimates = stored.and_then(|stored| stored.estimates).unwrap_or_default();
+        if has_all {
+            self.counter.estimates = estimates;
+        } else if shape.is_window() {
+            self.counter.estimates = self.counter.estimates.joined(estimates, now);
         }
         Ok(())
     }

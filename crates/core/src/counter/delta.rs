@@ -32,6 +32,8 @@ pub struct Delta {
     /// The estimates as the commit leaves them. `wiped` is what its refunds take out of them.
     pub(super) estimates: Option<Estimates>,
     pub(super) wiped: i128,
+    /// It gives something back, and only by settling.
+    pub(super) settles: bool,
     pub(super) cover: Option<Cover>,
     /// These come before `change`.
     pub(super) attempts: Vec<Attempt>,
@@ -49,7 +51,7 @@ pub(super) enum LevelChange {
     Tally(Vec<(Posting, i128)>),
     /// These cells replace all of a window that expire at `from` or later.
     Tail { from: Instant, cells: Vec<(Instant, i128)> },
-    /// This is added. Estimates stay as they are.
+    /// This is added.
     Surplus(Box<Surplus>),
 }
 
@@ -78,6 +80,7 @@ impl<C: Cells> CounterMut<'_, C> {
             change,
             estimates: self.committed_estimates().stored(),
             wiped: self.wiped(),
+            settles: self.hold.returns().is_some_and(|it| it.settled > 0 && it.refunded == 0),
             cover: self.committed_cover().stored(),
             attempts: self.attempts(),
         }
@@ -104,6 +107,7 @@ impl<C: Cells> CounterMut<'_, C> {
             change: LevelChange::Tail { from, cells },
             estimates: self.counter.estimates.stored(),
             wiped: 0,
+            settles: false,
             cover: self.cover().stored(),
             attempts: Vec::new(),
         })
@@ -160,7 +164,7 @@ impl Delta {
                 let is_sound = postings.iter().all(|(it, least)| it.is_sound() && is_sum(*least));
                 shape.is_tally() && (0..=NEVER).contains(&self.at) && is_sound
             }
-            LevelChange::Surplus(ref surplus) => surplus.state.is_sound(shape),
+            LevelChange::Surplus(ref surplus) => surplus.is_sound(shape),
         }
     }
 }
@@ -184,11 +188,12 @@ impl BucketLevel {
 
 /// Rebuilds what is final from a stored state and the deltas that it lacks. Given sound input, the
 /// result never has less used than was committed.
+#[derive(Clone)]
 pub struct Replay {
     shape: Shape,
     at: Instant,
     bucket: Option<BucketLevel>,
-    cells: BTreeMap<Instant, i128>,
+    pub(super) cells: BTreeMap<Instant, i128>,
     pub(super) lines: BTreeMap<Label, Posting>,
     estimates: Estimates,
     cover: Option<Cover>,
@@ -261,7 +266,8 @@ impl Replay {
                 }
             }
             LevelChange::Surplus(ref surplus) => {
-                return self.add(Self::new(self.shape, Some(&surplus.state)), 1);
+                self.add(Self::new(self.shape, Some(&surplus.state)), 1);
+                return self.add(Self::new(self.shape, surplus.returned.as_ref()), -1);
             }
         }
         self.estimates.merge(&delta.estimates.unwrap_or_default(), delta.wiped, late);
@@ -304,16 +310,6 @@ impl Replay {
             line.amount = sum(line.amount, posting.amount);
         }
         self.pass_time(now);
-    }
-
-    /// Takes the estimates that are open at `now` out of a window's newest cells.
-    pub(super) fn leave_out_estimates(&mut self, now: Instant) {
-        self.estimates.expire(now);
-        let mut rest = self.estimates.total();
-        for (_, amount) in self.cells.range_mut(..=self.estimates.last_cell).rev() {
-            let taken = rest.min(*amount);
-            (*amount, rest) = (*amount - taken, rest - taken);
-        }
     }
 
     fn pass_time(&mut self, now: Instant) {

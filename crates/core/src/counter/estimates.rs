@@ -131,9 +131,35 @@ impl Estimates {
 
     fn has(&self, receipt: &Receipt, now: Instant) -> bool {
         !self.is_empty()
-            && receipt.series == self.series
-            && !is_after(receipt.number, self.count)
             && now < receipt.expires_at
+            && (self.series == ANY_SERIES
+                || (receipt.series == self.series && !is_after(receipt.number, self.count)))
+    }
+
+    /// Joins a subscriber's estimates in a window with its publisher's. Either may have some of the
+    /// other's, so their sum is not known. Until they expire, every receipt is honoured, and every
+    /// refund is taken to come out of them.
+    pub fn joined(mut self, mut other: Self, now: Instant) -> Self {
+        self.expire(now);
+        other.expire(now);
+        if self == other || other.is_empty() {
+            return self;
+        }
+        if self.is_empty() {
+            return other;
+        }
+        let expires_at = |it: Self| it.sooner.expires_at.max(it.later.expires_at);
+        Self {
+            series: ANY_SERIES,
+            count: self.count.max(other.count),
+            lost: self.lost.max(other.lost),
+            sooner: Group {
+                amount: MAX_TOTAL,
+                expires_at: expires_at(self).max(expires_at(other)),
+            },
+            later: Group::default(),
+            last_cell: self.last_cell.max(other.last_cell),
+        }
     }
 
     fn group(&mut self, expires_at: Instant) -> &mut Group {
@@ -167,6 +193,8 @@ impl Estimates {
     }
 }
 
+/// See [`Estimates::joined`].
+const ANY_SERIES: u64 = u64::MAX;
 /// Far above any level, and far below an overflow.
 const MAX_TOTAL: i128 = 1 << 120;
 

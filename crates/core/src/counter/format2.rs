@@ -72,7 +72,8 @@ impl Delta2 {
                 lines.into_iter().map(|(heading, amount)| (heading.posting(amount), 0)).collect(),
             ),
         };
-        Delta { at, change, estimates, wiped, cover: cover(shape, limit), attempts: Vec::new() }
+        let (cover, attempts) = (cover(shape, limit), Vec::new());
+        Delta { at, change, estimates, wiped, settles: false, cover, attempts }
     }
 }
 

@@ -1,6 +1,7 @@
 //! What one open transaction has done to the lines of a tally.
 
 use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 
 use super::lines::Lines;
 use super::notes::Owner;
@@ -45,7 +46,23 @@ pub(super) struct HeldLine<P> {
     /// What was final of the line when the transaction [restated](super::CounterMut::restate_line) it.
     pub at_least: i128,
     /// Where in the undo log its latest change is.
-    latest: usize,
+    latest: Option<usize>,
+    /// The part of `change` that is in no undo log, by [clearer](super::CounterMut::clearer).
+    attempts: Vec<(Owner, LineChange)>,
+}
+
+impl<P> HeldLine<P> {
+    fn is_undone(&self) -> bool {
+        self.latest.is_none() && self.attempts.is_empty()
+    }
+}
+
+/// Whose rollback drops a change.
+#[derive(Debug, Clone, Copy)]
+pub(super) enum UndoneBy {
+    Owner(Owner),
+    /// See [`super::CounterMut::clearer`].
+    Clearer(Owner),
 }
 
 /// One subtransaction's changes to one line.
@@ -66,6 +83,8 @@ pub(super) struct PartialReplay {
     pub next: Label,
     /// The tally's version, as of which it is right.
     pub version: u32,
+    /// It is of the account as [attempts](super::CounterMut::clearer) see it.
+    pub is_for_attempts: bool,
 }
 
 #[derive(Debug)]
@@ -76,12 +95,21 @@ pub(super) struct HeldLines<P> {
     /// The sum of [`LineChange::freed`] over the lines that expire after `freed_after`.
     freed: i128,
     freed_after: Instant,
+    /// No line has attempts with a later clearer.
+    pub last_clearer: Option<Owner>,
     pub replay: Option<PartialReplay>,
 }
 
 impl<P> Default for HeldLines<P> {
     fn default() -> Self {
-        Self { lines: BTreeMap::new(), undo: Vec::new(), freed: 0, freed_after: 0, replay: None }
+        Self {
+            lines: BTreeMap::new(),
+            undo: Vec::new(),
+            freed: 0,
+            freed_after: 0,
+            last_clearer: None,
+            replay: None,
+        }
     }
 }
 
@@ -90,28 +118,47 @@ impl<P> HeldLines<P> {
         self.lines.get(&label).map(|held| held.change).unwrap_or_default()
     }
 
+    /// The part of that which attempts have made.
+    pub fn attempted(&self, label: Label) -> LineChange {
+        let mut sum = LineChange::default();
+        for &(_, change) in self.lines.get(&label).into_iter().flat_map(|held| &held.attempts) {
+            sum.add(change, 1);
+        }
+        sum
+    }
+
     /// Changes a line that is there.
     pub fn record(
         &mut self,
         tally: &mut Tally,
         lines: &mut impl Lines<Pin = P>,
-        undo_by: Owner,
+        undone_by: UndoneBy,
         target: Line,
         change: LineChange,
     ) {
-        let (Line { label, item, .. }, next) = (target, self.undo.len());
-        let previous = self.lines.get(&label).map(|held| held.latest);
-        if previous.is_none() {
-            let Some(pin) = lines.pin_line(label) else { return };
-            let none = LineChange::default();
-            self.lines.insert(label, HeldLine { pin, change: none, at_least: 0, latest: next });
-        }
-        let Some(held) = self.lines.get_mut(&label) else { return };
-        match previous.filter(|&at| self.undo[at].owner >= undo_by) {
-            Some(at) => self.undo[at].change.add(change, 1),
-            None => {
-                self.undo.push(Undo { owner: undo_by, label, change, previous });
-                held.latest = next;
+        let Line { label, item, .. } = target;
+        let held = match self.lines.entry(label) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(new) => {
+                let Some(pin) = lines.pin_line(label) else { return };
+                let (change, attempts) = Default::default();
+                new.insert(HeldLine { pin, change, at_least: 0, latest: None, attempts })
+            }
+        };
+        match undone_by {
+            UndoneBy::Owner(owner) => match held.latest {
+                Some(at) if self.undo[at].owner >= owner => self.undo[at].change.add(change, 1),
+                previous => {
+                    held.latest = Some(self.undo.len());
+                    self.undo.push(Undo { owner, label, change, previous });
+                }
+            },
+            UndoneBy::Clearer(clearer) => {
+                self.last_clearer = self.last_clearer.max(Some(clearer));
+                match held.attempts.last_mut() {
+                    Some((last, sum)) if *last == clearer => sum.add(change, 1),
+                    _ => held.attempts.push((clearer, change)),
+                }
             }
         }
         held.change.add(change, 1);
@@ -147,10 +194,10 @@ impl<P> HeldLines<P> {
             match undo.previous.filter(|&at| self.undo[at].owner == parent) {
                 Some(at) => {
                     self.undo[at].change.add(undo.change, 1);
-                    held.latest = at;
+                    held.latest = Some(at);
                 }
                 None => {
-                    (self.undo[kept], held.latest) = (undo, kept);
+                    (self.undo[kept], held.latest) = (undo, Some(kept));
                     kept += 1;
                 }
             }
@@ -169,11 +216,34 @@ impl<P> HeldLines<P> {
                 self.freed -= change.freed();
             }
             lines.change_line(&held.pin, |line| tally.update(line, |line| release(line, change)));
-            if let Some(previous) = previous {
-                held.latest = previous;
-            } else if let Some(held) = self.lines.remove(&label) {
+            held.latest = previous;
+            if held.is_undone()
+                && let Some(held) = self.lines.remove(&label)
+            {
                 lines.unpin_line(held.pin);
             }
+        }
+        if self.last_clearer >= Some(owner) {
+            self.roll_back_attempts(tally, lines, owner);
+        }
+    }
+
+    /// Only accounts have such attempts, so no slots are freed.
+    fn roll_back_attempts(
+        &mut self,
+        tally: &mut Tally,
+        lines: &mut impl Lines<Pin = P>,
+        owner: Owner,
+    ) {
+        self.last_clearer = owner.checked_sub(1);
+        for held in self.lines.values_mut() {
+            while let Some((_, change)) = held.attempts.pop_if(|(clearer, _)| *clearer >= owner) {
+                held.change.add(change, -1);
+                lines.change_line(&held.pin, |it| tally.update(it, |it| release(it, change)));
+            }
+        }
+        for (_, held) in self.lines.extract_if(.., |_, held| held.is_undone()) {
+            lines.unpin_line(held.pin);
         }
     }
 

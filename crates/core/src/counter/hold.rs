@@ -77,6 +77,18 @@ impl<R: Copy + Ord, P> Hold<R, P> {
         self.steps.last().map(|step| step.owner)
     }
 
+    /// Whether a rollback of `owner` may drop attempts that later subtransactions have made.
+    pub fn has_attempts_of(&self, owner: Owner) -> bool {
+        self.lines.as_ref().is_some_and(|lines| lines.last_clearer >= Some(owner))
+    }
+
+    /// Has a tally's hold outlast the rollback of any subtransaction after `owner`.
+    pub(super) fn start_with(&mut self, owner: Owner) {
+        if self.steps.first().is_some_and(|first| first.owner > owner) {
+            self.steps.insert(0, HeldChange { owner, cell: None, change: Change::NONE });
+        }
+    }
+
     /// Hands a committed subtransaction's steps to its parent, and returns whether they may be
     /// the parent's first. Does not allocate.
     ///

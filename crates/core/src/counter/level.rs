@@ -80,6 +80,11 @@ impl Counter {
         self.at.max(now)
     }
 
+    /// Differs from an earlier value if anything has become final since.
+    pub fn commits(&self) -> u32 {
+        self.commits
+    }
+
     pub fn is_held(&self) -> bool {
         self.holders > 0
     }

@@ -36,6 +36,7 @@ mod state;
 mod surplus;
 mod survey;
 mod tally;
+mod two_servers;
 mod window;
 
 pub use access::{CounterMut, Reading, StateChange};
@@ -53,5 +54,7 @@ pub use plain_usage::PlainUsage;
 pub use rewind::Bookmark;
 pub use slots::Lease;
 pub use state::{State, Surplus};
+pub use surplus::Settled;
 pub use survey::Situation;
 pub(crate) use survey::Survey;
+pub(crate) use two_servers::EstimatesByServer;

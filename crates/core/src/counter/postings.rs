@@ -3,7 +3,7 @@
 use super::access::{CounterMut, too_much_debt};
 use super::cells::Cells;
 use super::change::Change;
-use super::held_lines::LineChange;
+use super::held_lines::{LineChange, UndoneBy};
 use super::level::Level;
 use super::lines::Lines;
 use super::tally::Tally;
@@ -32,7 +32,11 @@ impl<C: Cells> CounterMut<'_, C> {
     }
 
     pub(super) fn own_change(&self, label: Label) -> LineChange {
-        self.hold.lines.as_ref().map(|held| held.change(label)).unwrap_or_default()
+        match &self.hold.lines {
+            None => LineChange::default(),
+            Some(held) if self.clearer.is_some() => held.attempted(label),
+            Some(held) => held.change(label),
+        }
     }
 
     /// `None` if there is nothing on the line for this transaction.
@@ -95,9 +99,14 @@ impl<C: Cells> CounterMut<'_, C> {
     pub(super) fn change_line(&mut self, label: Label, item: Item, change: LineChange) {
         // Only a hold with a step is committed or rolled back.
         self.record(None, Change { refunds: change.taken > 0, ..Change::NONE });
+        let mut undone_by = UndoneBy::Owner(self.owner);
+        if let Some(clearer) = self.clearer {
+            self.hold.start_with(clearer);
+            undone_by = UndoneBy::Clearer(clearer);
+        }
         let Level::Tally(tally) = &mut self.counter.level else { return };
         let (held, version) = (self.hold.lines.get_or_insert_default(), tally.version);
-        held.record(tally, self.cells.lines_mut(), self.owner, Line::new(label, item, 0), change);
+        held.record(tally, self.cells.lines_mut(), undone_by, Line::new(label, item, 0), change);
         if let Some(replay) = &mut held.replay
             && replay.version == version
             && label >= replay.next

@@ -156,10 +156,16 @@ impl<C: Cells> CounterMut<'_, C> {
 
     /// This transaction's own replay if that is still right, and otherwise a new one.
     fn resume(&mut self, at: Instant) -> PartialReplay {
-        let version = self.tally().version;
+        let (version, is_for_attempts) = (self.tally().version, self.clearer.is_some());
         let own = self.hold.lines.as_mut().and_then(|held| held.replay.take());
-        own.filter(|own| own.version == version && own.books.at <= at).unwrap_or_else(|| {
-            PartialReplay { books: self.opening(), next: Label::FIRST_FACT, version }
+        let is_right = |own: &PartialReplay| {
+            own.version == version && own.is_for_attempts == is_for_attempts && own.books.at <= at
+        };
+        own.filter(is_right).unwrap_or_else(|| PartialReplay {
+            books: self.opening(),
+            next: Label::FIRST_FACT,
+            version,
+            is_for_attempts,
         })
     }
 

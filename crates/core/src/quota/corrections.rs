@@ -43,8 +43,8 @@ impl Quota<'_> {
         amendment: &Amendment,
         now: Instant,
     ) -> bool {
-        let may_start = self.account.may_start && amendment.by > Amount::ZERO;
-        let Some(usage) = self.usage.filter(|_| may_start) else { return false };
+        let usage = self.lone_sum(counters, now).filter(|_| amendment.by > Amount::ZERO);
+        let Some(usage) = usage else { return false };
         counters.with(usage, |counter| {
             let policy = counter.latest_policy(self.policy, now);
             amendment.until > counter.time(now) && counter.outgrows_sum(&policy, amendment.by, now)

@@ -44,7 +44,7 @@ pub struct Account {
     pub handle: Option<Handle>,
     /// The key needs one even if it has no credit.
     pub is_required: bool,
-    /// No key has one, and the rule may get them if a sum will not do.
+    /// If the key has none, it may get one when a sum will not do.
     pub may_start: bool,
     /// When the rule was cleared, oldest first. The counter of usage came after the last.
     pub clearings: Option<Rc<[Instant]>>,
@@ -106,11 +106,24 @@ impl<'a> Quota<'a> {
         handles.fold(now, |at, handle| counters.with(handle, |counter| counter.time(at)))
     }
 
-    pub(super) fn open(&self, counters: &mut impl Counters, now: Instant) -> Option<Opened<'a>> {
+    fn account_in_use(
+        &self,
+        counters: &mut impl Counters,
+        now: Instant,
+    ) -> Option<(Handle, Instant)> {
         let (handle, at) = (self.account.handle?, self.time(counters, now));
-        if !self.account.is_required && !counters.with(handle, |counter| counter.is_open(at)) {
-            return None;
-        }
+        let is_used = self.account.is_required || counters.with(handle, |it| it.is_open(at));
+        is_used.then_some((handle, at))
+    }
+
+    /// The counter of usage, if the key has no account and may get one.
+    pub(crate) fn lone_sum(&self, counters: &mut impl Counters, now: Instant) -> Option<Handle> {
+        self.usage
+            .filter(|_| self.account.may_start && self.account_in_use(counters, now).is_none())
+    }
+
+    pub(super) fn open(&self, counters: &mut impl Counters, now: Instant) -> Option<Opened<'a>> {
+        let (handle, at) = self.account_in_use(counters, now)?;
         let usage = self.usage.map(|usage| counters.with(usage, |it| it.usage(at)));
         let situation = self.account.situation(self.policy, usage.unwrap_or_default());
         Some(Opened { handle, situation, at })

@@ -282,17 +282,8 @@ impl World {
     pub fn fold(&mut self) {
         let (shape, state, horizon) =
             (self.policy.shape, self.counter(0).state(), self.next_sequence);
-        let (first_storage, storage) = (Storage::Logged, Storage::Logged);
-        let row = StoredCounter {
-            surplus: None,
-            shape,
-            first_storage,
-            storage,
-            limit: None,
-            state,
-            horizon,
-            first_record: 0,
-        };
+        let row = StoredCounter::new((shape, Storage::Logged), Storage::Logged, None, state);
+        let row = StoredCounter { horizon, ..row };
         self.row = Some(encoding::seal(&row).into_vec());
         self.journal.clear();
     }

@@ -35,7 +35,11 @@ fn row(shape: Shape) -> Vec<u8> {
     let (state, limit) = (used(shape).0.with(|counter| counter.state()), limit_of(shape));
     let (first_storage, storage) = (Logged, Logged);
     encoding::seal(&StoredCounter {
-        surplus: Some(Surplus { subscription: 1, state: state.clone() }),
+        surplus: Some(Surplus {
+            subscription: 1,
+            state: state.clone(),
+            returned: Some(state.clone()),
+        }),
         shape,
         first_storage,
         storage,
@@ -43,6 +47,7 @@ fn row(shape: Shape) -> Vec<u8> {
         state,
         horizon: 5,
         first_record: 3,
+        is_replicated: true,
     })
     .into_vec()
 }

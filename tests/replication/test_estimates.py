@@ -1,0 +1,106 @@
+"""Reservations that are settled on a subscriber, while its publisher still charges the key."""
+
+from collections.abc import Callable
+from typing import Any
+
+import pytest
+
+from harness import Conn, eventually
+from harness.calls import left
+from harness.replication import Link
+from harness.rules import fixed, log, quota, rule
+from harness.storage import wait_until_saved
+
+SUMS = {
+    "fixed": fixed(1000, 86_400),
+    "log": log(1000, 86_400),
+    "quota": quota(1000),
+    "account": {**quota(1000), "period": "1 month", "keep": "1 year"},
+}
+
+
+class Sides:
+    """Makes each call under all the policies."""
+
+    def __init__(self, link: Link) -> None:
+        self.link = link
+        for name, policy in SUMS.items():
+            link.publisher.define(name, [rule(policy)])
+        link.subscribe()
+
+    def each(self, call: Callable[[str], Any]) -> list[Any]:
+        return [call(name) for name in SUMS]
+
+    def reserve(self, conn: Conn, cost: int) -> list[str]:
+        sql = "SELECT rl_reserve(%s, '{}', %s) ->> 'reservation'"
+        return self.each(lambda name: conn.one(sql, name, cost))
+
+    def settle(self, tokens: list[str], cost: int) -> None:
+        for token in tokens:
+            self.link.subscriber.one("SELECT rl_settle(%s, cost => %s)", token, cost)
+
+    def save_on_subscriber(self) -> None:
+        """A read-only transaction's charge of 1 is saved at once, and the records with it."""
+        with self.link.target.connect() as reader:
+            reader.execute("SET default_transaction_read_only = on")
+            self.each(reader.consume)
+            eventually(lambda: reader.one("SELECT unsaved = 0 FROM rate_limit.health"))
+
+    def charge_on_publisher(self, cost: int) -> None:
+        self.each(lambda name: self.link.publisher.consume(name, cost=cost))
+        self.send_rows()
+
+    def send_rows(self) -> None:
+        wait_until_saved(self.link.publisher)
+        self.link.catch_up()
+
+    def assert_used(self, amount: int) -> None:
+        used = {name: 1000 - left(self.link.subscriber, rule_set=name) for name in SUMS}
+        assert used == dict.fromkeys(SUMS, amount)
+
+
+@pytest.mark.parametrize("cost", [0, 30, 150])
+def test_the_publishers_estimate_counts_once(link: Link, cost: int) -> None:
+    sides = Sides(link)
+    tokens = sides.reserve(link.publisher, 100)
+    sides.send_rows()
+    sides.settle(tokens, cost)
+    for turn in (1, 2):
+        sides.save_on_subscriber()
+        sides.charge_on_publisher(5)
+        sides.assert_used(cost + 6 * turn)
+    link.cut_over()
+    assert link.subscriber.rows("SELECT used FROM rate_limit.history") == [(cost + 12,)]
+
+
+@pytest.mark.parametrize("is_saved", [False, True])
+@pytest.mark.parametrize("is_first", [False, True])
+def test_both_sides_estimates_can_be_settled(link: Link, is_first: bool, is_saved: bool) -> None:
+    sides = Sides(link)
+    own = sides.reserve(link.subscriber, 200) if is_first else []
+    first, second = (sides.reserve(link.publisher, 100) for _ in range(2))
+    link.catch_up()
+    own = own or sides.reserve(link.subscriber, 200)
+    sides.settle(first, 30)
+    if is_saved:
+        sides.save_on_subscriber()
+    sides.charge_on_publisher(5)
+    sides.assert_used(335 + is_saved)
+    link.cut_over()
+    sides.settle(own, 20)
+    sides.settle(second, 10)
+    sides.assert_used(65 + is_saved)
+
+
+def test_a_reset_on_both_sides_leaves_nothing_to_give_back(link: Link) -> None:
+    sides = Sides(link)
+    tokens = sides.reserve(link.publisher, 100)
+    sides.send_rows()
+    sides.settle(tokens, 30)
+    sides.save_on_subscriber()
+    for conn in (link.subscriber, link.publisher):
+        for name in SUMS:
+            conn.one("SELECT rl_reset(%s, '{}', 'n')", name)
+    sides.save_on_subscriber()
+    sides.charge_on_publisher(90)
+    assert [left(link.subscriber, rule_set=name) for name in ("fixed", "log", "quota")] == [909] * 3
