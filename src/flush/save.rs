@@ -161,7 +161,10 @@ impl<'a> Saver<'a> {
                     Pending { first_record: counter.first_record, ..Pending::NONE };
                 self.done += entry.cells.weight() / CELLS_PER_ROW;
             }
-            Write::Superseded => entry.value.pending = Pending::NONE,
+            Write::Superseded => {
+                entry.value.has_lost_changes |= taken_on.is_unsaved();
+                entry.value.pending = Pending::NONE;
+            }
         }
         self.done += 1 + taken_on.records as usize / RECORDS_PER_ROW;
         TRANSACTION

@@ -79,6 +79,8 @@ shareable! {
         /// A publisher has changed the row or the records since they were loaded, or is about to.
         /// The entry is then never saved, and each call reads the tables.
         pub superseded: bool,
+        /// Being superseded, it has changes that no table will ever have.
+        pub has_lost_changes: bool,
     }
 }
 

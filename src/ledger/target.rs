@@ -153,7 +153,7 @@ impl Target<'_> {
         let state = stored.map(|stored| &stored.state);
         entry.counter(&mut Hold::default(), NO_OWNER).restore(self.identity.shape, state)?;
         entry.value.set_limit(stored.and_then(|stored| stored.limit));
-        entry.value.loaded = true;
+        (entry.value.loaded, entry.value.has_lost_changes) = (true, false);
         let first_record = stored.map_or(0, |stored| stored.first_record);
         entry.value.pending = Pending { first_record, ..Pending::NONE };
         entry.set_storage(database, stored.map_or(self.placement.storage, |stored| stored.storage));
@@ -179,6 +179,7 @@ impl Target<'_> {
             truncations: database.truncations(storage),
             revision: 0,
             superseded: false,
+            has_lost_changes: false,
             storage,
             loaded: storage == Storage::Memory && !self.placement.may_be_elsewhere,
         };
@@ -230,6 +231,7 @@ fn unload_if_superseded(pin: &Pin<Entries>) -> Option<u32> {
     if entry.value.superseded && entry.pins() == 1 {
         (entry.value.loaded, entry.value.superseded) = (false, false);
     }
-    let is_saved = entry.value.loaded && !entry.value.pending.is_unsaved();
+    let is_saved =
+        entry.value.loaded && !entry.value.pending.is_unsaved() && !entry.value.has_lost_changes;
     (is_saved && entry.value.superseded).then(|| entry.value.counter.commits())
 }

@@ -157,6 +157,22 @@ def test_what_the_publisher_gives_back_counts_while_another_uses_the_entry(
         assert link.subscriber.consume("r")["remaining"] == 4
 
 
+def test_what_no_record_has_is_not_given_back_while_another_uses_the_entry(link: Link) -> None:
+    define(link.publisher, fixed(5, 86_400))
+    link.subscribe()
+    link.publisher.consume("r")
+    link.catch_up()
+    with link.target.connect() as other, other.transaction(), link.target.connect() as reader:
+        other.at(1)
+        assert not other.allow("r", cost=5)
+        link.publisher.consume("r")
+        link.cut_over()
+        reader.execute("SET default_transaction_read_only = on")
+        assert verdicts(reader, 4) == [True, True, True, False]
+        eventually(lambda: reader.one("SELECT unsaved = 0 FROM rate_limit.health"))
+        assert not reader.allow("r")
+
+
 MONTHLY = {**quota(1000), "period": "1 month", "keep": "1 year"}
 SUMS = {
     "fixed": fixed(1000, 86_400),
