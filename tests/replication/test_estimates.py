@@ -1,6 +1,7 @@
 """Reservations that are settled on a subscriber, while its publisher still charges the key."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import pytest
@@ -46,6 +47,13 @@ class Sides:
             self.each(reader.consume)
             eventually(lambda: reader.one("SELECT unsaved = 0 FROM rate_limit.health"))
 
+    @contextmanager
+    def only_records(self) -> Iterator[None]:
+        """Keeps the publisher from folding. A row's arrival would drop a charge that is unsaved."""
+        with self.link.source.connect() as stall, stall.transaction():
+            stall.execute("LOCK rate_limit.logged_counters IN SHARE MODE")
+            yield
+
     def charge_on_publisher(self, cost: int) -> None:
         self.each(lambda name: self.link.publisher.consume(name, cost=cost))
         self.send_rows()
@@ -78,12 +86,13 @@ def test_the_publishers_estimate_counts_once(link: Link, cost: int) -> None:
 def test_both_sides_estimates_can_be_settled(link: Link, is_first: bool, is_saved: bool) -> None:
     sides = Sides(link)
     own = sides.reserve(link.subscriber, 200) if is_first else []
-    first, second = (sides.reserve(link.publisher, 100) for _ in range(2))
-    link.catch_up()
-    own = own or sides.reserve(link.subscriber, 200)
-    sides.settle(first, 30)
-    if is_saved:
-        sides.save_on_subscriber()
+    with sides.only_records():
+        first, second = (sides.reserve(link.publisher, 100) for _ in range(2))
+        link.catch_up()
+        own = own or sides.reserve(link.subscriber, 200)
+        sides.settle(first, 30)
+        if is_saved:
+            sides.save_on_subscriber()
     sides.charge_on_publisher(5)
     sides.assert_used(335 + is_saved)
     link.cut_over()
@@ -92,15 +101,28 @@ def test_both_sides_estimates_can_be_settled(link: Link, is_first: bool, is_save
     sides.assert_used(65 + is_saved)
 
 
+def test_a_settlement_counts_if_only_its_estimate_has_been_saved(link: Link) -> None:
+    sides = Sides(link)
+    # While rows arrive, the subscriber leaves its records unfolded.
+    sides.charge_on_publisher(5)
+    tokens = sides.reserve(link.subscriber, 100)
+    sides.save_on_subscriber()
+    sides.settle(tokens, 10)
+    sides.charge_on_publisher(5)
+    sides.assert_used(21)
+
+
 def test_a_reset_on_both_sides_leaves_nothing_to_give_back(link: Link) -> None:
     sides = Sides(link)
     tokens = sides.reserve(link.publisher, 100)
     sides.send_rows()
     sides.settle(tokens, 30)
     sides.save_on_subscriber()
-    for conn in (link.subscriber, link.publisher):
-        for name in SUMS:
-            conn.one("SELECT rl_reset(%s, '{}', 'n')", name)
-    sides.save_on_subscriber()
+    with sides.only_records():
+        for conn in (link.subscriber, link.publisher):
+            for name in SUMS:
+                conn.one("SELECT rl_reset(%s, '{}', 'n')", name)
+        link.catch_up()
+        sides.save_on_subscriber()
     sides.charge_on_publisher(90)
     assert [left(link.subscriber, rule_set=name) for name in ("fixed", "log", "quota")] == [909] * 3

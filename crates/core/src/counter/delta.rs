@@ -194,6 +194,9 @@ pub struct Replay {
     at: Instant,
     bucket: Option<BucketLevel>,
     pub(super) cells: BTreeMap<Instant, i128>,
+    /// What settlements have not found in each cell. A subscriber's surplus gets its record when
+    /// the publisher's row arrives, and so may bring their estimates after them.
+    unreturned: BTreeMap<Instant, i128>,
     pub(super) lines: BTreeMap<Label, Posting>,
     estimates: Estimates,
     cover: Option<Cover>,
@@ -203,9 +206,10 @@ impl Replay {
     pub fn new(shape: Shape, state: Option<&State>) -> Self {
         let at = state.map_or(0, State::time);
         let estimates = state.and_then(|state| state.estimates).unwrap_or_default();
-        let (cells, lines) = Default::default();
+        let (cells, unreturned, lines) = Default::default();
         let cover = state.and_then(|state| state.cover);
-        let mut replay = Self { shape, at, bucket: None, cells, lines, estimates, cover };
+        let mut replay =
+            Self { shape, at, bucket: None, cells, unreturned, lines, estimates, cover };
         match state.map(|state| &state.level) {
             Some(&KeptLevel::Bucket { level, rate, scale }) => {
                 replay.bucket = Some(BucketLevel { level, rate, scale });
@@ -249,7 +253,12 @@ impl Replay {
             LevelChange::Window(ref steps) => {
                 for &(expires_at, add, mark) in steps {
                     let amount = self.cells.entry(expires_at).or_default();
+                    let plain_sum = amount.saturating_add(add);
                     *amount = Change { add, mark, ..Change::NONE }.apply(*amount, 1);
+                    if delta.settles && *amount > plain_sum {
+                        let rest = self.unreturned.entry(expires_at).or_default();
+                        *rest = rest.saturating_add(amount.saturating_sub(plain_sum));
+                    }
                 }
             }
             LevelChange::Tail { from, ref cells } => {
@@ -266,7 +275,11 @@ impl Replay {
                 }
             }
             LevelChange::Surplus(ref surplus) => {
-                self.add(Self::new(self.shape, Some(&surplus.state)), 1);
+                let mut added = Self::new(self.shape, Some(&surplus.state));
+                for (expires_at, rest) in std::mem::take(&mut self.unreturned) {
+                    added.cells.entry(expires_at).and_modify(|it| *it -= rest.min(*it));
+                }
+                self.add(added, 1);
                 return self.add(Self::new(self.shape, surplus.returned.as_ref()), -1);
             }
         }
