@@ -134,6 +134,7 @@ impl Member {
     /// unless that would log what the rule does not.
     pub fn describe_account(&self, account: &mut Account) {
         account.is_required |= self.needs_accounts || self.is_logged();
+        account.may_start &= !account.is_required;
         account.clearings.clone_from(&self.identity.clearings);
     }
 

@@ -1,4 +1,4 @@
-"""An account outlives `rl_clear`. Attempts on it go with the clearing, and with no later savepoint."""
+"""An account outlives `rl_clear`. Attempts on it go with the clearing, not a later savepoint."""
 
 import random
 

@@ -101,6 +101,21 @@ def test_both_sides_estimates_can_be_settled(link: Link, is_first: bool, is_save
     sides.assert_used(65 + is_saved)
 
 
+@pytest.mark.parametrize("resets", [False, True])
+def test_both_sides_estimates_come_back_unless_wiped(link: Link, resets: bool) -> None:
+    sides = Sides(link)
+    tokens = sides.reserve(link.subscriber, 200) + sides.reserve(link.publisher, 100)
+    sides.send_rows()
+    link.cut_over()
+    new = link.subscriber
+    sides.each(lambda name: new.consume(name, cost=50))
+    undo = "SELECT rl_reset(%s, '{}', 'n')" if resets else "SELECT rl_refund(%s, '{}', 50)"
+    sides.each(lambda name: new.one(undo, name))
+    sides.each(lambda name: new.consume(name, cost=7))
+    sides.settle(tokens, 0)
+    sides.assert_used(7)
+
+
 def test_a_settlement_counts_if_only_its_estimate_has_been_saved(link: Link) -> None:
     sides = Sides(link)
     # While rows arrive, the subscriber leaves its records unfolded.

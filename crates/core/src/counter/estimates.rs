@@ -114,7 +114,8 @@ impl Estimates {
     }
 
     pub fn close(&mut self, receipt: &Receipt, now: Instant) {
-        if self.has(receipt, now) {
+        // A joined sum may not include the estimate, and has to last for the other receipts.
+        if self.has(receipt, now) && receipt.series == self.series {
             let group = self.group(receipt.expires_at);
             group.amount = (group.amount - receipt.amount).max(0);
             self.expire(now);
@@ -137,8 +138,7 @@ impl Estimates {
     }
 
     /// Joins a subscriber's estimates in a window with its publisher's. Either may have some of the
-    /// other's, so their sum is not known. Until they expire, every receipt is honoured, and every
-    /// refund is taken to come out of them.
+    /// other's, so the larger sum stands for both. Until they expire, every receipt is honoured.
     pub fn joined(mut self, mut other: Self, now: Instant) -> Self {
         self.expire(now);
         other.expire(now);
@@ -154,7 +154,7 @@ impl Estimates {
             count: self.count.max(other.count),
             lost: self.lost.max(other.lost),
             sooner: Group {
-                amount: MAX_TOTAL,
+                amount: self.total().max(other.total()),
                 expires_at: expires_at(self).max(expires_at(other)),
             },
             later: Group::default(),
