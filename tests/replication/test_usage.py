@@ -267,9 +267,11 @@ def test_an_event_on_the_subscriber_hides_nothing_of_the_publishers(link: Link) 
     assert left(link.subscriber) == 600
 
 
-def test_a_top_up_on_both_sides_counts_once(link: Link) -> None:
+@pytest.mark.parametrize("delay", [0, 1])
+def test_a_top_up_on_both_sides_counts_once(link: Link, delay: int) -> None:
     define(link.publisher, MONTHLY)
     link.subscribe()
+    link.publisher.at(delay)
     for conn in (link.subscriber, link.publisher):
         conn.one("SELECT rl_credit('r', '{}', 50, 'n', 'payment')")
         wait_until_saved(conn)

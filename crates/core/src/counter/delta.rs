@@ -276,6 +276,7 @@ impl Replay {
             }
             LevelChange::Surplus(ref surplus) => {
                 let mut added = Self::new(self.shape, Some(&surplus.state));
+                added.leave_out_payments_of(self);
                 for (expires_at, rest) in std::mem::take(&mut self.unreturned) {
                     added.cells.entry(expires_at).and_modify(|it| *it -= rest.min(*it));
                 }

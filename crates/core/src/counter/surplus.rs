@@ -7,11 +7,13 @@
 //! from either side, since the publisher may make the same one.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 use super::delta::{Delta, LevelChange, Replay};
 use super::state::{State, Surplus};
 use crate::line::{Item, Posting};
 use crate::policy::Shape;
+use crate::terms::CreditSource;
 use crate::time::Instant;
 
 /// What a subscriber's commits have given back by settling, for each cell of a window.
@@ -61,7 +63,7 @@ impl Surplus {
         before
             .lines
             .retain(|label, line| line.item == Item::Slots || after.lines.contains_key(label));
-        after.lines.retain(|_, line| is_usage(line));
+        after.lines.retain(|_, line| adds_up(line));
         plus.add(after, 1);
         minus.add(before, 1);
         cancel(&mut plus, &mut minus);
@@ -112,9 +114,32 @@ fn cancel(plus: &mut Replay, minus: &mut Replay) {
     minus.lines.clear();
 }
 
-/// Other lines sum up what came before them, or are of what both sides may do, such as a top-up.
-fn is_usage(line: &Posting) -> bool {
-    matches!(line.item, Item::Slots | Item::Charges { .. } | Item::Return(_))
+/// Other lines sum up what came before them, or wipe it.
+fn adds_up(line: &Posting) -> bool {
+    use Item::{Charges, InUse, Return, Revocation, Slots, TopUp};
+    matches!(line.item, Slots | Charges { .. } | Return(_) | TopUp(_) | Revocation(_) | InUse)
+}
+
+/// The id of a line's top-up, and when that is granted and expires.
+fn payment(line: &Posting) -> Option<([u8; 16], Range<Instant>)> {
+    let (grant, granted) = match line.item {
+        Item::TopUp(grant) => (grant, line.label.position),
+        Item::Credit { grant, granted, .. } => (grant, granted),
+        _ => return None,
+    };
+    let CreditSource::TopUp(id) = grant.source else { return None };
+    Some((id, granted.at..grant.expires_at))
+}
+
+impl Replay {
+    /// Leaves out the top-ups that `other` has too. An id can be used again once it has expired.
+    pub(super) fn leave_out_payments_of(&mut self, other: &Self) {
+        let known: BTreeMap<_, _> = other.lines.values().filter_map(payment).collect();
+        let is_known = |(id, ours): ([u8; 16], Range<Instant>)| {
+            known.get(&id).is_some_and(|theirs| ours.start < theirs.end && theirs.start < ours.end)
+        };
+        self.lines.retain(|_, line| !payment(line).is_some_and(is_known));
+    }
 }
 
 impl Delta {
