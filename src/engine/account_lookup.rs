@@ -22,7 +22,6 @@ use crate::engine::member::{ANY_KEY, Member};
 use crate::flush;
 use crate::ledger::{Database, Fate, Reader, Remarks, TRANSACTION, Target};
 use crate::pg::{Postgres, session};
-use crate::store::TableName;
 
 impl Member {
     /// Whether any of the rule's keys may have an account.
@@ -69,19 +68,6 @@ impl Member {
             database.announcements.fetch_add(1, SeqCst);
             Ok(())
         })
-    }
-
-    /// The same for a rule that may have none. Accounts that only a subscriber has would miss what its
-    /// publisher charges, so a subscriber starts none for a rule whose counters are published.
-    pub fn start_accounts(&self, period: BillingPeriod, clock: Clock) -> Result<()> {
-        let database = flush::database()?;
-        if self.is_logged()
-            && !self.may_have_accounts(&database, clock)?
-            && database.schema.subscription(TableName::Journal).is_some()
-        {
-            return Ok(());
-        }
-        self.announce_accounts(period, clock)
     }
 
     /// Comes before a change to an account, so that the rest of the period's calls see it.
@@ -132,14 +118,12 @@ impl Member {
     /// Fills in what a rule whose keys may have accounts knows of any of them. One that starts in
     /// mid-period knows earlier charges only as a sum. So every key gets one from its first charge,
     /// unless that would log what the rule does not.
-    pub fn describe_account(&self, account: &mut Account) {
-        account.is_required |= self.needs_accounts || self.is_logged();
+    pub fn describe_account(&self, database: &Database, account: &mut Account) {
+        let is_logged = self.identity.storages.current.usage == Storage::Logged;
+        account.is_required |= self.needs_accounts || is_logged;
+        account.has_publisher = is_logged && database.has_publisher();
         account.may_start &= !account.is_required;
         account.clearings.clone_from(&self.identity.clearings);
-    }
-
-    fn is_logged(&self) -> bool {
-        self.identity.storages.current.usage == Storage::Logged
     }
 
     /// The periods for a change whose context may be partial, and whether the key's counter of usage
@@ -229,7 +213,7 @@ impl<'a> AccountReport<'a> {
         }
         let (target, mut account) = (member.account_target(key), Account::default());
         let (latest, now) = target.look(&database, LatestPeriod(now))?;
-        member.describe_account(&mut account);
+        member.describe_account(&database, &mut account);
         let calendar = member.rule.calendar_of(policy.shape, context, latest);
         account.periods = calendar.map(|calendar| member.rule.periods_at(calendar, now));
         let mut usage = PlainUsage::default();

@@ -13,6 +13,8 @@ from harness import FROZEN, T0, Conn, Database, Installation, Server
 from harness.quota_model import Charge, Credit, Fact, Replay, Reset, Revocation
 from harness.quotas import Customer, day
 from harness.releases import RELEASES, Release
+from harness.replication import Link
+from harness.rules import quota, rule
 
 #: Before a period's end, and after all else in it.
 LAST = 1e-6
@@ -240,6 +242,20 @@ def test_also_if_the_quota_starts_with_a_sum(db: Database, conn: Conn, storage: 
     for seed in range(60):
         print("seed", seed)
         life = Life(conn, other, seed, storage)
+        life.start_with_a_sum()
+        life.check()
+        life.live(8)
+        conn.one("SELECT rl_drop('r')")
+
+
+def test_also_on_a_subscriber(link: Link) -> None:
+    link.publisher.define("other", [rule(quota(1))])
+    link.publisher.consume("other")
+    link.subscribe()
+    conn, other = link.subscriber, link.target.connect()
+    for seed in range(60):
+        print("seed", seed)
+        life = Life(conn, other, seed)
         life.start_with_a_sum()
         life.check()
         life.live(8)

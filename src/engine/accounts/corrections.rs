@@ -179,7 +179,7 @@ fn pin_account(
 ) -> Result<()> {
     account.handle = None;
     if member.may_have_accounts(&pinned.database, clock)? {
-        member.describe_account(account);
+        member.describe_account(&pinned.database, account);
         let fate = member.account_fate(member.rule.counts(false));
         account.handle = pinned.add_to_lower(member.account_target(key), fate)?;
     }

@@ -90,7 +90,7 @@ pub fn charge<'a>(limiter: &'a Limiter, event: &'a Event<'_>) -> Result<Charged<
 fn require_account(rule: &mut ApplyingRule<'_>, clock: Clock) -> Result<()> {
     rule.set_period(|| clock.now());
     rule.account.is_required = true;
-    rule.resolved.member.start_accounts(rule.account.period(&rule.claim.policy), clock)
+    rule.resolved.member.announce_accounts(rule.account.period(&rule.claim.policy), clock)
 }
 
 /// Writes the row of each of `owners`, with its own charge. The first also gets all that is left.

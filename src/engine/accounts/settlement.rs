@@ -94,7 +94,7 @@ pub(super) fn correct(
             Try::Outdated => session::check_for_interrupts(),
             Try::NeedsAccounts(outgrown) => {
                 for index in outgrown {
-                    let start = |member: &Member, period| member.start_accounts(period, clock);
+                    let start = |member: &Member, period| member.announce_accounts(period, clock);
                     unless_full(charges[index].announce(clock, start))?;
                     in_need.push(index);
                 }

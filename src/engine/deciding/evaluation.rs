@@ -222,7 +222,7 @@ impl<'a> Evaluation<'a> {
             (rule.account.handle, rule.block) = (None, None);
             rule.account.may_start = shape.is_quota() && !session::in_recovery();
             if shape.is_quota() && member.may_have_accounts(database, clock)? {
-                member.describe_account(&mut rule.account);
+                member.describe_account(database, &mut rule.account);
                 rule.account.handle =
                     Some(find(member.account_target(key), member.account_fate(counts))?);
             }
@@ -250,7 +250,7 @@ impl<'a> Evaluation<'a> {
                     let Applying { resolved, account, claim, .. } = &mut self.rules[rule];
                     (account.is_required, account.may_start) = (true, false);
                     let period = account.period(&claim.policy);
-                    unless_full(resolved.member.start_accounts(period, clock))?;
+                    unless_full(resolved.member.announce_accounts(period, clock))?;
                 }
                 Try::WrongPeriod { rule, at } => {
                     place_in_time(&mut self.rules[rule], self.happened_at, || at)?;

@@ -38,7 +38,7 @@ fn write_outcomes(member: &Member) -> Result<()> {
         let usage = Some(pinned.add(member.target(&key, shape), Counts::Commits)?);
         let handle = Some(pinned.add(member.account_target(&key), Counts::Commits)?);
         let mut account = Account { handle, ..Account::default() };
-        member.describe_account(&mut account);
+        member.describe_account(&database, &mut account);
         let quota = Quota { policy: &Policy::new(shape, None, None), usage, account: &account };
         pinned.with_locked(|locked| quota.write_outcome(locked, clock.now()))?;
     }

@@ -252,6 +252,8 @@ impl Books {
         self.shared.push(*fact);
         self.note_terms(carried.terms(), fact);
         let spent = self.spent_before.remove(&period.end).unwrap_or(0).max(0);
+        // A publisher and its subscriber may each have carried the same sum over.
+        let amount = (amount - self.period(period).totals.carried).max(0);
         let before = self.standing(period.cycle);
         let total = before.allowance + amount;
         let book = self.period(period);

@@ -3,6 +3,9 @@
 //! From then on the account alone is charged. So the counter of usage changes only as the holds that
 //! it already had commit or roll back. While there are such, the account reads the sum from there.
 //! The first change after the last of them has ended writes the sum down, on a second line.
+//!
+//! Under logical replication the other server may not know of the account, and go on charging the
+//! sum. A subscriber's account therefore follows that through the running period.
 
 use super::access::CounterMut;
 use super::cells::Cells;
@@ -16,6 +19,8 @@ use crate::error::Result;
 use crate::line::{Carried, Item, Label, Part, Position, Posting};
 use crate::time::{DAY, Instant, NEVER, Span};
 
+/// The number in the position of a sum that is carried over after its period's first charge.
+const CARRIED_LATE: u64 = 1 << 33;
 /// For how long what is carried over stays apart if it has estimates. Their `ttl` is not known.
 pub(super) const ESTIMATES_KEPT: Span = 35 * DAY;
 
@@ -76,6 +81,43 @@ impl Survey {
                 self.read_from_usage(position, carried, usage);
             }
             position.number = position.number.saturating_add(1);
+        }
+    }
+
+    /// Brings what has been carried over up to the sum as it is now, unless a reset has wiped it.
+    pub(super) fn follow_sum(&mut self, books: &Books, situation: &Situation<'_>, at: Instant) {
+        let (usage, period) = (&situation.usage, situation.period);
+        let book = books.periods.get(&period.key());
+        let Some(sum) = usage.running(at).find(|sum| sum.until == period.end) else { return };
+        if book.is_some_and(|book| book.running.was_reset) || situation.clearing() > books.clearing
+        {
+            return;
+        }
+        let Cover { within, limit, .. } = usage.cover;
+        let new = Carried {
+            period,
+            limit,
+            amount: sum.most,
+            within: (within != Cover::UNKNOWN).then_some(within),
+            is_provisional: false,
+            open_until: period.end.min(at + ESTIMATES_KEPT),
+        };
+        let postings = if sum.most == sum.kept { &mut self.lacking } else { &mut self.assumed };
+        // It may be in the opening, where it can no longer change.
+        let mut is_carried = book.is_some_and(|book| book.totals.carried > 0);
+        for fact in &books.shared {
+            let Some(old) = fact.carried().filter(|it| it.period.key() == period.key()) else {
+                continue;
+            };
+            is_carried = true;
+            if !old.is_provisional && { old.amount } != sum.most {
+                let open_until = old.open_until.max(new.open_until);
+                postings.push(Carried { open_until, ..new }.posting(fact.position, Part::Outcome));
+            }
+        }
+        if !is_carried {
+            let position = Position { at: period.start.max(0), number: CARRIED_LATE };
+            postings.push(new.posting(position, Part::Main));
         }
     }
 

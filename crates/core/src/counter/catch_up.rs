@@ -2,6 +2,7 @@
 
 use super::access::CounterMut;
 use super::cells::Cells;
+use super::cover::Cover;
 use super::lines::Lines;
 use super::state::{KeptLevel, State};
 use crate::amount::Amount;
@@ -35,6 +36,11 @@ impl<C: Cells> CounterMut<'_, C> {
             self.refund(Amount(ours.used.0 - theirs.used.0));
             // The estimates below have what this refund has taken from them.
             self.commit();
+        }
+        if let Some(Cover { within, limit, .. }) = stored.and_then(|stored| stored.cover) {
+            let cover = Cover { within, limit, ..self.cover() };
+            let total = self.read(&policy, now).used;
+            self.set_cover(cover.of_both_servers(total.0));
         }
         let estimates = stored.and_then(|stored| stored.estimates).unwrap_or_default();
         if has_all {

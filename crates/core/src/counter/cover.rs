@@ -64,6 +64,14 @@ impl Cover {
             && is_instant(self.retained_at)
     }
 
+    /// For a sum of two servers' charges, of which each has seen only some.
+    pub fn of_both_servers(self, total: i128) -> Self {
+        if self.within == Self::UNKNOWN {
+            return self;
+        }
+        Self { within: self.within.max(total.min(self.limit)), ..self }
+    }
+
     /// How much of `total` was within the plan, as far as a charge under `limit` can tell. In what
     /// version 0.2.0 stored, a debt cannot be told from a downgrade until a limit covers it.
     pub fn within_of(&self, total: i128, limit: i128) -> Option<i128> {

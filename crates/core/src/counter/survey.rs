@@ -21,6 +21,8 @@ pub struct Situation<'a> {
     /// The periods before it whose allowance may have rolled over, oldest first.
     pub(crate) earlier: &'a [BillingPeriod],
     pub(crate) has_override: bool,
+    /// Another server may charge the counter of usage.
+    pub(crate) has_publisher: bool,
     /// When the rule was cleared, oldest first.
     pub(crate) clearings: &'a [Instant],
     pub(crate) usage: PlainUsage,
@@ -28,7 +30,7 @@ pub struct Situation<'a> {
 
 impl Situation<'_> {
     /// See [`Item::Reset`].
-    fn clearing(&self) -> i64 {
+    pub(super) fn clearing(&self) -> i64 {
         self.clearings.last().copied().unwrap_or(0)
     }
 }
@@ -101,7 +103,7 @@ impl<C: Cells> CounterMut<'_, C> {
         let is_for_situation = memo.period == situation.period.key()
             && memo.clearing >= situation.clearing()
             && usize::from(memo.idle_periods) >= situation.earlier.len()
-            && (memo.is_charged || !situation.usage.is_running(at));
+            && ((memo.is_charged && !situation.has_publisher) || !situation.usage.is_running(at));
         is_for_situation.then_some(memo)
     }
 
@@ -246,6 +248,8 @@ impl<C: Cells> CounterMut<'_, C> {
         }
         if survey.open_segment.is_none() && books.standing(situation.period.cycle).until == 0 {
             survey.carry(next, books, situation, at);
+        } else if situation.has_publisher {
+            survey.follow_sum(books, situation, at);
         }
     }
 

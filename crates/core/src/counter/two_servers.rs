@@ -5,7 +5,7 @@
 
 use super::delta::Delta;
 use super::estimates::Estimates;
-use super::state::State;
+use super::state::{KeptLevel, State};
 
 /// Each server's, once a replay has had anything of that server.
 #[derive(Default)]
@@ -36,10 +36,13 @@ impl EstimatesByServer {
         }
     }
 
-    /// Corrects the result of the replay.
+    /// Corrects the result of the replay, and with it a quota's cover.
     pub fn put_into(self, state: &mut State) {
         if let (Some(own), Some(publishers)) = (self.own, self.publishers) {
             state.estimates = own.joined(publishers, state.at).stored();
+            if let (Some(cover), KeptLevel::Window(cells)) = (&mut state.cover, &state.level) {
+                *cover = cover.of_both_servers(cells.iter().map(|(_, amount)| amount.0).sum());
+            }
         }
     }
 }
