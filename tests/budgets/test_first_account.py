@@ -362,3 +362,17 @@ def test_the_reset_of_an_unknown_key_stores_nothing(conn: Conn) -> None:
     Customer(conn).define().reset()
     wait_until_saved(conn)
     assert durable(conn) == []
+
+
+def test_a_sum_counts_once_after_an_erasure_is_rolled_back(db: Database, conn: Conn) -> None:
+    """The erasing transaction carries the sum over again, and the other one commits that."""
+    customer = Customer(conn, 100).define(keep=None)
+    customer.consume(20)
+    customer.define()
+    customer.consume(1)
+    other = db.connect()
+    with other.transaction(force_rollback=True):
+        other.one("SELECT rl_forget('r', %s)", customer.key)
+        customer.on(other).consume(3)
+        customer.consume(2)
+    assert (customer.left(), customer.bills()) == (77, [(23, 0, 0)])

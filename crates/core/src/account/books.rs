@@ -252,7 +252,7 @@ impl Books {
         self.shared.push(*fact);
         self.note_terms(carried.terms(), fact);
         let spent = self.spent_before.remove(&period.end).unwrap_or(0).max(0);
-        // A publisher and its subscriber may each have carried the same sum over.
+        // The same sum may be carried over twice: by two servers, or around an undone erasure.
         let amount = (amount - self.period(period).totals.carried).max(0);
         let before = self.standing(period.cycle);
         let total = before.allowance + amount;
