@@ -39,7 +39,8 @@ pub fn of_new_row(
 pub fn carry_over(database: &Database, arriving: Row<'_>) -> Result<()> {
     let (schema, id) = (&database.schema, store::id(arriving));
     let old = unless_corrupt(counters::read(schema, id, Storage::Logged, false))?;
-    let Some(StoredCounter { shape, first_storage, limit, surplus: Some(surplus), .. }) = old
+    let Some(StoredCounter { shape, first_storage, limit, state, surplus: Some(surplus), .. }) =
+        old
     else {
         return Ok(());
     };
@@ -48,7 +49,7 @@ pub fn carry_over(database: &Database, arriving: Row<'_>) -> Result<()> {
     }
     let table = schema.open(TableName::Journal, Access::Write)?;
     store::with_identity(arriving, (shape, first_storage), |identity| {
-        let record = JournalRecord::new(&identity, limit, Delta::of_surplus(surplus));
+        let record = JournalRecord::new(&identity, limit, Delta::of_surplus(surplus, &state));
         journal::append(&table, id, database.sequencer.take_number(), &identity, &record);
     });
     Ok(())

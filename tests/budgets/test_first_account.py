@@ -376,3 +376,32 @@ def test_a_sum_counts_once_after_an_erasure_is_rolled_back(db: Database, conn: C
         customer.on(other).consume(3)
         customer.consume(2)
     assert (customer.left(), customer.bills()) == (77, [(23, 0, 0)])
+
+
+@pytest.mark.parametrize("erasure_commits", [False, True])
+@pytest.mark.parametrize("charge_commits", [False, True])
+def test_an_erasure_takes_a_sum_that_is_being_carried_over(
+    db: Database, conn: Conn, erasure_commits: bool, charge_commits: bool
+) -> None:
+    customer = Customer(conn, 100).define(keep=None)
+    customer.consume(20)
+    customer.define()
+    with db.connect() as other, other.transaction(force_rollback=not charge_commits):
+        customer.on(other).consume(2)
+        with conn.transaction(force_rollback=not erasure_commits):
+            conn.one("SELECT rl_forget('r', %s)", customer.key)
+    used = 20 * (not erasure_commits) + 2 * charge_commits
+    assert customer.left() == 100 - used
+    assert ("7" in {key for _, _, key in durable(conn)}) == (used > 0)
+
+
+def test_also_one_that_the_erasing_transaction_has_carried_over(db: Database, conn: Conn) -> None:
+    customer = Customer(conn, 100).define(keep=None)
+    customer.consume(20)
+    customer.define()
+    with db.connect() as other, other.transaction():
+        customer.on(other).top_up(3)
+        other.one("SELECT rl_forget('r', %s)", customer.key)
+        customer.on(other).consume(3)
+        customer.consume(2)
+    assert (customer.left(), customer.bills()) == (95, [(5, 0, 0)])

@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness.quotas import Customer
+from harness.quotas import Customer, day
 from harness.replication import Link
 from harness.storage import durable, wait_until_saved
 
@@ -36,6 +36,43 @@ def test_a_subscriber_forgives_no_debt(link: Link) -> None:
     with link.subscriber.transaction(force_rollback=True):
         assert new.consume(1, limit=30)["allowed"]
     link.cut_over()
+    new.top_up(8)
+    assert new.credit() == 3
+
+
+@pytest.mark.parametrize("has_debt", [False, True])
+def test_a_key_that_has_moved_keeps_what_its_plans_covered(link: Link, has_debt: bool) -> None:
+    old, new = subscribed(link, 10)
+    with link.source.connect() as stall, stall.transaction():
+        # The publisher's row then arrives after the subscriber's charges.
+        stall.execute("LOCK rate_limit.logged_counters IN SHARE MODE")
+        old.consume(1)
+        link.catch_up()
+        with link.target.connect() as other, other.transaction():
+            new.on(other).consume(4, limit=30)
+            new.limit = 10 if has_debt else 30
+            new.charge(10)
+    send(link)
+    link.cut_over()
+    link.target.server.stop()
+    link.target.server.start()
+    new = new.on(link.target.connect())
+    new.top_up(8)
+    assert new.credit() == (3 if has_debt else 8)
+
+
+def test_an_earlier_period_covers_no_debt(link: Link) -> None:
+    old, new = subscribed(link, 10)
+    old.consume(25, limit=30)
+    send(link)
+    link.subscriber.at(day(40))
+    # So the charge is read from its record, beside the publisher's row.
+    link.target.connect().execute("BEGIN; LOCK rate_limit.logged_counters IN SHARE MODE")
+    new.charge(15)
+    link.target.server.kill()
+    link.target.server.start()
+    new = new.on(link.target.connect())
+    new.conn.at(day(40))
     new.top_up(8)
     assert new.credit() == 3
 

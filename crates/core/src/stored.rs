@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::counter::{Delta, Delta2, EstimatesByServer, Replay, State, State1, State2, Surplus};
+use crate::counter::{Delta, Delta2, Replay, State, State1, State2, Surplus, TwoServers};
 use crate::encoding::{Versioned, corrupt, decode, unknown_version};
 use crate::error::Result;
 use crate::identity::Identity;
@@ -139,18 +139,18 @@ pub struct Recovery {
     next: Sequence,
     /// The row's, and those that records have carried over from earlier rows.
     surplus: Option<Surplus>,
-    estimates: EstimatesByServer,
+    servers: TwoServers,
 }
 
 impl Recovery {
     pub fn new(row: Option<StoredCounter>) -> Self {
         let next = row.as_ref().map_or(0, |row| row.horizon);
         let surplus = row.as_ref().and_then(|row| row.surplus.clone());
-        let mut estimates = EstimatesByServer::default();
+        let mut servers = TwoServers::default();
         if let Some(row) = &row {
-            estimates.note_row(&row.state, row.is_replicated);
+            servers.note_row(&row.state, row.is_replicated);
         }
-        Self { row, replay: None, next, surplus, estimates }
+        Self { row, replay: None, next, surplus, servers }
     }
 
     /// The lowest number that a record can have which the row lacks.
@@ -177,7 +177,7 @@ impl Recovery {
         replay.apply(&record.delta, late);
         if record.shape.is_window() {
             let is_rows_server = row.is_some_and(|row| row.is_replicated == record.is_replicated);
-            self.estimates.note_record(&record.delta, record.is_replicated, late && is_rows_server);
+            self.servers.note_record(&record.delta, record.is_replicated, late && is_rows_server);
         }
         self.replay = Some((replay, record));
         self.next = self.next.max(sequence + 1);
@@ -190,7 +190,7 @@ impl Recovery {
         let Some((replay, last)) = self.replay else { return Ok(self.row) };
         let JournalRecord { shape, first_storage, limit, .. } = last;
         let mut state = replay.finish().filter(|it| it.is_sound(shape)).ok_or_else(corrupt)?;
-        self.estimates.put_into(&mut state);
+        self.servers.put_into(&mut state);
         let counter = StoredCounter::new((shape, first_storage), Storage::Logged, limit, state);
         Ok(Some(StoredCounter {
             horizon: self.next,

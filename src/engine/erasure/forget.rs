@@ -126,8 +126,8 @@ fn empty(identity: Identity<'_>, storage: Storage) -> Result<bool> {
             let used = counter.read(&Policy::new(identity.shape, None, None), 0).used;
             counter.reset();
             counter.unlist();
-            used
-        });
+            counter.erase_carried().map(|()| used)
+        })?;
         locked.leave_no_record(handle);
         Ok(used > Amount::ZERO)
     })

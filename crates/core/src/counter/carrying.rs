@@ -11,12 +11,13 @@ use super::access::CounterMut;
 use super::cells::Cells;
 use super::cover::Cover;
 use super::estimates::GRACE;
+use super::lines::Lines;
 use super::plain_usage::{PlainUsage, Sum};
 use super::survey::{Situation, Survey};
 use crate::account::{Books, Fact, Facts, Statement};
 use crate::calendar::Period;
 use crate::error::Result;
-use crate::line::{Carried, Item, Label, Part, Position, Posting};
+use crate::line::{Carried, Item, Label, Line, Part, Position, Posting};
 use crate::time::{DAY, Instant, NEVER, Span};
 
 /// The number in the position of a sum that is carried over after its period's first charge.
@@ -40,6 +41,20 @@ impl<C: Cells> CounterMut<'_, C> {
         let Some(carried) = self.fact(position).and_then(|it| it.carried()) else { return Ok(()) };
         let carried = Carried { is_provisional: true, ..usage.outcome(carried, |sum| sum.kept) };
         self.post_now(&carried.posting(position, Part::Main))
+    }
+
+    /// Comes after an erasure has emptied the account. What an open transaction is carrying over may
+    /// yet commit, so this gives it back in advance.
+    pub fn erase_carried(&mut self) -> Result<()> {
+        let held = self.cells.lines().lines_from(Label::FIRST_FACT).filter(|line| line.held > 0);
+        for Line { label, item, .. } in Vec::from_iter(held) {
+            let Item::Carried(Carried { period, amount, .. }) = item else { continue };
+            let label = Label::fact(label.position, Part::Returned);
+            if let Some(posting) = self.prepare_posting_back(label, period, amount)? {
+                self.post(&posting);
+            }
+        }
+        Ok(())
     }
 
     /// What can be taken back of a segment or of what was carried over, whatever others commit.

@@ -2,7 +2,6 @@
 
 use super::access::CounterMut;
 use super::cells::Cells;
-use super::cover::Cover;
 use super::lines::Lines;
 use super::state::{KeptLevel, State};
 use crate::amount::Amount;
@@ -28,6 +27,7 @@ impl<C: Cells> CounterMut<'_, C> {
             Ok(copy.with(|copy| copy.read(&policy, now)))
         };
         let (theirs, ours) = (read(stored)?, read(Some(&self.state()))?);
+        let has_debt = self.has_debt() || stored.is_some_and(State::has_debt);
         if theirs.used > ours.used {
             let missing = Amount(theirs.used.0 - ours.used.0);
             let cell = self.prepare(&policy, missing, theirs.reset_at)?;
@@ -37,10 +37,10 @@ impl<C: Cells> CounterMut<'_, C> {
             // The estimates below have what this refund has taken from them.
             self.commit();
         }
-        if let Some(Cover { within, limit, .. }) = stored.and_then(|stored| stored.cover) {
-            let cover = Cover { within, limit, ..self.cover() };
+        if let Some(theirs) = stored.and_then(|stored| stored.cover) {
             let total = self.read(&policy, now).used;
-            self.set_cover(cover.of_both_servers(total.0));
+            let joined = self.cover().joined(theirs, has_debt, total.0);
+            self.set_cover(if has_all { theirs } else { joined });
         }
         let estimates = stored.and_then(|stored| stored.estimates).unwrap_or_default();
         if has_all {

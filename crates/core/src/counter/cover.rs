@@ -64,12 +64,24 @@ impl Cover {
             && is_instant(self.retained_at)
     }
 
-    /// For a sum of two servers' charges, of which each has seen only some.
-    pub fn of_both_servers(self, total: i128) -> Self {
-        if self.within == Self::UNKNOWN {
-            return self;
+    /// Whether more is used than the plan has covered.
+    pub fn has_debt(&self, total: i128) -> bool {
+        *self != Self::default() && { self.within } < total
+    }
+
+    /// Joins a subscriber's cover with its publisher's. Each may have seen only a part of `total`.
+    /// Unless one has seen a debt, the rest was within the plan as far as the limit allows.
+    pub fn joined(self, publishers: Self, has_debt: bool, total: i128) -> Self {
+        if self == Self::default() {
+            return publishers;
         }
-        Self { within: self.within.max(total.min(self.limit)), ..self }
+        let covered = if has_debt { Self::UNKNOWN } else { total.min(self.limit) };
+        Self {
+            within: covered.max(self.within).max(publishers.within),
+            limit: self.limit,
+            listed_until: self.listed_until.max(publishers.listed_until),
+            retained_at: self.retained_at.max(publishers.retained_at),
+        }
     }
 
     /// How much of `total` was within the plan, as far as a charge under `limit` can tell. In what

@@ -18,6 +18,10 @@ impl<C: Cells> CounterMut<'_, C> {
         }
     }
 
+    pub(super) fn has_debt(&self) -> bool {
+        matches!(self.counter.level, Level::Window(window) if window.cover.has_debt(window.total))
+    }
+
     pub(super) fn set_cover(&mut self, cover: Cover) {
         if let Level::Window(window) = &mut self.counter.level {
             window.cover = cover;

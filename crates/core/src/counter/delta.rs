@@ -35,6 +35,8 @@ pub struct Delta {
     /// It gives something back, and only by settling.
     pub(super) settles: bool,
     pub(super) cover: Option<Cover>,
+    /// More was used than that covers, with what transactions held.
+    pub(super) has_debt: bool,
     /// These come before `change`.
     pub(super) attempts: Vec<Attempt>,
 }
@@ -82,6 +84,7 @@ impl<C: Cells> CounterMut<'_, C> {
             wiped: self.wiped(),
             settles: self.hold.returns().is_some_and(|it| it.settled > 0 && it.refunded == 0),
             cover: self.committed_cover().stored(),
+            has_debt: self.has_debt(),
             attempts: self.attempts(),
         }
     }
@@ -109,6 +112,7 @@ impl<C: Cells> CounterMut<'_, C> {
             wiped: 0,
             settles: false,
             cover: self.cover().stored(),
+            has_debt: self.has_debt(),
             attempts: Vec::new(),
         })
     }

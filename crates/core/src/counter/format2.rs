@@ -73,7 +73,7 @@ impl Delta2 {
             ),
         };
         let (cover, attempts) = (cover(shape, limit), Vec::new());
-        Delta { at, change, estimates, wiped, settles: false, cover, attempts }
+        Delta { at, change, estimates, wiped, settles: false, cover, has_debt: true, attempts }
     }
 }
 

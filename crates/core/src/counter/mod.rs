@@ -57,4 +57,4 @@ pub use state::{State, Surplus};
 pub use surplus::Settled;
 pub use survey::Situation;
 pub(crate) use survey::Survey;
-pub(crate) use two_servers::EstimatesByServer;
+pub(crate) use two_servers::TwoServers;

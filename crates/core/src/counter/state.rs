@@ -80,19 +80,41 @@ impl State {
                 Bucket::restore(shape == Shape::Shaper, level, rate, scale)
                     .time_to(self.at, level, 0)
             }
-            KeptLevel::Window(ref cells) => {
-                let last_cell = cells.iter().map(|&(gap, _)| gap).reduce(|sum, gap| sum + gap);
+            KeptLevel::Window(_) => {
+                let last_cell = Some(self.last_expiry()).filter(|&at| at > 0);
                 last_cell.max(self.cover.and_then(|cover| cover.lasts_until()))
             }
-            KeptLevel::Tally(ref lines) => {
-                lines.iter().map(|line| line.item.lasts_until(line.label)).max()
-            }
+            KeptLevel::Tally(ref lines) => lines
+                .iter()
+                .map(|line| line.item.lasts_until(line.label))
+                .max()
+                .filter(|&at| at > 0),
         }
     }
 
     /// Whether an account may have yet to learn this counter's sum.
     pub fn is_retained(&self) -> bool {
         self.cover.is_some_and(|cover| cover.is_retained())
+    }
+
+    /// The sum of a window's cells.
+    pub(super) fn total(&self) -> i128 {
+        match &self.level {
+            KeptLevel::Window(cells) => cells.iter().map(|(_, amount)| amount.0).sum(),
+            _ => 0,
+        }
+    }
+
+    /// That of a window's last cell.
+    pub(super) fn last_expiry(&self) -> Instant {
+        match &self.level {
+            KeptLevel::Window(cells) => cells.iter().map(|&(gap, _)| gap).sum(),
+            _ => 0,
+        }
+    }
+
+    pub(super) fn has_debt(&self) -> bool {
+        self.cover.is_some_and(|cover| cover.has_debt(self.total()))
     }
 
     /// The time of the latest call.

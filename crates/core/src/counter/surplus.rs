@@ -143,15 +143,16 @@ impl Replay {
 }
 
 impl Delta {
-    /// The change that adds a surplus to whatever it finds.
-    pub fn of_surplus(surplus: Surplus) -> Self {
+    /// The change that adds a row's surplus to whatever it finds.
+    pub fn of_surplus(surplus: Surplus, row: &State) -> Self {
         Self {
             at: surplus.state.at,
             estimates: surplus.state.estimates,
             change: LevelChange::Surplus(Box::new(surplus)),
             wiped: 0,
             settles: false,
-            cover: None,
+            cover: row.cover,
+            has_debt: row.has_debt(),
             attempts: Vec::new(),
         }
     }
