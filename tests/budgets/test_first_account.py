@@ -392,6 +392,7 @@ def test_an_erasure_takes_a_sum_that_is_being_carried_over(
             conn.one("SELECT rl_forget('r', %s)", customer.key)
     used = 20 * (not erasure_commits) + 2 * charge_commits
     assert customer.left() == 100 - used
+    wait_until_saved(conn)
     assert ("7" in {key for _, _, key in durable(conn)}) == (used > 0)
 
 
@@ -405,3 +406,23 @@ def test_also_one_that_the_erasing_transaction_has_carried_over(db: Database, co
         customer.on(other).consume(3)
         customer.consume(2)
     assert (customer.left(), customer.bills()) == (95, [(5, 0, 0)])
+
+
+@pytest.mark.parametrize(("function", "left"), [("rl_forget", 98), ("rl_reset", 100)])
+def test_what_is_done_to_an_account_before_its_first_commit_survives_a_crash(
+    new_server: NewServer, function: str, left: int
+) -> None:
+    server = new_server(FROZEN)
+    db = server.create_database()
+    customer = Customer(db.connect(), 100).define(keep=None)
+    customer.consume(20)
+    customer.define()
+    with db.connect() as other, other.transaction():
+        customer.on(other).consume(2)
+        customer.conn.one(f"SELECT {function}('r', %s)", customer.key)
+        wait_until_saved(customer.conn)
+        db.connect().execute("BEGIN; LOCK rate_limit.logged_counters IN SHARE MODE")
+    assert customer.left() == left
+    server.kill()
+    server.start()
+    assert customer.on(db.connect()).left() == left

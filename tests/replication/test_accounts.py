@@ -1,6 +1,9 @@
 """Credit, history and concurrency slots go along to a subscriber."""
 
+import pytest
+
 from harness.calls import left
+from harness.checks import eventually
 from harness.quotas import Customer
 from harness.replication import Link
 from harness.rules import quota, rule
@@ -46,6 +49,27 @@ def test_a_subscribers_top_ups_and_revocations_outlast_the_publishers_row(link: 
     assert not new.top_up(50, "paid")
     assert new.credits() == [("disputed", 30, 0), ("paid", 50, 45)]
     assert new.bills() == [(15, 5, 0)]
+
+
+@pytest.mark.parametrize("revokes", [False, True])
+def test_so_does_a_revocation_or_cancellation_with_nothing_else(link: Link, revokes: bool) -> None:
+    old, new = Customer(link.publisher).define(), Customer(link.subscriber)
+    old.top_up(50, "disputed")
+    token = old.reserve(4)
+    wait_until_saved(link.publisher)
+    link.subscribe()
+    link.subscriber.at(1)
+    if revokes:
+        new.revoke("disputed")
+    else:
+        new.cancel(token)
+    # The subscriber first gives the publisher 15 s.
+    eventually(lambda: link.subscriber.one("SELECT count(*) = 0 FROM rate_limit.journal"), 120)
+    link.publisher.at(2)
+    old.consume(1)
+    wait_until_saved(link.publisher)
+    link.cut_over()
+    assert new.left() == (5 if revokes else 59)
 
 
 def test_rollover_events_and_revocations_survive_a_cutover(link: Link) -> None:

@@ -121,3 +121,35 @@ def test_a_sum_that_both_sides_carry_over_counts_once(link: Link) -> None:
     send(link)
     link.cut_over()
     assert (new.left(), new.bills()) == (46, [(54, 0, 0)])
+
+
+def after_a_crash(link: Link, customer: Customer) -> Customer:
+    link.target.server.kill()
+    link.target.server.start()
+    return customer.on(link.target.connect())
+
+
+def test_what_has_been_given_back_covers_no_debt(link: Link) -> None:
+    old, new = subscribed(link, 10)
+    token = old.reserve(25, limit=30)
+    send(link)
+    stall = link.target.connect()
+    stall.execute("BEGIN; LOCK rate_limit.logged_counters IN SHARE MODE")
+    new.cancel(token)
+    new.charge(15)
+    new = after_a_crash(link, new)
+    new.top_up(8)
+    assert new.credit() == 3
+
+
+def test_an_attempt_within_the_plan_is_no_debt(link: Link) -> None:
+    old = Customer(link.publisher).define("attempts", "logged", keep=None)
+    link.subscribe()
+    old.consume(5)
+    send(link)
+    stall = link.target.connect()
+    stall.execute("BEGIN; LOCK rate_limit.logged_counters IN SHARE MODE")
+    old.on(link.subscriber).reserve(4)
+    new = after_a_crash(link, old)
+    new.top_up(8)
+    assert (new.left(), new.credit()) == (9, 8)

@@ -57,7 +57,7 @@ impl StoredCounter {
     /// From when on the row is not needed; `None` if it is not now.
     pub fn expires_at(&self) -> Option<Instant> {
         let surplus = self.surplus.as_ref().and_then(|surplus| surplus.expires_at(self.shape));
-        self.state.expires_at(self.shape).max(surplus)
+        self.state.expires_at(self.shape).max(surplus).filter(|&at| at > 0)
     }
 }
 

@@ -27,7 +27,7 @@ impl<C: Cells> CounterMut<'_, C> {
             Ok(copy.with(|copy| copy.read(&policy, now)))
         };
         let (theirs, ours) = (read(stored)?, read(Some(&self.state()))?);
-        let has_debt = self.has_debt() || stored.is_some_and(State::has_debt);
+        let debts = [self.has_debt(), stored.is_some_and(State::has_debt)];
         if theirs.used > ours.used {
             let missing = Amount(theirs.used.0 - ours.used.0);
             let cell = self.prepare(&policy, missing, theirs.reset_at)?;
@@ -39,7 +39,7 @@ impl<C: Cells> CounterMut<'_, C> {
         }
         if let Some(theirs) = stored.and_then(|stored| stored.cover) {
             let total = self.read(&policy, now).used;
-            let joined = self.cover().joined(theirs, has_debt, total.0);
+            let joined = self.cover().joined(theirs, debts, total.0);
             self.set_cover(if has_all { theirs } else { joined });
         }
         let estimates = stored.and_then(|stored| stored.estimates).unwrap_or_default();

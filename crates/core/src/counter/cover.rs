@@ -71,13 +71,15 @@ impl Cover {
 
     /// Joins a subscriber's cover with its publisher's. Each may have seen only a part of `total`.
     /// Unless one has seen a debt, the rest was within the plan as far as the limit allows.
-    pub fn joined(self, publishers: Self, has_debt: bool, total: i128) -> Self {
+    pub fn joined(self, publishers: Self, [we_owe, they_owe]: [bool; 2], total: i128) -> Self {
         if self == Self::default() {
             return publishers;
         }
-        let covered = if has_debt { Self::UNKNOWN } else { total.min(self.limit) };
+        let covered = if they_owe { Self::UNKNOWN } else { total.min(self.limit) };
+        let most = covered.max(self.within).max(publishers.within);
         Self {
-            within: covered.max(self.within).max(publishers.within),
+            // What the publisher's plan covered may have been given back here, before the debt.
+            within: if we_owe { self.within } else { most },
             limit: self.limit,
             listed_until: self.listed_until.max(publishers.listed_until),
             retained_at: self.retained_at.max(publishers.retained_at),

@@ -9,7 +9,7 @@ use super::lines::Lines;
 use super::tally::Tally;
 use crate::amount::Amount;
 use crate::error::Result;
-use crate::line::{Item, Label, Line, Posting, Section, Seen};
+use crate::line::{Item, Label, Line, Part, Posting, Section, Seen};
 use crate::time::Instant;
 
 impl<C: Cells> CounterMut<'_, C> {
@@ -140,7 +140,21 @@ impl<C: Cells> CounterMut<'_, C> {
             let item = self.cells.lines().line(label)?.item;
             Some((Posting { label, item, amount: held.change.net() }, held.at_least))
         });
-        postings.collect()
+        self.rowless_facts().into_iter().chain(postings).collect()
+    }
+
+    /// An account gets no row while all that is final of it only corrects what is still held, as a
+    /// reset or a return does. So the record of such a hold repeats those lines.
+    fn rowless_facts(&self) -> Vec<(Posting, i128)> {
+        let held = self.hold.lines.iter().flat_map(|held| held.lines.range(Label::FIRST_FACT..));
+        let Some(first) = held.map(|(label, _)| label.position).next() else { return Vec::new() };
+        let final_from = |label| self.cells.lines().lines_from(label).filter(|line| line.kept > 0);
+        if final_from(Label::FIRST).any(|line| line.item.lasts_until(line.label) > 0) {
+            return Vec::new();
+        }
+        final_from(Label::fact(first, Part::Main))
+            .map(|Line { label, item, kept, .. }| (Posting { label, item, amount: 0 }, kept))
+            .collect()
     }
 
     /// Starts a tally afresh once nothing of it makes a difference, and otherwise prunes it.

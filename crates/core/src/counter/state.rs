@@ -84,11 +84,9 @@ impl State {
                 let last_cell = Some(self.last_expiry()).filter(|&at| at > 0);
                 last_cell.max(self.cover.and_then(|cover| cover.lasts_until()))
             }
-            KeptLevel::Tally(ref lines) => lines
-                .iter()
-                .map(|line| line.item.lasts_until(line.label))
-                .max()
-                .filter(|&at| at > 0),
+            KeptLevel::Tally(ref lines) => {
+                lines.iter().map(|line| line.item.lasts_until(line.label)).max()
+            }
         }
     }
 

@@ -3,6 +3,7 @@
 //! A row or record has the estimates and the cover as its own server knew them. So the latest of each
 //! server counts, where a replay would have the very latest replace all others.
 
+use super::attempts::Charged;
 use super::cover::Cover;
 use super::delta::{Delta, LevelChange};
 use super::estimates::Estimates;
@@ -69,14 +70,18 @@ impl TwoServers {
         state.estimates = own.estimates.joined(publishers.estimates, state.at).stored();
         let [(ours, we_owe), (theirs, they_owe)] =
             [own, publishers].map(|it| it.cover_at(state.at));
-        state.cover = ours.joined(theirs, we_owe || they_owe, state.total()).stored();
+        state.cover = ours.joined(theirs, [we_owe, they_owe], state.total()).stored();
     }
 }
 
 impl Delta {
     /// That of the last cell which it changes.
     fn last_expiry(&self) -> Instant {
-        match &self.change {
+        let attempted = self.attempts.iter().map(|attempt| match attempt.charge {
+            Charged::Usage { until, .. } => until,
+            Charged::Line(_) => 0,
+        });
+        let changed = match &self.change {
             LevelChange::Window(steps) => steps.iter().map(|step| step.0).max().unwrap_or(0),
             LevelChange::Surplus(surplus) => surplus
                 .returned
@@ -85,6 +90,7 @@ impl Delta {
                 .map(State::last_expiry)
                 .fold(0, Instant::max),
             _ => 0,
-        }
+        };
+        attempted.fold(changed, Instant::max)
     }
 }
