@@ -26,8 +26,8 @@ const MOST_REWINDS_WITHOUT_HOLD: usize = 256;
 struct Undo {
     /// The subtransaction whose rollback looks at it.
     owner: Owner,
-    /// That of a later subtransaction than this leaves it to an outer one. It has made or cleared the
-    /// counter's rule.
+    /// The subtransaction that made or cleared the counter's rule. The rollback of a later one keeps
+    /// this undo for an outer one. `Owner::MAX` if every rollback applies it.
     maker: Owner,
     pin: Pin<Entries>,
     bookmark: Bookmark,

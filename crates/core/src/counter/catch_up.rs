@@ -34,7 +34,7 @@ impl<C: Cells> CounterMut<'_, C> {
             self.charge(missing, cell, None);
         } else if has_all {
             self.refund(Amount(ours.used.0 - theirs.used.0));
-            // The estimates below have what this refund has taken from them.
+            // Now, or the commit would count the refund as a loss of the estimates set below.
             self.commit();
         }
         if let Some(theirs) = stored.and_then(|stored| stored.cover) {

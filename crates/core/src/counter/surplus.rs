@@ -1,7 +1,7 @@
 //! A *surplus* is what a logical subscriber has charged to a counter, beyond what its publisher has.
 //!
-//! It has only what is a plain sum, and so cannot count twice when it is added to the publisher's
-//! counter. That leaves out buckets, whose records say what the whole level is.
+//! It has only what can be added to the publisher's counter: plain sums, top-ups and revocations.
+//! That leaves out buckets, whose records say what the whole level is.
 //!
 //! Settling a publisher's estimate can make it negative. A refund or a reset takes it to 0 at most,
 //! from either side, since the publisher may make the same one.
