@@ -118,10 +118,9 @@ impl Member {
     /// Fills in what a rule whose keys may have accounts knows of any of them. One that starts in
     /// mid-period knows earlier charges only as a sum. So every key gets one from its first charge,
     /// unless that would log what the rule does not.
-    pub fn describe_account(&self, database: &Database, account: &mut Account) {
+    pub fn describe_account(&self, account: &mut Account) {
         let is_logged = self.identity.storages.current.usage == Storage::Logged;
         account.is_required |= self.needs_accounts || is_logged;
-        account.has_publisher = is_logged && database.has_publisher();
         account.may_start &= !account.is_required;
         account.clearings.clone_from(&self.identity.clearings);
     }
@@ -213,7 +212,7 @@ impl<'a> AccountReport<'a> {
         }
         let (target, mut account) = (member.account_target(key), Account::default());
         let (latest, now) = target.look(&database, LatestPeriod(now))?;
-        member.describe_account(&database, &mut account);
+        member.describe_account(&mut account);
         let calendar = member.rule.calendar_of(policy.shape, context, latest);
         account.periods = calendar.map(|calendar| member.rule.periods_at(calendar, now));
         let mut usage = PlainUsage::default();

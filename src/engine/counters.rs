@@ -12,6 +12,7 @@ use rate_limit_core::{Amount, Counters, Error, ErrorKind, Handle, LatestLimit, R
 use smallvec::SmallVec;
 
 use super::clock::Clock;
+use super::subscriber;
 use crate::flush;
 use crate::ledger::{
     Database, Denials, Entries, Fate, Placement, TRANSACTION, Target, Transaction,
@@ -23,6 +24,8 @@ use crate::shmem::{CellList, CellRef, Locked, Locking, Pin};
 pub enum Intent {
     Read,
     Change,
+    /// A change that is never left to a publisher.
+    Erase,
 }
 
 struct Pinned {
@@ -61,6 +64,9 @@ impl PinnedCounters {
             }
             TRANSACTION.with(|open| open.edits.check_untouched(target.placement.storage))?;
             if self.intent == Intent::Change {
+                subscriber::check_change(&self.database.schema, &target.identity)?;
+            }
+            if self.intent != Intent::Read {
                 flush::request_worker(&self.database);
             }
         }

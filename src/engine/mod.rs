@@ -18,6 +18,7 @@ mod row_context;
 mod scan;
 mod shortfall;
 mod statistics;
+mod subscriber;
 
 pub use clock::Clock;
 pub use deciding::evaluation::Evaluation;

@@ -3,7 +3,7 @@
 //! A row that is saved here says which part of it is [`Surplus`]. Before the publisher's row takes its
 //! place, that part goes into a journal record, and so adds to the new row.
 
-use rate_limit_core::counter::{Delta, Settled, Surplus};
+use rate_limit_core::counter::{Delta, Surplus};
 use rate_limit_core::rule::Storage;
 use rate_limit_core::stored::{JournalRecord, Sequence, StoredCounter};
 use rate_limit_core::{ErrorKind, Id, Result};
@@ -21,18 +21,11 @@ pub fn of_new_row(
     new: &StoredCounter,
     folded: impl Fn(Sequence) -> bool,
 ) -> Result<Option<Surplus>> {
-    let mut settled = Settled::default();
-    let is_known = |sequence, record: &JournalRecord| {
-        if folded(sequence) && record.is_new_here() {
-            settled.note(&record.delta);
-        }
-        folded(sequence) && !record.is_new_here()
-    };
+    let is_known = |sequence, record: &JournalRecord| folded(sequence) && !record.is_new_here();
     let known = unless_corrupt(journal::recover(&database.schema, id, is_known))?;
     let known = known.filter(|known| known.shape == new.shape);
     let (earlier, before) = known.map(|known| (known.surplus, known.state)).unzip();
-    let change = (before.as_ref(), &new.state);
-    Ok(Surplus::grown(new.shape, subscription, earlier.flatten(), change, settled))
+    Ok(Surplus::grown(new.shape, subscription, earlier.flatten(), (before.as_ref(), &new.state)))
 }
 
 /// Comes before a publisher's change to `arriving` deletes or replaces the counter's row.

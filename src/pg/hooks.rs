@@ -104,7 +104,7 @@ pub fn count_changes() {
         }
     }
 
-    extern "C-unwind" fn role(_: Datum, _: c_int, _: u32) {
+    extern "C-unwind" fn catalog(_: Datum, _: c_int, _: u32) {
         CHANGES.fetch_add(1, Relaxed);
     }
 
@@ -113,12 +113,13 @@ pub fn count_changes() {
         SysCacheIdentifier::AUTHOID,
         SysCacheIdentifier::AUTHMEMROLEMEM,
         SysCacheIdentifier::DATABASEOID,
+        SysCacheIdentifier::SUBSCRIPTIONRELMAP,
     ];
     // SAFETY: the callbacks have the right signatures, and the library is never unloaded.
     unsafe {
         pg_sys::CacheRegisterRelcacheCallback(Some(relation), Datum::null());
         for cache in caches {
-            pg_sys::CacheRegisterSyscacheCallback(cache as c_int, Some(role), Datum::null());
+            pg_sys::CacheRegisterSyscacheCallback(cache as c_int, Some(catalog), Datum::null());
         }
     }
 }
@@ -128,8 +129,8 @@ pub fn watch(table: Oid) {
     WATCHED.store(table.to_u32(), Relaxed);
 }
 
-/// A number that rises when the watched table is invalidated, or a role, membership or database
-/// changes.
+/// A number that rises when the watched table is invalidated, or a role, membership, database or
+/// subscribed table changes.
 pub fn changes() -> u64 {
     CHANGES.load(Relaxed)
 }

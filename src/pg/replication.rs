@@ -20,6 +20,12 @@ pub fn is_applying() -> bool {
     unsafe { pg_sys::IsLogicalWorker() && call(pg_sys::pg_trigger_depth, []).value() == 1 }
 }
 
+/// A number that `initdb` has made to be unique.
+pub fn system_identifier() -> u64 {
+    // SAFETY: reads the control file's copy in shared memory.
+    unsafe { pg_sys::GetSystemIdentifier() }
+}
+
 /// How far a subscription has got with a table.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum CopyState {

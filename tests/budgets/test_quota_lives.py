@@ -14,7 +14,6 @@ from harness.quota_model import Charge, Credit, Fact, Replay, Reset, Revocation
 from harness.quotas import Customer, day
 from harness.releases import RELEASES, Release
 from harness.replication import Link
-from harness.rules import quota, rule
 
 #: Before a period's end, and after all else in it.
 LAST = 1e-6
@@ -47,6 +46,10 @@ class Life:
         self.conn.at(day(now))
         self.other.at(day(now))
         self.estimates = [it for it in self.estimates if now < it.charge.at + 20]
+
+    def move_to_server(self, conn: Conn, other: Conn) -> None:
+        self.conn, self.other, self.customer.conn = conn, other, conn
+        self.move_to(self.now)
 
     def name(self) -> str:
         self.names += 1
@@ -248,18 +251,45 @@ def test_also_if_the_quota_starts_with_a_sum(db: Database, conn: Conn, storage: 
         conn.one("SELECT rl_drop('r')")
 
 
-def test_also_on_a_subscriber(link: Link) -> None:
-    link.publisher.define("other", [rule(quota(1))])
-    link.publisher.consume("other")
+@pytest.mark.parametrize("rollover", [0, 2])
+def test_also_across_a_cutover(link: Link, rollover: int) -> None:
+    """Both sides charge the sum. The publisher starts the account, and the subscriber takes over."""
+    old, new = link.publisher, link.subscriber
+    old_other, new_other = link.source.connect(), link.target.connect()
+    Customer(old).define(period="day", keep=None)
     link.subscribe()
-    conn, other = link.subscriber, link.target.connect()
-    for seed in range(60):
-        print("seed", seed)
-        life = Life(conn, other, seed)
-        life.start_with_a_sum()
+    lives = [Life(old, old_other, seed) for seed in range(40)]
+    for life in lives:
+        life.rollover, life.overage = rollover, 0
+        life.move_to_server(old, old_other)
+        life.charge()
+    link.catch_up()
+    for life in lives[::2]:
+        life.move_to_server(new, new_other)
+        life.chance.choice([life.consume, life.charge])()
+
+    lives[0].move_to_server(old, old_other)
+    lives[0].define()
+    for life in lives[::2]:
+        life.move_to_server(old, old_other)
+        for step in life.chance.choices([life.charge, life.top_up, life.report_event], k=4):
+            step()
+    for life in lives[1::2]:
+        life.move_to_server(old, old_other)
+        life.charge()
+        life.live(15)
+    link.catch_up()
+    for life in lives[1::2]:
+        life.move_to_server(new, new_other)
         life.check()
-        life.live(8)
-        conn.one("SELECT rl_drop('r')")
+
+    link.cut_over()
+    for seed, life in enumerate(lives):
+        print("seed", seed)
+        life.move_to_server(new, new_other)
+        life.charge()
+        life.check()
+        life.live(15)
 
 
 def test_also_if_0_2_0_has_written_the_start(scratch: Path) -> None:
@@ -285,8 +315,7 @@ def test_also_if_0_2_0_has_written_the_start(scratch: Path) -> None:
         conn.execute("ALTER EXTENSION rate_limit UPDATE")
         for seed, life in enumerate(lives):
             print("seed", seed)
-            life.conn, life.other, life.customer.conn = conn, other, conn
-            life.move_to(life.now)
+            life.move_to_server(conn, other)
             steps = [life.correct] * 4 + [life.consume, life.reserve, life.top_up, life.wait]
             steps += [life.refund, life.reset, life.change_plan]
             # Credit that 0.2.0 has spent stays spent, whatever an earlier period is charged later.

@@ -60,6 +60,11 @@ class Link:
         self.subscriber.execute(f"DROP SUBSCRIPTION {self.source.name}")
         self.subscriber.execute("SELECT setval('orders_id_seq', max(id)) FROM orders")
 
+    def crash_subscriber(self) -> None:
+        self.target.server.kill()
+        self.target.server.start()
+        self.subscriber = self.target.connect()
+
     def _wait_for(self, query: str) -> None:
         def has_happened() -> bool:
             is_enabled = "SELECT subenabled FROM pg_subscription WHERE subname = %s"

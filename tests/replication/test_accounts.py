@@ -1,13 +1,9 @@
 """Credit, history and concurrency slots go along to a subscriber."""
 
-import pytest
-
 from harness.calls import left
-from harness.checks import eventually
 from harness.quotas import Customer
 from harness.replication import Link
 from harness.rules import quota, rule
-from harness.storage import wait_until_saved
 
 
 def test_credit_history_and_slots_survive_a_cutover(link: Link) -> None:
@@ -27,49 +23,6 @@ def test_credit_history_and_slots_survive_a_cutover(link: Link) -> None:
     assert new.rows("SELECT used, credit_used FROM rate_limit.history") == [(15, 5)]
     new.one("SELECT rl_settle(%s)", token)
     assert left(new, rule_set="slots") == 2
-
-
-def test_a_subscribers_top_ups_and_revocations_outlast_the_publishers_row(link: Link) -> None:
-    old, new = Customer(link.publisher).define(), Customer(link.subscriber)
-    old.top_up(30, "disputed")
-    wait_until_saved(link.publisher)
-    link.subscribe()
-    link.subscriber.at(1)
-    new.top_up(50, "paid")
-    assert new.revoke("disputed") == 30
-    # A read-only transaction's charge is saved at once, and the records with it.
-    with link.target.connect() as reader:
-        reader.execute("SET default_transaction_read_only = on")
-        new.on(reader).consume(1)
-        wait_until_saved(reader)
-    link.publisher.at(2)
-    old.charge(14)
-    wait_until_saved(link.publisher)
-    link.cut_over()
-    assert not new.top_up(50, "paid")
-    assert new.credits() == [("disputed", 30, 0), ("paid", 50, 45)]
-    assert new.bills() == [(15, 5, 0)]
-
-
-@pytest.mark.parametrize("revokes", [False, True])
-def test_so_does_a_revocation_or_cancellation_with_nothing_else(link: Link, revokes: bool) -> None:
-    old, new = Customer(link.publisher).define(), Customer(link.subscriber)
-    old.top_up(50, "disputed")
-    token = old.reserve(4)
-    wait_until_saved(link.publisher)
-    link.subscribe()
-    link.subscriber.at(1)
-    if revokes:
-        new.revoke("disputed")
-    else:
-        new.cancel(token)
-    # The subscriber first gives the publisher 15 s.
-    eventually(lambda: link.subscriber.one("SELECT count(*) = 0 FROM rate_limit.journal"), 120)
-    link.publisher.at(2)
-    old.consume(1)
-    wait_until_saved(link.publisher)
-    link.cut_over()
-    assert new.left() == (5 if revokes else 59)
 
 
 def test_rollover_events_and_revocations_survive_a_cutover(link: Link) -> None:

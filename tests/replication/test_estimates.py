@@ -6,7 +6,7 @@ from typing import Any
 
 import pytest
 
-from harness import Conn, eventually
+from harness import Conn, eventually, raises
 from harness.calls import left
 from harness.replication import Link
 from harness.rules import fixed, log, quota, rule
@@ -16,7 +16,6 @@ SUMS = {
     "fixed": fixed(1000, 86_400),
     "log": log(1000, 86_400),
     "quota": quota(1000),
-    "account": {**quota(1000), "period": "1 month", "keep": "1 year"},
 }
 
 
@@ -36,9 +35,9 @@ class Sides:
         sql = "SELECT rl_reserve(%s, '{}', %s) ->> 'reservation'"
         return self.each(lambda name: conn.one(sql, name, cost))
 
-    def settle(self, tokens: list[str], cost: int) -> None:
+    def settle(self, tokens: list[str], cost: int, conn: Conn | None = None) -> None:
         for token in tokens:
-            self.link.subscriber.one("SELECT rl_settle(%s, cost => %s)", token, cost)
+            (conn or self.link.subscriber).one("SELECT rl_settle(%s, cost => %s)", token, cost)
 
     def save_on_subscriber(self) -> None:
         """A read-only transaction's charge of 1 is saved at once, and the records with it."""
@@ -72,13 +71,17 @@ def test_the_publishers_estimate_counts_once(link: Link, cost: int) -> None:
     sides = Sides(link)
     tokens = sides.reserve(link.publisher, 100)
     sides.send_rows()
+    for token in tokens:
+        for call in (f"rl_settle(%s, cost => {cost})", "rl_cancel(%s)", "rl_extend(%s, '1 hour')"):
+            with raises("25006", "may be the publisher's", "drop the subscription"):
+                link.subscriber.one(f"SELECT {call}", token)
+    sides.assert_used(100)
+    sides.settle(tokens, cost, link.publisher)
+    sides.send_rows()
     sides.settle(tokens, cost)
-    for turn in (1, 2):
-        sides.save_on_subscriber()
-        sides.charge_on_publisher(5)
-        sides.assert_used(cost + 6 * turn)
     link.cut_over()
-    assert link.subscriber.rows("SELECT used FROM rate_limit.history") == [(cost + 12,)]
+    sides.settle(tokens, cost)
+    sides.assert_used(cost)
 
 
 @pytest.mark.parametrize("is_saved", [False, True])
@@ -90,7 +93,7 @@ def test_both_sides_estimates_can_be_settled(link: Link, is_first: bool, is_save
         first, second = (sides.reserve(link.publisher, 100) for _ in range(2))
         link.catch_up()
         own = own or sides.reserve(link.subscriber, 200)
-        sides.settle(first, 30)
+        sides.settle(first, 30, link.publisher)
         if is_saved:
             sides.save_on_subscriber()
     sides.charge_on_publisher(5)
@@ -127,17 +130,21 @@ def test_a_settlement_counts_if_only_its_estimate_has_been_saved(link: Link) -> 
     sides.assert_used(21)
 
 
-def test_a_reset_on_both_sides_leaves_nothing_to_give_back(link: Link) -> None:
-    sides = Sides(link)
-    tokens = sides.reserve(link.publisher, 100)
-    sides.send_rows()
-    sides.settle(tokens, 30)
-    sides.save_on_subscriber()
-    with sides.only_records():
-        for conn in (link.subscriber, link.publisher):
-            for name in SUMS:
-                conn.one("SELECT rl_reset(%s, '{}', 'n')", name)
-        link.catch_up()
-        sides.save_on_subscriber()
-    sides.charge_on_publisher(90)
-    assert [left(link.subscriber, rule_set=name) for name in ("fixed", "log", "quota")] == [909] * 3
+def test_an_estimate_from_before_the_subscription_may_be_the_publishers(link: Link) -> None:
+    """As it is if the subscriber has started from a backup."""
+    link.subscriber.define("r", [rule(quota(10))])
+    token = link.subscriber.one("SELECT rl_reserve('r', '{}', 4) ->> 'reservation'")
+    link.subscribe()
+    with raises("25006", "may be the publisher's"):
+        link.subscriber.one("SELECT rl_cancel(%s)", token)
+    link.cut_over()
+    link.subscriber.one("SELECT rl_cancel(%s)", token)
+    assert left(link.subscriber) == 10
+
+
+def test_an_overrun_of_what_is_not_replicated_is_charged_anywhere(link: Link) -> None:
+    link.publisher.define("r", [rule(quota(10), storage="unlogged")])
+    token = link.publisher.one("SELECT rl_reserve('r', '{}', 4) ->> 'reservation'")
+    link.subscribe()
+    link.subscriber.one("SELECT rl_settle(%s, cost => 7)", token)
+    assert left(link.subscriber) == 7

@@ -1,7 +1,8 @@
-"""A quota gets its first accounts on one side, while the other has only a sum."""
+"""A quota gets its first accounts after both sides have charged its sum."""
 
 import pytest
 
+from harness import raises
 from harness.quotas import Customer, day
 from harness.replication import Link
 from harness.storage import durable, wait_until_saved
@@ -16,6 +17,12 @@ def subscribed(link: Link, limit: int) -> tuple[Customer, Customer]:
 def send(link: Link) -> None:
     wait_until_saved(link.publisher)
     link.catch_up()
+
+
+def take_over_after_a_crash(link: Link, customer: Customer) -> Customer:
+    link.crash_subscriber()
+    link.cut_over()
+    return customer.on(link.subscriber)
 
 
 def test_sums_of_both_sides_start_no_account(link: Link) -> None:
@@ -33,9 +40,11 @@ def test_a_subscriber_forgives_no_debt(link: Link) -> None:
     old, new = subscribed(link, 10)
     old.charge(15)
     send(link)
+    with raises("25006", "logical subscriber"):
+        new.consume(1, limit=30)
+    link.cut_over()
     with link.subscriber.transaction(force_rollback=True):
         assert new.consume(1, limit=30)["allowed"]
-    link.cut_over()
     new.top_up(8)
     assert new.credit() == 3
 
@@ -69,75 +78,89 @@ def test_an_earlier_period_covers_no_debt(link: Link) -> None:
     # So the charge is read from its record, beside the publisher's row.
     link.target.connect().execute("BEGIN; LOCK rate_limit.logged_counters IN SHARE MODE")
     new.charge(15)
-    link.target.server.kill()
-    link.target.server.start()
-    new = new.on(link.target.connect())
+    new = take_over_after_a_crash(link, new)
     new.conn.at(day(40))
     new.top_up(8)
     assert new.credit() == 3
 
 
+@pytest.mark.parametrize("is_cleared", [False, True])
 @pytest.mark.parametrize("before", [0, 20])
-def test_a_subscribers_account_follows_the_publishers_sum(link: Link, before: int) -> None:
+def test_a_publishers_account_takes_in_the_subscribers_sum(
+    link: Link, before: int, is_cleared: bool
+) -> None:
     old, new = subscribed(link, 100)
-    old.consume(before)
-    link.catch_up()
-    new.top_up(50)
-    new.consume(10)
-    token = old.reserve(60)
-    send(link)
-    assert new.consume(1)["remaining"] == 79 - before
-    old.settle(token, 40)
-    old.consume(30)
-    send(link)
-    link.cut_over()
-    assert new.left() == 69 - before
-    new.consume(30)
-    assert new.credit() == 39 - before
-
-
-def test_a_publishers_account_takes_in_the_subscribers_sum(link: Link) -> None:
-    old, new = subscribed(link, 100)
-    old.consume(20)
+    if is_cleared:
+        link.publisher.one("SELECT rl_clear('r')")
+        link.catch_up()
+    if before:
+        old.consume(before)
+    token = new.reserve(30)
     new.consume(4)
-    old.top_up(50)
-    old.consume(70)
-    send(link)
-    assert (new.left(), new.credit()) == (56, 50)
-    link.cut_over()
-    new.consume(10)
-    assert new.credit() == 46
-
-
-def test_a_sum_that_both_sides_carry_over_counts_once(link: Link) -> None:
-    old, new = subscribed(link, 100)
-    old.consume(20)
     old.define()
+    old.top_up(50)
+    old.consume(90 - before)
     send(link)
-    link.subscriber.at(1)
+    assert (new.left(), new.credit(), new.bills()) == (26, 26, [(90, 0, 0)])
+    new = take_over_after_a_crash(link, new)
+    assert (new.left(), new.credit()) == (26, 26)
+    new.cancel(token)
+    assert (new.left(), new.bills()) == (56, [(94, 0, 0)])
+    new.consume(10)
+    assert (new.credit(), new.bills()) == (46, [(104, 4, 0)])
+    new.conn.at(day(40))
+    assert new.left() == 146
+
+
+def test_also_if_the_publishers_sum_is_in_the_opening(link: Link) -> None:
+    old, new = subscribed(link, 1000)
+    old.consume(20)
     new.consume(4)
-    link.publisher.at(2)
-    old.consume(30)
+    old.define()
+    link.publisher.at(day(2))
+    for number in range(150):
+        old.consume(1, limit=1000 + number % 2)
     send(link)
     link.cut_over()
-    assert (new.left(), new.bills()) == (46, [(54, 0, 0)])
+    new.conn.at(day(2))
+    assert (new.consume(1)["remaining"], new.bills()) == (825, [(175, 0, 0)])
 
 
-def after_a_crash(link: Link, customer: Customer) -> Customer:
-    link.target.server.kill()
-    link.target.server.start()
-    return customer.on(link.target.connect())
+def test_a_downgrade_makes_no_overage_of_the_subscribers_sum(link: Link) -> None:
+    old, new = subscribed(link, 100)
+    new.consume(40)
+    old.define()
+    old.limit = new.limit = 10
+    old.charge(15)
+    send(link)
+    link.cut_over()
+    new.top_up(8)
+    assert (new.credit(), new.bills()) == (3, [(55, 5, 0)])
+
+
+def test_a_charge_that_is_open_as_the_account_arrives_counts(link: Link) -> None:
+    old, new = subscribed(link, 100)
+    old.consume(20)
+    with link.target.connect() as other, other.transaction():
+        new.on(other).consume(4)
+        old.define()
+        old.consume(30)
+        send(link)
+        link.cut_over()
+        assert new.consume(1)["remaining"] == 45
+    assert (new.consume(1)["remaining"], new.bills()) == (44, [(56, 0, 0)])
 
 
 def test_what_has_been_given_back_covers_no_debt(link: Link) -> None:
     old, new = subscribed(link, 10)
     token = old.reserve(25, limit=30)
     send(link)
+    old.cancel(token)
+    send(link)
     stall = link.target.connect()
     stall.execute("BEGIN; LOCK rate_limit.logged_counters IN SHARE MODE")
-    new.cancel(token)
     new.charge(15)
-    new = after_a_crash(link, new)
+    new = take_over_after_a_crash(link, new)
     new.top_up(8)
     assert new.credit() == 3
 
@@ -150,6 +173,6 @@ def test_an_attempt_within_the_plan_is_no_debt(link: Link) -> None:
     stall = link.target.connect()
     stall.execute("BEGIN; LOCK rate_limit.logged_counters IN SHARE MODE")
     old.on(link.subscriber).reserve(4)
-    new = after_a_crash(link, old)
+    new = take_over_after_a_crash(link, old)
     new.top_up(8)
     assert (new.left(), new.credit()) == (9, 8)

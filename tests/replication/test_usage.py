@@ -173,13 +173,11 @@ def test_what_no_record_has_is_not_given_back_while_another_uses_the_entry(link:
         assert not reader.allow("r")
 
 
-MONTHLY = {**quota(1000), "period": "1 month", "keep": "1 year"}
 SUMS = {
     "fixed": fixed(1000, 86_400),
     "log": log(1000, 86_400),
     "counter": counter(1000, 86_400),
     "quota": quota(1000),
-    "account": MONTHLY,
 }
 
 
@@ -208,7 +206,6 @@ def test_a_subscriber_neither_loses_nor_doubles_usage(link: Link) -> None:
         assert {left(reader, rule_set=name) for name in names} == {1000 - 102 * turn}
     link.cut_over()
     assert {left(reader, rule_set=name) for name in names} == {592}
-    assert reader.rows("SELECT used FROM rate_limit.history") == [(408,)]
 
 
 @pytest.mark.parametrize("policy", POLICIES.values(), ids=list(POLICIES))
@@ -255,7 +252,7 @@ def test_what_the_subscriber_saves_beside_an_estimate_stays(link: Link) -> None:
 
 
 def test_an_event_on_the_subscriber_hides_nothing_of_the_publishers(link: Link) -> None:
-    define(link.publisher, quota(1000))
+    define(link.publisher, fixed(1000, 86_400))
     link.subscribe()
     link.subscriber.one("SELECT rl_charge('r', '{}', 4, 'e')")
     wait_until_saved(link.subscriber)
@@ -265,18 +262,6 @@ def test_an_event_on_the_subscriber_hides_nothing_of_the_publishers(link: Link) 
     assert left(link.subscriber) == 596
     link.subscriber.one("SELECT rl_refund('r', '{}', id => 'e')")
     assert left(link.subscriber) == 600
-
-
-@pytest.mark.parametrize("delay", [0, 1])
-def test_a_top_up_on_both_sides_counts_once(link: Link, delay: int) -> None:
-    define(link.publisher, MONTHLY)
-    link.subscribe()
-    link.publisher.at(delay)
-    for conn in (link.subscriber, link.publisher):
-        conn.one("SELECT rl_credit('r', '{}', 50, 'n', 'payment')")
-        wait_until_saved(conn)
-    link.catch_up()
-    assert left(link.subscriber) == 1050
 
 
 def test_a_later_publisher_may_have_the_subscribers_charges_already(link: Link) -> None:

@@ -117,12 +117,21 @@ pub struct Reservation {
     pub receipts: Vec<Option<Receipt>>,
     /// One for each charge too: until when the history keeps the charge's period.
     pub kept_until: Vec<Option<Instant>>,
-    /// Likewise, where in its account the charge is. These three are new in version 3.
+    /// Likewise, where in its account the charge is. From here on, all is new in version 3.
     pub bookings: Vec<Option<Booking>>,
     /// It was closed before its `ttl` ended, and not cancelled.
     pub is_settled: bool,
     /// Set if this keeps the id of a top-up.
     pub payment: Option<Payment>,
+    /// Set if a logical subscriber has made it.
+    pub subscriber: Option<Subscriber>,
+}
+
+/// Tells a subscription from those of other servers, whose OIDs may be the same.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Subscriber {
+    pub system: u64,
+    pub subscription: u32,
 }
 
 impl Versioned for Reservation {
@@ -131,8 +140,8 @@ impl Versioned for Reservation {
     fn read_other(version: u8, bytes: &[u8]) -> Result<Self> {
         // An earlier version ends sooner, and a zero stands for each field that it lacks.
         let lacking = match version {
-            1 => 5,
-            2 => 3,
+            1 => 6,
+            2 => 4,
             _ => return Err(unknown_version(version)),
         };
         let mut reservation: Self = decode(&[bytes, &vec![0; lacking]].concat())?;
@@ -190,6 +199,7 @@ impl Reservation {
             bookings: Vec::new(),
             is_settled: false,
             payment: None,
+            subscriber: None,
         }
     }
 

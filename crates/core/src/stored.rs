@@ -56,7 +56,8 @@ impl StoredCounter {
 
     /// From when on the row is not needed; `None` if it is not now.
     pub fn expires_at(&self) -> Option<Instant> {
-        let surplus = self.surplus.as_ref().and_then(|surplus| surplus.expires_at(self.shape));
+        let surplus =
+            self.surplus.as_ref().and_then(|surplus| surplus.state.expires_at(self.shape));
         self.state.expires_at(self.shape).max(surplus).filter(|&at| at > 0)
     }
 }
@@ -83,7 +84,7 @@ impl Versioned for StoredCounter {
         self.shape.is_sound()
             && self.limit.is_none_or(|limit| limit.amount.is_sound())
             && self.state.is_sound(self.shape)
-            && self.surplus.as_ref().is_none_or(|surplus| surplus.is_sound(self.shape))
+            && self.surplus.as_ref().is_none_or(|surplus| surplus.state.is_sound(self.shape))
             && (0..MAX_SEQUENCE).contains(&self.horizon)
             && (0..=self.horizon).contains(&self.first_record)
     }

@@ -11,6 +11,7 @@ use crate::engine::clock::Clock;
 use crate::engine::counters::{Intent, LockedCounters, PinnedCounters};
 use crate::engine::member::{ApplyingRule, Member};
 use crate::engine::reports::customer;
+use crate::engine::subscriber;
 use crate::pg::{JsonbBuf, Postgres, session};
 
 /// Clears the usage and the block of the context's key in each rule. Returns how many counters
@@ -177,9 +178,10 @@ fn pin_account(
     account: &mut Account,
     clock: Clock,
 ) -> Result<()> {
+    subscriber::check_lowering(&pinned.database, member, clock)?;
     account.handle = None;
     if member.may_have_accounts(&pinned.database, clock)? {
-        member.describe_account(&pinned.database, account);
+        member.describe_account(account);
         let fate = member.account_fate(member.rule.counts(false));
         account.handle = pinned.add_to_lower(member.account_target(key), fate)?;
     }

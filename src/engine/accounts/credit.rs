@@ -180,7 +180,7 @@ impl<'a, C: Context<Postgres>> Credits<'a, C> {
         let mut counters = Vec::new();
         for shape in self.shapes()? {
             let mut of_shape = Account { handle: Some(account), ..Account::default() };
-            member.describe_account(&pinned.database, &mut of_shape);
+            member.describe_account(&mut of_shape);
             of_shape.is_required = true;
             (of_shape.periods, _) =
                 member.periods_of(&self.key, shape, self.context, self.clock.now())?;

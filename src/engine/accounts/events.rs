@@ -17,9 +17,10 @@ use crate::engine::clock::Clock;
 use crate::engine::deciding::evaluation::Evaluation;
 use crate::engine::limiter::Limiter;
 use crate::engine::member::{ApplyingRule, Member};
+use crate::engine::subscriber;
 use crate::pg::{Jsonb, session};
-use crate::store::SetName;
 use crate::store::reservations::ReservationRow;
+use crate::store::{Schema, SetName};
 
 /// For how long an id is remembered.
 const ID_LIFETIME: Span = 35 * DAY;
@@ -81,7 +82,7 @@ pub fn charge<'a>(limiter: &'a Limiter, event: &'a Event<'_>) -> Result<Charged<
         let reserving = Some(Reserving { ttl: ID_LIFETIME, nonce: 0 });
         let decision = evaluation.decide(Call { reserving, ..call }, clock)?;
         let charged = evaluation.rules.iter().filter(|rule| is_due(rule)).collect();
-        remember(owners, charged, event.cost, decision.now);
+        remember(owners, charged, event.cost, decision.now)?;
         Ok(Charged { evaluation, decision, is_repeat })
     })
 }
@@ -99,10 +100,11 @@ fn remember(
     mut charged: Vec<&ApplyingRule<'_>>,
     cost: Amount,
     now: Instant,
-) {
+) -> Result<()> {
+    let subscriber = subscriber::current(&Schema::current()?);
     while let Some(Found { place, slot, .. }) = owners.pop() {
         let mut reservation = Reservation::closed(session::random(), now + ID_LIFETIME);
-        reservation.request = digest(cost);
+        (reservation.request, reservation.subscriber) = (digest(cost), subscriber);
         let is_kept_here = |rule: &mut &ApplyingRule<'_>| {
             owners.is_empty() || ptr::eq(rule.resolved.member, place.member)
         };
@@ -111,6 +113,7 @@ fn remember(
         }
         slot.put(&ReservationRow::new(place.member.identity.set(), reservation));
     }
+    Ok(())
 }
 
 /// The arguments of `rl_refund` with an id.

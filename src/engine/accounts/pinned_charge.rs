@@ -86,7 +86,7 @@ pub(super) fn pin<'a>(
             && shape.is_quota()
             && (is_booked || member.may_have_accounts(&database, clock)?)
         {
-            member.describe_account(&database, &mut account);
+            member.describe_account(&mut account);
             account.handle = Some(add(member.account_target(&charge.key))?);
             if !is_booked {
                 period = member.past_period(&charge.key, period.period, clock.now())?;

@@ -16,6 +16,7 @@ use crate::engine::clock::Clock;
 use crate::engine::deciding::evaluation::Evaluation;
 use crate::engine::limiter::Limiter;
 use crate::engine::member::ApplyingRule;
+use crate::engine::subscriber;
 use crate::pg::{Jsonb, JsonbBuf, session};
 use crate::store::Schema;
 use crate::store::reservations::{self, ReservationRow};
@@ -131,6 +132,7 @@ fn draft(
         reads_cost: own_costs().any(|cost| cost.is_none()),
         context: context.to_string(),
         reads,
+        subscriber: subscriber::current(&Schema::current()?),
         ..Reservation::closed(session::random(), 0)
     })
 }

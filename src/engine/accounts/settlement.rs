@@ -13,6 +13,7 @@ use crate::engine::clock::Clock;
 use crate::engine::counters::{Intent, LockedCounters, PinnedCounters, unless_full};
 use crate::engine::limiter::Limiter;
 use crate::engine::member::Member;
+use crate::engine::subscriber;
 use crate::pg::{acl, session};
 use crate::store::Schema;
 use crate::store::reservations::{self, ReservationRow, RowSlot};
@@ -64,6 +65,9 @@ pub(super) fn correct(
     changes: &[Amount],
     clock: Clock,
 ) -> Result<Vec<SettledRule>> {
+    if !changes.is_empty() {
+        subscriber::check_correction(&Schema::current()?, reservation)?;
+    }
     let mut in_need: Vec<usize> = Vec::new();
     let (charges, readings) = loop {
         let mut pinned = PinnedCounters::new(Intent::Change)?;
@@ -119,6 +123,7 @@ pub fn extend(token: &str, ttl: Span) -> Result<bool> {
         if reservation.closed {
             return Ok(false);
         }
+        subscriber::check_correction(&Schema::current()?, reservation)?;
         let mut pinned = PinnedCounters::new(Intent::Change)?;
         let charges = pin(&mut pinned, limiter, reservation, clock)?;
         let renewed =

@@ -20,6 +20,7 @@ use crate::engine::counters::{
 use crate::engine::member::ApplyingRule;
 use crate::engine::shortfall::Shortfall;
 use crate::engine::statistics::Statistics;
+use crate::engine::subscriber;
 use crate::flush;
 use crate::ledger::stats::Outcome;
 use crate::ledger::{Database, Fate, Target};
@@ -128,7 +129,7 @@ impl<'a> Evaluation<'a> {
         for (index, Applying { resolved, .. }) in self.rules.iter().enumerate() {
             shortfalls.extend(Shortfall::begin(resolved.member, &resolved.key)?.zip(Some(index)));
         }
-        let mut decision = if session::in_recovery() {
+        let mut decision = if session::in_recovery() || self.reads_publishers_account(clock)? {
             self.decide_on_copies(call, clock)?
         } else {
             self.decide_live(call, clock)?
@@ -138,6 +139,20 @@ impl<'a> Evaluation<'a> {
             decision = conclude(&self.rules, decision.now);
         }
         Ok(decision)
+    }
+
+    /// A subscriber keeps no entry of an account, so that none is out of date at the cutover.
+    fn reads_publishers_account(&self, clock: Clock) -> Result<bool> {
+        let database = flush::database()?;
+        if subscriber::current(&database.schema).is_none() {
+            return Ok(false);
+        }
+        for rule in self.rules.iter().filter(|rule| rule.claim.policy.shape.is_quota()) {
+            if rule.resolved.member.may_have_accounts(&database, clock)? {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 
     fn decide_live(&mut self, call: Call, clock: Clock) -> Result<Decision> {
@@ -199,7 +214,7 @@ impl<'a> Evaluation<'a> {
     fn decide_on_copies(&mut self, call: Call, clock: Clock) -> Result<Decision> {
         let (database, mut copies) = (flush::database()?, LocalCounters::default());
         self.find_counters(&database, clock, |target, _| match target.placement.storage {
-            Storage::Unlogged => Err(not_on_standby(&target)),
+            Storage::Unlogged if session::in_recovery() => Err(not_on_standby(&target)),
             _ => Ok(copies.add(target.copy(&database)?)),
         })?;
         let decision = self
@@ -222,7 +237,7 @@ impl<'a> Evaluation<'a> {
             (rule.account.handle, rule.block) = (None, None);
             rule.account.may_start = shape.is_quota() && !session::in_recovery();
             if shape.is_quota() && member.may_have_accounts(database, clock)? {
-                member.describe_account(database, &mut rule.account);
+                member.describe_account(&mut rule.account);
                 rule.account.handle =
                     Some(find(member.account_target(key), member.account_fate(counts))?);
             }

@@ -2,13 +2,13 @@
 
 use rate_limit_core::quota::{Account, Quota};
 use rate_limit_core::rule::Counts;
-use rate_limit_core::{Policy, Result};
+use rate_limit_core::{Policy, Result, Shape};
 
 use super::edits;
 use crate::engine::clock::Clock;
 use crate::engine::counters::{Intent, PinnedCounters};
 use crate::engine::member::Member;
-use crate::engine::scan;
+use crate::engine::{scan, subscriber};
 use crate::flush;
 use crate::ledger::TRANSACTION;
 use crate::pg::{hooks, session};
@@ -17,6 +17,9 @@ use crate::store::{Schema, generations};
 /// Passes over allocations, which change only with their rows.
 pub fn clear(members: &[&Member]) -> Result<()> {
     let members = Vec::from_iter(members.iter().copied().filter(|it| !it.rule.is_allocation()));
+    for member in members.iter().filter(|member| member.rule.can_have(Shape::Account)) {
+        subscriber::check_lowering(&flush::database()?, member, Clock::current()?)?;
+    }
     for member in &members {
         write_outcomes(member)?;
     }
@@ -38,7 +41,7 @@ fn write_outcomes(member: &Member) -> Result<()> {
         let usage = Some(pinned.add(member.target(&key, shape), Counts::Commits)?);
         let handle = Some(pinned.add(member.account_target(&key), Counts::Commits)?);
         let mut account = Account { handle, ..Account::default() };
-        member.describe_account(&database, &mut account);
+        member.describe_account(&mut account);
         let quota = Quota { policy: &Policy::new(shape, None, None), usage, account: &account };
         pinned.with_locked(|locked| quota.write_outcome(locked, clock.now()))?;
     }

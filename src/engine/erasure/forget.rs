@@ -118,7 +118,7 @@ fn may_have_rows(counter: &Identity<'_>, generations: &Generations) -> Result<bo
 /// Resets a counter's entry as of the commit. Until then the hold keeps the rows that are being
 /// deleted from being loaded again. Returns whether there was anything to reset.
 fn empty(identity: Identity<'_>, storage: Storage) -> Result<bool> {
-    let mut pinned = PinnedCounters::new(Intent::Change)?;
+    let mut pinned = PinnedCounters::new(Intent::Erase)?;
     let target = Target { identity, placement: Placement::wherever_found(storage) };
     let handle = pinned.add(target, Counts::Commits)?;
     pinned.with_locked(|locked| {

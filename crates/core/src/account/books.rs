@@ -154,6 +154,11 @@ impl Books {
         self.spent_before.get(&period.end).map_or(0, |&spent| spent.max(0))
     }
 
+    /// How much of a period's sum has been carried over.
+    pub fn carried(&self, period: BillingPeriod) -> i128 {
+        self.periods.get(&period.key()).map_or(0, |book| book.totals.carried)
+    }
+
     /// The terms of a period's latest charge.
     pub fn latest_terms(&self, period: BillingPeriod) -> Option<Terms> {
         if let Some(latest) = self.latest
@@ -250,10 +255,12 @@ impl Books {
     fn carry(&mut self, carried: Carried, fact: &Fact) {
         let Carried { period, limit, amount, within, .. } = carried;
         self.shared.push(*fact);
-        self.note_terms(carried.terms(), fact);
+        if !self.period(period).running.is_charged {
+            self.note_terms(carried.terms(), fact);
+        }
         let spent = self.spent_before.remove(&period.end).unwrap_or(0).max(0);
-        // The same sum may be carried over twice: by two servers, or around an undone erasure.
-        let amount = (amount - self.period(period).totals.carried).max(0);
+        // A sum is carried over again if it has grown, or around an undone erasure.
+        let amount = (amount - self.carried(period)).max(0);
         let before = self.standing(period.cycle);
         let total = before.allowance + amount;
         let book = self.period(period);

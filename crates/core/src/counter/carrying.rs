@@ -4,8 +4,8 @@
 //! it already had commit or roll back. While there are such, the account reads the sum from there.
 //! The first change after the last of them has ended writes the sum down, on a second line.
 //!
-//! Under logical replication the other server may not know of the account, and go on charging the
-//! sum. A subscriber's account therefore follows that through the running period.
+//! An account that a publisher has started lacks what its subscriber had added to the sum. That is
+//! carried over like any sum, by the key's next change in the period.
 
 use super::access::CounterMut;
 use super::cells::Cells;
@@ -13,15 +13,13 @@ use super::cover::Cover;
 use super::estimates::GRACE;
 use super::lines::Lines;
 use super::plain_usage::{PlainUsage, Sum};
-use super::survey::{Situation, Survey};
+use super::survey::{Situation, Survey, terms_of, with_segment};
 use crate::account::{Books, Fact, Facts, Statement};
 use crate::calendar::Period;
 use crate::error::Result;
 use crate::line::{Carried, Item, Label, Line, Part, Position, Posting};
 use crate::time::{DAY, Instant, NEVER, Span};
 
-/// The number in the position of a sum that is carried over after its period's first charge.
-const CARRIED_LATE: u64 = 1 << 33;
 /// For how long what is carried over stays apart if it has estimates. Their `ttl` is not known.
 pub(super) const ESTIMATES_KEPT: Span = 35 * DAY;
 
@@ -99,40 +97,46 @@ impl Survey {
         }
     }
 
-    /// Brings what has been carried over up to the sum as it is now, unless a reset has wiped it.
-    pub(super) fn follow_sum(&mut self, books: &Books, situation: &Situation<'_>, at: Instant) {
+    /// Carries over what the sum of a period has beyond what the account has taken of it. That joins
+    /// what was carried over then, if this can still change, and is otherwise a new charge.
+    pub(super) fn carry_rest(
+        &mut self,
+        position: Position,
+        books: &Books,
+        situation: &Situation<'_>,
+        at: Instant,
+    ) {
         let (usage, period) = (&situation.usage, situation.period);
-        let book = books.periods.get(&period.key());
-        let Some(sum) = usage.running(at).find(|sum| sum.until == period.end) else { return };
-        if book.is_some_and(|book| book.running.was_reset) || situation.clearing() > books.clearing
-        {
+        let Some(sum) = usage.of_period(period, at) else { return };
+        let (amount, rest) = (sum.most, sum.most - books.carried(period));
+        let of_period = |fact: &Fact| {
+            Some((fact.position, fact.carried().filter(|it| it.period.key() == period.key())?))
+        };
+        let earlier = books.shared.iter().rev().find_map(of_period);
+        if rest <= 0 || earlier.is_some_and(|(_, carried)| carried.is_provisional) {
             return;
         }
-        let Cover { within, limit, .. } = usage.cover;
-        let new = Carried {
-            period,
-            limit,
-            amount: sum.most,
-            within: (within != Cover::UNKNOWN).then_some(within),
-            is_provisional: false,
-            open_until: period.end.min(at + ESTIMATES_KEPT),
+        let (Cover { within, limit, .. }, open_until) = (usage.cover, at + ESTIMATES_KEPT);
+        let open_until = open_until.min(period.end);
+        let posting = if let Some((position, carried)) = earlier {
+            let within =
+                (within != Cover::UNKNOWN).then_some(within.max(carried.within.unwrap_or(0)));
+            let open_until = open_until.max(carried.open_until);
+            Carried { amount, within, open_until, ..carried }.posting(position, Part::Outcome)
+        } else {
+            let latest = self.open_segment.as_ref().and_then(terms_of);
+            let latest = latest.or_else(|| books.latest_terms(period)).map_or(0, |it| it.limit);
+            let before = with_segment(books.standing(period.cycle), self.open_segment.as_ref());
+            // The higher of the two plans covers it, but pays off no debt.
+            let within = Some((before.allowance + rest).min(limit.max(latest)));
+            let carried =
+                Carried { period, limit, amount, within, is_provisional: false, open_until };
+            carried.posting(position, Part::Main)
         };
-        let postings = if sum.most == sum.kept { &mut self.lacking } else { &mut self.assumed };
-        // It may be in the opening, where it can no longer change.
-        let mut is_carried = book.is_some_and(|book| book.totals.carried > 0);
-        for fact in &books.shared {
-            let Some(old) = fact.carried().filter(|it| it.period.key() == period.key()) else {
-                continue;
-            };
-            is_carried = true;
-            if !old.is_provisional && { old.amount } != sum.most {
-                let open_until = old.open_until.max(new.open_until);
-                postings.push(Carried { open_until, ..new }.posting(fact.position, Part::Outcome));
-            }
-        }
-        if !is_carried {
-            let position = Position { at: period.start.max(0), number: CARRIED_LATE };
-            postings.push(new.posting(position, Part::Main));
+        if usage.is_held_by_others {
+            self.assumed.push(posting);
+        } else {
+            self.lacking.push(posting);
         }
     }
 

@@ -168,7 +168,7 @@ impl Delta {
                 let is_sound = postings.iter().all(|(it, least)| it.is_sound() && is_sum(*least));
                 shape.is_tally() && (0..=NEVER).contains(&self.at) && is_sound
             }
-            LevelChange::Surplus(ref surplus) => surplus.is_sound(shape),
+            LevelChange::Surplus(ref surplus) => surplus.state.is_sound(shape),
         }
     }
 }
@@ -192,16 +192,15 @@ impl BucketLevel {
 
 /// Rebuilds what is final from a stored state and the deltas that it lacks. Given sound input, the
 /// result never has less used than was committed.
-#[derive(Clone)]
 pub struct Replay {
     shape: Shape,
     at: Instant,
     bucket: Option<BucketLevel>,
-    pub(super) cells: BTreeMap<Instant, i128>,
+    cells: BTreeMap<Instant, i128>,
     /// What settlements have not found in each cell. A subscriber's surplus gets its record when
     /// the publisher's row arrives, and so may bring their estimates after them.
     unreturned: BTreeMap<Instant, i128>,
-    pub(super) lines: BTreeMap<Label, Posting>,
+    lines: BTreeMap<Label, Posting>,
     estimates: Estimates,
     cover: Option<Cover>,
 }
@@ -280,12 +279,10 @@ impl Replay {
             }
             LevelChange::Surplus(ref surplus) => {
                 let mut added = Self::new(self.shape, Some(&surplus.state));
-                added.leave_out_payments_of(self);
                 for (expires_at, rest) in std::mem::take(&mut self.unreturned) {
                     added.cells.entry(expires_at).and_modify(|it| *it -= rest.min(*it));
                 }
-                self.add(added, 1);
-                return self.add(Self::new(self.shape, surplus.returned.as_ref()), -1);
+                return self.add(added, 1);
             }
         }
         self.estimates.merge(&delta.estimates.unwrap_or_default(), delta.wiped, late);

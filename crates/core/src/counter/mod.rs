@@ -54,7 +54,6 @@ pub use plain_usage::PlainUsage;
 pub use rewind::Bookmark;
 pub use slots::Lease;
 pub use state::{State, Surplus};
-pub use surplus::Settled;
 pub use survey::Situation;
 pub(crate) use survey::Survey;
 pub(crate) use two_servers::TwoServers;

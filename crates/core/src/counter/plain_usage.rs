@@ -8,6 +8,7 @@ use super::cover::Cover;
 use super::level::Level;
 use crate::account::Fact;
 use crate::line::Carried;
+use crate::terms::BillingPeriod;
 use crate::time::Instant;
 
 /// What a quota's counter of usage has.
@@ -38,6 +39,10 @@ pub(super) struct Sum {
 impl PlainUsage {
     pub(super) fn running(&self, at: Instant) -> impl Iterator<Item = &Sum> {
         self.sums.iter().filter(move |sum| sum.until > at && !self.carries_nothing)
+    }
+
+    pub(super) fn of_period(&self, period: BillingPeriod, at: Instant) -> Option<&Sum> {
+        self.running(at).find(|sum| sum.until == period.end)
     }
 
     pub(crate) fn is_running(&self, at: Instant) -> bool {

@@ -46,14 +46,6 @@ pub struct Surplus {
     /// The subscription's OID. The publisher of a later one may have these charges already.
     pub subscription: u32,
     pub state: State,
-    /// What settlements here have given back of the publisher's estimates in a window.
-    pub returned: Option<State>,
-}
-
-impl Surplus {
-    pub fn is_sound(&self, shape: Shape) -> bool {
-        self.state.is_sound(shape) && self.returned.as_ref().is_none_or(|it| it.is_sound(shape))
-    }
 }
 
 impl KeptLevel {

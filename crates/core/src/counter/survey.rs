@@ -21,8 +21,6 @@ pub struct Situation<'a> {
     /// The periods before it whose allowance may have rolled over, oldest first.
     pub(crate) earlier: &'a [BillingPeriod],
     pub(crate) has_override: bool,
-    /// Another server may charge the counter of usage.
-    pub(crate) has_publisher: bool,
     /// When the rule was cleared, oldest first.
     pub(crate) clearings: &'a [Instant],
     pub(crate) usage: PlainUsage,
@@ -100,10 +98,11 @@ impl<C: Cells> CounterMut<'_, C> {
         let Item::Memo(memo) = self.cells.lines().line(Label::only(Part::Memo))?.item else {
             return None;
         };
+        let sum = situation.usage.of_period(situation.period, at).map_or(0, |sum| sum.most);
         let is_for_situation = memo.period == situation.period.key()
             && memo.clearing >= situation.clearing()
             && usize::from(memo.idle_periods) >= situation.earlier.len()
-            && ((memo.is_charged && !situation.has_publisher) || !situation.usage.is_running(at));
+            && ((memo.is_charged && sum <= memo.carried) || !situation.usage.is_running(at));
         is_for_situation.then_some(memo)
     }
 
@@ -147,6 +146,7 @@ impl<C: Cells> CounterMut<'_, C> {
             clearing: situation.clearing(),
             idle_periods: situation.earlier.len() as u16,
             is_charged: standing.until > 0 || open_segment.is_some(),
+            carried: replay.books.carried(situation.period),
         };
         // If memory is full, the next call makes a replay too.
         _ = self.cells.lines_mut().put_line(Line::new(
@@ -248,8 +248,8 @@ impl<C: Cells> CounterMut<'_, C> {
         }
         if survey.open_segment.is_none() && books.standing(situation.period.cycle).until == 0 {
             survey.carry(next, books, situation, at);
-        } else if situation.has_publisher {
-            survey.follow_sum(books, situation, at);
+        } else {
+            survey.carry_rest(next, books, situation, at);
         }
     }
 
@@ -303,7 +303,7 @@ pub(super) fn terms_of(fact: &Fact) -> Option<Terms> {
     }
 }
 
-fn with_segment(standing: Standing, segment: Option<&Fact>) -> Standing {
+pub(super) fn with_segment(standing: Standing, segment: Option<&Fact>) -> Standing {
     match segment.and_then(|fact| Some((fact, terms_of(fact)?))) {
         Some((fact, terms)) => standing.after_charge(fact.net(), &terms, fact.is_sure()),
         None => standing,

@@ -83,12 +83,7 @@ impl Delta {
         });
         let changed = match &self.change {
             LevelChange::Window(steps) => steps.iter().map(|step| step.0).max().unwrap_or(0),
-            LevelChange::Surplus(surplus) => surplus
-                .returned
-                .iter()
-                .chain([&surplus.state])
-                .map(State::last_expiry)
-                .fold(0, Instant::max),
+            LevelChange::Surplus(surplus) => surplus.state.last_expiry(),
             _ => 0,
         };
         attempted.fold(changed, Instant::max)

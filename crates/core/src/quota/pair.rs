@@ -46,8 +46,6 @@ pub struct Account {
     pub is_required: bool,
     /// If the key has none, it may get one when a sum will not do.
     pub may_start: bool,
-    /// The counter of usage is logged, and this server is or has been a logical subscriber.
-    pub has_publisher: bool,
     /// When the rule was cleared, oldest first. The counter of usage came after the last.
     pub clearings: Option<Rc<[Instant]>>,
     pub periods: Option<Rc<Periods>>,
@@ -80,7 +78,6 @@ impl Account {
             period: self.period(policy),
             earlier: self.periods.as_ref().map_or(&[], |periods| &periods.earlier),
             has_override: self.scaling.is_some(),
-            has_publisher: self.has_publisher,
             clearings: self.clearings.as_deref().unwrap_or_default(),
             usage,
         }

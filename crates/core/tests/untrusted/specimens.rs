@@ -35,11 +35,7 @@ fn row(shape: Shape) -> Vec<u8> {
     let (state, limit) = (used(shape).0.with(|counter| counter.state()), limit_of(shape));
     let (first_storage, storage) = (Logged, Logged);
     encoding::seal(&StoredCounter {
-        surplus: Some(Surplus {
-            subscription: 1,
-            state: state.clone(),
-            returned: Some(state.clone()),
-        }),
+        surplus: Some(Surplus { subscription: 1, state: state.clone() }),
         shape,
         first_storage,
         storage,

@@ -1,0 +1,72 @@
+//! What a logical subscriber leaves to its publisher.
+//!
+//! The publisher never learns what is done here, so only changes that add up in any order can be made
+//! on both sides. A bill depends on the order of all that has happened, and so has one writer. Any
+//! rule set may be the publisher's, or become so.
+
+use std::rc::Rc;
+
+use rate_limit_core::reservation::{Reservation, Subscriber};
+use rate_limit_core::rule::Storage;
+use rate_limit_core::{Error, ErrorKind, Identity, Result, Shape};
+
+use super::clock::Clock;
+use super::member::Member;
+use crate::ledger::Database;
+use crate::pg::{Backend, hooks, replication};
+use crate::store::{Schema, Series, TableName};
+
+/// The answer of [`current`], as of a number of [`hooks::changes`].
+static CACHED: Backend<Option<(u64, Option<Subscriber>)>> = Backend::new(None);
+
+/// `None` unless this database subscribes to the extension's tables.
+pub fn current(schema: &Schema) -> Option<Subscriber> {
+    let changes = hooks::changes();
+    if let Some((seen, subscriber)) = CACHED.with(|cached| *cached)
+        && seen == changes
+    {
+        return subscriber;
+    }
+    let subscriber = schema
+        .subscription(TableName::Journal)
+        .map(|subscription| Subscriber { system: replication::system_identifier(), subscription });
+    CACHED.with(|cached| *cached = Some((changes, subscriber)));
+    subscriber
+}
+
+/// Comes before a counter is changed.
+pub fn check_change(schema: &Schema, counter: &Identity<'_>) -> Result<()> {
+    if counter.shape != Shape::Account || current(schema).is_none() {
+        return Ok(());
+    }
+    Err(refusal("a quota with history, credit, overage, rollover or ids cannot be changed")
+        .in_rule(Series::parse(counter.rule).rule))
+}
+
+/// Comes before a quota is reset, refunded or cleared, which the publisher's next row would undo.
+pub fn check_lowering(database: &Rc<Database>, quota: &Member, clock: Clock) -> Result<()> {
+    let is_logged = quota.identity.storages.current.usage == Storage::Logged;
+    if current(&database.schema).is_some()
+        && (is_logged || quota.may_have_accounts(database, clock)?)
+    {
+        return Err(
+            refusal("a quota cannot be reset, refunded or cleared").in_rule(&quota.rule.name)
+        );
+    }
+    Ok(())
+}
+
+/// Comes before a reservation's charges are changed. The publisher may change those of its own too.
+pub fn check_correction(schema: &Schema, reservation: &Reservation) -> Result<()> {
+    let is_logged = reservation.charges.iter().any(|charge| charge.storage == Storage::Logged);
+    if is_logged && current(schema).is_some_and(|this| reservation.subscriber != Some(this)) {
+        return Err(refusal("a charge that may be the publisher's cannot be corrected"));
+    }
+    Ok(())
+}
+
+fn refusal(what: &str) -> Error {
+    ErrorKind::ReadOnly
+        .error(format!("{what} on a logical subscriber"))
+        .hint("Make the call on the publisher, or drop the subscription to take over from it.")
+}
