@@ -183,12 +183,14 @@ impl LockedCounters<'_> {
     pub fn journal_attempt(
         &mut self,
         handle: Handle,
+        cost: Amount,
         restate: impl FnOnce(&mut CounterMut<'_, CellList<'_>>, Sequence),
     ) {
         let Pinned { placement, fate, .. } = self.counters[handle.0];
         if fate == Fate::Final && placement.storage == Storage::Logged {
             let number = self.database.sequencer.take_number();
             self.with_held(handle, |counter| restate(counter, number));
+            self.locked.get(&self.counters[handle.0].pin).note_charged(-cost.0);
         }
     }
 

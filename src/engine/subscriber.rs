@@ -7,7 +7,7 @@
 use std::rc::Rc;
 
 use rate_limit_core::reservation::{Reservation, Subscriber};
-use rate_limit_core::rule::Storage;
+use rate_limit_core::rule::{Counts, Storage};
 use rate_limit_core::{Error, ErrorKind, Identity, Result, Shape};
 
 use super::clock::Clock;
@@ -51,6 +51,23 @@ pub fn check_lowering(database: &Rc<Database>, quota: &Member, clock: Clock) -> 
     {
         return Err(
             refusal("a quota cannot be reset, refunded or cleared").in_rule(&quota.rule.name)
+        );
+    }
+    Ok(())
+}
+
+/// Comes before a rule takes an estimate. Its record says whether a row has an attempt by a number,
+/// which means nothing beside the publisher's row.
+pub fn check_estimate(
+    schema: &Schema,
+    member: &Member,
+    shape: Shape,
+    counts: Counts,
+) -> Result<()> {
+    let is_logged_quota = shape.is_quota() && member.storage(shape) == Storage::Logged;
+    if is_logged_quota && counts == Counts::Attempts && current(schema).is_some() {
+        return Err(
+            refusal("a quota that counts attempts takes no reservation").in_rule(&member.rule.name)
         );
     }
     Ok(())

@@ -1,13 +1,13 @@
 //! Counters on a logical subscriber, where a publisher writes their rows and records too.
 //!
-//! An entry whose counter has changed in that way is *superseded*. It is never saved, and each call
-//! reads the tables, until it can be loaded again because nobody holds it.
+//! An entry whose counter has changed in that way is *superseded*. Its state is never saved, and each
+//! call reads the tables, until it can be loaded again because nobody holds it.
 
 use std::rc::Rc;
 use std::sync::atomic::Ordering::SeqCst;
 
 use rate_limit_core::rule::Storage;
-use rate_limit_core::stored::{Recovery, Sequence};
+use rate_limit_core::stored::{JournalRecord, Recovery, Sequence, StoredCounter};
 use rate_limit_core::time::{SECOND, Span};
 use rate_limit_core::{ErrorKind, Id, Identity, Result};
 
@@ -85,22 +85,28 @@ pub fn awaits_publisher(database: &Database, journal: &Relation, id: Id) -> Resu
     Ok(journal::first(journal, id)?.is_some_and(|at| !session::has_passed(PUBLISHERS_FOLD, at)))
 }
 
-/// Folds a superseded counter: the records that have committed go into the row, and the entry has no
-/// part in it. Returns false if a record is locked.
+/// Folds a superseded counter: the records that have committed go into the row, and of the entry only
+/// its `unsaved` charges. Returns false if a record is locked.
 pub fn fold_from_tables(
     database: &Database,
     journal: &Relation,
     row: CounterRow<'_>,
     identity: &Identity<'_>,
+    unsaved: Option<JournalRecord>,
 ) -> Result<bool> {
     let (schema, id) = (&database.schema, identity.id());
     let recover = || -> Result<_> {
         let mut recovery = Recovery::new(counters::read(schema, id, Storage::Logged, true)?);
         let folded = journal::replay(schema, id, &mut recovery)?;
-        Ok((recovery.finish()?, folded))
+        let counter = match unsaved {
+            Some(record) => StoredCounter::with_record(recovery.finish()?, record)?,
+            None if folded.is_empty() => None,
+            None => recovery.finish()?,
+        };
+        Ok((counter, folded))
     };
     let (mut counter, folded) = match recover() {
-        Ok((Some(counter), folded)) if !folded.is_empty() => (counter, folded),
+        Ok((Some(counter), folded)) => (counter, folded),
         // Calls on that key fail with the same error. The other keys are not held up.
         Err(error) if error.kind != ErrorKind::Corrupt => return Err(error),
         _ => return Ok(true),

@@ -43,8 +43,8 @@ enum Write {
     /// A record with the cells of a long log that have changed.
     Tail { sequence: Sequence, record: JournalRecord },
     /// The entry lacks something of a publisher's, so its own state must not be written. The
-    /// records are folded from the tables, and what it has in no record is lost.
-    Superseded,
+    /// records are folded from the tables, with this one for its unsaved charges.
+    Superseded(Option<JournalRecord>),
 }
 
 /// An entry on its way to disk.
@@ -132,6 +132,9 @@ impl<'a> Saver<'a> {
         if entry.has_expired(now) {
             // Whatever row it has expires no later, and is left to cleanup.
             entry.value.pending.unsaved = StateChange::Unchanged;
+            if entry.value.loaded {
+                entry.value.pending.charged = 0;
+            }
             return Ok(None);
         }
         let identity = encoding::decode(entry.label())?;
@@ -153,6 +156,7 @@ impl<'a> Saver<'a> {
             // The records stay with the entry for a later fold, and there is one more.
             Write::Tail { .. } => {
                 entry.value.pending.unsaved = StateChange::Unchanged;
+                entry.value.pending.charged = 0;
                 entry.note_record(self.database);
                 taken_on.records = 0;
             }
@@ -161,7 +165,7 @@ impl<'a> Saver<'a> {
                     Pending { first_record: counter.first_record, ..Pending::NONE };
                 self.done += entry.cells.weight() / CELLS_PER_ROW;
             }
-            Write::Superseded => {
+            Write::Superseded(_) => {
                 entry.value.has_lost_changes |= taken_on.is_unsaved();
                 entry.value.pending = Pending::NONE;
             }
@@ -181,7 +185,7 @@ impl<'a> Saver<'a> {
     ) -> Write {
         let Pending { unsaved, moved, .. } = entry.value.pending;
         if entry.value.superseded {
-            return Write::Superseded;
+            return Write::Superseded(entry.unsaved_charges(identity));
         }
         if entry.value.storage != Storage::Logged && !moved {
             return Write::Row(entry.final_state(identity));
@@ -244,12 +248,18 @@ impl<'a> Saver<'a> {
                 journal::append(journal, id, *sequence, &identity, record);
                 Ok(true)
             }
-            Write::Superseded => {
+            Write::Superseded(unsaved) => {
                 let Some(journal) = self.journal_to_fold(taken)? else { return Ok(false) };
                 let Some(row) = self.find_row(TableName::LoggedCounters, id)? else {
                     return Ok(false);
                 };
-                replication::fold_from_tables(self.database, journal, row, &identity)
+                replication::fold_from_tables(
+                    self.database,
+                    journal,
+                    row,
+                    &identity,
+                    unsaved.clone(),
+                )
             }
         }
     }

@@ -3,7 +3,7 @@
 use rate_limit_core::Identity;
 use rate_limit_core::counter::{CounterMut, Hold, NO_OWNER, Owner, State, StateChange};
 use rate_limit_core::rule::{SHORT_MEMORY, Storage};
-use rate_limit_core::stored::StoredCounter;
+use rate_limit_core::stored::{JournalRecord, StoredCounter};
 use rate_limit_core::time::{Instant, SECOND, Span};
 
 use super::database::{Backlog, SharedDatabase};
@@ -79,6 +79,14 @@ impl<'e> Entry<'e, Entries> {
         self.enqueue(database);
     }
 
+    /// Adds to [`Pending::charged`], which stays between 0 and about 18 trillion units.
+    pub fn note_charged(&mut self, millionths: i128) {
+        if self.value.storage != Storage::Memory {
+            let sum = millionths.saturating_add(self.value.pending.charged.into());
+            self.value.pending.charged = sum.clamp(0, u64::MAX.into()) as u64;
+        }
+    }
+
     /// Notes a change to what is final that is in the journal. Neither allocates nor fails.
     pub fn note_record(&mut self, database: &SharedDatabase) {
         self.value.pending.records = self.value.pending.records.saturating_add(1);
@@ -111,6 +119,7 @@ impl<'e> Entry<'e, Entries> {
         self.value.pending = Pending {
             since: if earlier.is_unsaved() { earlier.since } else { later.since },
             first_record: earlier.first_record.min(later.first_record),
+            charged: earlier.charged.saturating_add(later.charged),
             records: earlier.records.saturating_add(later.records),
             has_new_record: later.has_new_record,
             unsaved: earlier.unsaved.max(later.unsaved),
@@ -135,6 +144,13 @@ impl<'e> Entry<'e, Entries> {
             _ => Backlog::Unlogged,
         };
         database.queue(backlog).push(self);
+    }
+
+    /// The record that [`Pending::charged`] would have.
+    pub fn unsaved_charges(&mut self, identity: &Identity<'_>) -> Option<JournalRecord> {
+        let charged = Some(self.value.pending.charged).filter(|&charged| charged > 0)?;
+        let delta = self.counter(&mut Hold::default(), NO_OWNER).newest_charges(charged.into());
+        Some(JournalRecord::new(identity, self.value.limit(), delta))
     }
 
     /// What is final, as a row that includes no journal record.

@@ -23,6 +23,9 @@ shareable! {
         /// The counter has no journal record with a lower number. This keeps a fold from going
         /// through the records that earlier folds have deleted.
         pub first_record: Sequence,
+        /// What a window has been charged in no record, in millionths. A publisher's change to the
+        /// counter leaves only this of what is unsaved.
+        pub charged: u64,
         /// How many journal records there are to fold.
         pub records: u32,
         /// One of them is from after the last pass that left the counter unfolded.
@@ -38,6 +41,7 @@ impl Pending {
     pub const NONE: Self = Self {
         since: 0,
         first_record: 0,
+        charged: 0,
         records: 0,
         has_new_record: false,
         unsaved: StateChange::Unchanged,
@@ -77,9 +81,9 @@ shareable! {
         pub storage: Storage,
         pub loaded: bool,
         /// A publisher has changed the row or the records since they were loaded, or is about to.
-        /// The entry is then never saved, and each call reads the tables.
+        /// The entry's own state is then never saved, and each call reads the tables.
         pub superseded: bool,
-        /// Being superseded, it has changes that no table will ever have.
+        /// Being superseded, it may have changes that are neither pending nor in a table.
         pub has_lost_changes: bool,
     }
 }

@@ -2,7 +2,7 @@
 
 use std::hash::BuildHasher;
 
-use rate_limit_core::counter::{Counter, Hold, NO_OWNER};
+use rate_limit_core::counter::{Counter, Hold, NO_OWNER, StateChange};
 use rate_limit_core::rule::Storage;
 use rate_limit_core::stored::{Recovery, Sequence, StoredCounter};
 use rate_limit_core::time::MAX_SPAN;
@@ -106,7 +106,7 @@ impl Target<'_> {
         }
         // The transaction that brings a publisher's change may have marked the entries already.
         let is_arriving = has_publisher && is_arriving(database, pin.id())?;
-        let Loaded { counter: stored, records } = self.read_tables(database, pin.id())?;
+        let Loaded { counter: mut stored, records } = self.read_tables(database, pin.id())?;
         if let Some(stored) = &stored {
             // Every later commit gets a higher number, so one that is near the end would spoil all.
             if stored.horizon > session::clock() + MAX_SPAN {
@@ -122,6 +122,11 @@ impl Target<'_> {
         // After a truncation another entry may have taken its place, and this one must stay out.
         if !entry.is_in(database) {
             return Ok(());
+        }
+        if (!entry.value.loaded || entry.value.superseded)
+            && let Some(record) = entry.unsaved_charges(&self.identity)
+        {
+            stored = StoredCounter::with_record(stored, record)?;
         }
         if !entry.value.loaded {
             self.restore(database, &mut entry, stored.as_ref())?;
@@ -155,8 +160,12 @@ impl Target<'_> {
         entry.value.set_limit(stored.and_then(|stored| stored.limit));
         (entry.value.loaded, entry.value.has_lost_changes) = (true, false);
         let first_record = stored.map_or(0, |stored| stored.first_record);
-        entry.value.pending = Pending { first_record, ..Pending::NONE };
+        let charged = entry.value.pending.charged;
+        entry.value.pending = Pending { first_record, charged, ..Pending::NONE };
         entry.set_storage(database, stored.map_or(self.placement.storage, |stored| stored.storage));
+        if charged > 0 {
+            entry.note_unsaved(database, StateChange::NeedsRewrite);
+        }
         // It is not in use: nobody can hold an entry before it is loaded.
         self.place(database, entry, false);
         Ok(())

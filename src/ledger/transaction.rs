@@ -174,7 +174,9 @@ impl Transaction {
                 let mut counter = entry.counter(&mut hold, owner);
                 let result = operation(&mut counter);
                 counter.commit();
-                (result, counter.effect)
+                let (effect, added) = (counter.effect, counter.added);
+                entry.note_charged(added);
+                (result, effect)
             }
         };
         entry.note_unsaved(database, effect);
@@ -328,8 +330,9 @@ impl Transaction {
             let mut entry = locked.get(pin);
             let mut counter = entry.counter(hold, NO_OWNER);
             counter.commit();
-            let effect = counter.effect;
+            let (effect, added) = (counter.effect, counter.added);
             if entry.is_in(database) {
+                entry.note_charged(added);
                 entry.note_unsaved(database, effect);
             }
         }

@@ -48,7 +48,7 @@ class Sides:
 
     @contextmanager
     def only_records(self) -> Iterator[None]:
-        """Keeps the publisher from folding. A row's arrival would drop a charge that is unsaved."""
+        """Keeps the publisher from folding."""
         with self.link.source.connect() as stall, stall.transaction():
             stall.execute("LOCK rate_limit.logged_counters IN SHARE MODE")
             yield

@@ -163,16 +163,3 @@ def test_what_has_been_given_back_covers_no_debt(link: Link) -> None:
     new = take_over_after_a_crash(link, new)
     new.top_up(8)
     assert new.credit() == 3
-
-
-def test_an_attempt_within_the_plan_is_no_debt(link: Link) -> None:
-    old = Customer(link.publisher).define("attempts", "logged", keep=None)
-    link.subscribe()
-    old.consume(5)
-    send(link)
-    stall = link.target.connect()
-    stall.execute("BEGIN; LOCK rate_limit.logged_counters IN SHARE MODE")
-    old.on(link.subscriber).reserve(4)
-    new = take_over_after_a_crash(link, old)
-    new.top_up(8)
-    assert (new.left(), new.credit()) == (9, 8)

@@ -81,6 +81,14 @@ def test_a_plain_quota_only_adds_up(link: Link) -> None:
     assert new.left() == 10
 
 
+def test_a_plain_quota_takes_no_estimate_that_is_an_attempt(link: Link) -> None:
+    old = Customer(link.publisher).define("attempts", "logged", keep=None)
+    link.subscribe()
+    new = old.on(link.subscriber)
+    assert_refused(new, [lambda it: it.reserve(4)])
+    assert new.consume(1)["remaining"] == 9
+
+
 def test_a_refused_call_charges_no_other_rule(link: Link) -> None:
     monthly = {"algorithm": "quota", "limit": 10, "period": "month", "keep": "1 year"}
     window = rule(fixed(5, 86_400), name="window", counts="attempts")

@@ -54,6 +54,13 @@ impl StoredCounter {
         }
     }
 
+    /// A counter with one more record, which was made with no knowledge of it.
+    pub fn with_record(counter: Option<Self>, record: JournalRecord) -> Result<Option<Self>> {
+        let mut recovery = Recovery::new(counter.map(|it| Self { is_replicated: true, ..it }));
+        recovery.apply(recovery.next, record)?;
+        recovery.finish()
+    }
+
     /// From when on the row is not needed; `None` if it is not now.
     pub fn expires_at(&self) -> Option<Instant> {
         let surplus =

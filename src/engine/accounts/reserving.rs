@@ -55,6 +55,10 @@ pub fn reserve(
             let answer = earlier.reservation.answer_for(&reservation)?;
             return JsonbBuf::parse(answer).map_err(Error::invalid);
         }
+        for rule in &evaluation.rules {
+            let (member, shape) = (rule.resolved.member, rule.claim.policy.shape);
+            subscriber::check_estimate(&schema, member, shape, evaluation.counts(rule))?;
+        }
         let reserving = Some(Reserving { ttl: estimate.ttl, nonce: reservation.nonce() });
         let call = Call { reserving, ..Call::booking(Act::Consume) };
         let decision = evaluation.decide(call, clock)?;

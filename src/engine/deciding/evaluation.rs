@@ -363,12 +363,12 @@ fn journal_attempts(
 ) {
     for Applying { resolved, claim, usage, verdict, account, .. } in rules {
         if let (Some(usage), Some(receipt)) = (*usage, &verdict.receipt) {
-            locked.journal_attempt(usage, |counter, number| {
+            locked.journal_attempt(usage, claim.cost, |counter, number| {
                 counter.restate(number, receipt, verdict.charged_until);
             });
         }
         if let (Some(handle), Some(booking)) = (account.handle, &account.booking) {
-            locked.journal_attempt(handle, |counter, number| {
+            locked.journal_attempt(handle, claim.cost, |counter, number| {
                 counter.restate_booking(number, booking, claim.cost);
             });
             if resolved.member.rule.counts(for_request) == Counts::Attempts {

@@ -70,6 +70,8 @@ pub struct CounterMut<'a, C: Cells> {
     pub(super) hold: &'a mut HoldOn<C>,
     pub(super) owner: Owner,
     pub effect: StateChange,
+    /// What [`Self::commit`] has added to a window, less what it has taken, in millionths.
+    pub added: i128,
     /// What is final and expires after this is not pruned, since time may yet go back to it.
     pub keep_after: Instant,
     /// Set for an attempt on an account whose rule this subtransaction has cleared. The account
@@ -87,9 +89,9 @@ impl<'a, C: Cells> CounterMut<'a, C> {
         hold: &'a mut HoldOn<C>,
         owner: Owner,
     ) -> Self {
-        let effect = StateChange::Unchanged;
+        let (effect, added) = (StateChange::Unchanged, 0);
         let mut this =
-            Self { counter, cells, hold, owner, effect, keep_after: NEVER, clearer: None };
+            Self { counter, cells, hold, owner, effect, added, keep_after: NEVER, clearer: None };
         this.update_lapsed(0);
         this
     }
@@ -324,6 +326,7 @@ impl<'a, C: Cells> CounterMut<'a, C> {
             Level::Window(window) => {
                 for (cell, change) in self.hold.cell_steps() {
                     window.commit(self.cells, cell, &change);
+                    self.added = self.added.saturating_add(change.add);
                 }
             }
             Level::Tally(tally) => {

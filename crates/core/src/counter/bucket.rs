@@ -15,7 +15,7 @@ use crate::time::{Instant, NEVER, Span, instant};
 
 /// Packed, as are a window and the estimates, so that a counter in shared memory has no padding.
 #[derive(Debug, Clone, Copy)]
-#[repr(C, packed(8))]
+#[repr(C, packed(4))]
 pub(super) struct Bucket {
     drained: i128,
     /// The mark of all that is final.

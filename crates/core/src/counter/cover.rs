@@ -12,7 +12,7 @@ use crate::time::{Instant, NEVER};
 
 /// Amounts are in millionths. Stored by position.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[repr(C, packed(8))]
+#[repr(C, packed(4))]
 pub(super) struct Cover {
     /// The usage up to this much was within the plan, and stays so after a downgrade.
     pub within: i128,

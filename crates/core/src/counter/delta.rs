@@ -105,16 +105,34 @@ impl<C: Cells> CounterMut<'_, C> {
         if cells.len() > self.cells.count() / 2 {
             return None;
         }
-        Some(Delta {
+        Some(self.final_delta(LevelChange::Tail { from, cells }))
+    }
+
+    /// The change that adds the newest `amount` of what is final in a window.
+    pub fn newest_charges(&self, mut amount: i128) -> Delta {
+        let mut steps = SmallVec::new();
+        for (_, cell) in self.cells.iter_back(self.cells.back()).filter(|(_, cell)| cell.kept > 0) {
+            let taken = amount.min(cell.kept);
+            steps.push((cell.expires_at, taken, 0));
+            amount -= taken;
+            if amount == 0 {
+                break;
+            }
+        }
+        self.final_delta(LevelChange::Window(steps))
+    }
+
+    fn final_delta(&self, change: LevelChange) -> Delta {
+        Delta {
             at: self.counter.at,
-            change: LevelChange::Tail { from, cells },
+            change,
             estimates: self.counter.estimates.stored(),
             wiped: 0,
             settles: false,
             cover: self.cover().stored(),
             has_debt: self.has_debt(),
             attempts: Vec::new(),
-        })
+        }
     }
 }
 

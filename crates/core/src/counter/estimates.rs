@@ -46,7 +46,7 @@ impl Receipt {
 
 /// Estimates that have all expired by one instant.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[repr(C, packed(8))]
+#[repr(C, packed(4))]
 struct Group {
     amount: i128,
     expires_at: Instant,
@@ -54,7 +54,7 @@ struct Group {
 
 /// A counter's open estimates, in millionths. Stored by position.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[repr(C, packed(8))]
+#[repr(C, packed(4))]
 pub(super) struct Estimates {
     /// Tells this counter from one that a crash has wiped. Drawn anew when no estimate is open.
     series: u64,

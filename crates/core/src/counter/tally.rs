@@ -12,7 +12,7 @@ use crate::time::Instant;
 const SPARE_LINES: usize = 8;
 
 #[derive(Debug, Clone, Copy, Default)]
-#[repr(C, packed(8))]
+#[repr(C, packed(4))]
 pub(super) struct Tally {
     /// The slots on all lines that expire after `counted_after`.
     pub slots: i128,

@@ -11,7 +11,7 @@ use crate::policy::{EXACT_CELLS, Shape};
 use crate::time::{Instant, instant};
 
 #[derive(Debug, Clone, Copy, Default)]
-#[repr(C, packed(8))]
+#[repr(C, packed(4))]
 pub(super) struct Window {
     /// The sum of every cell's total.
     pub total: i128,

@@ -1,0 +1,89 @@
+"""What a subscriber has charged in no transaction's record adds up with the publisher's charges."""
+
+import pytest
+
+from harness import Conn, eventually, in_parallel
+from harness.calls import define, left
+from harness.quotas import Customer
+from harness.replication import Link
+from harness.rules import Json, counter, fixed, log, quota
+from harness.storage import wait_until_saved
+
+LIMIT = 10_000
+SUMS = {
+    "fixed": fixed(LIMIT, 86_400),
+    "log": log(LIMIT, 86_400),
+    "counter": counter(LIMIT, 86_400),
+    "quota": quota(LIMIT),
+}
+each_sum = pytest.mark.parametrize("policy", SUMS.values(), ids=list(SUMS))
+
+
+def read_only(link: Link) -> Conn:
+    reader = link.target.connect()
+    reader.execute("SET default_transaction_read_only = on")
+    return reader
+
+
+def used_after_a_crash(link: Link) -> int:
+    wait_until_saved(link.publisher)
+    link.cut_over()
+    eventually(lambda: link.subscriber.one("SELECT unsaved = 0 FROM rate_limit.health"))
+    # The worker commits without waiting for the disk.
+    link.subscriber.execute("CHECKPOINT")
+    link.crash_subscriber()
+    return LIMIT - int(left(link.subscriber))
+
+
+@each_sum
+@pytest.mark.parametrize("is_held", [False, True])
+def test_charges_that_wait_to_be_saved_outlast_an_arrival(
+    link: Link, policy: Json, is_held: bool
+) -> None:
+    define(link.publisher, policy)
+    link.subscribe()
+    reader, holder = read_only(link), link.target.connect()
+    stalls = [link.source.connect(), link.target.connect()]
+    for stall in stalls:
+        stall.execute("BEGIN; LOCK rate_limit.logged_counters IN SHARE MODE")
+    holder.execute("BEGIN")
+    if is_held:
+        holder.consume("r", cost=7)
+    for turn in range(1, 4):
+        for conn in (reader, link.publisher):
+            conn.at(turn)
+        assert reader.consume("r")["remaining"] == LIMIT - 7 * is_held - 101 * turn + 100
+        link.publisher.consume("r", cost=100)
+        link.catch_up()
+    for conn in (*stalls, holder):
+        conn.execute("COMMIT")
+    assert used_after_a_crash(link) == 303 + 7 * is_held
+
+
+@each_sum
+@pytest.mark.parametrize("counts", ["commits", "attempts"])
+def test_a_key_that_is_busy_on_both_sides_loses_none(link: Link, policy: Json, counts: str) -> None:
+    define(link.publisher, policy, counts=counts)
+    link.subscribe()
+    conns = [link.publisher, link.subscriber, read_only(link), read_only(link)]
+
+    def call(index: int) -> None:
+        for _ in range(500):
+            assert conns[index].allow("r")
+
+    in_parallel(len(conns), call)
+    assert used_after_a_crash(link) == 2000
+
+
+def test_they_are_no_debt_if_the_plan_covered_them(link: Link) -> None:
+    old = Customer(link.publisher).define("attempts", "logged", keep=None)
+    link.subscribe()
+    new = old.on(link.subscriber)
+    for _ in range(3):
+        new.consume(1)
+        old.consume(2)
+        wait_until_saved(link.publisher)
+        link.catch_up()
+    link.cut_over()
+    new.top_up(8)
+    assert (new.left(), new.credit()) == (9, 8)
