@@ -188,7 +188,8 @@ impl LockedCounters<'_> {
     ) {
         let Pinned { placement, fate, .. } = self.counters[handle.0];
         if fate == Fate::Final && placement.storage == Storage::Logged {
-            let number = self.database.sequencer.take_number();
+            // No record has it for a key, so either side's will do.
+            let number = self.database.sequencer.take_number(false);
             self.with_held(handle, |counter| restate(counter, number));
             self.locked.get(&self.counters[handle.0].pin).note_charged(-cost.0);
         }

@@ -13,42 +13,29 @@ use rate_limit_core::{Error, ErrorKind, Identity, Result, Shape};
 use super::clock::Clock;
 use super::member::Member;
 use crate::ledger::Database;
-use crate::pg::{Backend, hooks, replication};
-use crate::store::{Schema, Series, TableName};
-
-/// The answer of [`current`], as of a number of [`hooks::changes`].
-static CACHED: Backend<Option<(u64, Option<Subscriber>)>> = Backend::new(None);
+use crate::pg::replication;
+use crate::store::{Schema, Series};
 
 /// `None` unless this database subscribes to the extension's tables.
 pub fn current(schema: &Schema) -> Option<Subscriber> {
-    let changes = hooks::changes();
-    if let Some((seen, subscriber)) = CACHED.with(|cached| *cached)
-        && seen == changes
-    {
-        return subscriber;
-    }
-    let subscriber = schema
-        .subscription(TableName::Journal)
-        .map(|subscription| Subscriber { system: replication::system_identifier(), subscription });
-    CACHED.with(|cached| *cached = Some((changes, subscriber)));
-    subscriber
+    let subscription = schema.subscription()?;
+    Some(Subscriber { system: replication::system_identifier(), subscription })
 }
 
 /// Comes before a counter is changed.
 pub fn check_change(schema: &Schema, counter: &Identity<'_>) -> Result<()> {
-    if counter.shape != Shape::Account || current(schema).is_none() {
+    if counter.shape != Shape::Account || !schema.is_subscriber() {
         return Ok(());
     }
     Err(refusal("a quota with history, credit, overage, rollover or ids cannot be changed")
+        .detail("Nor can a key that is over a limit which has changed.".to_owned())
         .in_rule(Series::parse(counter.rule).rule))
 }
 
 /// Comes before a quota is reset, refunded or cleared, which the publisher's next row would undo.
 pub fn check_lowering(database: &Rc<Database>, quota: &Member, clock: Clock) -> Result<()> {
     let is_logged = quota.identity.storages.current.usage == Storage::Logged;
-    if current(&database.schema).is_some()
-        && (is_logged || quota.may_have_accounts(database, clock)?)
-    {
+    if database.schema.is_subscriber() && (is_logged || quota.may_have_accounts(database, clock)?) {
         return Err(
             refusal("a quota cannot be reset, refunded or cleared").in_rule(&quota.rule.name)
         );
@@ -65,7 +52,7 @@ pub fn check_estimate(
     counts: Counts,
 ) -> Result<()> {
     let is_logged_quota = shape.is_quota() && member.storage(shape) == Storage::Logged;
-    if is_logged_quota && counts == Counts::Attempts && current(schema).is_some() {
+    if is_logged_quota && counts == Counts::Attempts && schema.is_subscriber() {
         return Err(
             refusal("a quota that counts attempts takes no reservation").in_rule(&member.rule.name)
         );

@@ -46,7 +46,7 @@ pub fn round(database: &Database, length: usize) -> Result<BatchEnd> {
 /// Goes on through the journal, having each counter there folded. Returns whether there is more.
 fn adopt_orphans(database: &Database, generations: &Generations, counters: usize) -> Result<bool> {
     // A subscriber's orphaned records are the publisher's to fold.
-    if database.schema.is_subscribed(TableName::Journal) {
+    if database.schema.is_subscriber() {
         return Ok(false);
     }
     let start = database.with_housekeeping(|housekeeping| {

@@ -25,11 +25,12 @@ pub fn append(database: &Database) -> Result<()> {
         }
         Err(error) => return Err(error),
     };
+    let is_subscriber = database.schema.is_subscriber();
     let partitions = TRANSACTION.with(|open| {
         open.journaled.clone_from(&positions);
         positions.iter().map(|&position| open.held[position].pin.partition()).collect()
     });
-    let sequence = database.sequencer.begin(partitions);
+    let sequence = database.sequencer.begin(partitions, is_subscriber);
     session::with_snapshot(|| {
         for position in positions {
             session::check_for_interrupts();

@@ -112,7 +112,7 @@ pub fn fold_from_tables(
         _ => return Ok(true),
     };
     let is_folded = |sequence| folded.binary_search(&sequence).is_ok();
-    if let Some(subscription) = schema.subscription(TableName::Journal) {
+    if let Some(subscription) = schema.subscription() {
         counter.surplus = surplus::of_new_row(database, subscription, id, &counter, is_folded)?;
     }
     if !journal::try_delete(journal, id, counter.first_record, is_folded)? {

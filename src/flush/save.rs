@@ -77,7 +77,7 @@ impl<'a> Saver<'a> {
         use TableName::{Journal, LoggedCounters, UnloggedCounters};
         let tables =
             [UnloggedCounters, LoggedCounters, Journal].map(|name| (name, OnceCell::new()));
-        let subscription = database.schema.subscription(Journal);
+        let subscription = database.schema.subscription();
         let turns = HashMap::new();
         let saver = Self { database, backlog, folds_all, subscription, tables, turns, done: 0 };
         let can_start = if backlog == Backlog::Unlogged {
@@ -198,7 +198,7 @@ impl<'a> Saver<'a> {
             && self.subscription.is_none();
         if can_append && let Some(delta) = tail {
             let record = JournalRecord::new(identity, entry.value.limit(), delta);
-            return Write::Tail { sequence: self.database.sequencer.take_number(), record };
+            return Write::Tail { sequence: self.database.sequencer.take_number(false), record };
         }
         let included = self.database.sequencer.finished_in(partition);
         let (horizon, first_record) = (included.horizon, included.first_missing());

@@ -37,13 +37,13 @@ pub fn carry_over(database: &Database, arriving: Row<'_>) -> Result<()> {
     else {
         return Ok(());
     };
-    if schema.subscription(TableName::Journal) != Some(surplus.subscription) {
+    if schema.subscription() != Some(surplus.subscription) {
         return Ok(());
     }
     let table = schema.open(TableName::Journal, Access::Write)?;
     store::with_identity(arriving, (shape, first_storage), |identity| {
         let record = JournalRecord::new(&identity, limit, Delta::of_surplus(surplus, &state));
-        journal::append(&table, id, database.sequencer.take_number(), &identity, &record);
+        journal::append(&table, id, database.sequencer.take_number(true), &identity, &record);
     });
     Ok(())
 }

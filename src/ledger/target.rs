@@ -14,7 +14,7 @@ use super::state::{Entries, EntryState, NO_LIMIT, Pending};
 use super::transaction::TRANSACTION;
 use crate::pg::{self, session};
 use crate::shmem::{Entry, Locked, Locking, Pin, Share, commits};
-use crate::store::{SetName, TableName, counters, journal};
+use crate::store::{SetName, counters, journal};
 
 /// Where a counter is to be kept.
 #[derive(Clone, Copy)]
@@ -228,8 +228,7 @@ impl Target<'_> {
 
 /// Whether an open transaction may be bringing a publisher's change to the counter.
 fn is_arriving(database: &Database, id: Id) -> Result<bool> {
-    Ok(journal::is_being_written(&database.schema, id)?
-        && database.schema.is_subscribed(TableName::Journal))
+    Ok(journal::is_being_written(&database.schema, id)? && database.schema.is_subscriber())
 }
 
 /// Has a superseded entry loaded afresh, unless somebody else is using it. If it stays loaded, this

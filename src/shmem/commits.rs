@@ -82,13 +82,13 @@ impl Sequencer {
 
     /// Starts a commit with records in these partitions. Numbers follow the clock, so that they
     /// keep rising across restarts.
-    pub fn begin(&self, partitions: Partitions) -> Sequence {
+    pub fn begin(&self, partitions: Partitions, is_subscriber: bool) -> Sequence {
         let slot = own_slot();
         // SAFETY: the transaction is about to write records, so it may have an id.
         slot.transaction.store(unsafe { pg_sys::GetTopTransactionId() }.into_inner(), SeqCst);
         self.skip_to(session::clock());
         locked(|| {
-            let sequence = self.next.fetch_add(1, SeqCst);
+            let sequence = self.advance(is_subscriber);
             slot.journal.store(self.journal, SeqCst);
             slot.sequence.store(sequence, SeqCst);
             slot.unfinished.store(partitions);
@@ -98,9 +98,19 @@ impl Sequencer {
 
     /// A number for what no fold has to wait for: an attempt, under its partition's lock, or a
     /// record that no commit writes, under its stripe.
-    pub fn take_number(&self) -> Sequence {
+    pub fn take_number(&self, is_subscriber: bool) -> Sequence {
         self.skip_to(session::clock());
-        locked(|| self.next.fetch_add(1, SeqCst))
+        locked(|| self.advance(is_subscriber))
+    }
+
+    /// A logical subscriber takes the odd numbers, and so none that its publisher's records have.
+    fn advance(&self, is_subscriber: bool) -> Sequence {
+        loop {
+            let sequence = self.next.fetch_add(1, SeqCst);
+            if (sequence % 2 == 1) == is_subscriber {
+                return sequence;
+            }
+        }
     }
 
     /// Which commits are final in a partition. The caller holds that partition's lock.

@@ -41,7 +41,9 @@ impl TableName {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Schema([Oid; TABLES.len()]);
 
+/// Each is as of a number of [`hooks::changes`].
 static CACHED: Backend<Option<(u64, Schema)>> = Backend::new(None);
+static SUBSCRIPTION: Backend<Option<(u64, Option<u32>)>> = Backend::new(None);
 
 impl Schema {
     pub fn find() -> Option<Self> {
@@ -71,13 +73,22 @@ impl Schema {
         self.0[table as usize]
     }
 
-    pub fn is_subscribed(&self, table: TableName) -> bool {
-        self.subscription(table).is_some()
+    pub fn is_subscriber(&self) -> bool {
+        self.subscription().is_some()
     }
 
-    /// The OID of the table's oldest subscription.
-    pub fn subscription(&self, table: TableName) -> Option<u32> {
-        replication::subscriptions(|oid| oid == self.oid(table)).iter().map(|&(oid, _)| oid).min()
+    /// The OID of the oldest subscription to the journal, which stands for all the tables.
+    pub fn subscription(&self) -> Option<u32> {
+        let changes = hooks::changes();
+        if let Some((seen, subscription)) = SUBSCRIPTION.with(|cached| *cached)
+            && seen == changes
+        {
+            return subscription;
+        }
+        let all = replication::subscriptions(|table| table == self.oid(TableName::Journal));
+        let oldest = all.iter().map(|&(oid, _)| oid).min();
+        SUBSCRIPTION.with(|cached| *cached = Some((changes, oldest)));
+        oldest
     }
 
     /// Whether a subscription is making its first copy. That takes each table as of another moment,

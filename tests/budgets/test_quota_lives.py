@@ -253,7 +253,7 @@ def test_also_if_the_quota_starts_with_a_sum(db: Database, conn: Conn, storage: 
 
 @pytest.mark.parametrize("rollover", [0, 2])
 def test_also_across_a_cutover(link: Link, rollover: int) -> None:
-    """Both sides charge the sum. The publisher starts the account, and the subscriber takes over."""
+    """Both sides charge the sum. The publisher starts accounts, and the subscriber takes over."""
     old, new = link.publisher, link.subscriber
     old_other, new_other = link.source.connect(), link.target.connect()
     Customer(old).define(period="day", keep=None)

@@ -75,6 +75,19 @@ def test_a_key_that_is_busy_on_both_sides_loses_none(link: Link, policy: Json, c
     assert used_after_a_crash(link) == 2000
 
 
+def test_no_record_has_a_number_that_the_other_side_can_take(link: Link) -> None:
+    define(link.publisher, quota(LIMIT))
+    link.subscribe()
+    for conn, database, parity in [
+        (link.subscriber, link.target, 1),
+        (link.publisher, link.source, 0),
+    ]:
+        database.connect().execute("BEGIN; LOCK rate_limit.logged_counters IN SHARE MODE")
+        for _ in range(20):
+            conn.consume("r")
+        assert conn.rows("SELECT sequence %% %s FROM rate_limit.journal", 2) == [(parity,)] * 20
+
+
 def test_they_are_no_debt_if_the_plan_covered_them(link: Link) -> None:
     old = Customer(link.publisher).define("attempts", "logged", keep=None)
     link.subscribe()

@@ -13,7 +13,7 @@ use crate::engine::limiter::Limiter;
 use crate::engine::row_context::RL;
 use crate::pg::user_table::UserTable;
 use crate::pg::{Jsonb, Oid, Postgres, cursor, error};
-use crate::store::{Schema, TableName};
+use crate::store::Schema;
 
 /// Why rows are counted.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -96,7 +96,7 @@ fn leave_to_publisher(
     parts: &[Vec<UserTable>],
     emptied: &HashSet<Oid>,
 ) -> Result<Option<Vec<(Oid, i64)>>> {
-    if !Schema::current()?.is_subscribed(TableName::LoggedCounters) {
+    if !Schema::current()?.is_subscriber() {
         return Ok(None);
     }
     let mut counts = Vec::new();

@@ -20,7 +20,6 @@ use crate::engine::counters::{
 use crate::engine::member::ApplyingRule;
 use crate::engine::shortfall::Shortfall;
 use crate::engine::statistics::Statistics;
-use crate::engine::subscriber;
 use crate::flush;
 use crate::ledger::stats::Outcome;
 use crate::ledger::{Database, Fate, Target};
@@ -144,7 +143,7 @@ impl<'a> Evaluation<'a> {
     /// A subscriber keeps no entry of an account, so that none is out of date at the cutover.
     fn reads_publishers_account(&self, clock: Clock) -> Result<bool> {
         let database = flush::database()?;
-        if subscriber::current(&database.schema).is_none() {
+        if !database.schema.is_subscriber() {
             return Ok(false);
         }
         for rule in self.rules.iter().filter(|rule| rule.claim.policy.shape.is_quota()) {

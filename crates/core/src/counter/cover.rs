@@ -70,12 +70,13 @@ impl Cover {
     }
 
     /// Joins a subscriber's cover with its publisher's. Each may have seen only a part of `total`.
-    /// Unless one has seen a debt, the rest was within the plan as far as the limit allows.
+    /// Unless one has seen a debt, the rest was within the plan as far as either limit allows.
     pub fn joined(self, publishers: Self, [we_owe, they_owe]: [bool; 2], total: i128) -> Self {
         if self == Self::default() {
             return publishers;
         }
-        let covered = if they_owe { Self::UNKNOWN } else { total.min(self.limit) };
+        let covered =
+            if they_owe { Self::UNKNOWN } else { total.min(self.limit.max(publishers.limit)) };
         let most = covered.max(self.within).max(publishers.within);
         Self {
             // What the publisher's plan covered may have been given back here, before the debt.

@@ -66,7 +66,13 @@ impl TwoServers {
 
     /// Corrects the result of the replay.
     pub fn put_into(self, state: &mut State) {
-        let (Some(own), Some(publishers)) = (self.own, self.publishers) else { return };
+        let Some(own) = self.own else { return };
+        let Some(publishers) = self.publishers else {
+            // This server's row may have more of the publisher's charges than its record knew of.
+            let total = state.total();
+            state.cover = state.cover.map(|it| it.joined(it, [own.has_debt; 2], total));
+            return;
+        };
         state.estimates = own.estimates.joined(publishers.estimates, state.at).stored();
         let [(ours, we_owe), (theirs, they_owe)] =
             [own, publishers].map(|it| it.cover_at(state.at));
