@@ -7,11 +7,11 @@
 use std::rc::Rc;
 
 use rate_limit_core::reservation::{Reservation, Subscriber};
-use rate_limit_core::rule::{Counts, Storage};
+use rate_limit_core::rule::Storage;
 use rate_limit_core::{Error, ErrorKind, Identity, Result, Shape};
 
 use super::clock::Clock;
-use super::member::Member;
+use super::member::{ApplyingRule, Member};
 use crate::ledger::Database;
 use crate::pg::replication;
 use crate::store::{Schema, Series};
@@ -28,7 +28,7 @@ pub fn check_change(schema: &Schema, counter: &Identity<'_>) -> Result<()> {
         return Ok(());
     }
     Err(refusal("a quota with history, credit, overage, rollover or ids cannot be changed")
-        .detail("Nor can a key that is over a limit which has changed.".to_owned())
+        .detail("Nor can one with a key that is over a limit which has changed.".to_owned())
         .in_rule(Series::parse(counter.rule).rule))
 }
 
@@ -43,18 +43,12 @@ pub fn check_lowering(database: &Rc<Database>, quota: &Member, clock: Clock) -> 
     Ok(())
 }
 
-/// Comes before a rule takes an estimate. Its record says whether a row has an attempt by a number,
-/// which means nothing beside the publisher's row.
-pub fn check_estimate(
-    schema: &Schema,
-    member: &Member,
-    shape: Shape,
-    counts: Counts,
-) -> Result<()> {
-    let is_logged_quota = shape.is_quota() && member.storage(shape) == Storage::Logged;
-    if is_logged_quota && counts == Counts::Attempts && schema.is_subscriber() {
+/// Comes before a rule takes an estimate. If the publisher then started the key's account, a
+/// cancellation would come off the publisher's charges.
+pub fn check_estimate(schema: &Schema, rule: &ApplyingRule<'_>) -> Result<()> {
+    if rule.claim.policy.shape.is_quota() && schema.is_subscriber() {
         return Err(
-            refusal("a quota that counts attempts takes no reservation").in_rule(&member.rule.name)
+            refusal("a quota takes no reservation").in_rule(&rule.resolved.member.rule.name)
         );
     }
     Ok(())

@@ -132,10 +132,16 @@ impl<'a> Saver<'a> {
         if entry.has_expired(now) {
             // Whatever row it has expires no later, and is left to cleanup.
             entry.value.pending.unsaved = StateChange::Unchanged;
-            if entry.value.loaded {
-                entry.value.pending.charged = 0;
-            }
+            entry.value.pending.charged = 0;
             return Ok(None);
+        }
+        // A superseded entry with unsaved charges is being loaded again, or that has failed.
+        if !entry.value.loaded {
+            if entry.is_pinned() {
+                self.database.queue(self.backlog).push(entry);
+                return Ok(None);
+            }
+            (entry.value.loaded, entry.value.superseded) = (true, true);
         }
         let identity = encoding::decode(entry.label())?;
         if let Some(later) = self.take_turn(entry, &identity) {
@@ -185,7 +191,7 @@ impl<'a> Saver<'a> {
     ) -> Write {
         let Pending { unsaved, moved, .. } = entry.value.pending;
         if entry.value.superseded {
-            return Write::Superseded(entry.unsaved_charges(identity));
+            return Write::Superseded(entry.unsaved_charges(identity, 0));
         }
         if entry.value.storage != Storage::Logged && !moved {
             return Write::Row(entry.final_state(identity));

@@ -1,10 +1,10 @@
 //! A counter's entry: whether it counts, what its row lacks, and when it can go.
 
-use rate_limit_core::Identity;
-use rate_limit_core::counter::{CounterMut, Hold, NO_OWNER, Owner, State, StateChange};
+use rate_limit_core::counter::{CounterMut, Growth, Hold, NO_OWNER, Owner, State, StateChange};
 use rate_limit_core::rule::{SHORT_MEMORY, Storage};
 use rate_limit_core::stored::{JournalRecord, StoredCounter};
 use rate_limit_core::time::{Instant, SECOND, Span};
+use rate_limit_core::{Identity, Policy};
 
 use super::database::{Backlog, SharedDatabase};
 use super::state::{Entries, Pending};
@@ -53,10 +53,12 @@ impl<'e> Entry<'e, Entries> {
 
     /// Whether there is nothing left of the counter, in memory or on disk.
     pub fn has_expired(&self, now: Instant) -> bool {
-        let Pending { unsaved, records, moved, .. } = self.value.pending;
+        let Pending { unsaved, records, moved, charged, .. } = self.value.pending;
         let is_empty = || self.value.counter.expires_at(&self.cells) <= now;
-        !self.value.loaded
-            || (unsaved != StateChange::NeedsRewrite && records == 0 && !moved && is_empty())
+        if !self.value.loaded {
+            return charged == 0;
+        }
+        unsaved != StateChange::NeedsRewrite && records == 0 && !moved && is_empty()
     }
 
     /// Whether the entry has expired, and its key is not about to be called again. An entry that is
@@ -79,10 +81,11 @@ impl<'e> Entry<'e, Entries> {
         self.enqueue(database);
     }
 
-    /// Adds to [`Pending::charged`], which stays between 0 and about 18 trillion units.
-    pub fn note_charged(&mut self, millionths: i128) {
+    /// Updates [`Pending::charged`], which stays between 0 and about 18 trillion units.
+    pub fn note_growth(&mut self, Growth { is_from_empty, added }: Growth) {
         if self.value.storage != Storage::Memory {
-            let sum = millionths.saturating_add(self.value.pending.charged.into());
+            let before = if is_from_empty { 0 } else { self.value.pending.charged };
+            let sum = added.saturating_add(before.into());
             self.value.pending.charged = sum.clamp(0, u64::MAX.into()) as u64;
         }
     }
@@ -146,11 +149,21 @@ impl<'e> Entry<'e, Entries> {
         database.queue(backlog).push(self);
     }
 
-    /// The record that [`Pending::charged`] would have.
-    pub fn unsaved_charges(&mut self, identity: &Identity<'_>) -> Option<JournalRecord> {
-        let charged = Some(self.value.pending.charged).filter(|&charged| charged > 0)?;
-        let delta = self.counter(&mut Hold::default(), NO_OWNER).newest_charges(charged.into());
-        Some(JournalRecord::new(identity, self.value.limit(), delta))
+    /// The record that [`Pending::charged`] would have, unless that has expired by `now`.
+    pub fn unsaved_charges(
+        &mut self,
+        identity: &Identity<'_>,
+        now: Instant,
+    ) -> Option<JournalRecord> {
+        let (charged, mut hold) = (self.value.pending.charged, Hold::default());
+        if charged == 0 {
+            return None;
+        }
+        let mut counter = self.counter(&mut hold, NO_OWNER);
+        counter.advance(&Policy::new(identity.shape, None, None), now);
+        let (delta, growth) = (counter.newest_charges(charged.into()), counter.growth);
+        self.note_growth(growth);
+        (!growth.is_from_empty).then(|| JournalRecord::new(identity, self.value.limit(), delta))
     }
 
     /// What is final, as a row that includes no journal record.

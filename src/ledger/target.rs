@@ -123,8 +123,9 @@ impl Target<'_> {
         if !entry.is_in(database) {
             return Ok(());
         }
+        let stored_at = stored.as_ref().map_or(0, |stored| stored.state.time());
         if (!entry.value.loaded || entry.value.superseded)
-            && let Some(record) = entry.unsaved_charges(&self.identity)
+            && let Some(record) = entry.unsaved_charges(&self.identity, stored_at)
         {
             stored = StoredCounter::with_record(stored, record)?;
         }

@@ -174,8 +174,8 @@ impl Transaction {
                 let mut counter = entry.counter(&mut hold, owner);
                 let result = operation(&mut counter);
                 counter.commit();
-                let (effect, added) = (counter.effect, counter.added);
-                entry.note_charged(added);
+                let (effect, growth) = (counter.effect, counter.growth);
+                entry.note_growth(growth);
                 (result, effect)
             }
         };
@@ -212,7 +212,8 @@ impl Transaction {
             (bookmark, counter.keep_after) = (Some(before), earliest_time);
         }
         let result = operation(&mut counter);
-        let effect = counter.effect;
+        let (effect, growth) = (counter.effect, counter.growth);
+        entry.note_growth(growth);
         if let Some(bookmark) = bookmark {
             self.undo_log.note_time(entry, bookmark, owner, !hold.is_empty());
         }
@@ -330,9 +331,9 @@ impl Transaction {
             let mut entry = locked.get(pin);
             let mut counter = entry.counter(hold, NO_OWNER);
             counter.commit();
-            let (effect, added) = (counter.effect, counter.added);
+            let (effect, growth) = (counter.effect, counter.growth);
             if entry.is_in(database) {
-                entry.note_charged(added);
+                entry.note_growth(growth);
                 entry.note_unsaved(database, effect);
             }
         }

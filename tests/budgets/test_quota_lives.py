@@ -253,7 +253,7 @@ def test_also_if_the_quota_starts_with_a_sum(db: Database, conn: Conn, storage: 
 
 @pytest.mark.parametrize("rollover", [0, 2])
 def test_also_across_a_cutover(link: Link, rollover: int) -> None:
-    """Both sides charge the sum. The publisher starts accounts, and the subscriber takes over."""
+    """Half of the keys are charged on both sides, and half get an account on the publisher."""
     old, new = link.publisher, link.subscriber
     old_other, new_other = link.source.connect(), link.target.connect()
     Customer(old).define(period="day", keep=None)
@@ -270,10 +270,6 @@ def test_also_across_a_cutover(link: Link, rollover: int) -> None:
 
     lives[0].move_to_server(old, old_other)
     lives[0].define()
-    for life in lives[::2]:
-        life.move_to_server(old, old_other)
-        for step in life.chance.choices([life.charge, life.top_up, life.report_event], k=4):
-            step()
     for life in lives[1::2]:
         life.move_to_server(old, old_other)
         life.charge()

@@ -1,10 +1,13 @@
 """What a subscriber has charged in no transaction's record adds up with the publisher's charges."""
 
+from contextlib import suppress
+
+import psycopg
 import pytest
 
-from harness import Conn, eventually, in_parallel
+from harness import Conn, Database, eventually, in_parallel
 from harness.calls import define, left
-from harness.quotas import Customer
+from harness.quotas import DAY, Customer
 from harness.replication import Link
 from harness.rules import Json, counter, fixed, log, quota
 from harness.storage import wait_until_saved
@@ -25,6 +28,13 @@ def read_only(link: Link) -> Conn:
     return reader
 
 
+def stall(database: Database) -> Conn:
+    """Keeps logged counters from being saved, until it commits. Records still arrive."""
+    conn = database.connect()
+    conn.execute("BEGIN; LOCK rate_limit.logged_counters IN SHARE MODE")
+    return conn
+
+
 def used_after_a_crash(link: Link) -> int:
     wait_until_saved(link.publisher)
     link.cut_over()
@@ -43,9 +53,7 @@ def test_charges_that_wait_to_be_saved_outlast_an_arrival(
     define(link.publisher, policy)
     link.subscribe()
     reader, holder = read_only(link), link.target.connect()
-    stalls = [link.source.connect(), link.target.connect()]
-    for stall in stalls:
-        stall.execute("BEGIN; LOCK rate_limit.logged_counters IN SHARE MODE")
+    stalls = [stall(link.source), stall(link.target)]
     holder.execute("BEGIN")
     if is_held:
         holder.consume("r", cost=7)
@@ -75,6 +83,59 @@ def test_a_key_that_is_busy_on_both_sides_loses_none(link: Link, policy: Json, c
     assert used_after_a_crash(link) == 2000
 
 
+@pytest.mark.parametrize("policy", [quota(LIMIT) | {"period": "day"}, SUMS["fixed"], SUMS["log"]])
+@pytest.mark.parametrize("is_first", [False, True])
+def test_unsaved_charges_end_with_their_period(link: Link, policy: Json, is_first: bool) -> None:
+    define(link.publisher, policy)
+    link.subscribe()
+    reader, stalls = read_only(link), [stall(link.source), stall(link.target)]
+    reader.consume("r", cost=50)
+    for conn in (reader, link.publisher, link.subscriber):
+        conn.at(DAY + 5)
+    if is_first:
+        link.subscriber.consume("r", cost=30)
+    for _ in range(2):
+        link.publisher.consume("r", cost=100)
+        link.catch_up()
+        reader.consume("r")
+    for conn in stalls:
+        conn.execute("COMMIT")
+    wait_until_saved(link.publisher)
+    link.cut_over()
+    assert LIMIT - left(link.subscriber) == 202 + 30 * is_first
+
+
+def test_a_load_that_is_cancelled_loses_none(link: Link) -> None:
+    define(link.publisher, quota(LIMIT))
+    link.subscribe()
+    reader, stalls = read_only(link), [stall(link.source), stall(link.target)]
+    reader.consume("r", cost=50)
+    # So many records take a while to load.
+    link.source.run("pgbench", "-n", "-t", "5000", "-f", "-", stdin="SELECT rl_allow('r');")
+    link.catch_up()
+    for milliseconds in (2, 4, 6):
+        with suppress(psycopg.errors.QueryCanceled), reader.transaction():
+            reader.execute(f"SET LOCAL statement_timeout = {milliseconds}")
+            reader.peek("r")
+    for conn in reversed(stalls):
+        conn.execute("COMMIT")
+    assert used_after_a_crash(link) == 5050
+
+
+def test_a_committed_reservation_outlasts_the_publishers_row(link: Link) -> None:
+    define(link.publisher, SUMS["fixed"], counts="attempts")
+    link.subscribe()
+    paused, locker = stall(link.target), link.target.connect()
+    link.subscriber.one("SELECT rl_reserve('r', '{}', 7)")
+    locker.execute("BEGIN; SELECT FROM rate_limit.journal FOR KEY SHARE")
+    paused.execute("COMMIT")
+    link.publisher.one("SELECT rl_reserve('r', '{}', 100)")
+    wait_until_saved(link.publisher)
+    link.catch_up()
+    locker.execute("COMMIT")
+    assert used_after_a_crash(link) == 107
+
+
 def test_no_record_has_a_number_that_the_other_side_can_take(link: Link) -> None:
     define(link.publisher, quota(LIMIT))
     link.subscribe()
@@ -82,7 +143,7 @@ def test_no_record_has_a_number_that_the_other_side_can_take(link: Link) -> None
         (link.subscriber, link.target, 1),
         (link.publisher, link.source, 0),
     ]:
-        database.connect().execute("BEGIN; LOCK rate_limit.logged_counters IN SHARE MODE")
+        stall(database)
         for _ in range(20):
             conn.consume("r")
         assert conn.rows("SELECT sequence %% %s FROM rate_limit.journal", 2) == [(parity,)] * 20

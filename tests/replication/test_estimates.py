@@ -9,13 +9,13 @@ import pytest
 from harness import Conn, eventually, raises
 from harness.calls import left
 from harness.replication import Link
-from harness.rules import fixed, log, quota, rule
+from harness.rules import counter, fixed, log, quota, rule
 from harness.storage import wait_until_saved
 
 SUMS = {
     "fixed": fixed(1000, 86_400),
     "log": log(1000, 86_400),
-    "quota": quota(1000),
+    "counter": counter(1000, 86_400),
 }
 
 

@@ -86,7 +86,7 @@ def test_an_earlier_period_covers_no_debt(link: Link) -> None:
 
 @pytest.mark.parametrize("is_cleared", [False, True])
 @pytest.mark.parametrize("before", [0, 20])
-def test_a_publishers_account_takes_in_the_subscribers_sum(
+def test_the_subscribers_sum_limits_calls_and_leaves_the_publishers_bill(
     link: Link, before: int, is_cleared: bool
 ) -> None:
     old, new = subscribed(link, 100)
@@ -95,60 +95,55 @@ def test_a_publishers_account_takes_in_the_subscribers_sum(
         link.catch_up()
     if before:
         old.consume(before)
-    token = new.reserve(30)
-    new.consume(4)
+    new.consume(34)
     old.define()
     old.top_up(50)
     old.consume(90 - before)
     send(link)
-    assert (new.left(), new.credit(), new.bills()) == (26, 26, [(90, 0, 0)])
+    assert (new.left(), new.credit(), new.bills()) == (26, 50, old.bills())
     new = take_over_after_a_crash(link, new)
-    assert (new.left(), new.credit()) == (26, 26)
-    new.cancel(token)
-    assert (new.left(), new.bills()) == (56, [(94, 0, 0)])
-    new.consume(10)
-    assert (new.credit(), new.bills()) == (46, [(104, 4, 0)])
+    assert not new.consume(27)["allowed"]
+    assert new.consume(16)["rules"][0]["used"] == 134
+    assert (new.left(), new.credit(), new.bills()) == (10, 44, [(106, 6, 0)])
     new.conn.at(day(40))
-    assert new.left() == 146
+    assert new.left() == 144
 
 
-def test_also_if_the_publishers_sum_is_in_the_opening(link: Link) -> None:
-    old, new = subscribed(link, 1000)
-    old.consume(20)
+def test_a_reset_ends_it(link: Link) -> None:
+    old, new = subscribed(link, 100)
+    new.consume(34)
+    old.define()
+    old.consume(5)
+    send(link)
+    link.cut_over()
+    assert new.consume(1)["remaining"] == 60
+    new.reset()
+    assert (new.left(), new.bills()) == (100, [(6, 0, 0)])
+
+
+def test_an_account_that_starts_after_the_cutover_has_both_sums(link: Link) -> None:
+    old, new = subscribed(link, 100)
     new.consume(4)
+    old.consume(20)
     old.define()
-    link.publisher.at(day(2))
-    for number in range(150):
-        old.consume(1, limit=1000 + number % 2)
     send(link)
     link.cut_over()
-    new.conn.at(day(2))
-    assert (new.consume(1)["remaining"], new.bills()) == (825, [(175, 0, 0)])
+    assert (new.consume(1)["remaining"], new.bills()) == (75, [(25, 0, 0)])
 
 
-def test_a_downgrade_makes_no_overage_of_the_subscribers_sum(link: Link) -> None:
-    old, new = subscribed(link, 100)
-    new.consume(40)
-    old.define()
-    old.limit = new.limit = 10
-    old.charge(15)
-    send(link)
-    link.cut_over()
-    new.top_up(8)
-    assert (new.credit(), new.bills()) == (3, [(55, 5, 0)])
-
-
-def test_a_charge_that_is_open_as_the_account_arrives_counts(link: Link) -> None:
+def test_a_charge_that_is_open_as_the_account_arrives_counts_until_its_rollback(link: Link) -> None:
     old, new = subscribed(link, 100)
     old.consume(20)
-    with link.target.connect() as other, other.transaction():
+    with link.target.connect() as other:
+        other.execute("BEGIN")
         new.on(other).consume(4)
         old.define()
         old.consume(30)
         send(link)
         link.cut_over()
         assert new.consume(1)["remaining"] == 45
-    assert (new.consume(1)["remaining"], new.bills()) == (44, [(56, 0, 0)])
+        other.execute("ROLLBACK")
+    assert (new.consume(1)["remaining"], new.bills()) == (48, [(52, 0, 0)])
 
 
 def test_what_has_been_given_back_covers_no_debt(link: Link) -> None:

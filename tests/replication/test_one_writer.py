@@ -18,6 +18,7 @@ LOWERINGS: list[Call] = [
     Customer.refund,
     lambda it: it.conn.one("SELECT rl_clear('r')"),
 ]
+RESERVATIONS: list[Call] = [lambda it: it.reserve(1)]
 FIRST_ACCOUNTS: list[Call] = [
     lambda it: it.top_up(5, "paid"),
     lambda it: it.charge(1, "event"),
@@ -40,10 +41,9 @@ def test_a_subscriber_reads_an_account_and_changes_none(link: Link, storage: str
         lambda it: it.consume(1),
         lambda it: it.charge(1),
         lambda it: it.charge(1, at=day(-1)),
-        lambda it: it.reserve(1),
         lambda it: it.revoke("disputed"),
     ]
-    assert_refused(new, charges + LOWERINGS + FIRST_ACCOUNTS)
+    assert_refused(new, charges + RESERVATIONS + LOWERINGS + FIRST_ACCOUNTS)
     with raises("25006", "on a logical subscriber"):
         new.refund(event="copied")
     assert (new.left(), new.credit(), new.bills()) == (28, 28, [(12, 2, 0)])
@@ -72,21 +72,13 @@ def test_a_plain_quota_only_adds_up(link: Link) -> None:
     new = old.on(link.subscriber)
     old.consume(3)
     new.consume(2)
-    assert_refused(new, LOWERINGS + FIRST_ACCOUNTS)
+    assert_refused(new, RESERVATIONS + LOWERINGS + FIRST_ACCOUNTS)
     wait_until_saved(link.publisher)
     link.catch_up()
     assert new.consume(1)["remaining"] == 4
     link.cut_over()
     new.reset()
     assert new.left() == 10
-
-
-def test_a_plain_quota_takes_no_estimate_that_is_an_attempt(link: Link) -> None:
-    old = Customer(link.publisher).define("attempts", "logged", keep=None)
-    link.subscribe()
-    new = old.on(link.subscriber)
-    assert_refused(new, [lambda it: it.reserve(4)])
-    assert new.consume(1)["remaining"] == 9
 
 
 def test_a_refused_call_charges_no_other_rule(link: Link) -> None:

@@ -224,7 +224,7 @@ def test_what_a_subscriber_has_charged_never_counts_twice(link: Link, policy: Js
 
 
 def test_an_estimate_made_on_the_subscriber_does_not_stand_for_good(link: Link) -> None:
-    define(link.publisher, quota(1000))
+    define(link.publisher, fixed(1000, 86_400))
     link.subscribe()
     token = link.subscriber.one("SELECT rl_reserve('r', '{}', 100) ->> 'reservation'")
     wait_until_saved(link.subscriber)
@@ -236,7 +236,7 @@ def test_an_estimate_made_on_the_subscriber_does_not_stand_for_good(link: Link) 
 
 
 def test_what_the_subscriber_saves_beside_an_estimate_stays(link: Link) -> None:
-    define(link.publisher, quota(1000))
+    define(link.publisher, fixed(1000, 86_400))
     link.subscribe()
     reserve = "SELECT rl_reserve('r', '{}', 1) ->> 'reservation'"
     token = link.subscriber.one(reserve)
@@ -346,7 +346,7 @@ def test_a_row_that_the_subscriber_has_deleted_comes_back(link: Link) -> None:
 
 
 def test_a_reservation_with_the_same_id_is_the_publishers(link: Link) -> None:
-    define(link.publisher, quota(100))
+    define(link.publisher, fixed(100, 86_400))
     link.subscribe()
     reserve = "SELECT rl_reserve('r', '{}', 10, id => 'job') ->> 'reservation'"
     link.subscriber.one(reserve)

@@ -216,9 +216,9 @@ pub(crate) struct Memo {
     pub period: PeriodKey,
     pub clearing: i64,
     pub idle_periods: u16,
-    /// The period had been charged, so there was nothing to carry over of a sum up to `carried`.
+    pub sum: i128,
+    /// The period had been charged, so there was nothing to carry over.
     pub is_charged: bool,
-    pub carried: i128,
 }
 
 impl Item {

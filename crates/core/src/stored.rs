@@ -156,7 +156,7 @@ impl Recovery {
         let surplus = row.as_ref().and_then(|row| row.surplus.clone());
         let mut servers = TwoServers::default();
         if let Some(row) = &row {
-            servers.note_row(&row.state, row.is_replicated);
+            servers.note_row(&row.state, row.is_replicated, surplus.is_some());
         }
         Self { row, replay: None, next, surplus, servers }
     }
@@ -180,7 +180,10 @@ impl Recovery {
         let start = || Replay::new(record.shape, row.map(|row| &row.state));
         let mut replay = self.replay.take().map_or_else(start, |(replay, _)| replay);
         let horizon = row.map_or(0, |row| row.horizon);
-        record.delta.drop_attempts_before(horizon);
+        // A publisher's row has none of this server's attempts.
+        if record.is_replicated || row.is_some_and(|row| !row.is_replicated) {
+            record.delta.drop_attempts_before(horizon);
+        }
         let late = sequence < horizon;
         replay.apply(&record.delta, late);
         if record.shape.is_window() {

@@ -151,6 +151,9 @@ pub(crate) struct Standing {
     /// The part of `allowance` that version 0.2.0 had above the limit, whether by a debt or by a
     /// downgrade. It counts against calls, as it did. But it is not billed, and takes no credit.
     pub former_excess: i128,
+    /// What a logical subscriber had added to the sum when its publisher started the account. That too
+    /// only counts against calls, so that both have the same bill.
+    pub unbilled: i128,
     pub credit: i128,
     /// When all of the usage has expired, or 0 if the period has had no charge.
     pub until: Instant,
@@ -159,7 +162,11 @@ pub(crate) struct Standing {
 impl Standing {
     /// What can be charged under `limit` with no overage. Negative in debt.
     pub fn balance(&self, limit: i128) -> i128 {
-        (limit - self.allowance).max(-self.former_excess) + self.credit - self.debt
+        (limit - self.allowance).max(-self.former_excess) + self.credit - self.debt - self.unbilled
+    }
+
+    pub fn used(&self) -> i128 {
+        self.allowance + self.debt + self.unbilled
     }
 
     /// How much of the allowance a charge takes, and how much that pays of the charge and the debt.

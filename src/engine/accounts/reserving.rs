@@ -56,8 +56,7 @@ pub fn reserve(
             return JsonbBuf::parse(answer).map_err(Error::invalid);
         }
         for rule in &evaluation.rules {
-            let (member, shape) = (rule.resolved.member, rule.claim.policy.shape);
-            subscriber::check_estimate(&schema, member, shape, evaluation.counts(rule))?;
+            subscriber::check_estimate(&schema, rule)?;
         }
         let reserving = Some(Reserving { ttl: estimate.ttl, nonce: reservation.nonce() });
         let call = Call { reserving, ..Call::booking(Act::Consume) };

@@ -154,9 +154,13 @@ impl Books {
         self.spent_before.get(&period.end).map_or(0, |&spent| spent.max(0))
     }
 
-    /// How much of a period's sum has been carried over.
-    pub fn carried(&self, period: BillingPeriod) -> i128 {
-        self.periods.get(&period.key()).map_or(0, |book| book.totals.carried)
+    /// What still counts of a period's `sum`, and has not been carried over.
+    pub fn unbilled(&self, period: BillingPeriod, sum: i128) -> i128 {
+        match self.periods.get(&period.key()) {
+            Some(book) if book.running.was_reset => 0,
+            Some(book) => (sum - book.totals.carried).max(0),
+            None => sum,
+        }
     }
 
     /// The terms of a period's latest charge.
@@ -255,12 +259,10 @@ impl Books {
     fn carry(&mut self, carried: Carried, fact: &Fact) {
         let Carried { period, limit, amount, within, .. } = carried;
         self.shared.push(*fact);
-        if !self.period(period).running.is_charged {
-            self.note_terms(carried.terms(), fact);
-        }
+        self.note_terms(carried.terms(), fact);
         let spent = self.spent_before.remove(&period.end).unwrap_or(0).max(0);
-        // A sum is carried over again if it has grown, or around an undone erasure.
-        let amount = (amount - self.carried(period)).max(0);
+        // The same sum may be carried over twice, around an erasure or a clearing that is undone.
+        let amount = (amount - self.period(period).totals.carried).max(0);
         let before = self.standing(period.cycle);
         let total = before.allowance + amount;
         let book = self.period(period);

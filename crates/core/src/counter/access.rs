@@ -27,6 +27,15 @@ pub enum StateChange {
     NeedsRewrite,
 }
 
+/// What an operation did to the sum of a window's final cells.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Growth {
+    /// All earlier charges had expired.
+    pub is_from_empty: bool,
+    /// What its commit has added, less what that has taken, in millionths.
+    pub added: i128,
+}
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Reading {
     pub used: Amount,
@@ -40,7 +49,7 @@ impl Reading {
     }
 
     pub(crate) fn of_account(standing: Standing, policy: &Policy, now: Instant) -> Self {
-        let used = Amount(standing.allowance + standing.debt);
+        let used = Amount(standing.used());
         let remaining = policy.limit.map(|limit| Amount(standing.balance(limit.0).max(0)));
         Self { used, remaining, reset_at: if used > Amount::ZERO { standing.until } else { now } }
     }
@@ -70,8 +79,7 @@ pub struct CounterMut<'a, C: Cells> {
     pub(super) hold: &'a mut HoldOn<C>,
     pub(super) owner: Owner,
     pub effect: StateChange,
-    /// What [`Self::commit`] has added to a window, less what it has taken, in millionths.
-    pub added: i128,
+    pub growth: Growth,
     /// What is final and expires after this is not pruned, since time may yet go back to it.
     pub keep_after: Instant,
     /// Set for an attempt on an account whose rule this subtransaction has cleared. The account
@@ -89,9 +97,9 @@ impl<'a, C: Cells> CounterMut<'a, C> {
         hold: &'a mut HoldOn<C>,
         owner: Owner,
     ) -> Self {
-        let (effect, added) = (StateChange::Unchanged, 0);
+        let (effect, growth) = (StateChange::Unchanged, Growth::default());
         let mut this =
-            Self { counter, cells, hold, owner, effect, added, keep_after: NEVER, clearer: None };
+            Self { counter, cells, hold, owner, effect, growth, keep_after: NEVER, clearer: None };
         this.update_lapsed(0);
         this
     }
@@ -118,7 +126,10 @@ impl<'a, C: Cells> CounterMut<'a, C> {
         let is_held = self.counter.holders > 0;
         self.counter.pass_time(now, is_held);
         match &mut self.counter.level {
-            Level::Window(window) => window.prune(self.cells, now, is_held, self.keep_after),
+            Level::Window(window) => {
+                window.prune(self.cells, now, is_held, self.keep_after);
+                self.growth.is_from_empty |= window.charged_until <= now;
+            }
             Level::Tally(_) => self.advance_tally(now),
             Level::Bucket(bucket) => {
                 if policy.rate.is_some_and(|rate| bucket.speed_up(rate)) {
@@ -326,7 +337,7 @@ impl<'a, C: Cells> CounterMut<'a, C> {
             Level::Window(window) => {
                 for (cell, change) in self.hold.cell_steps() {
                     window.commit(self.cells, cell, &change);
-                    self.added = self.added.saturating_add(change.add);
+                    self.growth.added = self.growth.added.saturating_add(change.add);
                 }
             }
             Level::Tally(tally) => {

@@ -3,9 +3,6 @@
 //! From then on the account alone is charged. So the counter of usage changes only as the holds that
 //! it already had commit or roll back. While there are such, the account reads the sum from there.
 //! The first change after the last of them has ended writes the sum down, on a second line.
-//!
-//! An account that a publisher has started lacks what its subscriber had added to the sum. That is
-//! carried over like any sum, by the key's next change in the period.
 
 use super::access::CounterMut;
 use super::cells::Cells;
@@ -13,7 +10,7 @@ use super::cover::Cover;
 use super::estimates::GRACE;
 use super::lines::Lines;
 use super::plain_usage::{PlainUsage, Sum};
-use super::survey::{Situation, Survey, terms_of, with_segment};
+use super::survey::{Situation, Survey};
 use crate::account::{Books, Fact, Facts, Statement};
 use crate::calendar::Period;
 use crate::error::Result;
@@ -94,49 +91,6 @@ impl Survey {
                 self.read_from_usage(position, carried, usage);
             }
             position.number = position.number.saturating_add(1);
-        }
-    }
-
-    /// Carries over what the sum of a period has beyond what the account has taken of it. That joins
-    /// what was carried over then, if this can still change, and is otherwise a new charge.
-    pub(super) fn carry_rest(
-        &mut self,
-        position: Position,
-        books: &Books,
-        situation: &Situation<'_>,
-        at: Instant,
-    ) {
-        let (usage, period) = (&situation.usage, situation.period);
-        let Some(sum) = usage.of_period(period, at) else { return };
-        let (amount, rest) = (sum.most, sum.most - books.carried(period));
-        let of_period = |fact: &Fact| {
-            Some((fact.position, fact.carried().filter(|it| it.period.key() == period.key())?))
-        };
-        let earlier = books.shared.iter().rev().find_map(of_period);
-        if rest <= 0 || earlier.is_some_and(|(_, carried)| carried.is_provisional) {
-            return;
-        }
-        let (Cover { within, limit, .. }, open_until) = (usage.cover, at + ESTIMATES_KEPT);
-        let open_until = open_until.min(period.end);
-        let posting = if let Some((position, carried)) = earlier {
-            let within =
-                (within != Cover::UNKNOWN).then_some(within.max(carried.within.unwrap_or(0)));
-            let open_until = open_until.max(carried.open_until);
-            Carried { amount, within, open_until, ..carried }.posting(position, Part::Outcome)
-        } else {
-            let latest = self.open_segment.as_ref().and_then(terms_of);
-            let latest = latest.or_else(|| books.latest_terms(period)).map_or(0, |it| it.limit);
-            let before = with_segment(books.standing(period.cycle), self.open_segment.as_ref());
-            // The higher of the two plans covers it, but pays off no debt.
-            let within = Some((before.allowance + rest).min(limit.max(latest)));
-            let carried =
-                Carried { period, limit, amount, within, is_provisional: false, open_until };
-            carried.posting(position, Part::Main)
-        };
-        if usage.is_held_by_others {
-            self.assumed.push(posting);
-        } else {
-            self.lacking.push(posting);
         }
     }
 

@@ -19,7 +19,10 @@ impl<C: Cells> CounterMut<'_, C> {
     }
 
     pub(super) fn has_debt(&self) -> bool {
-        matches!(self.counter.level, Level::Window(window) if window.cover.has_debt(window.total))
+        let Some(cover) = self.cover().stored() else { return false };
+        let now = cover.time(self.counter.at);
+        let live = self.cells.iter().filter(|(_, cell)| cell.expires_at > now);
+        cover.has_debt(live.map(|(_, cell)| cell.total()).sum())
     }
 
     pub(super) fn set_cover(&mut self, cover: Cover) {

@@ -39,7 +39,7 @@ mod tally;
 mod two_servers;
 mod window;
 
-pub use access::{CounterMut, Reading, StateChange};
+pub use access::{CounterMut, Growth, Reading, StateChange};
 pub use bookings::Booking;
 pub use cells::{Cell, CellQueue, Cells};
 pub use corrections::Amendment;

@@ -41,8 +41,9 @@ impl PlainUsage {
         self.sums.iter().filter(move |sum| sum.until > at && !self.carries_nothing)
     }
 
-    pub(super) fn of_period(&self, period: BillingPeriod, at: Instant) -> Option<&Sum> {
-        self.running(at).find(|sum| sum.until == period.end)
+    /// The most that a running period's sum can come to.
+    pub(super) fn of_period(&self, period: BillingPeriod, at: Instant) -> i128 {
+        self.running(at).find(|sum| sum.until == period.end).map_or(0, |sum| sum.most)
     }
 
     pub(crate) fn is_running(&self, at: Instant) -> bool {

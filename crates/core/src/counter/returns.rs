@@ -16,7 +16,8 @@ use crate::time::Instant;
 impl<C: Cells> CounterMut<'_, C> {
     /// What was carried over into a period, unless that is in the opening.
     pub(crate) fn carried_in(&self, period: BillingPeriod) -> Option<Fact> {
-        self.segments_of(period).map(|(fact, _)| fact).filter(|it| it.carried().is_some()).last()
+        let (oldest, _) = self.segments_of(period).last()?;
+        oldest.carried().map(|_| oldest)
     }
 
     /// Where a charge from before the account is, given until when it counted. After a change of

@@ -9,7 +9,7 @@ use crate::policy::Shape;
 
 impl Surplus {
     /// What becomes of the `earlier` surplus if the subscriber takes the counter from `before` to
-    /// `after`. `None` if nothing is left of it.
+    /// `after`. `None` for a shape that has none.
     pub fn grown(
         shape: Shape,
         subscription: u32,
@@ -23,19 +23,14 @@ impl Surplus {
         sum.add(Replay::new(shape, Some(after)), 1);
         sum.add(Replay::new(shape, before), -1);
         let state = State { estimates: after.estimates, ..sum.finish()? };
-        Self::unless_empty(shape, subscription, state)
+        Some(Self { subscription, state })
     }
 
     /// The sum of this and an `earlier` one.
     pub(crate) fn after(&self, shape: Shape, earlier: Option<Self>) -> Option<Self> {
         let mut sum = replay_of(shape, self.subscription, earlier);
         sum.add(Replay::new(shape, Some(&self.state)), 1);
-        Self::unless_empty(shape, self.subscription, sum.finish()?)
-    }
-
-    fn unless_empty(shape: Shape, subscription: u32, state: State) -> Option<Self> {
-        let is_empty = state.expires_at(shape).is_none() && state.estimates.is_none();
-        (!is_empty).then_some(Self { subscription, state })
+        Some(Self { state: sum.finish()?, ..*self })
     }
 }
 

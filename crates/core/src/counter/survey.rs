@@ -14,6 +14,9 @@ use crate::line::{Item, Label, Line, Memo, Part, Position, Posting, Section};
 use crate::terms::{BillingPeriod, Standing, Terms};
 use crate::time::Instant;
 
+/// How many positions are left free before a clearing. See [`room_before_clearing`].
+const ROOM: u64 = 1 << 10;
+
 /// What a call knows that the account may not.
 #[derive(Debug)]
 pub struct Situation<'a> {
@@ -30,6 +33,15 @@ impl Situation<'_> {
     /// See [`Item::Reset`].
     pub(super) fn clearing(&self) -> i64 {
         self.clearings.last().copied().unwrap_or(0)
+    }
+
+    fn sum(&self, at: Instant) -> i128 {
+        self.usage.of_period(self.period, at)
+    }
+
+    fn standing(&self, books: &Books) -> Standing {
+        let unbilled = books.unbilled(self.period, self.sum(books.at));
+        Standing { unbilled, ..books.standing(self.period.cycle) }
     }
 }
 
@@ -64,9 +76,9 @@ impl<C: Cells> CounterMut<'_, C> {
         self.find_lacking(&mut survey, &replay.books, situation, at);
         if !survey.lacking.is_empty() || !survey.assumed.is_empty() {
             let books = self.statement_with(survey.added(), at).books();
-            return Survey { standing: books.standing(situation.period.cycle), ..survey };
+            return Survey { standing: situation.standing(&books), ..survey };
         }
-        let before = replay.books.standing(situation.period.cycle);
+        let before = situation.standing(&replay.books);
         self.remember(replay, open_segment.map(|fact| fact.position), situation);
         Survey { standing: with_segment(before, open_segment.as_ref()), ..survey }
     }
@@ -98,11 +110,11 @@ impl<C: Cells> CounterMut<'_, C> {
         let Item::Memo(memo) = self.cells.lines().line(Label::only(Part::Memo))?.item else {
             return None;
         };
-        let sum = situation.usage.of_period(situation.period, at).map_or(0, |sum| sum.most);
         let is_for_situation = memo.period == situation.period.key()
             && memo.clearing >= situation.clearing()
             && usize::from(memo.idle_periods) >= situation.earlier.len()
-            && ((memo.is_charged && sum <= memo.carried) || !situation.usage.is_running(at));
+            && memo.sum == situation.sum(at)
+            && (memo.is_charged || !situation.usage.is_running(at));
         is_for_situation.then_some(memo)
     }
 
@@ -136,7 +148,7 @@ impl<C: Cells> CounterMut<'_, C> {
             self.hold.lines.get_or_insert_default().replay = Some(replay);
             return;
         }
-        let standing = replay.books.standing(situation.period.cycle);
+        let standing = situation.standing(&replay.books);
         let memo = Memo {
             standing,
             version,
@@ -146,7 +158,7 @@ impl<C: Cells> CounterMut<'_, C> {
             clearing: situation.clearing(),
             idle_periods: situation.earlier.len() as u16,
             is_charged: standing.until > 0 || open_segment.is_some(),
-            carried: replay.books.carried(situation.period),
+            sum: situation.sum(replay.books.at),
         };
         // If memory is full, the next call makes a replay too.
         _ = self.cells.lines_mut().put_line(Line::new(
@@ -233,23 +245,29 @@ impl<C: Cells> CounterMut<'_, C> {
         at: Instant,
     ) {
         survey.lacking = self.lacking_periods(books, survey.open_segment.as_ref(), situation, at);
-        let mut next = self.new_position(at);
+        let room = room_before_clearing(books, situation, at);
+        let mut next = room.unwrap_or_else(|| self.new_position(at));
         if situation.clearing() > books.clearing {
             let item = Item::Reset { clearing: situation.clearing() };
             let is_same = |fact: &&Fact| fact.main.is_some_and(|main| main.item == item);
-            let known = books.shared.iter().find(is_same).map(|fact| fact.position);
-            let position = known.unwrap_or_else(|| self.clearing_position(books, situation, at));
+            let known = books.shared.iter().find(is_same).map(|fact| fact.position).or(room);
+            let position = known.unwrap_or_else(|| {
+                let first_free = self.clearing_position(books, situation, at);
+                Position { number: first_free.number.saturating_add(ROOM), ..first_free }
+            });
             let label = Label::fact(position, Part::Main);
             survey.lacking.push(Posting { label, item, amount: 1 });
+            next = next.max(position);
             next.number = next.number.saturating_add(1);
         }
         for fact in &books.shared {
             survey.follow_up(fact, situation);
         }
-        if survey.open_segment.is_none() && books.standing(situation.period.cycle).until == 0 {
+        let is_charged =
+            survey.open_segment.is_some() || books.standing(situation.period.cycle).until > 0;
+        // A call that began before a clearing has committed still has the old sum.
+        if books.clearing <= situation.clearing() && (room.is_some() || !is_charged) {
             survey.carry(next, books, situation, at);
-        } else {
-            survey.carry_rest(next, books, situation, at);
         }
     }
 
@@ -296,6 +314,20 @@ impl<C: Cells> CounterMut<'_, C> {
     }
 }
 
+/// Where to carry a sum over if another open transaction has cleared the rule, and so has started the
+/// account without it. There it counts if that transaction rolls back, and otherwise is cleared too.
+fn room_before_clearing(books: &Books, situation: &Situation<'_>, at: Instant) -> Option<Position> {
+    let is_newer =
+        |item| matches!(item, Item::Reset { clearing } if clearing > situation.clearing());
+    let mut before_sum = books.shared.iter().take_while(|fact| {
+        fact.carried().is_none_or(|carried| carried.period.key() != situation.period.key())
+    });
+    let Fact { position, .. } =
+        before_sum.find(|it| it.main.is_some_and(|it| is_newer(it.item)))?;
+    let room = Position { number: position.number.saturating_sub(ROOM), ..*position };
+    situation.usage.is_running(at).then_some(room)
+}
+
 pub(super) fn terms_of(fact: &Fact) -> Option<Terms> {
     match fact.main?.item {
         Item::Charges { terms, .. } => Some(terms),
@@ -303,7 +335,7 @@ pub(super) fn terms_of(fact: &Fact) -> Option<Terms> {
     }
 }
 
-pub(super) fn with_segment(standing: Standing, segment: Option<&Fact>) -> Standing {
+fn with_segment(standing: Standing, segment: Option<&Fact>) -> Standing {
     match segment.and_then(|fact| Some((fact, terms_of(fact)?))) {
         Some((fact, terms)) => standing.after_charge(fact.net(), &terms, fact.is_sure()),
         None => standing,

@@ -40,7 +40,12 @@ impl TwoServers {
         if is_replicated { &mut self.publishers } else { &mut self.own }.get_or_insert_default()
     }
 
-    pub fn note_row(&mut self, state: &State, is_replicated: bool) {
+    /// A row with a surplus was folded on a subscriber. It may have more of the publisher's charges than
+    /// a later record knew of.
+    pub fn note_row(&mut self, state: &State, is_replicated: bool, has_surplus: bool) {
+        if has_surplus {
+            self.publishers.get_or_insert_default();
+        }
         let (estimates, cover) = (state.estimates.unwrap_or_default(), state.cover);
         *self.of(is_replicated) =
             Latest { estimates, cover, has_debt: state.has_debt(), until: state.last_expiry() };
@@ -54,6 +59,8 @@ impl TwoServers {
         let is_surplus = delta.surplus().is_some();
         if known.cover.is_none() || !(late || is_surplus) {
             (known.cover, known.has_debt) = (delta.cover, delta.has_debt);
+        } else if !is_surplus {
+            known.has_debt |= delta.has_debt;
         }
         if is_surplus {
             known.estimates = known.estimates.joined(estimates, delta.at);
@@ -66,13 +73,7 @@ impl TwoServers {
 
     /// Corrects the result of the replay.
     pub fn put_into(self, state: &mut State) {
-        let Some(own) = self.own else { return };
-        let Some(publishers) = self.publishers else {
-            // This server's row may have more of the publisher's charges than its record knew of.
-            let total = state.total();
-            state.cover = state.cover.map(|it| it.joined(it, [own.has_debt; 2], total));
-            return;
-        };
+        let (Some(own), Some(publishers)) = (self.own, self.publishers) else { return };
         state.estimates = own.estimates.joined(publishers.estimates, state.at).stored();
         let [(ours, we_owe), (theirs, they_owe)] =
             [own, publishers].map(|it| it.cover_at(state.at));

@@ -6,7 +6,7 @@ use crate::counter::{Amendment, Booking};
 use crate::counters::{Counters, Handle};
 use crate::error::Result;
 use crate::line::Posting;
-use crate::terms::{Standing, Terms};
+use crate::terms::Terms;
 use crate::time::Instant;
 
 /// A change of an account that can no longer fail.
@@ -175,8 +175,7 @@ impl Quota<'_> {
         now: Instant,
     ) -> Result<Option<Amount>> {
         let Some(opened) = self.open_to_adjust(counters, now) else { return Ok(None) };
-        let Standing { allowance, debt, .. } = self.bring_up_to_date(counters, &opened)?.standing;
-        Ok(Some(Amount(allowance + debt)))
+        Ok(Some(Amount(self.bring_up_to_date(counters, &opened)?.standing.used())))
     }
 }
 
