@@ -7,7 +7,7 @@ use std::rc::Rc;
 use std::sync::atomic::Ordering::SeqCst;
 
 use rate_limit_core::account::{CreditRow, PeriodRow, Statement};
-use rate_limit_core::counter::{Cells, CounterMut, PlainUsage, Reading, Situation};
+use rate_limit_core::counter::{Cells, CounterMut, Owner, PlainUsage, Reading, Situation};
 use rate_limit_core::host::Context;
 use rate_limit_core::overrides::Overrides;
 use rate_limit_core::quota::{Account, PastPeriod, Periods, Scaling};
@@ -18,7 +18,7 @@ use rate_limit_core::{Amount, Counters, Policy, Result, Shape};
 
 use crate::engine::clock::Clock;
 use crate::engine::counters::{Intent, PinnedCounters};
-use crate::engine::member::{ANY_KEY, Member};
+use crate::engine::member::{ANY_KEY, ApplyingRule, Member};
 use crate::flush;
 use crate::ledger::{Database, Fate, Reader, Remarks, TRANSACTION, Target};
 use crate::pg::{Postgres, session};
@@ -107,12 +107,18 @@ impl Member {
     /// How a call that `counts` so changes a key's account. After this transaction has cleared the
     /// rule, the account is told of that, and a rollback has to take the news back.
     pub fn account_fate(&self, counts: Counts) -> Fate {
-        if counts == Counts::Commits || !TRANSACTION.with(|open| open.cleared_rules) {
-            return counts.into();
+        match counts {
+            Counts::Commits => Fate::Held,
+            Counts::Attempts => self.clearer().map_or(Fate::Final, Fate::WithClearer),
         }
-        let counter = self.identity.counter(ANY_KEY, Shape::Block);
-        let clearer = TRANSACTION.with(|open| open.undo_log.maker(&counter));
-        clearer.map_or(Fate::Final, Fate::WithClearer)
+    }
+
+    /// The subtransaction that has given the rule new counters, if this transaction has cleared any.
+    pub fn clearer(&self) -> Option<Owner> {
+        TRANSACTION.with(|open| {
+            let counter = || self.identity.counter(ANY_KEY, Shape::Block);
+            if open.cleared_rules { open.undo_log.maker(&counter()) } else { None }
+        })
     }
 
     /// Fills in what a rule whose keys may have accounts knows of any of them. One that starts in
@@ -185,6 +191,13 @@ impl Member {
         let mark = self.account_target(ANY_KEY).look(&flush::database()?, SureStatement(0))?;
         Ok(!mark.credits().is_empty())
     }
+}
+
+/// Has a call charge the key's account, even if the rule needs none.
+pub fn require_account(rule: &mut ApplyingRule<'_>, clock: Clock) -> Result<()> {
+    rule.set_period(|| clock.now());
+    rule.account.is_required = true;
+    rule.resolved.member.announce_accounts(rule.account.period(&rule.claim.policy), clock)
 }
 
 /// Reads one key's account under a policy, without taking shared memory.

@@ -3,7 +3,7 @@
 use std::rc::Rc;
 use std::sync::atomic::Ordering::SeqCst;
 
-use rate_limit_core::counter::{CounterMut, Growth};
+use rate_limit_core::counter::CounterMut;
 use rate_limit_core::quota::Quota;
 use rate_limit_core::rule::Storage;
 use rate_limit_core::stored::Sequence;
@@ -183,16 +183,12 @@ impl LockedCounters<'_> {
     pub fn journal_attempt(
         &mut self,
         handle: Handle,
-        cost: Amount,
         restate: impl FnOnce(&mut CounterMut<'_, CellList<'_>>, Sequence),
     ) {
         let Pinned { placement, fate, .. } = self.counters[handle.0];
         if fate == Fate::Final && placement.storage == Storage::Logged {
-            // No record has it for a key, so either side's will do.
             let number = self.database.sequencer.take_number(false);
             self.with_held(handle, |counter| restate(counter, number));
-            let growth = Growth { added: -cost.0, ..Growth::default() };
-            self.locked.get(&self.counters[handle.0].pin).note_growth(growth);
         }
     }
 

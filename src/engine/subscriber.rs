@@ -27,8 +27,11 @@ pub fn check_change(schema: &Schema, counter: &Identity<'_>) -> Result<()> {
     if counter.shape != Shape::Account || !schema.is_subscriber() {
         return Ok(());
     }
-    Err(refusal("a quota with history, credit, overage, rollover or ids cannot be changed")
-        .detail("Nor can one with a key that is over a limit which has changed.".to_owned())
+    Err(refusal("a quota that keeps accounts cannot be changed")
+        .detail(
+            "Accounts are needed for history, credit, overage, rollover, ids and some debts."
+                .to_owned(),
+        )
         .in_rule(Series::parse(counter.rule).rule))
 }
 

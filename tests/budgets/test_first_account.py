@@ -365,31 +365,6 @@ def test_the_reset_of_an_unknown_key_stores_nothing(conn: Conn) -> None:
     assert durable(conn) == []
 
 
-@pytest.mark.parametrize("counts", ["commits", "attempts"])
-@pytest.mark.parametrize("was_cleared", [False, True])
-@pytest.mark.parametrize("tops_up", [False, True])
-@pytest.mark.parametrize("commits", [False, True])
-def test_a_sum_goes_only_with_the_commit_of_a_clearing_that_started_the_account(
-    db: Database, conn: Conn, counts: str, was_cleared: bool, tops_up: bool, commits: bool
-) -> None:
-    customer = Customer(conn, 100).define(counts, keep=None)
-    if was_cleared:
-        conn.one("SELECT rl_clear('r')")
-    customer.consume(80)
-    customer.define(counts)
-    with db.connect() as other, other.transaction(force_rollback=not commits):
-        other.one("SELECT rl_clear('r')")
-        if tops_up:
-            customer.on(other).top_up(3)
-        else:
-            customer.on(other).consume(5)
-        for _ in range(2):
-            assert customer.consume(1)["allowed"]
-    own = 5 if commits and not tops_up else 0
-    assert customer.left() == ((101 if tops_up else 93) if commits else 18)
-    assert customer.bills() == [(82 + own, 0, 0)]
-
-
 def test_a_debt_outlasts_a_crash_if_its_commit_came_after_a_fold(new_server: NewServer) -> None:
     db = new_server(STANDBY_DOWN).create_database()
     customer, stall = Customer(db.connect()).define(keep=None), db.connect()

@@ -10,7 +10,7 @@ from harness.calls import define, left
 from harness.quotas import DAY, Customer
 from harness.replication import Link
 from harness.rules import Json, counter, fixed, log, quota
-from harness.storage import wait_until_saved
+from harness.storage import stored, wait_until_saved
 
 LIMIT = 10_000
 SUMS = {
@@ -122,17 +122,26 @@ def test_a_load_that_is_cancelled_loses_none(link: Link) -> None:
     assert used_after_a_crash(link) == 5050
 
 
-def test_a_committed_reservation_outlasts_the_publishers_row(link: Link) -> None:
+def test_reservations_that_count_attempts_add_up(link: Link) -> None:
     define(link.publisher, SUMS["fixed"], counts="attempts")
     link.subscribe()
-    paused, locker = stall(link.target), link.target.connect()
-    link.subscriber.one("SELECT rl_reserve('r', '{}', 7)")
-    locker.execute("BEGIN; SELECT FROM rate_limit.journal FOR KEY SHARE")
-    paused.execute("COMMIT")
+    for _ in range(3):
+        link.subscriber.one("SELECT rl_reserve('r', '{}', 7)")
+        token = link.subscriber.one("SELECT rl_reserve('r', '{}', 5) ->> 'reservation'")
+        link.publisher.one("SELECT rl_reserve('r', '{}', 100)")
+        link.catch_up()
+        link.subscriber.one("SELECT rl_cancel(%s)", token)
+    assert used_after_a_crash(link) == 321
+
+
+@pytest.mark.parametrize("commits", [False, True])
+def test_one_that_is_saved_while_it_is_open_counts_once(link: Link, commits: bool) -> None:
+    define(link.publisher, SUMS["fixed"], counts="attempts")
+    link.subscribe()
+    with link.target.connect() as other, other.transaction(force_rollback=not commits):
+        other.one("SELECT rl_reserve('r', '{}', 7)")
+        eventually(lambda: stored(link.subscriber, "logged"))
     link.publisher.one("SELECT rl_reserve('r', '{}', 100)")
-    wait_until_saved(link.publisher)
-    link.catch_up()
-    locker.execute("COMMIT")
     assert used_after_a_crash(link) == 107
 
 

@@ -109,6 +109,16 @@ def test_the_subscribers_sum_limits_calls_and_leaves_the_publishers_bill(
     assert new.left() == 144
 
 
+def test_also_under_a_new_anchor(link: Link) -> None:
+    old = Customer(link.publisher, 100).define(keep=None, anchor="2039-12-20")
+    link.subscribe()
+    new = old.on(link.subscriber)
+    new.consume(34)
+    old.define(anchor="2039-12-10").consume(5)
+    send(link)
+    assert new.left() == 61
+
+
 def test_a_reset_ends_it(link: Link) -> None:
     old, new = subscribed(link, 100)
     new.consume(34)

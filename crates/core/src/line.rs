@@ -197,6 +197,8 @@ pub(crate) struct Running {
     pub allowance: i128,
     pub debt: i128,
     pub former_excess: i128,
+    /// What has been carried over of the sum since the latest clearing.
+    pub carried: i128,
     pub open_until: Instant,
     pub is_charged: bool,
     pub was_reset: bool,
@@ -274,8 +276,9 @@ impl Item {
                 grant.is_sound() && is_instant(granted.at) && is_amount(left)
             }
             Self::Totals { period, totals } => period.is_sound() && totals.is_sound(),
-            Self::Running(Running { period, allowance, debt, former_excess, .. }) => {
-                period.is_sound() && [allowance, debt, former_excess].into_iter().all(is_sum)
+            Self::Running(Running { period, allowance, debt, former_excess, carried, .. }) => {
+                period.is_sound()
+                    && [allowance, debt, former_excess, carried].into_iter().all(is_sum)
             }
             Self::Spent2 { kept_until } | Self::Returned2 { kept_until } => is_instant(kept_until),
             Self::Used2 { period, limit } | Self::CreditUsed2 { period, limit } => {

@@ -180,10 +180,7 @@ impl Recovery {
         let start = || Replay::new(record.shape, row.map(|row| &row.state));
         let mut replay = self.replay.take().map_or_else(start, |(replay, _)| replay);
         let horizon = row.map_or(0, |row| row.horizon);
-        // A publisher's row has none of this server's attempts.
-        if record.is_replicated || row.is_some_and(|row| !row.is_replicated) {
-            record.delta.drop_attempts_before(horizon);
-        }
+        record.delta.drop_attempts_before(horizon);
         let late = sequence < horizon;
         replay.apply(&record.delta, late);
         if record.shape.is_window() {

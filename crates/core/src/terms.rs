@@ -151,8 +151,8 @@ pub(crate) struct Standing {
     /// The part of `allowance` that version 0.2.0 had above the limit, whether by a debt or by a
     /// downgrade. It counts against calls, as it did. But it is not billed, and takes no credit.
     pub former_excess: i128,
-    /// What a logical subscriber had added to the sum when its publisher started the account. That too
-    /// only counts against calls, so that both have the same bill.
+    /// What a logical subscriber has added to a sum that its publisher has carried over. It has no
+    /// place among the publisher's facts, and so only counts against calls too.
     pub unbilled: i128,
     pub credit: i128,
     /// When all of the usage has expired, or 0 if the period has had no charge.

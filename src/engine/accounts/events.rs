@@ -13,6 +13,7 @@ use rate_limit_core::{
 
 use super::event_rows::{Found, Place, with_places};
 use super::{reserving, settlement};
+use crate::engine::account_lookup::require_account;
 use crate::engine::clock::Clock;
 use crate::engine::deciding::evaluation::Evaluation;
 use crate::engine::limiter::Limiter;
@@ -73,6 +74,7 @@ pub fn charge<'a>(limiter: &'a Limiter, event: &'a Event<'_>) -> Result<Charged<
             if !is_due(rule) {
                 rule.claim.cost = Amount::ZERO;
             } else if rule.claim.policy.shape.is_quota() {
+                // Only an account can tell what a reset or a refund has left of one charge.
                 require_account(rule, clock)?;
             }
         }
@@ -85,13 +87,6 @@ pub fn charge<'a>(limiter: &'a Limiter, event: &'a Event<'_>) -> Result<Charged<
         remember(owners, charged, event.cost, decision.now)?;
         Ok(Charged { evaluation, decision, is_repeat })
     })
-}
-
-/// Only an account can tell what a reset or a refund has left of one charge.
-fn require_account(rule: &mut ApplyingRule<'_>, clock: Clock) -> Result<()> {
-    rule.set_period(|| clock.now());
-    rule.account.is_required = true;
-    rule.resolved.member.announce_accounts(rule.account.period(&rule.claim.policy), clock)
 }
 
 /// Writes the row of each of `owners`, with its own charge. The first also gets all that is left.

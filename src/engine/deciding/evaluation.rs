@@ -13,6 +13,7 @@ use rate_limit_core::{
 use super::ban::Ban;
 use super::endings::Endings;
 use super::recording;
+use crate::engine::account_lookup::require_account;
 use crate::engine::clock::Clock;
 use crate::engine::counters::{
     Intent, LockedCounters, PinnedCounters, not_on_standby, unless_full,
@@ -119,6 +120,11 @@ impl<'a> Evaluation<'a> {
             let name = &rule.resolved.member.rule.name;
             call.check_can_release(&rule.claim).map_err(|error| error.in_rule(name))?;
             place_in_time(rule, self.happened_at, || clock.now())?;
+            // Others still see the old sum, and an account can start from only one.
+            let is_quota = rule.claim.policy.shape.is_quota();
+            if is_quota && call.act != Act::Peek && rule.resolved.member.clearer().is_some() {
+                require_account(rule, clock)?;
+            }
         }
         if call.act == Act::Peek { self.peek(call, clock) } else { self.decide_live(call, clock) }
     }
@@ -189,6 +195,8 @@ impl<'a> Evaluation<'a> {
             self.announce_accounts(call, clock)?;
         }
         let for_request = self.for_request;
+        // Whether a row has an attempt cannot be told once a publisher has replaced that row.
+        let journals_attempts = call.reserving.is_some() && !database.schema.is_subscriber();
         self.until_decided(call, clock, |rules| {
             pinned.with_locked(|locked| {
                 if rules.iter().any(|rule| locked.may_lack_account(rule.quota())) {
@@ -197,7 +205,7 @@ impl<'a> Evaluation<'a> {
                 let tried = try_once(rules, locked, call, clock.now())?;
                 if let Try::Decided(decision) = &tried {
                     note_for_reports(rules, locked, call, decision);
-                    if call.reserving.is_some() {
+                    if journals_attempts {
                         journal_attempts(rules, locked, for_request);
                     }
                     if call.act == Act::Charge {
@@ -362,12 +370,12 @@ fn journal_attempts(
 ) {
     for Applying { resolved, claim, usage, verdict, account, .. } in rules {
         if let (Some(usage), Some(receipt)) = (*usage, &verdict.receipt) {
-            locked.journal_attempt(usage, claim.cost, |counter, number| {
+            locked.journal_attempt(usage, |counter, number| {
                 counter.restate(number, receipt, verdict.charged_until);
             });
         }
         if let (Some(handle), Some(booking)) = (account.handle, &account.booking) {
-            locked.journal_attempt(handle, claim.cost, |counter, number| {
+            locked.journal_attempt(handle, |counter, number| {
                 counter.restate_booking(number, booking, claim.cost);
             });
             if resolved.member.rule.counts(for_request) == Counts::Attempts {

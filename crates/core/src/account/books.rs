@@ -31,6 +31,7 @@ impl PeriodBook {
             allowance: 0,
             debt: 0,
             former_excess: 0,
+            carried: 0,
             open_until: 0,
             is_charged: false,
             was_reset: false,
@@ -154,13 +155,12 @@ impl Books {
         self.spent_before.get(&period.end).map_or(0, |&spent| spent.max(0))
     }
 
-    /// What still counts of a period's `sum`, and has not been carried over.
-    pub fn unbilled(&self, period: BillingPeriod, sum: i128) -> i128 {
-        match self.periods.get(&period.key()) {
-            Some(book) if book.running.was_reset => 0,
-            Some(book) => (sum - book.totals.carried).max(0),
-            None => sum,
+    /// What still counts of the running periods' `sum`, and has not been carried over.
+    pub fn unbilled(&self, cycle: Option<Period>, sum: i128) -> i128 {
+        if self.running_in(cycle).any(|book| book.running.was_reset) {
+            return 0;
         }
+        (sum - self.running_in(cycle).map(|book| book.running.carried).sum::<i128>()).max(0)
     }
 
     /// The terms of a period's latest charge.
@@ -261,8 +261,8 @@ impl Books {
         self.shared.push(*fact);
         self.note_terms(carried.terms(), fact);
         let spent = self.spent_before.remove(&period.end).unwrap_or(0).max(0);
-        // The same sum may be carried over twice, around an erasure or a clearing that is undone.
-        let amount = (amount - self.period(period).totals.carried).max(0);
+        // The same sum may be carried over twice, around an undone erasure.
+        let amount = (amount - self.period(period).running.carried).max(0);
         let before = self.standing(period.cycle);
         let total = before.allowance + amount;
         let book = self.period(period);
@@ -270,6 +270,7 @@ impl Books {
         book.used += spent;
         book.totals.credit_used += spent;
         book.totals.carried += amount + spent;
+        book.running.carried += amount;
         if within.is_none() {
             book.running.former_excess += (total - limit - before.former_excess).min(amount).max(0);
         }
@@ -310,6 +311,7 @@ impl Books {
                 allowance: 0,
                 debt: 0,
                 former_excess: 0,
+                carried: if clearing > 0 { 0 } else { book.running.carried },
                 was_reset: true,
                 ..book.running
             };

@@ -79,7 +79,7 @@ impl<C: Cells> CounterMut<'_, C> {
         }
     }
 
-    fn facts(&self) -> impl Iterator<Item = Fact> {
+    pub(super) fn facts(&self) -> impl Iterator<Item = Fact> {
         Facts::new(self.seen_from(Label::FIRST_FACT))
     }
 

@@ -8,7 +8,6 @@ use super::cover::Cover;
 use super::level::Level;
 use crate::account::Fact;
 use crate::line::Carried;
-use crate::terms::BillingPeriod;
 use crate::time::Instant;
 
 /// What a quota's counter of usage has.
@@ -39,11 +38,6 @@ pub(super) struct Sum {
 impl PlainUsage {
     pub(super) fn running(&self, at: Instant) -> impl Iterator<Item = &Sum> {
         self.sums.iter().filter(move |sum| sum.until > at && !self.carries_nothing)
-    }
-
-    /// The most that a running period's sum can come to.
-    pub(super) fn of_period(&self, period: BillingPeriod, at: Instant) -> i128 {
-        self.running(at).find(|sum| sum.until == period.end).map_or(0, |sum| sum.most)
     }
 
     pub(crate) fn is_running(&self, at: Instant) -> bool {

@@ -14,7 +14,7 @@ use crate::line::{Item, Label, Line, Memo, Part, Position, Posting, Section};
 use crate::terms::{BillingPeriod, Standing, Terms};
 use crate::time::Instant;
 
-/// How many positions are left free before a clearing. See [`room_before_clearing`].
+/// How many positions are left free before a clearing. See [`CounterMut::room_before_clearing`].
 const ROOM: u64 = 1 << 10;
 
 /// What a call knows that the account may not.
@@ -36,11 +36,11 @@ impl Situation<'_> {
     }
 
     fn sum(&self, at: Instant) -> i128 {
-        self.usage.of_period(self.period, at)
+        self.usage.running(at).map(|sum| sum.most).sum()
     }
 
     fn standing(&self, books: &Books) -> Standing {
-        let unbilled = books.unbilled(self.period, self.sum(books.at));
+        let unbilled = books.unbilled(self.period.cycle, self.sum(books.at));
         Standing { unbilled, ..books.standing(self.period.cycle) }
     }
 }
@@ -245,13 +245,18 @@ impl<C: Cells> CounterMut<'_, C> {
         at: Instant,
     ) {
         survey.lacking = self.lacking_periods(books, survey.open_segment.as_ref(), situation, at);
-        let room = room_before_clearing(books, situation, at);
+        let room = self.room_before_clearing(books, situation, at);
+        let is_charged =
+            survey.open_segment.is_some() || books.standing(situation.period.cycle).until > 0;
+        let mut carries = room.is_some() || !is_charged;
         let mut next = room.unwrap_or_else(|| self.new_position(at));
         if situation.clearing() > books.clearing {
             let item = Item::Reset { clearing: situation.clearing() };
             let is_same = |fact: &&Fact| fact.main.is_some_and(|main| main.item == item);
-            let known = books.shared.iter().find(is_same).map(|fact| fact.position).or(room);
-            let position = known.unwrap_or_else(|| {
+            let known = books.shared.iter().find(is_same).map(|fact| fact.position);
+            // The sum is a new one, whatever the account has taken of the last.
+            carries |= known.is_none();
+            let position = known.or(room).unwrap_or_else(|| {
                 let first_free = self.clearing_position(books, situation, at);
                 Position { number: first_free.number.saturating_add(ROOM), ..first_free }
             });
@@ -263,12 +268,32 @@ impl<C: Cells> CounterMut<'_, C> {
         for fact in &books.shared {
             survey.follow_up(fact, situation);
         }
-        let is_charged =
-            survey.open_segment.is_some() || books.standing(situation.period.cycle).until > 0;
         // A call that began before a clearing has committed still has the old sum.
-        if books.clearing <= situation.clearing() && (room.is_some() || !is_charged) {
+        if carries && books.clearing <= situation.clearing() {
             survey.carry(next, books, situation, at);
         }
+    }
+
+    /// Where to carry a sum over if another open transaction has cleared the rule, and has started the
+    /// account without it. There it counts if that transaction rolls back, and otherwise is cleared too.
+    fn room_before_clearing(
+        &self,
+        books: &Books,
+        situation: &Situation<'_>,
+        at: Instant,
+    ) -> Option<Position> {
+        let is_newer =
+            |item| matches!(item, Item::Reset { clearing } if clearing > situation.clearing());
+        let clearing =
+            books.shared.iter().find(|it| it.main.is_some_and(|it| is_newer(it.item)))?.position;
+        let mut before = self.opening();
+        for fact in self.facts().take_while(|fact| fact.position < clearing) {
+            before.apply(&fact);
+        }
+        before.advance(at);
+        let is_due =
+            situation.usage.is_running(at) && before.standing(situation.period.cycle).until == 0;
+        is_due.then_some(Position { number: clearing.number.saturating_sub(ROOM), ..clearing })
     }
 
     /// The clearings that the books lack count from the first, since what that frees may roll over
@@ -312,20 +337,6 @@ impl<C: Cells> CounterMut<'_, C> {
         });
         postings.filter(|it| self.seen(it.label).is_none_or(|line| line.sure == 0)).collect()
     }
-}
-
-/// Where to carry a sum over if another open transaction has cleared the rule, and so has started the
-/// account without it. There it counts if that transaction rolls back, and otherwise is cleared too.
-fn room_before_clearing(books: &Books, situation: &Situation<'_>, at: Instant) -> Option<Position> {
-    let is_newer =
-        |item| matches!(item, Item::Reset { clearing } if clearing > situation.clearing());
-    let mut before_sum = books.shared.iter().take_while(|fact| {
-        fact.carried().is_none_or(|carried| carried.period.key() != situation.period.key())
-    });
-    let Fact { position, .. } =
-        before_sum.find(|it| it.main.is_some_and(|it| is_newer(it.item)))?;
-    let room = Position { number: position.number.saturating_sub(ROOM), ..*position };
-    situation.usage.is_running(at).then_some(room)
 }
 
 pub(super) fn terms_of(fact: &Fact) -> Option<Terms> {
