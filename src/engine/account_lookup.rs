@@ -73,15 +73,15 @@ impl Member {
     /// Comes before a change to an account, so that the rest of the period's calls see it.
     pub fn keep_accounts(&self, period: BillingPeriod, counts: Counts, clock: Clock) -> Result<()> {
         self.announce_accounts(period, clock)?;
-        if counts == Counts::Commits {
-            self.confirm_accounts(period, clock)?;
+        match self.account_fate(counts) {
+            Fate::Final => Ok(()),
+            fate => self.confirm_accounts(period, fate, clock),
         }
-        Ok(())
     }
 
     /// An announcement is saved a moment later. Had a crash lost it and kept an account, calls would
     /// pass that account by. So it is journaled with each charge, until one of them has committed.
-    fn confirm_accounts(&self, period: BillingPeriod, clock: Clock) -> Result<()> {
+    fn confirm_accounts(&self, period: BillingPeriod, fate: Fate, clock: Clock) -> Result<()> {
         if session::is_read_only() {
             return Ok(());
         }
@@ -92,7 +92,7 @@ impl Member {
         }
         let until = self.accounts_until(&database)?;
         let mut pinned = PinnedCounters::new(Intent::Change)?;
-        let mark = pinned.add(self.account_target(ANY_KEY), Counts::Commits)?;
+        let mark = pinned.add(self.account_target(ANY_KEY), fate)?;
         let has_committed = pinned.with_locked(|locked| {
             locked.with(mark, |counter| counter.confirm_in_use(until, clock.now()))
         })?;
@@ -113,8 +113,9 @@ impl Member {
         }
     }
 
-    /// The subtransaction that has given the rule new counters, if this transaction has cleared any.
+    /// The open subtransaction that has cleared the rule.
     pub fn clearer(&self) -> Option<Owner> {
+        self.identity.clearings.as_ref()?;
         TRANSACTION.with(|open| {
             let counter = || self.identity.counter(ANY_KEY, Shape::Block);
             if open.cleared_rules { open.undo_log.maker(&counter()) } else { None }

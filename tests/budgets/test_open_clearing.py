@@ -2,8 +2,10 @@
 
 import pytest
 
-from harness import Conn, Database
+from harness import FROZEN, Conn, Database, NewServer
 from harness.quotas import Customer, day
+from harness.rules import quota, rule
+from harness.storage import durable, wait_until_saved
 
 
 @pytest.mark.parametrize("counts", ["commits", "attempts"])
@@ -94,3 +96,51 @@ def test_the_sum_after_a_clearing_counts_if_another_starts_the_account(
         customer.on(other).consume(5)
         customer.top_up(3)
     assert customer.left() == 98
+
+
+@pytest.mark.parametrize("storage", ["logged", "memory"])
+@pytest.mark.parametrize("clearings", [1, 2])
+def test_charges_after_a_crash_reach_the_account_that_a_clearing_started(
+    new_server: NewServer, storage: str, clearings: int
+) -> None:
+    server = new_server(FROZEN)
+    db = server.create_database()
+    customer = Customer(db.connect(), 100).define("attempts", storage, keep=None)
+    customer.consume(70)
+    wait_until_saved(customer.conn)
+    db.connect().execute("BEGIN; LOCK rate_limit.logged_counters IN SHARE MODE")
+    with customer.conn.transaction():
+        for _ in range(clearings):
+            customer.conn.one("SELECT rl_clear('r')")
+            customer.consume(10)
+    server.kill()
+    server.start()
+    customer.conn = db.connect()
+    before = customer.left()
+    customer.consume(20)
+    customer.define("attempts", storage).consume(1)
+    assert (before, customer.left()) == (90, 69)
+    assert customer.bills() == [(10 * clearings + 21, 0, 0)]
+
+
+@pytest.mark.parametrize("who", ["eraser", "other"])
+@pytest.mark.parametrize("counts", ["commits", "attempts"])
+def test_an_erasure_does_not_repeat_an_earlier_clearing(
+    db: Database, conn: Conn, counts: str, who: str
+) -> None:
+    customer = Customer(conn, 100).define(counts)
+    conn.one("SELECT rl_clear('r')")
+    customer.consume(20)
+    with db.connect() as eraser, eraser.transaction():
+        eraser.one("SELECT rl_forget('r', %s)", customer.key)
+        customer.on(eraser if who == "eraser" else conn).consume(9)
+    assert (customer.left(), customer.bills()) == (91, [(9, 0, 0)])
+
+
+def test_the_clearing_of_another_rule_set_starts_no_account(conn: Conn) -> None:
+    conn.define("other", [rule(quota(1))])
+    with conn.transaction():
+        conn.one("SELECT rl_clear('other')")
+        Customer(conn).define(keep=None, storage="memory").consume(1)
+    wait_until_saved(conn)
+    assert durable(conn) == []

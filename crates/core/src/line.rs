@@ -5,6 +5,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::amount::Amount;
 use crate::terms::{
     BillingPeriod, CreditKey, CreditTerms, PeriodKey, Standing, Terms, Totals, is_amount,
     is_instant, is_sum,
@@ -184,7 +185,7 @@ pub(crate) struct Carried {
 
 impl Carried {
     pub fn terms(&self) -> Terms {
-        Terms { period: self.period, limit: self.limit, plan_limit: self.limit, override_until: 0 }
+        Terms::new(self.period, Some(Amount(self.limit)))
     }
 }
 

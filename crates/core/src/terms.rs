@@ -81,13 +81,15 @@ pub struct Terms {
     /// The limit without the override that has changed it, and when that override ends.
     pub(crate) plan_limit: i128,
     pub(crate) override_until: Instant,
+    /// The rule's latest clearing as the charge was made, or 0. A late event has none.
+    pub(crate) clearing: i64,
 }
 
 impl Terms {
     /// With no override.
     pub fn new(period: BillingPeriod, limit: Option<Amount>) -> Self {
         let limit = limit.map_or(UNLIMITED, |limit| limit.0);
-        Self { period, limit, plan_limit: limit, override_until: 0 }
+        Self { period, limit, plan_limit: limit, override_until: 0, clearing: 0 }
     }
 
     pub(crate) fn rolls_over(&self) -> bool {

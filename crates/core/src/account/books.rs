@@ -90,6 +90,7 @@ impl Books {
         };
         match main.item {
             Item::Charges { terms, open_until } => {
+                self.follow_clearing(fact);
                 self.note_terms(terms, fact);
                 let running = &mut self.period(terms.period).running;
                 running.open_until = open_until.max(running.open_until);
@@ -302,9 +303,25 @@ impl Books {
         if clearing > self.clearing && !fact.is_sure() {
             self.shared.push(*fact);
         }
-        if is_repeat || !fact.is_sure() {
-            return;
+        if !is_repeat && fact.is_sure() {
+            self.free_allowance(clearing);
         }
+    }
+
+    /// Comes before a segment. An erasure or a crash may have taken the clearing that this came after,
+    /// and a later call would put that back after the segment.
+    pub fn follow_clearing(&mut self, segment: &Fact) {
+        let Some(Item::Charges { terms, .. }) = segment.main.map(|main| main.item) else { return };
+        let is_clearing =
+            |it: &Fact| it.main.is_some_and(|it| matches!(it.item, Item::Reset { .. }));
+        if terms.clearing > self.clearing
+            && (segment.is_sure() || !self.shared.iter().any(is_clearing))
+        {
+            self.free_allowance(terms.clearing);
+        }
+    }
+
+    fn free_allowance(&mut self, clearing: i64) {
         self.clearing = self.clearing.max(clearing);
         for (_, book) in self.periods.range_mut(ending_after(self.at)) {
             book.running = Running {

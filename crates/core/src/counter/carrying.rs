@@ -60,7 +60,7 @@ impl<C: Cells> CounterMut<'_, C> {
 }
 
 impl Survey {
-    /// Carries over what the key has used in a running period of which the account has no charge.
+    /// Carries over the sums of the running periods, of which the account has yet to learn.
     pub(super) fn carry(
         &mut self,
         mut position: Position,

@@ -31,7 +31,7 @@ pub struct Situation<'a> {
 
 impl Situation<'_> {
     /// See [`Item::Reset`].
-    pub(super) fn clearing(&self) -> i64 {
+    pub(crate) fn clearing(&self) -> i64 {
         self.clearings.last().copied().unwrap_or(0)
     }
 
@@ -204,6 +204,7 @@ impl<C: Cells> CounterMut<'_, C> {
                     .is_some_and(|terms| terms.period.key() == situation.period.key())
                 && at < replay.books.next_change().min(situation.period.end);
             if is_open {
+                replay.books.follow_clearing(&fact);
                 replay.next = Label::fact(fact.position, Part::Main);
                 return Some(fact);
             }

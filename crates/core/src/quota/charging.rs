@@ -32,6 +32,9 @@ impl Quota<'_> {
         let late = self.account.late.as_deref();
         let period = late.map_or(opened.situation.period, |late| late.period);
         let mut terms = self.account.terms(self.policy, period);
+        if late.is_none() {
+            terms.clearing = opened.situation.clearing();
+        }
         let charge = counters.with(opened.handle, |counter| {
             if let Some(late) = late {
                 counter.carry_ended(terms, late.former)?;
