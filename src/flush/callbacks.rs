@@ -48,13 +48,13 @@ impl Transactions for Callbacks {
             ErrorKind::Unsupported.error(format!("cannot PREPARE a transaction that has {what}"))
         };
         TRANSACTION.with(|open| {
-            if !open.edits.is_empty() || open.held.iter().any(|held| !held.hold.is_empty()) {
-                return Err(refusal("changed a rate limit's counter")
-                    .hint("Rules that count attempts can be used in prepared transactions."));
-            }
             if open.undo_log.has_new_counters() {
                 return Err(refusal("used a rate limit which it has defined or cleared")
                     .hint("Commit the edit of the rules first."));
+            }
+            if !open.edits.is_empty() || open.held.iter().any(|held| !held.hold.is_empty()) {
+                return Err(refusal("changed a rate limit's counter")
+                    .hint("Rules that count attempts can be used in prepared transactions."));
             }
             Ok(())
         })

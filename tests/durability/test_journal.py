@@ -59,26 +59,39 @@ def assert_bucket_and_log_have_every_order(conn: Conn) -> None:
         assert used["log", tenant] == count <= used["bucket", tenant]
 
 
+def was_cut_short(conn: Conn, transaction: str) -> bool:
+    """A restart hands out the id again if none of its WAL was written, so ask before that."""
+    sql = """SELECT CASE WHEN id >= pg_snapshot_xmax(pg_current_snapshot()) THEN true
+                         ELSE pg_xact_status(id) = 'aborted' END
+             FROM CAST(%s AS xid8) id"""
+    return bool(conn.one(sql, transaction))
+
+
 def test_usage_equals_the_rows_committed_after_every_kill(new_server: NewServer) -> None:
     db = new_server({**FROZEN, "shared_buffers": "16MB"}).create_database()
     conn, chance = db.connect(), random.Random(1)
     create_orders(conn)
     add_a_bucket_and_a_log(conn)
-    folds = []
-    for kill in range(20):
+    has_cut_a_fold = False
+    # A fold may commit just before the kill, so this goes on until one has not.
+    for kill in range(60):
+        if kill >= 20 and has_cut_a_fold:
+            break
+        fold = None
         with ordering(db):
             wait_for_orders(conn, 1)
-            if kill % 3 == 2:
-                folds.append(wait_for_a_fold(db))
+            if kill % 3 == 2 or kill >= 20:
+                fold = wait_for_a_fold(db)
             else:
                 time.sleep(chance.uniform(0, 0.4))
             db.server.kill()
         db.close()
         conn = db.server.start().database(db.name).connect()
+        has_cut_a_fold |= fold is not None and was_cut_short(conn, fold)
         assert_usage_equals_orders(conn)
         assert_bucket_and_log_have_every_order(conn)
     assert stored(conn, "logged") > 0
-    assert "aborted" in [conn.one("SELECT pg_xact_status(%s::xid8)", fold) for fold in folds]
+    assert has_cut_a_fold
 
 
 def test_usage_equals_the_rows_on_a_standby_and_after_its_promotion(new_server: NewServer) -> None:
