@@ -115,11 +115,11 @@ impl Member {
 
     /// The open subtransaction that has cleared the rule.
     pub fn clearer(&self) -> Option<Owner> {
-        self.identity.clearings.as_ref()?;
-        TRANSACTION.with(|open| {
-            let counter = || self.identity.counter(ANY_KEY, Shape::Block);
-            if open.cleared_rules { open.undo_log.maker(&counter()) } else { None }
-        })
+        if self.identity.clearings.is_none() || !TRANSACTION.with(|open| open.cleared_rules) {
+            return None;
+        }
+        let counter = self.identity.counter(ANY_KEY, Shape::Block);
+        TRANSACTION.with(|open| open.undo_log.maker(&counter))
     }
 
     /// Fills in what a rule whose keys may have accounts knows of any of them. One that starts in

@@ -24,7 +24,7 @@ use crate::shmem::{CellList, CellRef, Locked, Locking, Pin};
 pub enum Intent {
     Read,
     Change,
-    /// A change that is never left to a publisher.
+    /// A change that a logical subscriber may make even to an account.
     Erase,
 }
 
