@@ -12,7 +12,7 @@ use rate_limit_core::{Error, ErrorKind, Identity, Result, Shape};
 
 use super::clock::Clock;
 use super::member::{ApplyingRule, Member};
-use crate::ledger::Database;
+use crate::ledger::{Database, TRANSACTION};
 use crate::pg::replication;
 use crate::store::{Schema, Series};
 
@@ -24,6 +24,9 @@ pub fn current(schema: &Schema) -> Option<Subscriber> {
 
 /// Comes before a counter is changed.
 pub fn check_change(schema: &Schema, counter: &Identity<'_>) -> Result<()> {
+    if counter.shape.is_quota() && schema.is_subscriber() {
+        TRANSACTION.with(|open| open.has_surplus = true);
+    }
     if counter.shape != Shape::Account || !schema.is_subscriber() {
         return Ok(());
     }

@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use rate_limit_core::{ErrorKind, Result};
 
-use super::{commit_records, jobs, replication, worker_slots};
+use super::{commit_records, jobs, replication, surplus_lines, worker_slots};
 use crate::ledger::{SavedBy, TRANSACTION, Transaction};
 use crate::pg::hooks::Transactions;
 use crate::pg::session;
@@ -26,6 +26,7 @@ impl Transactions for Callbacks {
         if !has_work || session::in_recovery() {
             return Ok(());
         }
+        surplus_lines::check_commit(&database)?;
         let has_worker = worker_slots::request_worker(&database);
         // The worker saves the charges of a transaction that cannot write. One that was made
         // read-only after it had written must still commit its charges with its rows.

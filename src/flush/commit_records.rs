@@ -5,6 +5,7 @@ use rate_limit_core::rule::Storage;
 use rate_limit_core::stored::{JournalRecord, Sequence};
 use rate_limit_core::{ErrorKind, Identity, Result, encoding};
 
+use super::surplus_lines::FutureAccount;
 use crate::ledger::{Database, Entries, Held, SavedBy, TRANSACTION, Transaction};
 use crate::pg::relation::{Access, Relation};
 use crate::pg::session;
@@ -34,7 +35,7 @@ pub fn append(database: &Database) -> Result<()> {
     session::with_snapshot(|| {
         for position in positions {
             session::check_for_interrupts();
-            append_one(database, &table, position, sequence)?;
+            append_one(database, &table, position, sequence, is_subscriber)?;
         }
         Ok(())
     })
@@ -57,23 +58,29 @@ fn append_one(
     table: &Relation,
     position: usize,
     sequence: Sequence,
+    is_subscriber: bool,
 ) -> Result<()> {
     let pin = TRANSACTION.with(|open| open.held[position].pin.clone());
     let identity: Identity<'_> = encoding::decode(pin.label())?;
-    let record = TRANSACTION.with(|open| {
+    let account = if is_subscriber { FutureAccount::of(&identity) } else { None };
+    let changes = TRANSACTION.with(|open| {
         let mut locked = Entries::lock_one(pin.partition());
         let mut entry = locked.get(&pin);
         if !entry.is_in(database) {
             return None;
         }
-        let mut delta = entry.counter(&mut open.held[position].hold, NO_OWNER).delta();
+        let counter = entry.counter(&mut open.held[position].hold, NO_OWNER);
+        let surplus = account.as_ref().and_then(|account| counter.held_surplus(account.sum));
+        let mut delta = counter.delta();
         if entry.value.superseded {
             delta.lift_upper_bound();
         }
-        Some(JournalRecord::new(&identity, entry.value.limit(), delta))
+        Some((JournalRecord::new(&identity, entry.value.limit(), delta), surplus))
     });
-    if let Some(record) = record {
-        journal::append(table, pin.id(), sequence, &identity, &record);
+    let Some((record, surplus)) = changes else { return Ok(()) };
+    journal::append(table, pin.id(), sequence, &identity, &record);
+    if let Some((account, surplus)) = account.zip(surplus) {
+        account.append(database, table, surplus);
     }
     Ok(())
 }

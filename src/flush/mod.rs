@@ -17,6 +17,7 @@ mod replication;
 mod save;
 mod schedule;
 mod surplus;
+mod surplus_lines;
 mod worker;
 mod worker_slots;
 

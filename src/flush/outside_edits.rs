@@ -1,8 +1,10 @@
 //! Writes to the extension's tables that are not its own: plain SQL, restores and replication.
 
+use std::sync::atomic::Ordering::SeqCst;
+
 use rate_limit_core::rule::Storage;
 use rate_limit_core::stored::{JournalRecord, Sequence, StoredCounter};
-use rate_limit_core::{Result, encoding};
+use rate_limit_core::{Result, Shape, encoding};
 
 use super::current::database;
 use super::replication;
@@ -52,8 +54,7 @@ pub fn admit_record(row: Row<'_>, is_replicated: bool) -> Result<Option<Vec<u8>>
 /// must claim none. Nor is another server's surplus this one's.
 pub fn admit_row(row: Row<'_>, is_replicated: bool) -> Result<Option<Vec<u8>>> {
     let Ok(mut counter) = counters::state(row) else { return Ok(None) };
-    let claims_too_much =
-        counter.first_record > 0 && may_have_records_before(row, counter.first_record)?;
+    let claims_too_much = counter.first_record > 0 && may_have_records_before(row, &counter)?;
     if !is_replicated && !claims_too_much && counter.surplus.is_none() {
         return Ok(None);
     }
@@ -63,14 +64,16 @@ pub fn admit_row(row: Row<'_>, is_replicated: bool) -> Result<Option<Vec<u8>>> {
     Ok(Some(encoding::seal(&StoredCounter { surplus: None, is_replicated, ..counter }).to_vec()))
 }
 
-fn may_have_records_before(row: Row<'_>, sequence: Sequence) -> Result<bool> {
+fn may_have_records_before(row: Row<'_>, counter: &StoredCounter) -> Result<bool> {
     let (database, id) = (database()?, store::id(row));
     // In this order: a commit keeps its hold until its record can be seen. Later ones follow the clock.
     let is_held =
         |entry: &Entry<'_, Entries>| entry.is_in(&database) && entry.value.counter.is_held();
     let is_held = Entries::lock_for(id).find(id, is_held).is_some();
     let first = journal::first(&database.schema.open(TableName::Journal, Access::Read)?, id)?;
-    Ok(is_held || first.unwrap_or(Sequence::MAX).min(session::clock()) < sequence)
+    Ok(is_held
+        || first.unwrap_or(Sequence::MAX).min(session::clock()) < counter.first_record
+        || (counter.shape == Shape::Account && database.takes_surplus.load(SeqCst)))
 }
 
 /// Has what an edit of rules leaves behind in shared memory freed after its commit.

@@ -111,6 +111,7 @@ pub fn fold_from_tables(
         Err(error) if error.kind != ErrorKind::Corrupt => return Err(error),
         _ => return Ok(true),
     };
+    counter.state.merge_surplus();
     let is_folded = |sequence| folded.binary_search(&sequence).is_ok();
     if let Some(subscription) = schema.subscription() {
         counter.surplus = surplus::of_new_row(database, subscription, id, &counter, is_folded)?;

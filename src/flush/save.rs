@@ -9,12 +9,13 @@ use std::collections::HashMap;
 use std::mem;
 use std::rc::Rc;
 
-use rate_limit_core::counter::{Hold, NO_OWNER, StateChange};
+use rate_limit_core::counter::{Delta, Hold, NO_OWNER, StateChange};
 use rate_limit_core::rule::Storage;
 use rate_limit_core::stored::{JournalRecord, Sequence, StoredCounter};
 use rate_limit_core::time::Instant;
 use rate_limit_core::{Id, Identity, Result, encoding};
 
+use super::surplus_lines::FutureAccount;
 use super::{replication, surplus};
 use crate::ledger::{Backlog, Database, Entries, Pending, Saving, TRANSACTION};
 use crate::pg::lock::Lock;
@@ -52,6 +53,8 @@ struct Taken {
     pin: Pin<Entries>,
     pending: Pending,
     write: Write,
+    /// What a subscriber's unsaved charges of a quota add to the key's account.
+    surplus: Option<Delta>,
 }
 
 /// Saves one backlog's entries, for as long as one transaction lasts.
@@ -110,9 +113,10 @@ impl<'a> Saver<'a> {
             let Some(mut entry) = queue.pop(&mut locked, partition) else { return Ok(true) };
             let taken = self.take(&mut entry, partition, now)?;
             drop(locked);
-            if let Some(taken) = taken
-                && !self.write(&taken)?
-            {
+            let Some(taken) = taken else { continue };
+            if self.write(&taken)? {
+                self.write_surplus(taken)?;
+            } else {
                 TRANSACTION.with(|open| open.give_up_saving_one(&taken.pin));
             }
         }
@@ -157,6 +161,14 @@ impl<'a> Saver<'a> {
         }
         // What the entry gets back if this transaction aborts.
         let mut taken_on = entry.value.pending;
+        let is_surplus = self.subscription.is_some() && entry.value.storage == Storage::Logged;
+        let surplus =
+            is_surplus.then(|| FutureAccount::of(&identity)).flatten().and_then(|account| {
+                let mut hold = Hold::default();
+                entry
+                    .counter(&mut hold, NO_OWNER)
+                    .newest_surplus(account.sum, taken_on.charged.into())
+            });
         let write = self.choose_write(entry, &identity, partition);
         match &write {
             // The records stay with the entry for a later fold, and there is one more.
@@ -179,7 +191,7 @@ impl<'a> Saver<'a> {
         self.done += 1 + taken_on.records as usize / RECORDS_PER_ROW;
         TRANSACTION
             .with(|open| open.saving.push(Saving::new(self.database, entry.pin(), taken_on)));
-        Ok(Some(Taken { pin: entry.pin(), pending: taken_on, write }))
+        Ok(Some(Taken { pin: entry.pin(), pending: taken_on, write, surplus }))
     }
 
     /// Also has the counter forget which of its cells have changed.
@@ -268,6 +280,22 @@ impl<'a> Saver<'a> {
                 )
             }
         }
+    }
+
+    /// Follows the write of a counter. A subscriber folds a quota's surplus along with its sum.
+    fn write_surplus(&self, Taken { pin, write, surplus, .. }: Taken) -> Result<()> {
+        if self.subscription.is_some()
+            && !matches!(write, Write::Row(_))
+            && let Some(account) = FutureAccount::of(&encoding::decode(pin.label())?)
+            && let Some(journal) = self.table(TableName::Journal)
+            && let Some(rows) = self.table(TableName::LoggedCounters)
+        {
+            if let Some(surplus) = surplus {
+                account.append(self.database, journal, surplus);
+            }
+            account.fold(self.database, journal, rows)?;
+        }
+        Ok(())
     }
 
     /// Finds the counter's rows, deletes the records that it includes, and writes the rows.

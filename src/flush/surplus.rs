@@ -49,7 +49,7 @@ pub fn carry_over(database: &Database, arriving: Row<'_>) -> Result<()> {
 }
 
 /// A corrupt row must stop neither replication nor the saving of other keys.
-fn unless_corrupt(read: Result<Option<StoredCounter>>) -> Result<Option<StoredCounter>> {
+pub fn unless_corrupt(read: Result<Option<StoredCounter>>) -> Result<Option<StoredCounter>> {
     match read {
         Err(error) if error.kind == ErrorKind::Corrupt => Ok(None),
         other => other,

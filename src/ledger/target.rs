@@ -6,7 +6,7 @@ use rate_limit_core::counter::{Counter, Hold, NO_OWNER, StateChange};
 use rate_limit_core::rule::Storage;
 use rate_limit_core::stored::{Recovery, Sequence, StoredCounter};
 use rate_limit_core::time::MAX_SPAN;
-use rate_limit_core::{Id, Identity, Result, encoding};
+use rate_limit_core::{Id, Identity, Result, Shape, encoding};
 use rustc_hash::FxBuildHasher;
 
 use super::database::Database;
@@ -98,6 +98,11 @@ impl Target<'_> {
         // A key that cannot be stored must fail its call, rather than whoever saves it.
         pg::check_encodable(self.identity.key);
         let revision = database.revision();
+        // A subscriber adds surplus to an account without its entry, which only an erasure makes.
+        let is_bypassed = self.identity.shape == Shape::Account && database.schema.is_subscriber();
+        if is_bypassed {
+            database.note_publisher();
+        }
         let has_publisher = database.has_publisher();
         // While a change has yet to commit, the entry is kept for the calls that count in it alone.
         let mut saved_commits = None;
@@ -132,7 +137,7 @@ impl Target<'_> {
         if !entry.value.loaded {
             self.restore(database, &mut entry, stored.as_ref())?;
             entry.value.revision = revision;
-            entry.value.superseded |= is_arriving;
+            entry.value.superseded |= is_arriving || is_bypassed;
         } else if entry.value.superseded {
             // If this transaction is committing, its charge is both in its record and in its hold.
             let finished = database.sequencer.finished_in(pin.partition());

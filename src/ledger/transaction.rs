@@ -121,6 +121,8 @@ pub struct Transaction {
     pub cleared_rules: bool,
     /// The counters whose rows or records the transaction has from a publisher.
     pub arrivals: Vec<Id>,
+    /// It may have charged a quota while the database was a logical subscriber.
+    pub has_surplus: bool,
 }
 
 /// Borrowed only where no interrupt is served: see [`Backend`].
@@ -144,6 +146,7 @@ impl Transaction {
             edited_rules: false,
             cleared_rules: false,
             arrivals: Vec::new(),
+            has_surplus: false,
         }
     }
 
@@ -294,6 +297,8 @@ impl Transaction {
             self.edits.commit(&database);
             if !self.arrivals.is_empty() {
                 database.announcements.fetch_add(1, SeqCst);
+            }
+            if !self.arrivals.is_empty() || self.has_surplus {
                 database.has_orphans.store(true, SeqCst);
             }
             if self.edited_rules {

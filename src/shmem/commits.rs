@@ -96,8 +96,8 @@ impl Sequencer {
         })
     }
 
-    /// A number for what no fold has to wait for: an attempt, under its partition's lock, or a
-    /// record that no commit writes, under its stripe.
+    /// A number for what no fold has to wait for: an attempt, under its partition's lock, a record
+    /// that no commit writes, under its stripe, or one of a counter that is folded from the tables.
     pub fn take_number(&self, is_subscriber: bool) -> Sequence {
         self.skip_to(session::clock());
         locked(|| self.advance(is_subscriber))

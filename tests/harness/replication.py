@@ -8,6 +8,7 @@ from .checks import eventually
 from .client import Conn, Database
 from .installation import OLDEST_MAJOR, Installation
 from .server import Server
+from .storage import wait_until_saved
 
 #: Every table that is dumped, and so published.
 DUMPED_TABLES = (
@@ -51,6 +52,15 @@ class Link:
         """Waits until an application's row has arrived, and so all that came before it."""
         order = self.publisher.one("INSERT INTO orders DEFAULT VALUES RETURNING id")
         self._wait_for(f"SELECT EXISTS (SELECT FROM orders WHERE id = {order})")
+
+    def send(self) -> None:
+        """The same, once the publisher has saved its counters."""
+        wait_until_saved(self.publisher)
+        self.catch_up()
+
+    def pause(self) -> None:
+        self.alter("DISABLE")
+        eventually(lambda: not self.subscriber.one("SELECT count(pid) FROM pg_stat_subscription"))
 
     def alter(self, action: str) -> None:
         self.subscriber.execute(f"ALTER SUBSCRIPTION {self.source.name} {action}")

@@ -1,7 +1,7 @@
 """What has been saved, and the workers that save it."""
 
 from .checks import eventually
-from .client import Conn
+from .client import Conn, Database
 
 TABLES = ["unlogged", "logged"]
 STORAGES = [*TABLES, "memory"]
@@ -25,6 +25,13 @@ def durable(conn: Conn) -> list[tuple[str, str, str]]:
 def wait_until_saved(conn: Conn) -> None:
     """Until every counter equals its row."""
     eventually(lambda: conn.one("SELECT unsaved + journal_rows = 0 FROM rate_limit.health"))
+
+
+def stall(database: Database) -> Conn:
+    """Keeps logged counters from being saved, until it commits. Records still arrive."""
+    conn = database.connect()
+    conn.execute("BEGIN; LOCK rate_limit.logged_counters IN SHARE MODE")
+    return conn
 
 
 def workers(conn: Conn) -> int:

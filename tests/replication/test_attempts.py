@@ -5,12 +5,12 @@ from contextlib import suppress
 import psycopg
 import pytest
 
-from harness import Conn, Database, eventually, in_parallel
+from harness import Conn, eventually, in_parallel
 from harness.calls import define, left
 from harness.quotas import DAY, Customer
 from harness.replication import Link
 from harness.rules import Json, counter, fixed, log, quota
-from harness.storage import stored, wait_until_saved
+from harness.storage import stall, stored, wait_until_saved
 
 LIMIT = 10_000
 SUMS = {
@@ -26,13 +26,6 @@ def read_only(link: Link) -> Conn:
     reader = link.target.connect()
     reader.execute("SET default_transaction_read_only = on")
     return reader
-
-
-def stall(database: Database) -> Conn:
-    """Keeps logged counters from being saved, until it commits. Records still arrive."""
-    conn = database.connect()
-    conn.execute("BEGIN; LOCK rate_limit.logged_counters IN SHARE MODE")
-    return conn
 
 
 def used_after_a_crash(link: Link) -> int:
@@ -155,7 +148,8 @@ def test_no_record_has_a_number_that_the_other_side_can_take(link: Link) -> None
         stall(database)
         for _ in range(20):
             conn.consume("r")
-        assert conn.rows("SELECT sequence %% %s FROM rate_limit.journal", 2) == [(parity,)] * 20
+        parities = conn.rows("SELECT sequence %% %s FROM rate_limit.journal", 2)
+        assert len(parities) >= 20 and set(parities) == {(parity,)}
 
 
 def test_they_are_no_debt_if_the_plan_covered_them(link: Link) -> None:

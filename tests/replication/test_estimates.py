@@ -10,7 +10,6 @@ from harness import Conn, eventually, raises
 from harness.calls import left
 from harness.replication import Link
 from harness.rules import counter, fixed, log, quota, rule
-from harness.storage import wait_until_saved
 
 SUMS = {
     "fixed": fixed(1000, 86_400),
@@ -55,11 +54,7 @@ class Sides:
 
     def charge_on_publisher(self, cost: int) -> None:
         self.each(lambda name: self.link.publisher.consume(name, cost=cost))
-        self.send_rows()
-
-    def send_rows(self) -> None:
-        wait_until_saved(self.link.publisher)
-        self.link.catch_up()
+        self.link.send()
 
     def assert_used(self, amount: int) -> None:
         used = {name: 1000 - left(self.link.subscriber, rule_set=name) for name in SUMS}
@@ -70,14 +65,14 @@ class Sides:
 def test_the_publishers_estimate_counts_once(link: Link, cost: int) -> None:
     sides = Sides(link)
     tokens = sides.reserve(link.publisher, 100)
-    sides.send_rows()
+    link.send()
     for token in tokens:
         for call in (f"rl_settle(%s, cost => {cost})", "rl_cancel(%s)", "rl_extend(%s, '1 hour')"):
             with raises("25006", "may be the publisher's", "drop the subscription"):
                 link.subscriber.one(f"SELECT {call}", token)
     sides.assert_used(100)
     sides.settle(tokens, cost, link.publisher)
-    sides.send_rows()
+    link.send()
     sides.settle(tokens, cost)
     link.cut_over()
     sides.settle(tokens, cost)
@@ -108,7 +103,7 @@ def test_both_sides_estimates_can_be_settled(link: Link, is_first: bool, is_save
 def test_both_sides_estimates_come_back_unless_wiped(link: Link, resets: bool) -> None:
     sides = Sides(link)
     tokens = sides.reserve(link.subscriber, 200) + sides.reserve(link.publisher, 100)
-    sides.send_rows()
+    link.send()
     link.cut_over()
     new = link.subscriber
     sides.each(lambda name: new.consume(name, cost=50))

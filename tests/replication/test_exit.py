@@ -39,5 +39,6 @@ def test_a_transaction_that_was_cut_short_is_applied_again(link: Link) -> None:
     link.publisher.execute("INSERT INTO orders (tenant) VALUES (7)")
     link.catch_up()
     assert link.subscriber.one("SELECT count(*) FROM orders WHERE tenant = 7") == 1
-    assert link.subscriber.one("SELECT count(*) FROM rate_limit.logged_counters") == 1
+    # The sum, and the same charge for the account that the publisher may start.
+    assert link.subscriber.one("SELECT count(*) FROM rate_limit.logged_counters") == 2
     assert left(link.subscriber) == 99

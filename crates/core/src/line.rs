@@ -10,7 +10,10 @@ use crate::terms::{
     BillingPeriod, CreditKey, CreditTerms, PeriodKey, Standing, Terms, Totals, is_amount,
     is_instant, is_sum,
 };
-use crate::time::{Instant, NEVER};
+use crate::time::{DAY, Instant, NEVER, Span};
+
+/// For how long after its period a subscriber's surplus waits for the publisher's account.
+const SURPLUS_KEPT: Span = 35 * DAY;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) enum Section {
@@ -162,6 +165,8 @@ pub(crate) enum Item {
     Awaited {
         open_until: Instant,
     },
+    /// What a logical subscriber has charged to the key's sum.
+    Surplus(SurplusTerms),
     /// Is never stored.
     #[serde(skip)]
     Memo(Memo),
@@ -177,6 +182,8 @@ pub(crate) struct Carried {
     pub amount: i128,
     /// How much of it was within the plan. Version 0.2.0 did not store that.
     pub within: Option<i128>,
+    /// How much of it the account has as [`Item::Surplus`]. A publisher's sum includes none.
+    pub surplus: i128,
     /// Open transactions had holds on it, which `amount` leaves out.
     pub is_provisional: bool,
     /// Until when reservations can be expected to change it.
@@ -189,6 +196,18 @@ impl Carried {
     }
 }
 
+/// What a subscriber knows of the terms of its charges.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[repr(C, packed(8))]
+pub(crate) struct SurplusTerms {
+    pub period: PeriodKey,
+    /// How much of the sum the plans cover, in millionths. A subscriber refuses a charge after which
+    /// one figure would not do.
+    pub limit: i128,
+    /// See [`Terms::clearing`].
+    pub clearing: i64,
+}
+
 /// What a replay needs of a period besides its totals, in millionths.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[repr(C, packed(8))]
@@ -198,8 +217,9 @@ pub(crate) struct Running {
     pub allowance: i128,
     pub debt: i128,
     pub former_excess: i128,
-    /// What has been carried over of the sum since the latest clearing.
+    /// What the account has of the sum since the latest clearing: carried over, and as surplus.
     pub carried: i128,
+    pub surplus: i128,
     pub open_until: Instant,
     pub is_charged: bool,
     pub was_reset: bool,
@@ -219,7 +239,6 @@ pub(crate) struct Memo {
     pub period: PeriodKey,
     pub clearing: i64,
     pub idle_periods: u16,
-    pub sum: i128,
     /// The period had been charged, so there was nothing to carry over.
     pub is_charged: bool,
 }
@@ -249,6 +268,7 @@ impl Item {
             Self::Awaited { open_until } => open_until,
             Self::Latest(terms) => of_terms(terms),
             Self::Carried(carried) => of_terms(carried.terms()),
+            Self::Surplus(terms) => NEVER.min(terms.period.end + SURPLUS_KEPT),
             Self::TopUp(grant) | Self::Credit { grant, .. } => grant.listed_until(),
             Self::Totals { period, .. } | Self::Running(Running { period, .. }) => {
                 of_period(period)
@@ -269,17 +289,19 @@ impl Item {
                 carried.terms().is_sound()
                     && is_amount(carried.amount)
                     && { carried.within }.is_none_or(is_amount)
+                    && is_sum(carried.surplus)
                     && is_instant(carried.open_until)
             }
+            Self::Surplus(terms) => is_instant(terms.period.end) && is_amount(terms.limit),
             Self::Horizon { position, .. } => is_instant(position.at),
             Self::Latest(terms) => terms.is_sound(),
             Self::Credit { grant, granted, left } => {
                 grant.is_sound() && is_instant(granted.at) && is_amount(left)
             }
             Self::Totals { period, totals } => period.is_sound() && totals.is_sound(),
-            Self::Running(Running { period, allowance, debt, former_excess, carried, .. }) => {
-                period.is_sound()
-                    && [allowance, debt, former_excess, carried].into_iter().all(is_sum)
+            Self::Running(it) => {
+                let sums = [it.allowance, it.debt, it.former_excess, it.carried, it.surplus];
+                it.period.is_sound() && sums.into_iter().all(is_sum)
             }
             Self::Spent2 { kept_until } | Self::Returned2 { kept_until } => is_instant(kept_until),
             Self::Used2 { period, limit } | Self::CreditUsed2 { period, limit } => {

@@ -39,6 +39,29 @@ pub(crate) struct PeriodKey {
     pub cycle: Option<Period>,
 }
 
+impl PeriodKey {
+    /// Stands for the period where its start is not known, given an instant in it.
+    pub fn around(self, at: Instant) -> BillingPeriod {
+        BillingPeriod::new(self.cycle, at, self.end)
+    }
+
+    /// A number that tells it from the others on an account.
+    pub fn number(self) -> u64 {
+        let length = match self.cycle {
+            None => 0,
+            Some(Period::Hours(hours)) => 2 * u64::from(hours),
+            Some(Period::Months(months)) => 2 * u64::from(months) + 1,
+        };
+        mix(self.end, length)
+    }
+}
+
+/// A number that tells one such pair from the others on an account.
+pub(crate) fn mix(at: Instant, number: u64) -> u64 {
+    const GOLDEN_RATIO: u64 = 0x9e37_79b9_7f4a_7c15;
+    number.wrapping_mul(GOLDEN_RATIO) ^ at.cast_unsigned()
+}
+
 impl BillingPeriod {
     /// One that is neither kept nor rolled over.
     pub fn new(cycle: Option<Period>, start: Instant, end: Instant) -> Self {
@@ -153,9 +176,6 @@ pub(crate) struct Standing {
     /// The part of `allowance` that version 0.2.0 had above the limit, whether by a debt or by a
     /// downgrade. It counts against calls, as it did. But it is not billed, and takes no credit.
     pub former_excess: i128,
-    /// What a logical subscriber has added to a sum that its publisher has carried over. It has no
-    /// place among the publisher's facts, and so only counts against calls too.
-    pub unbilled: i128,
     pub credit: i128,
     /// When all of the usage has expired, or 0 if the period has had no charge.
     pub until: Instant,
@@ -164,11 +184,11 @@ pub(crate) struct Standing {
 impl Standing {
     /// What can be charged under `limit` with no overage. Negative in debt.
     pub fn balance(&self, limit: i128) -> i128 {
-        (limit - self.allowance).max(-self.former_excess) + self.credit - self.debt - self.unbilled
+        (limit - self.allowance).max(-self.former_excess) + self.credit - self.debt
     }
 
     pub fn used(&self) -> i128 {
-        self.allowance + self.debt + self.unbilled
+        self.allowance + self.debt
     }
 
     /// How much of the allowance a charge takes, and how much that pays of the charge and the debt.

@@ -32,6 +32,7 @@ impl PeriodBook {
             debt: 0,
             former_excess: 0,
             carried: 0,
+            surplus: 0,
             open_until: 0,
             is_charged: false,
             was_reset: false,
@@ -97,6 +98,7 @@ impl Books {
                 self.charge(terms.period, fact.net(), terms.limit, fact.is_sure());
             }
             Item::Carried(carried) => self.carry(carried, fact),
+            Item::Surplus(terms) => self.add_surplus(terms, fact),
             Item::TopUp(grant) => {
                 let (granted, amount) = (fact.position, main.sure);
                 self.wallet.add(Credit { grant, granted, amount, left: amount });
@@ -140,7 +142,7 @@ impl Books {
     /// anchor or time zone.
     pub fn standing(&self, cycle: Option<Period>) -> Standing {
         let mut standing = Standing { credit: self.wallet.total(), ..Standing::default() };
-        for book in self.running_in(cycle).filter(|book| book.running.is_charged) {
+        for book in self.running_in(cycle).filter(|book| book.running.is_charged || book.used > 0) {
             standing.allowance += book.running.allowance;
             standing.debt += book.running.debt;
             standing.former_excess += book.running.former_excess;
@@ -151,17 +153,14 @@ impl Books {
         standing
     }
 
+    /// Whether a running period of one length has had a charge, or its sum has been carried over.
+    pub fn is_charged(&self, cycle: Option<Period>) -> bool {
+        self.running_in(cycle).any(|book| book.running.is_charged)
+    }
+
     /// The credit that version 0.2.0 spent in a period that has yet to be carried over.
     pub fn spent_before(&self, period: BillingPeriod) -> i128 {
         self.spent_before.get(&period.end).map_or(0, |&spent| spent.max(0))
-    }
-
-    /// What still counts of the running periods' `sum`, and has not been carried over.
-    pub fn unbilled(&self, cycle: Option<Period>, sum: i128) -> i128 {
-        if self.running_in(cycle).any(|book| book.running.was_reset) {
-            return 0;
-        }
-        (sum - self.running_in(cycle).map(|book| book.running.carried).sum::<i128>()).max(0)
     }
 
     /// The terms of a period's latest charge.
@@ -207,7 +206,7 @@ impl Books {
         self.running().next().map(|book| book.running.period.end)
     }
 
-    fn period(&mut self, period: BillingPeriod) -> &mut PeriodBook {
+    pub(super) fn period(&mut self, period: BillingPeriod) -> &mut PeriodBook {
         self.periods.entry(period.key()).or_insert_with(|| PeriodBook::new(period))
     }
 
@@ -227,7 +226,13 @@ impl Books {
     }
 
     /// Pays from the allowance, then from credit. The rest is overage.
-    fn charge(&mut self, period: BillingPeriod, amount: i128, limit: i128, is_sure: bool) {
+    pub(super) fn charge(
+        &mut self,
+        period: BillingPeriod,
+        amount: i128,
+        limit: i128,
+        is_sure: bool,
+    ) {
         if period.end <= self.at {
             return self.charge_ended(period, amount, limit, is_sure);
         }
@@ -258,12 +263,15 @@ impl Books {
     }
 
     fn carry(&mut self, carried: Carried, fact: &Fact) {
-        let Carried { period, limit, amount, within, .. } = carried;
+        let Carried { period, limit, amount, surplus, .. } = carried;
+        let within = self.within_beside_surplus(carried);
         self.shared.push(*fact);
         self.note_terms(carried.terms(), fact);
         let spent = self.spent_before.remove(&period.end).unwrap_or(0).max(0);
+        // The sum has less than its surplus after a reset or a refund.
+        let returned = (surplus - amount).max(0) + fact.sure_back;
         // The same sum may be carried over twice, around an undone erasure.
-        let amount = (amount - self.period(period).running.carried).max(0);
+        let amount = (amount - surplus - self.period(period).running.carried).max(0);
         let before = self.standing(period.cycle);
         let total = before.allowance + amount;
         let book = self.period(period);
@@ -276,7 +284,7 @@ impl Books {
             book.running.former_excess += (total - limit - before.former_excess).min(amount).max(0);
         }
         self.charge(period, amount, within.unwrap_or(total.max(limit)), true);
-        self.give_back(period.key(), fact.sure_back);
+        self.give_back(period.key(), returned);
     }
 
     /// Lowers a period's usage where the charges are no longer known apart. The last to pay is
@@ -321,17 +329,19 @@ impl Books {
         }
     }
 
-    fn free_allowance(&mut self, clearing: i64) {
+    pub(super) fn free_allowance(&mut self, clearing: i64) {
         self.clearing = self.clearing.max(clearing);
         for (_, book) in self.periods.range_mut(ending_after(self.at)) {
             book.running = Running {
                 allowance: 0,
                 debt: 0,
                 former_excess: 0,
-                carried: if clearing > 0 { 0 } else { book.running.carried },
                 was_reset: true,
                 ..book.running
             };
+            if clearing > 0 {
+                (book.running.carried, book.running.surplus) = (0, 0);
+            }
         }
     }
 

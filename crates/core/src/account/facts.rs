@@ -2,7 +2,7 @@
 
 use std::iter::Peekable;
 
-use crate::line::{Carried, Item, Part, Position, Seen};
+use crate::line::{Carried, Item, Part, Position, Seen, SurplusTerms};
 use crate::terms::PeriodKey;
 
 /// The lines at one position.
@@ -29,6 +29,13 @@ impl Fact {
     pub fn carried(&self) -> Option<Carried> {
         match self.main?.item {
             Item::Carried(carried) => Some(carried),
+            _ => None,
+        }
+    }
+
+    pub fn surplus(&self) -> Option<SurplusTerms> {
+        match self.main?.item {
+            Item::Surplus(terms) => Some(terms),
             _ => None,
         }
     }

@@ -15,6 +15,7 @@ mod books;
 mod facts;
 mod opening;
 mod statement;
+mod surplus;
 mod wallet;
 
 pub(crate) use books::Books;

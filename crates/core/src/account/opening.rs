@@ -4,9 +4,8 @@ use std::collections::BTreeMap;
 
 use super::books::{Books, PeriodBook};
 use super::wallet::Credit;
-use crate::calendar::Period;
 use crate::line::{Item, Label, Part, Position, Posting, Section, Seen};
-use crate::terms::{BillingPeriod, CreditSource, CreditTerms};
+use crate::terms::{CreditSource, CreditTerms, mix};
 use crate::time::{Instant, NEVER};
 
 impl Books {
@@ -73,7 +72,7 @@ impl Books {
         // The credit that can still come back.
         let mut returnable = 0;
         for book in self.periods.values() {
-            let (period, number) = (book.running.period, number_of(book.running.period));
+            let (period, number) = (book.running.period, book.running.period.key().number());
             // The amount is one too high, since a line with none is not there.
             let (item, amount) = (Item::Totals { period, totals: book.totals }, book.used + 1);
             if period.end > self.at || period.end >= running_from || book.running.open_until > now {
@@ -104,19 +103,4 @@ impl Books {
         lines.retain(|line| line.amount > 0 && !line.label.has_expired(now));
         lines
     }
-}
-
-fn number_of(period: BillingPeriod) -> u64 {
-    let length = match period.cycle {
-        None => 0,
-        Some(Period::Hours(hours)) => 2 * u64::from(hours),
-        Some(Period::Months(months)) => 2 * u64::from(months) + 1,
-    };
-    mix(period.end, length)
-}
-
-/// A number that tells one such pair from the others on an account.
-fn mix(at: Instant, number: u64) -> u64 {
-    const GOLDEN_RATIO: u64 = 0x9e37_79b9_7f4a_7c15;
-    number.wrapping_mul(GOLDEN_RATIO) ^ at.cast_unsigned()
 }

@@ -74,6 +74,9 @@ impl Statement {
 
     pub(crate) fn books(&self) -> Books {
         let mut books = Books::open(self.section(Section::Opening));
+        if self.lines.iter().any(|line| matches!(line.item, Item::Surplus(_))) {
+            books.reopen(self.section(Section::Expiring));
+        }
         for fact in Facts::new(self.section(Section::Facts)) {
             books.apply(&fact);
         }

@@ -311,13 +311,16 @@ impl<'a, C: Cells> CounterMut<'a, C> {
 
     pub(super) fn record(&mut self, cell: Option<C::Ref>, change: Change) {
         self.counter.holders += u32::from(self.hold.is_empty());
-        if let (Some(refunds), Some(at)) = (&mut self.hold.by_cell, cell)
-            && let Some(cell) = self.cells.get(at)
-        {
-            refunds.add(at, &cell, &change);
+        let mut step = HeldChange { owner: self.owner, cell, expires_at: 0, change };
+        if let Some((at, cell)) = cell.and_then(|at| Some((at, self.cells.get(at)?))) {
+            step.expires_at = cell.expires_at;
+            if let Some(refunds) = &mut self.hold.by_cell {
+                refunds.add(at, &cell, &change);
+            }
         }
-        let step = HeldChange { owner: self.owner, cell, change };
-        self.hold.push(step, |cell| self.cells.get(cell).is_some());
+        // A subscriber bills a quota's charges even if their period is over.
+        let is_quota = self.cover().stored().is_some();
+        self.hold.push(step, |cell| is_quota || self.cells.get(cell).is_some());
     }
 
     /// Makes the hold final, and empties it. Neither allocates nor fails.

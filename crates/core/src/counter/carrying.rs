@@ -4,12 +4,14 @@
 //! it already had commit or roll back. While there are such, the account reads the sum from there.
 //! The first change after the last of them has ended writes the sum down, on a second line.
 
+use std::collections::BTreeMap;
+
 use super::access::CounterMut;
 use super::cells::Cells;
 use super::cover::Cover;
 use super::estimates::GRACE;
 use super::lines::Lines;
-use super::plain_usage::{PlainUsage, Sum};
+use super::plain_usage::PlainUsage;
 use super::survey::{Situation, Survey};
 use crate::account::{Books, Fact, Facts, Statement};
 use crate::calendar::Period;
@@ -32,8 +34,13 @@ impl<C: Cells> CounterMut<'_, C> {
 
     /// Brings what was carried over up to what is final by now. That is what stays if the counter of
     /// usage goes and no outcome commits.
-    pub(crate) fn carry_final(&mut self, position: Position, usage: &PlainUsage) -> Result<()> {
-        let Some(carried) = self.fact(position).and_then(|it| it.carried()) else { return Ok(()) };
+    pub(crate) fn carry_final(&mut self, outcome: &Posting, usage: &PlainUsage) -> Result<()> {
+        let (Item::Carried(carried), position) = (outcome.item, outcome.label.position) else {
+            return Ok(());
+        };
+        if self.fact(position).is_none() {
+            return Ok(());
+        }
         let carried = Carried { is_provisional: true, ..usage.outcome(carried, |sum| sum.kept) };
         self.post_now(&carried.posting(position, Part::Main))
     }
@@ -55,7 +62,8 @@ impl<C: Cells> CounterMut<'_, C> {
     /// What can be taken back of a segment or of what was carried over, whatever others commit.
     pub(super) fn returnable(&self, fact: &Fact, usage: &PlainUsage) -> i128 {
         let Some(carried) = usage.complete(fact) else { return fact.returnable() };
-        (carried.amount + self.opening().spent_before(carried.period) - fact.sure_back).max(0)
+        let spent = self.opening().spent_before(carried.period);
+        (carried.amount - carried.surplus + spent - fact.sure_back).max(0)
     }
 }
 
@@ -74,18 +82,24 @@ impl Survey {
         // Version 0.2.0 stored no estimates for a key whose credit paid for all.
         let may_be_reserved = usage.has_estimates || books.spent_before(current) > 0;
         let open_until = NEVER.min(at + if may_be_reserved { ESTIMATES_KEPT } else { GRACE });
-        let mut sums: Vec<_> = usage.running(at).copied().collect();
-        // Credit may have paid for all that version 0.2.0 charged.
-        if let Err(place) = sums.binary_search_by_key(&current.end, |sum| sum.until)
-            && current.end > books.at
-            && books.spent_before(current) > 0
-        {
-            sums.insert(place, Sum { until: current.end, ..Sum::default() });
+        let mut sums = BTreeMap::new();
+        // A reset or a refund may have left nothing of a surplus.
+        for book in books.running_in(current.cycle).filter(|_| usage.may_carry) {
+            if books.surplus(book.running.period, situation.clearing()) > 0 {
+                sums.insert(book.running.period.end, (0, book.totals.limit));
+            }
         }
+        // Credit may have paid for all that version 0.2.0 charged.
+        if current.end > books.at && books.spent_before(current) > 0 {
+            sums.insert(current.end, (0, limit));
+        }
+        sums.extend(usage.running(at).map(|sum| (sum.until, (sum.kept, limit))));
         let is_provisional = usage.is_held && usage.is_running(at);
-        for Sum { until, kept: amount, .. } in sums {
+        for (until, (amount, limit)) in sums {
             let period = current.ending_at(until);
-            let carried = Carried { period, limit, amount, within, is_provisional, open_until };
+            let surplus = books.surplus(period, situation.clearing());
+            let carried =
+                Carried { period, limit, amount, within, surplus, is_provisional, open_until };
             self.lacking.push(carried.posting(position, Part::Main));
             if is_provisional {
                 self.read_from_usage(position, carried, usage);
@@ -96,7 +110,7 @@ impl Survey {
 
     /// Has this transaction commit what an earlier one has carried over, if that has yet to, and finds
     /// what it has come to.
-    pub(super) fn follow_up(&mut self, fact: &Fact, situation: &Situation<'_>) {
+    pub(super) fn follow_up(&mut self, fact: &Fact, books: &Books, situation: &Situation<'_>) {
         let Some(carried) = fact.carried() else { return };
         if !fact.is_sure() {
             self.lacking.push(carried.posting(fact.position, Part::Main));
@@ -105,6 +119,8 @@ impl Survey {
             return;
         }
         if situation.usage.is_retained() {
+            let surplus = books.surplus(carried.period, situation.clearing());
+            let carried = Carried { surplus, ..carried };
             return self.read_from_usage(fact.position, carried, &situation.usage);
         }
         // A clearing or a crash has taken the counter of usage, and its holds with it.
@@ -132,7 +148,10 @@ impl Statement {
     /// Puts in what the counter of usage of one cycle has for sure.
     pub fn complete(&mut self, cycle: Option<Period>, usage: &PlainUsage) {
         let is_there = |(_, it): &(_, Carried)| it.period.cycle == cycle && usage.is_retained();
+        let books = self.books();
         for (position, carried) in Vec::from_iter(self.provisional().filter(is_there)) {
+            let carried =
+                Carried { surplus: books.surplus(carried.period, books.clearing), ..carried };
             self.put(usage.outcome(carried, |sum| sum.sure).posting(position, Part::Outcome));
         }
     }

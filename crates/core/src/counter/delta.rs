@@ -109,17 +109,19 @@ impl<C: Cells> CounterMut<'_, C> {
     }
 
     /// The change that adds the newest `amount` of what is final in a window.
-    pub fn newest_charges(&self, mut amount: i128) -> Delta {
-        let mut steps = SmallVec::new();
-        for (_, cell) in self.cells.iter_back(self.cells.back()).filter(|(_, cell)| cell.kept > 0) {
+    pub fn newest_charges(&self, amount: i128) -> Delta {
+        let steps = self.newest(amount).map(|(expires_at, taken)| (expires_at, taken, 0));
+        self.final_delta(LevelChange::Window(steps.collect()))
+    }
+
+    /// The expiry of each cell that has a part of that amount, and the part.
+    pub(super) fn newest(&self, mut amount: i128) -> impl Iterator<Item = (Instant, i128)> {
+        let cells = self.cells.iter_back(self.cells.back()).filter(|(_, cell)| cell.kept > 0);
+        cells.map_while(move |(_, cell)| {
             let taken = amount.min(cell.kept);
-            steps.push((cell.expires_at, taken, 0));
             amount -= taken;
-            if amount == 0 {
-                break;
-            }
-        }
-        self.final_delta(LevelChange::Window(steps))
+            (taken > 0).then_some((cell.expires_at, taken))
+        })
     }
 
     fn final_delta(&self, change: LevelChange) -> Delta {

@@ -43,9 +43,10 @@ impl<C: Cells> CounterMut<'_, C> {
 
     fn carry_former(&mut self, terms: Terms, amount: i128, at: Instant) -> Result<()> {
         let Terms { period, limit, .. } = terms;
-        let (within, is_provisional, open_until) =
-            (None, false, NEVER.min(self.counter.at + ESTIMATES_KEPT));
-        let carried = Carried { period, limit, amount, within, is_provisional, open_until };
+        let (within, surplus, is_provisional) = (None, 0, false);
+        let open_until = NEVER.min(self.counter.at + ESTIMATES_KEPT);
+        let carried =
+            Carried { period, limit, amount, within, surplus, is_provisional, open_until };
         self.post_now(&carried.posting(self.new_position(at), Part::Main))
     }
 

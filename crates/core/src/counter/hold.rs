@@ -9,6 +9,7 @@ use super::held_lines::HeldLines;
 use super::notes::{Note, Owner, Remark, Returns};
 use super::refunds::Refunds;
 use crate::line::Label;
+use crate::time::Instant;
 
 /// One step of a hold.
 #[derive(Debug, Clone, Copy)]
@@ -16,6 +17,8 @@ pub(super) struct HeldChange<R> {
     pub owner: Owner,
     /// The cell that the change is to; none for a bucket.
     pub cell: Option<R>,
+    /// That of the cell, which may be gone by the commit.
+    pub expires_at: Instant,
     /// For a bucket this includes all earlier steps, so that no call has to add them up.
     pub change: Change,
 }
@@ -85,7 +88,8 @@ impl<R: Copy + Ord, P> Hold<R, P> {
     /// Has a tally's hold outlast the rollback of any subtransaction after `owner`.
     pub(super) fn start_with(&mut self, owner: Owner) {
         if self.steps.first().is_some_and(|first| first.owner > owner) {
-            self.steps.insert(0, HeldChange { owner, cell: None, change: Change::NONE });
+            self.steps
+                .insert(0, HeldChange { owner, cell: None, expires_at: 0, change: Change::NONE });
         }
     }
 
@@ -109,8 +113,8 @@ impl<R: Copy + Ord, P> Hold<R, P> {
     }
 
     /// Adds a step, folding what can no longer be rolled back apart and forgetting cells that
-    /// have expired, so that a hold stays small however many calls make it.
-    pub(super) fn push(&mut self, mut step: HeldChange<R>, exists: impl Fn(R) -> bool) {
+    /// are not needed, so that a hold stays small however many calls make it.
+    pub(super) fn push(&mut self, mut step: HeldChange<R>, is_needed: impl Fn(R) -> bool) {
         self.refunds |= step.change.refunds;
         if self.steps.is_empty() {
             return self.steps.push(step);
@@ -123,7 +127,7 @@ impl<R: Copy + Ord, P> Hold<R, P> {
             return last.absorb(&step);
         }
         if self.steps.len() == self.steps.capacity() {
-            self.steps.retain(|step| step.cell.is_none_or(&exists));
+            self.steps.retain(|step| step.cell.is_none_or(&is_needed));
             self.steps.reserve_exact(self.steps.len() + 1);
         }
         self.steps.push(step);

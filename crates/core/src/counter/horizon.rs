@@ -40,6 +40,9 @@ impl<C: Cells> CounterMut<'_, C> {
             return Ok(());
         }
         let mut books = self.opening();
+        if old.iter().any(|line| matches!(line.item, Item::Surplus(_))) {
+            books.reopen(self.seen_expiring());
+        }
         for fact in self.facts().take_while(|fact| fact.position <= horizon) {
             books.apply(&fact);
         }

@@ -20,8 +20,8 @@ pub struct PlainUsage {
     pub(super) has_estimates: bool,
     pub(super) is_held: bool,
     pub(super) is_held_by_others: bool,
-    /// It only tells what earlier carrying has come to.
-    carries_nothing: bool,
+    /// Otherwise it only tells what earlier carrying has come to.
+    pub(super) may_carry: bool,
 }
 
 /// One period's, in millionths.
@@ -37,7 +37,7 @@ pub(super) struct Sum {
 
 impl PlainUsage {
     pub(super) fn running(&self, at: Instant) -> impl Iterator<Item = &Sum> {
-        self.sums.iter().filter(move |sum| sum.until > at && !self.carries_nothing)
+        self.sums.iter().filter(move |sum| sum.until > at && self.may_carry)
     }
 
     pub(crate) fn is_running(&self, at: Instant) -> bool {
@@ -55,7 +55,7 @@ impl PlainUsage {
     }
 
     pub(crate) fn carry_nothing(&mut self) {
-        self.carries_nothing = true;
+        self.may_carry = false;
     }
 
     /// As if all other transactions had rolled back.
@@ -75,7 +75,9 @@ impl PlainUsage {
     /// What was carried over, with the amount that its period has now.
     pub(super) fn outcome(&self, carried: Carried, amount: fn(&Sum) -> i128) -> Carried {
         let amount = self.sums.iter().find(|sum| sum.until == carried.period.end).map_or(0, amount);
-        Carried { amount, limit: self.cover.limit, is_provisional: false, ..carried }
+        // A subscriber's cover includes its surplus, as its sum does.
+        let within = { carried.within }.map(|within| within.max(self.cover.within));
+        Carried { amount, within, limit: self.cover.limit, is_provisional: false, ..carried }
     }
 
     /// What a fact of this counter's cycle has carried over for sure, if it is such a one.
@@ -95,6 +97,7 @@ impl<C: Cells> CounterMut<'_, C> {
             has_estimates: !self.counter.estimates.is_empty(),
             is_held: self.counter.is_held(),
             is_held_by_others: self.counter.holders > u32::from(!self.hold.is_empty()),
+            may_carry: true,
             ..PlainUsage::default()
         };
         let Level::Window(window) = &self.counter.level else { return usage };

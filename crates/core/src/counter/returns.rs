@@ -93,7 +93,7 @@ impl<C: Cells> CounterMut<'_, C> {
             period.key() == current.key() || (period.cycle == current.cycle && period.end > at)
         };
         let segments = self.facts_back_from(current.end - 1);
-        let segments = segments.filter_map(|fact| Some((fact, terms_or_carried(&fact)?.period)));
+        let segments = segments.filter_map(|fact| Some((fact, charged_period(&fact)?)));
         let (mut rest, mut taken) = (amount.0, Vec::new());
         for (fact, period) in segments.filter(|&(_, period)| is_running(period)) {
             let amount = rest.min(self.returnable(&fact, &situation.usage));
@@ -163,6 +163,11 @@ impl<C: Cells> CounterMut<'_, C> {
         self.make_room(&posting)?;
         Ok(Some(posting))
     }
+}
+
+fn charged_period(fact: &Fact) -> Option<BillingPeriod> {
+    let of_surplus = || Some(fact.surplus()?.period.around(fact.position.at));
+    terms_or_carried(fact).map(|terms| terms.period).or_else(of_surplus)
 }
 
 fn open_until(fact: &Fact) -> Option<Instant> {

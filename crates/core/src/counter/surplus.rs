@@ -1,6 +1,6 @@
 //! A *surplus* is what a logical subscriber has charged to a counter, beyond what its publisher has.
 //!
-//! It has only what can be added to the publisher's counter: a window's sums, and slots. That leaves
+//! It has only what can be added to the publisher's counter: a window's sums, and lines. That leaves
 //! out buckets, whose records say what the whole level is. It is never negative.
 
 use super::delta::{Delta, LevelChange, Replay};
@@ -16,7 +16,7 @@ impl Surplus {
         earlier: Option<Self>,
         (before, after): (Option<&State>, &State),
     ) -> Option<Self> {
-        if shape.is_bucket() || shape.is_account() {
+        if shape.is_bucket() {
             return None;
         }
         let mut sum = replay_of(shape, subscription, earlier);

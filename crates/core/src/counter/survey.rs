@@ -34,15 +34,6 @@ impl Situation<'_> {
     pub(crate) fn clearing(&self) -> i64 {
         self.clearings.last().copied().unwrap_or(0)
     }
-
-    fn sum(&self, at: Instant) -> i128 {
-        self.usage.running(at).map(|sum| sum.most).sum()
-    }
-
-    fn standing(&self, books: &Books) -> Standing {
-        let unbilled = books.unbilled(self.period.cycle, self.sum(books.at));
-        Standing { unbilled, ..books.standing(self.period.cycle) }
-    }
 }
 
 #[derive(Default)]
@@ -76,9 +67,9 @@ impl<C: Cells> CounterMut<'_, C> {
         self.find_lacking(&mut survey, &replay.books, situation, at);
         if !survey.lacking.is_empty() || !survey.assumed.is_empty() {
             let books = self.statement_with(survey.added(), at).books();
-            return Survey { standing: situation.standing(&books), ..survey };
+            return Survey { standing: books.standing(situation.period.cycle), ..survey };
         }
-        let before = situation.standing(&replay.books);
+        let before = replay.books.standing(situation.period.cycle);
         self.remember(replay, open_segment.map(|fact| fact.position), situation);
         Survey { standing: with_segment(before, open_segment.as_ref()), ..survey }
     }
@@ -110,11 +101,11 @@ impl<C: Cells> CounterMut<'_, C> {
         let Item::Memo(memo) = self.cells.lines().line(Label::only(Part::Memo))?.item else {
             return None;
         };
+        let is_unused = memo.standing.used() == 0 && !situation.usage.is_running(at);
         let is_for_situation = memo.period == situation.period.key()
             && memo.clearing >= situation.clearing()
             && usize::from(memo.idle_periods) >= situation.earlier.len()
-            && memo.sum == situation.sum(at)
-            && (memo.is_charged || !situation.usage.is_running(at));
+            && (memo.is_charged || is_unused);
         is_for_situation.then_some(memo)
     }
 
@@ -148,17 +139,16 @@ impl<C: Cells> CounterMut<'_, C> {
             self.hold.lines.get_or_insert_default().replay = Some(replay);
             return;
         }
-        let standing = situation.standing(&replay.books);
+        let cycle = situation.period.cycle;
         let memo = Memo {
-            standing,
+            standing: replay.books.standing(cycle),
             version,
             from: replay.books.at,
             until: replay.books.next_change().min(situation.period.end),
             period: situation.period.key(),
             clearing: situation.clearing(),
             idle_periods: situation.earlier.len() as u16,
-            is_charged: standing.until > 0 || open_segment.is_some(),
-            sum: situation.sum(replay.books.at),
+            is_charged: replay.books.is_charged(cycle) || open_segment.is_some(),
         };
         // If memory is full, the next call makes a replay too.
         _ = self.cells.lines_mut().put_line(Line::new(
@@ -247,8 +237,7 @@ impl<C: Cells> CounterMut<'_, C> {
     ) {
         survey.lacking = self.lacking_periods(books, survey.open_segment.as_ref(), situation, at);
         let room = self.room_before_clearing(books, situation, at);
-        let is_charged =
-            survey.open_segment.is_some() || books.standing(situation.period.cycle).until > 0;
+        let is_charged = survey.open_segment.is_some() || books.is_charged(situation.period.cycle);
         let mut carries = room.is_some() || !is_charged;
         let mut next = room.unwrap_or_else(|| self.new_position(at));
         if situation.clearing() > books.clearing {
@@ -267,7 +256,7 @@ impl<C: Cells> CounterMut<'_, C> {
             next.number = next.number.saturating_add(1);
         }
         for fact in &books.shared {
-            survey.follow_up(fact, situation);
+            survey.follow_up(fact, books, situation);
         }
         // A call that began before a clearing has committed still has the old sum.
         if carries && books.clearing <= situation.clearing() {
@@ -292,8 +281,7 @@ impl<C: Cells> CounterMut<'_, C> {
             before.apply(&fact);
         }
         before.advance(at);
-        let is_due =
-            situation.usage.is_running(at) && before.standing(situation.period.cycle).until == 0;
+        let is_due = situation.usage.is_running(at) && !before.is_charged(situation.period.cycle);
         is_due.then_some(Position { number: clearing.number.saturating_sub(ROOM), ..clearing })
     }
 

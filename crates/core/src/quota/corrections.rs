@@ -161,7 +161,7 @@ impl Quota<'_> {
         if counters.with(opened.handle, |counter| counter.may_commit(outcome.label)) {
             return counters.with(opened.handle, |counter| {
                 let usage = &opened.situation.usage;
-                assumed.iter().try_for_each(|it| counter.carry_final(it.label.position, usage))
+                assumed.iter().try_for_each(|it| counter.carry_final(it, usage))
             });
         }
         opened.situation.usage.drop_other_holds();

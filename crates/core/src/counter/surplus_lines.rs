@@ -1,0 +1,99 @@
+//! A logical subscriber's charges to a quota's sum, as lines of the key's account.
+
+use std::collections::BTreeMap;
+
+use super::access::CounterMut;
+use super::cells::Cells;
+use super::cover::Cover;
+use super::delta::{Delta, LevelChange};
+use super::state::{KeptLevel, State};
+use crate::calendar::Period;
+use crate::line::{Item, Label, Part, Posting, Section, SurplusTerms};
+use crate::terms::PeriodKey;
+use crate::time::Instant;
+
+/// An account that its publisher has yet to start keeps the surplus of so many periods.
+const MOST_PERIODS: usize = 32;
+
+/// Which of a key's sums a counter is.
+#[derive(Debug, Clone, Copy)]
+pub struct SumOf {
+    pub cycle: Option<Period>,
+    /// The rule's latest clearing before it, or 0.
+    pub clearing: i64,
+}
+
+impl<C: Cells> CounterMut<'_, C> {
+    /// The change to the account that goes with a commit of the hold.
+    pub fn held_surplus(&self, sum: SumOf) -> Option<Delta> {
+        let steps = self.hold.steps.iter().map(|step| (step.expires_at, step.change.add));
+        self.surplus_lines(sum, steps)
+    }
+
+    /// The same for the newest `amount` of what is final.
+    pub fn newest_surplus(&self, sum: SumOf, amount: i128) -> Option<Delta> {
+        self.surplus_lines(sum, self.newest(amount))
+    }
+
+    /// `charges` has the end of each one's period, and its cost.
+    fn surplus_lines(
+        &self,
+        SumOf { cycle, clearing }: SumOf,
+        charges: impl Iterator<Item = (Instant, i128)>,
+    ) -> Option<Delta> {
+        let (at, Cover { within, limit, .. }) = (self.counter.at, self.committed_cover());
+        let is_debt_known = self.has_debt() && within != Cover::UNKNOWN;
+        let limit = if is_debt_known { within } else { within.max(limit) };
+        let mut sums = BTreeMap::<Instant, i128>::new();
+        for (end, cost) in charges.filter(|&(_, cost)| cost > 0) {
+            *sums.entry(end).or_default() += cost;
+        }
+        let postings = Vec::from_iter(sums.into_iter().map(|(end, amount)| {
+            let terms = SurplusTerms { period: PeriodKey { end, cycle }, limit, clearing };
+            let label = Label::new(Section::Facts, at.min(end - 1), number(terms), Part::Main);
+            (Posting { label, item: Item::Surplus(terms), amount }, 0)
+        }));
+        (!postings.is_empty()).then(|| Delta {
+            at,
+            change: LevelChange::Tally(postings),
+            estimates: None,
+            wiped: 0,
+            settles: false,
+            cover: None,
+            has_debt: false,
+            attempts: Vec::new(),
+        })
+    }
+}
+
+/// Above any that the publisher's facts have at the same instant, and in the order of the clearings.
+fn number(terms: SurplusTerms) -> u64 {
+    const PERIOD_BITS: u32 = 20;
+    const FIRST: u64 = 1 << 62;
+    const PRIME: u64 = (1 << PERIOD_BITS) - 3;
+    let milliseconds = (terms.clearing / 1000).cast_unsigned();
+    FIRST | milliseconds << PERIOD_BITS | (terms.period.number() % PRIME)
+}
+
+impl State {
+    /// Whether this is an account that neither server has started.
+    pub fn has_only_surplus(&self) -> bool {
+        matches!(&self.level, KeptLevel::Tally(lines)
+            if lines.iter().all(|line| matches!(line.item, Item::Surplus(_))))
+    }
+
+    /// Leaves such an account one line for each recent sum, at the time of its first charge.
+    pub fn merge_surplus(&mut self) {
+        let (true, KeptLevel::Tally(lines)) = (self.has_only_surplus(), &mut self.level) else {
+            return;
+        };
+        let mut sums = BTreeMap::new();
+        for line in lines.drain(..).filter(|line| line.item.lasts_until(line.label) > self.at) {
+            let Item::Surplus(SurplusTerms { period, clearing, .. }) = line.item else { continue };
+            let sum = sums.entry((period, clearing)).or_insert(Posting { amount: 0, ..line });
+            (sum.item, sum.amount) = (line.item, sum.amount + line.amount);
+        }
+        lines.extend(sums.into_values().rev().take(MOST_PERIODS));
+        lines.sort_by_key(|line| line.label);
+    }
+}

@@ -1,0 +1,98 @@
+//! Keeping a logical subscriber's charges of a quota for a bill that its publisher may yet start.
+//!
+//! Whatever stores such a charge also adds a record to the key's account, which has no entry here. The
+//! publisher's rows keep those records like any [surplus](super::surplus).
+
+use std::sync::atomic::Ordering::SeqCst;
+
+use rate_limit_core::counter::{Delta, NO_OWNER, SumOf};
+use rate_limit_core::rule::Storage;
+use rate_limit_core::stored::JournalRecord;
+use rate_limit_core::{ErrorKind, Identity, Result, Shape, encoding};
+
+use super::{replication, surplus};
+use crate::ledger::{Database, Entries, SavedBy, TRANSACTION};
+use crate::pg::relation::Relation;
+use crate::pg::{hooks, session};
+use crate::shmem::Locking;
+use crate::store::counters::CounterRow;
+use crate::store::{Series, journal, stripe};
+
+/// The account that a quota's sum would be carried into.
+pub struct FutureAccount<'a> {
+    usage: Identity<'a>,
+    series: String,
+    pub sum: SumOf,
+}
+
+impl<'a> FutureAccount<'a> {
+    /// `None` for any other counter.
+    pub fn of(usage: &Identity<'a>) -> Option<Self> {
+        let Shape::Quota { period: cycle } = usage.shape else { return None };
+        let series = Series::parse(usage.rule);
+        let sum = SumOf { cycle, clearing: series.cleared_at.unwrap_or(0) };
+        Some(Self { usage: *usage, series: series.of_accounts().to_string(), sum })
+    }
+
+    fn identity(&self) -> Identity<'_> {
+        let (shape, first_storage) = (Shape::Account, Storage::Logged);
+        Identity { rule: &self.series, shape, first_storage, ..self.usage }
+    }
+
+    pub fn append(&self, database: &Database, journal: &Relation, delta: Delta) {
+        database.takes_surplus.store(true, SeqCst);
+        let (account, sequence) = (self.identity(), database.sequencer.take_number(true));
+        let record = JournalRecord::new(&account, None, delta);
+        journal::append(journal, account.id(), sequence, &account, &record);
+    }
+
+    /// Folds its records, unless something is locked or the account has been started.
+    pub fn fold(&self, database: &Database, journal: &Relation, rows: &Relation) -> Result<()> {
+        let account = self.identity();
+        // What this command has written could not be deleted.
+        hooks::next_command();
+        if stripe(account.id()).try_acquire()
+            && !self.is_started(database)?
+            && let Some(row) = CounterRow::find(rows, account.id())?
+        {
+            replication::fold_from_tables(database, journal, row, &account, None)?;
+        }
+        Ok(())
+    }
+
+    fn is_started(&self, database: &Database) -> Result<bool> {
+        let stored = journal::recover(&database.schema, self.identity().id(), |_, _| true);
+        Ok(surplus::unless_corrupt(stored)?.is_some_and(|it| !it.state.has_only_surplus()))
+    }
+}
+
+/// Fails if this transaction has charged a sum as a subscriber, and the key's account has come into use
+/// here without that charge.
+pub fn check_commit(database: &Database) -> Result<()> {
+    if !TRANSACTION.with(|open| open.has_surplus) {
+        return Ok(());
+    }
+    hooks::catch_up();
+    if database.schema.is_subscriber() {
+        return Ok(());
+    }
+    for position in 0..TRANSACTION.with(|open| open.held.len()) {
+        session::check_for_interrupts();
+        let pin = TRANSACTION.with(|open| open.held[position].pin.clone());
+        let Some(account) = FutureAccount::of(&encoding::decode(pin.label())?) else { continue };
+        let is_charged = TRANSACTION.with(|open| {
+            let (held, mut locked) = (&mut open.held[position], Entries::lock_one(pin.partition()));
+            let mut entry = locked.get(&pin);
+            let surplus = entry.counter(&mut held.hold, NO_OWNER).held_surplus(account.sum);
+            held.saved_by == SavedBy::Journal && surplus.is_some()
+        });
+        if is_charged && account.is_started(database)? {
+            return Err(ErrorKind::ReadOnly
+                .error("a charge on a logical subscriber cannot commit after the cutover")
+                .detail("The publisher has started the key's account in the meantime.".to_owned())
+                .in_rule(Series::parse(&account.series).rule)
+                .hint("Repeat the transaction."));
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,287 @@
+"""A subscriber charges a plain quota, and the publisher then starts to keep its bills."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import pytest
+
+from harness import eventually, raises
+from harness.quotas import Customer, day
+from harness.replication import Link
+from harness.storage import stall, wait_until_saved
+
+
+def subscribed(link: Link, counts: str = "commits") -> tuple[Customer, Customer]:
+    old = Customer(link.publisher, 100).define(counts, keep=None)
+    link.subscribe()
+    return old, old.on(link.subscriber)
+
+
+def on_day(link: Link, number: float) -> None:
+    link.publisher.at(day(number))
+    link.subscriber.at(day(number))
+
+
+def cut_over(link: Link) -> None:
+    link.send()
+    link.cut_over()
+
+
+@contextmanager
+def lagging(link: Link) -> Iterator[None]:
+    link.pause()
+    yield
+    link.alter("ENABLE")
+    link.send()
+
+
+@pytest.mark.parametrize("is_cleared", [False, True])
+@pytest.mark.parametrize("before", [0, 20])
+@pytest.mark.parametrize("later", [0, 1])
+def test_the_bill_has_both_sides(link: Link, later: int, before: int, is_cleared: bool) -> None:
+    old, new = subscribed(link)
+    if is_cleared:
+        link.publisher.one("SELECT rl_clear('r')")
+        link.catch_up()
+    if before:
+        old.consume(before)
+    new.consume(34)
+    on_day(link, later)
+    old.define()
+    old.top_up(50)
+    old.consume(90 - before)
+    link.send()
+    assert (new.left(), new.credit(), new.bills()) == (26, 26, [(124, 24, 0)])
+    link.crash_subscriber()
+    link.cut_over()
+    new = new.on(link.subscriber)
+    on_day(link, 2)
+    assert not new.consume(27)["allowed"]
+    assert new.consume(16)["allowed"]
+    assert (new.left(), new.credit(), new.bills()) == (10, 10, [(140, 40, 0)])
+    on_day(link, 40)
+    assert new.left() == 110
+
+
+@pytest.mark.parametrize("is_folded", [False, True])
+@pytest.mark.parametrize("how", ["commits", "attempts", "read only"])
+def test_however_the_charges_were_saved(link: Link, how: str, is_folded: bool) -> None:
+    old, new = subscribed(link, "attempts" if how == "attempts" else "commits")
+    for number in range(3):
+        on_day(link, number)
+        with link.subscriber.transaction():
+            if how == "read only":
+                link.subscriber.execute("SET TRANSACTION READ ONLY")
+            new.consume(10)
+            with link.subscriber.transaction(force_rollback=True):
+                new.consume(1)
+        if is_folded:
+            wait_until_saved(link.subscriber)
+    old.define().consume(5)
+    link.send()
+    eventually(lambda: link.subscriber.one("SELECT unsaved = 0 FROM rate_limit.health"))
+    link.cut_over()
+    assert new.bills() == [(38 if how == "attempts" else 35, 0, 0)]
+
+
+def test_a_period_ends_before_the_cutover(link: Link) -> None:
+    old, new = subscribed(link)
+    new.consume(34)
+    on_day(link, 1)
+    old.define().top_up(50)
+    old.consume(90)
+    for number, limit in [(40, 100), (41, 200), (42, 100)]:
+        on_day(link, number)
+        old.consume(10, limit)
+    cut_over(link)
+    assert (new.credit(), new.bills()) == (26, [(124, 24, 0), (30, 0, 0)])
+    for number in [70, 100, 130]:
+        on_day(link, number)
+        new.consume(1)
+    assert (new.credit(), new.bills()[0]) == (26, (124, 24, 0))
+
+
+def test_a_period_that_the_publisher_has_closed_gets_the_usage(link: Link) -> None:
+    old, new = subscribed(link)
+    new.consume(34)
+    old.define()
+    for number in [1, 40, 70, 100]:
+        on_day(link, number)
+        old.consume(90)
+    cut_over(link)
+    assert new.bills() == [(124, 0, 24)] + [(90, 0, 0)] * 3
+    on_day(link, 130)
+    new.consume(1)
+    assert new.bills() == [(124, 0, 24)] + [(90, 0, 0)] * 3 + [(1, 0, 0)]
+
+
+def test_the_subscriber_lags_into_the_next_period(link: Link) -> None:
+    old, new = subscribed(link)
+    with lagging(link):
+        old.define(rollover=1).consume(20)
+        on_day(link, 1)
+        new.consume(34)
+        on_day(link, 40)
+        new.consume(70)
+        on_day(link, 41)
+        old.consume(60)
+    link.cut_over()
+    assert (new.credit(), new.bills()) == (16, [(54, 0, 0), (130, 30, 0)])
+
+
+def test_a_transaction_that_is_open_at_the_periods_end(link: Link) -> None:
+    old, new = subscribed(link)
+    with lagging(link), link.target.connect() as other, other.transaction():
+        old.define().consume(20)
+        new.on(other).consume(4)
+        on_day(link, 40)
+        new.consume(1)
+        other.at(day(40))
+        new.on(other).consume(2)
+        old.consume(10)
+    assert new.bills() == [(24, 0, 0), (13, 0, 0)]
+
+
+def test_each_side_has_its_own_limit(link: Link) -> None:
+    old, new = subscribed(link)
+    old.consume(100)
+    link.send()
+    on_day(link, 1)
+    new.consume(150, limit=300)
+    on_day(link, 2)
+    old.define().top_up(5)
+    cut_over(link)
+    assert (new.credit(), new.bills()) == (5, [(250, 0, 0)])
+
+
+def test_a_top_up_pays_the_subscribers_debt(link: Link) -> None:
+    old, new = subscribed(link)
+    new.charge(110)
+    on_day(link, 1)
+    old.top_up(25)
+    link.send()
+    assert new.credit() == 15
+    on_day(link, 40)
+    link.cut_over()
+    assert new.credit() == 15
+
+
+def test_also_under_a_new_anchor(link: Link) -> None:
+    old = Customer(link.publisher, 100).define(keep=None, anchor="2039-12-20")
+    link.subscribe()
+    new = old.on(link.subscriber)
+    new.consume(34)
+    old.define(anchor="2039-12-10").consume(5)
+    link.send()
+    assert new.left() == 61
+
+
+@pytest.mark.parametrize("sql", ["rl_reset('r', '{\"id\": 7}')", "rl_clear('r')"])
+@pytest.mark.parametrize("is_publishers", [False, True])
+def test_a_reset_frees_it_and_leaves_the_bill(link: Link, sql: str, is_publishers: bool) -> None:
+    old, new = subscribed(link)
+    new.consume(34)
+    on_day(link, 1)
+    old.define().consume(5)
+    on_day(link, 2)
+    if is_publishers:
+        link.publisher.one(f"SELECT {sql}")
+    cut_over(link)
+    if not is_publishers:
+        link.subscriber.one(f"SELECT {sql}")
+    assert (new.consume(1)["remaining"], new.bills()) == (99, [(40, 0, 0)])
+
+
+@pytest.mark.parametrize("is_publishers", [False, True])
+def test_a_refund_reaches_it(link: Link, is_publishers: bool) -> None:
+    old, new = subscribed(link)
+    old.consume(5)
+    new.consume(34)
+    on_day(link, 1)
+    old.define()
+    if is_publishers:
+        old.consume(1)
+    cut_over(link)
+    if not is_publishers:
+        new.consume(1)
+    new.refund(30)
+    assert (new.left(), new.bills()) == (90, [(10, 0, 0)])
+    new.refund(30)
+    assert (new.consume(2)["remaining"], new.bills()) == (98, [(2, 0, 0)])
+
+
+@pytest.mark.parametrize("refunded", [0, 10, 30, 54])
+def test_an_account_that_starts_after_the_cutover_has_the_sum(link: Link, refunded: int) -> None:
+    old, new = subscribed(link)
+    new.consume(34)
+    old.consume(20)
+    cut_over(link)
+    if refunded:
+        new.refund(refunded)
+    new.define()
+    assert new.left() == 46 + refunded
+    assert (new.consume(1)["remaining"], new.bills()) == (45 + refunded, [(55 - refunded, 0, 0)])
+
+
+def test_the_publishers_sum_is_held_as_its_account_starts(link: Link) -> None:
+    old, new = subscribed(link)
+    new.consume(34)
+    on_day(link, 1)
+    with link.source.connect() as other, other.transaction():
+        old.on(other).consume(20)
+        old.define().top_up(5)
+    link.send()
+    assert (new.left(), new.bills()) == (51, [(54, 0, 0)])
+    link.cut_over()
+    assert (new.consume(1)["remaining"], new.bills()) == (50, [(55, 0, 0)])
+
+
+def test_an_erasure_takes_only_the_earlier_charges(link: Link) -> None:
+    old, new = subscribed(link)
+    new.consume(34)
+    link.subscriber.one("SELECT rl_forget('r', %s)", new.key)
+    with stall(link.target):
+        new.consume(3)
+    wait_until_saved(link.subscriber)
+    old.define().consume(5)
+    cut_over(link)
+    assert (new.consume(1)["remaining"], new.bills()) == (91, [(9, 0, 0)])
+
+
+def test_a_charge_that_is_open_as_the_account_arrives(link: Link) -> None:
+    old, new = subscribed(link)
+    with link.target.connect() as other, other.transaction():
+        new.on(other).consume(4)
+        old.define().consume(30)
+        link.send()
+    link.cut_over()
+    assert (new.consume(1)["remaining"], new.bills()) == (65, [(35, 0, 0)])
+
+
+@pytest.mark.parametrize("begin", ["BEGIN", "BEGIN READ ONLY", "BEGIN; TABLE rate_limit.journal"])
+def test_it_cannot_commit_after_the_cutover(link: Link, begin: str) -> None:
+    old, new = subscribed(link)
+    with link.target.connect() as other:
+        other.execute(begin)
+        new.on(other).consume(4)
+        old.define().consume(30)
+        cut_over(link)
+        with raises("25006", "after the cutover"):
+            other.execute("COMMIT")
+        assert (new.on(other).consume(4)["remaining"], new.bills()) == (66, [(34, 0, 0)])
+
+
+def test_a_plain_quota_keeps_two_small_rows_and_no_history(link: Link) -> None:
+    _, new = subscribed(link)
+    new.define(keep=None, period="day")
+    sizes = []
+    for first in (0, 40):
+        for hour in range(first * 24, (first + 40) * 24, 8):
+            on_day(link, hour / 24)
+            new.consume(1)
+        wait_until_saved(link.subscriber)
+        rows = link.subscriber.rows("SELECT length(state) FROM rate_limit.logged_counters")
+        sizes.append(sum(size for (size,) in rows))
+        assert (len(rows), link.subscriber.one("SELECT count(*) FROM rate_limit.journal")) == (2, 0)
+    assert sizes[0] == pytest.approx(sizes[1], rel=0.05)
+    assert new.bills() == []
