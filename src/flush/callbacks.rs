@@ -26,12 +26,11 @@ impl Transactions for Callbacks {
         if !has_work || session::in_recovery() {
             return Ok(());
         }
-        surplus_lines::check_commit(&database)?;
         let has_worker = worker_slots::request_worker(&database);
         // The worker saves the charges of a transaction that cannot write. One that was made
         // read-only after it had written must still commit its charges with its rows.
         if session::is_read_only() && !session::has_written() {
-            return Ok(());
+            return surplus_lines::check_commit(&database).map(drop);
         }
         commit_records::append(&database)?;
         // A worker that is only starting needs no help.

@@ -5,7 +5,7 @@ use rate_limit_core::rule::Storage;
 use rate_limit_core::stored::{JournalRecord, Sequence};
 use rate_limit_core::{ErrorKind, Identity, Result, encoding};
 
-use super::surplus_lines::FutureAccount;
+use super::surplus_lines::{self, FutureAccount};
 use crate::ledger::{Database, Entries, Held, SavedBy, TRANSACTION, Transaction};
 use crate::pg::relation::{Access, Relation};
 use crate::pg::session;
@@ -26,7 +26,7 @@ pub fn append(database: &Database) -> Result<()> {
         }
         Err(error) => return Err(error),
     };
-    let is_subscriber = database.schema.is_subscriber();
+    let is_subscriber = surplus_lines::check_commit(database)?;
     let partitions = TRANSACTION.with(|open| {
         open.journaled.clone_from(&positions);
         positions.iter().map(|&position| open.held[position].pin.partition()).collect()

@@ -157,7 +157,7 @@ fn save(database: &Rc<Database>, backlog: Backlog, budget: Budget, runner: Runne
     job.folds_all.fetch_or(job.hurried.load(Relaxed), Relaxed);
     let folds_all = job.folds_all.load(Relaxed) || database.is_quiet();
     run(database, backlog as usize, runner, || {
-        let Some(mut saver) = Saver::new(database, backlog, folds_all) else {
+        let Some(mut saver) = Saver::new(database, backlog, folds_all, stripes) else {
             return Ok(BatchEnd::Blocked);
         };
         let first = job.next_partition.load(Relaxed);

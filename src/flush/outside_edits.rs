@@ -73,7 +73,7 @@ fn may_have_records_before(row: Row<'_>, counter: &StoredCounter) -> Result<bool
     let first = journal::first(&database.schema.open(TableName::Journal, Access::Read)?, id)?;
     Ok(is_held
         || first.unwrap_or(Sequence::MAX).min(session::clock()) < counter.first_record
-        || (counter.shape == Shape::Account && database.takes_surplus.load(SeqCst)))
+        || (counter.shape == Shape::Account && database.has_surplus_lines.load(SeqCst)))
 }
 
 /// Has what an edit of rules leaves behind in shared memory freed after its commit.

@@ -68,10 +68,14 @@ pub fn note_arrival(
 /// commit. An entry that is loaded from now on finds the change under way, and marks itself.
 pub fn supersede_entries(database: &Database) {
     for position in 0..TRANSACTION.with(|open| open.arrivals.len()) {
-        let id = TRANSACTION.with(|open| open.arrivals[position]);
-        if let Some(entry) = Entries::lock_for(id).find(id, |entry| entry.is_in(database)) {
-            entry.value.superseded |= entry.value.storage != Storage::Memory;
-        }
+        supersede(database, TRANSACTION.with(|open| open.arrivals[position]));
+    }
+}
+
+/// Comes after this transaction has written a row or a record that the counter's entry lacks.
+pub fn supersede(database: &Database, id: Id) {
+    if let Some(entry) = Entries::lock_for(id).find(id, |entry| entry.is_in(database)) {
+        entry.value.superseded |= entry.value.storage != Storage::Memory;
     }
 }
 
@@ -111,10 +115,12 @@ pub fn fold_from_tables(
         Err(error) if error.kind != ErrorKind::Corrupt => return Err(error),
         _ => return Ok(true),
     };
-    counter.state.merge_surplus();
     let is_folded = |sequence| folded.binary_search(&sequence).is_ok();
     if let Some(subscription) = schema.subscription() {
         counter.surplus = surplus::of_new_row(database, subscription, id, &counter, is_folded)?;
+    }
+    if let Some(surplus) = &mut counter.surplus {
+        surplus.merge_lines(&mut counter.state);
     }
     if !journal::try_delete(journal, id, counter.first_record, is_folded)? {
         return Ok(false);

@@ -52,6 +52,7 @@ enum Write {
 struct Taken {
     pin: Pin<Entries>,
     pending: Pending,
+    storage: Storage,
     write: Write,
     /// What a subscriber's unsaved charges of a quota add to the key's account.
     surplus: Option<Delta>,
@@ -69,6 +70,8 @@ pub struct Saver<'a> {
     tables: [(TableName, OnceCell<Option<Relation>>); 3],
     /// How many urgent entries each rule set has had saved in the current partition.
     turns: HashMap<String, usize>,
+    /// How many more stripes may be taken for surplus lines.
+    extra_stripes: usize,
     /// How much work has been done, in rows.
     pub done: usize,
 }
@@ -76,13 +79,27 @@ pub struct Saver<'a> {
 impl<'a> Saver<'a> {
     /// `None` if a table that all of the backlog needs is locked. For logged counters, also during
     /// a subscription's first copy.
-    pub fn new(database: &'a Rc<Database>, backlog: Backlog, folds_all: bool) -> Option<Self> {
+    pub fn new(
+        database: &'a Rc<Database>,
+        backlog: Backlog,
+        folds_all: bool,
+        extra_stripes: usize,
+    ) -> Option<Self> {
         use TableName::{Journal, LoggedCounters, UnloggedCounters};
         let tables =
             [UnloggedCounters, LoggedCounters, Journal].map(|name| (name, OnceCell::new()));
         let subscription = database.schema.subscription();
         let turns = HashMap::new();
-        let saver = Self { database, backlog, folds_all, subscription, tables, turns, done: 0 };
+        let saver = Self {
+            database,
+            backlog,
+            folds_all,
+            subscription,
+            tables,
+            turns,
+            extra_stripes,
+            done: 0,
+        };
         let can_start = if backlog == Backlog::Unlogged {
             saver.table(UnloggedCounters).is_some()
         } else {
@@ -161,14 +178,10 @@ impl<'a> Saver<'a> {
         }
         // What the entry gets back if this transaction aborts.
         let mut taken_on = entry.value.pending;
-        let is_surplus = self.subscription.is_some() && entry.value.storage == Storage::Logged;
-        let surplus =
-            is_surplus.then(|| FutureAccount::of(&identity)).flatten().and_then(|account| {
-                let mut hold = Hold::default();
-                entry
-                    .counter(&mut hold, NO_OWNER)
-                    .newest_surplus(account.sum, taken_on.charged.into())
-            });
+        let surplus = self.future_account(&identity, entry.value.storage).and_then(|account| {
+            let charged = taken_on.charged.into();
+            entry.counter(&mut Hold::default(), NO_OWNER).newest_surplus(account.sum, charged)
+        });
         let write = self.choose_write(entry, &identity, partition);
         match &write {
             // The records stay with the entry for a later fold, and there is one more.
@@ -191,7 +204,8 @@ impl<'a> Saver<'a> {
         self.done += 1 + taken_on.records as usize / RECORDS_PER_ROW;
         TRANSACTION
             .with(|open| open.saving.push(Saving::new(self.database, entry.pin(), taken_on)));
-        Ok(Some(Taken { pin: entry.pin(), pending: taken_on, write, surplus }))
+        let (pin, storage) = (entry.pin(), entry.value.storage);
+        Ok(Some(Taken { pin, pending: taken_on, storage, write, surplus }))
     }
 
     /// Also has the counter forget which of its cells have changed.
@@ -282,18 +296,26 @@ impl<'a> Saver<'a> {
         }
     }
 
-    /// Follows the write of a counter. A subscriber folds a quota's surplus along with its sum.
-    fn write_surplus(&self, Taken { pin, write, surplus, .. }: Taken) -> Result<()> {
-        if self.subscription.is_some()
-            && !matches!(write, Write::Row(_))
-            && let Some(account) = FutureAccount::of(&encoding::decode(pin.label())?)
-            && let Some(journal) = self.table(TableName::Journal)
-            && let Some(rows) = self.table(TableName::LoggedCounters)
-        {
-            if let Some(surplus) = surplus {
-                account.append(self.database, journal, surplus);
-            }
-            account.fold(self.database, journal, rows)?;
+    /// `None` unless the counter is a subscriber's logged quota.
+    fn future_account<'i>(&self, of: &Identity<'i>, storage: Storage) -> Option<FutureAccount<'i>> {
+        let has_surplus = self.subscription.is_some() && storage == Storage::Logged;
+        has_surplus.then(|| FutureAccount::of(of)).flatten()
+    }
+
+    /// Follows the write of a counter. A subscriber folds a quota's surplus lines along with its sum.
+    fn write_surplus(&mut self, Taken { pin, storage, surplus, .. }: Taken) -> Result<()> {
+        let identity = encoding::decode(pin.label())?;
+        let Some(account) = self.future_account(&identity, storage) else { return Ok(()) };
+        let has_stripe = self.extra_stripes > 0 && Lock::Stripe(account.partition()).try_acquire();
+        self.extra_stripes -= usize::from(has_stripe);
+        let tables = self.table(TableName::Journal).zip(self.table(TableName::LoggedCounters));
+        let Some((journal, rows)) = tables else { return Ok(()) };
+        if let Some(surplus) = surplus {
+            account.append(self.database, journal, surplus);
+        }
+        if !(has_stripe && account.fold(self.database, journal, rows)?) {
+            // That brings the sum back in a later pass, with nothing unsaved.
+            Entries::lock_one(pin.partition()).get(&pin).note_record(self.database);
         }
         Ok(())
     }

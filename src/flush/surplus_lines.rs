@@ -1,6 +1,6 @@
 //! Keeping a logical subscriber's charges of a quota for a bill that its publisher may yet start.
 //!
-//! Whatever stores such a charge also adds a record to the key's account, which has no entry here. The
+//! Whatever stores such a charge also adds a record to the key's account, past any entry of it. The
 //! publisher's rows keep those records like any [surplus](super::surplus).
 
 use std::sync::atomic::Ordering::SeqCst;
@@ -14,9 +14,9 @@ use super::{replication, surplus};
 use crate::ledger::{Database, Entries, SavedBy, TRANSACTION};
 use crate::pg::relation::Relation;
 use crate::pg::{hooks, session};
-use crate::shmem::Locking;
+use crate::shmem::{Locking, partition_of};
 use crate::store::counters::CounterRow;
-use crate::store::{Series, journal, stripe};
+use crate::store::{Series, journal};
 
 /// The account that a quota's sum would be carried into.
 pub struct FutureAccount<'a> {
@@ -40,24 +40,28 @@ impl<'a> FutureAccount<'a> {
     }
 
     pub fn append(&self, database: &Database, journal: &Relation, delta: Delta) {
-        database.takes_surplus.store(true, SeqCst);
+        database.has_surplus_lines.store(true, SeqCst);
         let (account, sequence) = (self.identity(), database.sequencer.take_number(true));
         let record = JournalRecord::new(&account, None, delta);
         journal::append(journal, account.id(), sequence, &account, &record);
+        replication::supersede(database, account.id());
     }
 
-    /// Folds its records, unless something is locked or the account has been started.
-    pub fn fold(&self, database: &Database, journal: &Relation, rows: &Relation) -> Result<()> {
-        let account = self.identity();
+    pub fn partition(&self) -> u32 {
+        partition_of(self.identity().id())
+    }
+
+    /// Folds its records, unless the account has been started. The caller has its stripe. Returns false
+    /// if its row or a record is locked.
+    pub fn fold(&self, database: &Database, journal: &Relation, rows: &Relation) -> Result<bool> {
+        if self.is_started(database)? {
+            return Ok(true);
+        }
         // What this command has written could not be deleted.
         hooks::next_command();
-        if stripe(account.id()).try_acquire()
-            && !self.is_started(database)?
-            && let Some(row) = CounterRow::find(rows, account.id())?
-        {
-            replication::fold_from_tables(database, journal, row, &account, None)?;
-        }
-        Ok(())
+        let account = self.identity();
+        let Some(row) = CounterRow::find(rows, account.id())? else { return Ok(false) };
+        replication::fold_from_tables(database, journal, row, &account, None)
     }
 
     fn is_started(&self, database: &Database) -> Result<bool> {
@@ -66,15 +70,15 @@ impl<'a> FutureAccount<'a> {
     }
 }
 
-/// Fails if this transaction has charged a sum as a subscriber, and the key's account has come into use
-/// here without that charge.
-pub fn check_commit(database: &Database) -> Result<()> {
+/// Whether this transaction commits as a subscriber's. Fails if it has charged a sum as one, and the
+/// key's account has come into use here without that charge.
+pub fn check_commit(database: &Database) -> Result<bool> {
     if !TRANSACTION.with(|open| open.has_surplus) {
-        return Ok(());
+        return Ok(database.schema.is_subscriber());
     }
     hooks::catch_up();
     if database.schema.is_subscriber() {
-        return Ok(());
+        return Ok(true);
     }
     for position in 0..TRANSACTION.with(|open| open.held.len()) {
         session::check_for_interrupts();
@@ -89,10 +93,10 @@ pub fn check_commit(database: &Database) -> Result<()> {
         if is_charged && account.is_started(database)? {
             return Err(ErrorKind::ReadOnly
                 .error("a charge on a logical subscriber cannot commit after the cutover")
-                .detail("The publisher has started the key's account in the meantime.".to_owned())
+                .detail("The key's account has been started in the meantime.".to_owned())
                 .in_rule(Series::parse(&account.series).rule)
                 .hint("Repeat the transaction."));
         }
     }
-    Ok(())
+    Ok(false)
 }

@@ -103,8 +103,9 @@ shareable! {
         pub has_orphans: AtomicBool,
         /// When a publisher's change to a counter last arrived; zero if none has.
         pub arrived_at: AtomicI64,
-        /// Since the server started, surplus has been added to an account, which no entry tells of.
-        pub takes_surplus: AtomicBool,
+        /// Set before a surplus line is first written. From then on any account may be getting a record
+        /// that no hold tells of.
+        pub has_surplus_lines: AtomicBool,
         /// How many journal records open transactions are folding.
         pub folding: AtomicU64,
         /// How many counters open transactions are saving changes of.
@@ -119,13 +120,9 @@ shareable! {
 }
 
 impl SharedDatabase {
-    /// Whether a publisher has been noted, or its change to a counter has arrived, since the server started.
+    /// Whether replication has changed a counter's tables past its entry since the server started.
     pub fn has_publisher(&self) -> bool {
-        self.arrived_at.load(SeqCst) != 0
-    }
-
-    pub fn note_publisher(&self) {
-        self.arrived_at.fetch_max(1, SeqCst);
+        self.arrived_at.load(SeqCst) != 0 || self.has_surplus_lines.load(SeqCst)
     }
 
     pub fn truncations(&self, storage: Storage) -> u32 {
@@ -210,7 +207,7 @@ impl Database {
             purged: 0.into(),
             has_orphans: true.into(),
             arrived_at: 0.into(),
-            takes_surplus: false.into(),
+            has_surplus_lines: false.into(),
             folding: 0.into(),
             saving: 0.into(),
             jobs: Default::default(),

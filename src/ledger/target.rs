@@ -1,6 +1,7 @@
 //! Finding a counter's entry, and loading a new one.
 
 use std::hash::BuildHasher;
+use std::sync::atomic::Ordering::SeqCst;
 
 use rate_limit_core::counter::{Counter, Hold, NO_OWNER, StateChange};
 use rate_limit_core::rule::Storage;
@@ -98,19 +99,14 @@ impl Target<'_> {
         // A key that cannot be stored must fail its call, rather than whoever saves it.
         pg::check_encodable(self.identity.key);
         let revision = database.revision();
-        // A subscriber adds surplus to an account without its entry, which only an erasure makes.
-        let is_bypassed = self.identity.shape == Shape::Account && database.schema.is_subscriber();
-        if is_bypassed {
-            database.note_publisher();
-        }
         let has_publisher = database.has_publisher();
         // While a change has yet to commit, the entry is kept for the calls that count in it alone.
         let mut saved_commits = None;
-        if has_publisher && !is_arriving(database, pin.id())? {
+        if has_publisher && !self.is_arriving(database, pin.id())? {
             saved_commits = unload_if_superseded(pin);
         }
         // The transaction that brings a publisher's change may have marked the entries already.
-        let is_arriving = has_publisher && is_arriving(database, pin.id())?;
+        let is_arriving = has_publisher && self.is_arriving(database, pin.id())?;
         let Loaded { counter: mut stored, records } = self.read_tables(database, pin.id())?;
         if let Some(stored) = &stored {
             // Every later commit gets a higher number, so one that is near the end would spoil all.
@@ -137,7 +133,7 @@ impl Target<'_> {
         if !entry.value.loaded {
             self.restore(database, &mut entry, stored.as_ref())?;
             entry.value.revision = revision;
-            entry.value.superseded |= is_arriving || is_bypassed;
+            entry.value.superseded |= is_arriving;
         } else if entry.value.superseded {
             // If this transaction is committing, its charge is both in its record and in its hold.
             let finished = database.sequencer.finished_in(pin.partition());
@@ -153,6 +149,15 @@ impl Target<'_> {
             caught_up?;
         }
         Ok(())
+    }
+
+    /// Whether an open transaction may be bringing a publisher's change to the counter, or a surplus
+    /// line. The commit of one can outlast the subscription.
+    fn is_arriving(&self, database: &Database, id: Id) -> Result<bool> {
+        let may_get_line =
+            self.identity.shape == Shape::Account && database.has_surplus_lines.load(SeqCst);
+        Ok(journal::is_being_written(&database.schema, id)?
+            && (may_get_line || database.schema.is_subscriber()))
     }
 
     fn restore(
@@ -230,11 +235,6 @@ impl Target<'_> {
         let rule = (database.key, SetName::of(&self.identity), self.identity.rule);
         share.for_rule(FxBuildHasher.hash_one(rule))
     }
-}
-
-/// Whether an open transaction may be bringing a publisher's change to the counter.
-fn is_arriving(database: &Database, id: Id) -> Result<bool> {
-    Ok(journal::is_being_written(&database.schema, id)? && database.schema.is_subscriber())
 }
 
 /// Has a superseded entry loaded afresh, unless somebody else is using it. If it stays loaded, this

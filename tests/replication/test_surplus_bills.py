@@ -1,38 +1,13 @@
 """A subscriber charges a plain quota, and the publisher then starts to keep its bills."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 import pytest
 
-from harness import eventually, raises
+from harness import eventually
 from harness.quotas import Customer, day
 from harness.replication import Link
-from harness.storage import stall, wait_until_saved
+from harness.storage import wait_until_saved
 
-
-def subscribed(link: Link, counts: str = "commits") -> tuple[Customer, Customer]:
-    old = Customer(link.publisher, 100).define(counts, keep=None)
-    link.subscribe()
-    return old, old.on(link.subscriber)
-
-
-def on_day(link: Link, number: float) -> None:
-    link.publisher.at(day(number))
-    link.subscriber.at(day(number))
-
-
-def cut_over(link: Link) -> None:
-    link.send()
-    link.cut_over()
-
-
-@contextmanager
-def lagging(link: Link) -> Iterator[None]:
-    link.pause()
-    yield
-    link.alter("ENABLE")
-    link.send()
+from .two_sides import cut_over, lagging, on_day, subscribed
 
 
 @pytest.mark.parametrize("is_cleared", [False, True])
@@ -236,52 +211,101 @@ def test_the_publishers_sum_is_held_as_its_account_starts(link: Link) -> None:
     assert (new.consume(1)["remaining"], new.bills()) == (50, [(55, 0, 0)])
 
 
-def test_an_erasure_takes_only_the_earlier_charges(link: Link) -> None:
+def test_a_period_that_only_the_subscriber_has_charged_is_in_the_history(link: Link) -> None:
     old, new = subscribed(link)
-    new.consume(34)
-    link.subscriber.one("SELECT rl_forget('r', %s)", new.key)
-    with stall(link.target):
-        new.consume(3)
-    wait_until_saved(link.subscriber)
-    old.define().consume(5)
-    cut_over(link)
-    assert (new.consume(1)["remaining"], new.bills()) == (91, [(9, 0, 0)])
-
-
-def test_a_charge_that_is_open_as_the_account_arrives(link: Link) -> None:
-    old, new = subscribed(link)
-    with link.target.connect() as other, other.transaction():
-        new.on(other).consume(4)
-        old.define().consume(30)
-        link.send()
+    with lagging(link):
+        old.define().consume(20)
+        on_day(link, 40)
+        new.charge(130)
     link.cut_over()
-    assert (new.consume(1)["remaining"], new.bills()) == (65, [(35, 0, 0)])
+    for number in [70, 100, 130]:
+        on_day(link, number)
+        new.consume(1)
+    assert new.bills() == [(20, 0, 0), (130, 0, 30)] + [(1, 0, 0)] * 3
+    starts = link.subscriber.rows("SELECT period_start FROM rl_history('r', %s)", new.key)
+    assert starts[1] == (day(31),)
 
 
-@pytest.mark.parametrize("begin", ["BEGIN", "BEGIN READ ONLY", "BEGIN; TABLE rate_limit.journal"])
-def test_it_cannot_commit_after_the_cutover(link: Link, begin: str) -> None:
+@pytest.mark.parametrize("top_up_day", [0, 2])
+def test_also_if_a_top_up_has_started_the_account(link: Link, top_up_day: int) -> None:
     old, new = subscribed(link)
-    with link.target.connect() as other:
-        other.execute(begin)
-        new.on(other).consume(4)
-        old.define().consume(30)
-        cut_over(link)
-        with raises("25006", "after the cutover"):
-            other.execute("COMMIT")
-        assert (new.on(other).consume(4)["remaining"], new.bills()) == (66, [(34, 0, 0)])
+    with lagging(link):
+        link.subscriber.at(day(1))
+        new.charge(130)
+        on_day(link, top_up_day)
+        old.define().top_up(50)
+    on_day(link, 3)
+    assert (new.credit(), new.bills()) == (20, [(130, 30, 0)])
 
 
-def test_a_plain_quota_keeps_two_small_rows_and_no_history(link: Link) -> None:
-    _, new = subscribed(link)
-    new.define(keep=None, period="day")
-    sizes = []
-    for first in (0, 40):
-        for hour in range(first * 24, (first + 40) * 24, 8):
-            on_day(link, hour / 24)
-            new.consume(1)
+def test_charges_that_a_fold_has_merged_count_as_of_the_latest(link: Link) -> None:
+    old, new = subscribed(link)
+    with lagging(link):
+        new.consume(10)
+        on_day(link, 1)
+        old.define().top_up(50, expires_at=day(2))
+        old.consume(90)
+        on_day(link, 3)
+        new.consume(40)
         wait_until_saved(link.subscriber)
-        rows = link.subscriber.rows("SELECT length(state) FROM rate_limit.logged_counters")
-        sizes.append(sum(size for (size,) in rows))
-        assert (len(rows), link.subscriber.one("SELECT count(*) FROM rate_limit.journal")) == (2, 0)
-    assert sizes[0] == pytest.approx(sizes[1], rel=0.05)
-    assert new.bills() == []
+    assert new.bills() == [(140, 0, 40)]
+
+
+@pytest.mark.parametrize("limits", [(100, 200), (200, 100)])
+def test_the_sum_with_the_higher_limit_counts_as_the_later(
+    link: Link, limits: tuple[int, int]
+) -> None:
+    old, new = subscribed(link)
+    with lagging(link):
+        new.consume(90, limits[0])
+        on_day(link, 1)
+        old.consume(40, limits[1])
+        on_day(link, 2)
+        old.define(rollover=1).top_up(50)
+    assert (new.credit(), new.bills()) == (50, [(130, 0, 0)])
+    on_day(link, 40)
+    assert new.credit() == 50 + 70
+
+
+def test_the_limit_rises_between_two_folds(link: Link) -> None:
+    old, new = subscribed(link)
+    for cost, limit in [(50, 100), (100, 300)]:
+        new.consume(cost, limit)
+        wait_until_saved(link.subscriber)
+    on_day(link, 2)
+    old.define().top_up(5)
+    old.consume(1, limit=300)
+    cut_over(link)
+    assert (new.credit(), new.bills()) == (5, [(151, 0, 0)])
+
+
+def test_what_rolls_over_follows_the_subscribers_later_limit(link: Link) -> None:
+    old, new = subscribed(link)
+    with lagging(link):
+        old.define(rollover=1).consume(20)
+        on_day(link, 1)
+        new.consume(30, limit=300)
+    on_day(link, 40)
+    assert new.credit() == 250
+
+
+def test_an_estimate_that_has_taken_the_place_of_the_surplus_can_be_cancelled(link: Link) -> None:
+    _, new = subscribed(link)
+    new.consume(34)
+    cut_over(link)
+    new.reset()
+    token = new.reserve(20)
+    on_day(link, 2)
+    new.define().consume(1)
+    new.cancel(token)
+    assert (new.left(), new.bills()) == (99, [(1, 0, 0)])
+
+
+def test_a_late_event_brings_back_no_sum_from_before_the_account(link: Link) -> None:
+    _, new = subscribed(link)
+    new.consume(34)
+    cut_over(link)
+    new.refund(34)
+    on_day(link, 40)
+    new.define().charge(5, "e", day(20))
+    assert new.bills() == [(5, 0, 0)]

@@ -30,7 +30,7 @@ impl Period {
         }
     }
 
-    fn mean_length(self) -> Span {
+    pub(crate) fn mean_length(self) -> Span {
         match self {
             Self::Hours(hours) => Span::from(hours) * HOUR,
             Self::Months(months) => Span::from(months) * (DAY * 146_097 / 4800),

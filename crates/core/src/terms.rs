@@ -45,6 +45,12 @@ impl PeriodKey {
         BillingPeriod::new(self.cycle, at, self.end)
     }
 
+    /// Whether this is the period right after `earlier`, as far as their ends can tell.
+    pub fn follows(self, earlier: Self) -> bool {
+        let is_near = |cycle: Period| self.end - earlier.end < cycle.mean_length() * 3 / 2;
+        self.cycle == earlier.cycle && self.cycle.is_some_and(is_near)
+    }
+
     /// A number that tells it from the others on an account.
     pub fn number(self) -> u64 {
         let length = match self.cycle {

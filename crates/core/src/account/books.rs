@@ -92,6 +92,7 @@ impl Books {
         match main.item {
             Item::Charges { terms, open_until } => {
                 self.follow_clearing(fact);
+                self.drop_expired_surplus(terms.period);
                 self.note_terms(terms, fact);
                 let running = &mut self.period(terms.period).running;
                 running.open_until = open_until.max(running.open_until);
@@ -103,6 +104,7 @@ impl Books {
                 let (granted, amount) = (fact.position, main.sure);
                 self.wallet.add(Credit { grant, granted, amount, left: amount });
                 self.pay_debts();
+                self.list_running();
             }
             Item::Revocation(credit) if fact.is_sure() => self.wallet.end(credit, fact.position.at),
             // It may be rolled back, so segments must still end at the credit's expiry.
@@ -198,7 +200,7 @@ impl Books {
         self.running().filter(move |book| book.running.period.cycle == cycle)
     }
 
-    fn running(&self) -> impl Iterator<Item = &PeriodBook> {
+    pub(super) fn running(&self) -> impl Iterator<Item = &PeriodBook> {
         self.periods.range(ending_after(self.at)).map(|(_, book)| book)
     }
 
@@ -263,8 +265,8 @@ impl Books {
     }
 
     fn carry(&mut self, carried: Carried, fact: &Fact) {
-        let Carried { period, limit, amount, surplus, .. } = carried;
-        let within = self.within_beside_surplus(carried);
+        let carried = self.beside_surplus(carried);
+        let Carried { period, limit, amount, within, surplus, .. } = carried;
         self.shared.push(*fact);
         self.note_terms(carried.terms(), fact);
         let spent = self.spent_before.remove(&period.end).unwrap_or(0).max(0);

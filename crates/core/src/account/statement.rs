@@ -178,7 +178,8 @@ impl Statement {
                 periods.push(PeriodUsage { period, used: line.sure - 1, totals });
             }
         }
-        for book in self.books().periods.into_values().filter(|book| book.running.is_charged) {
+        let books = self.books().periods.into_values();
+        for book in books.filter(|book| book.running.is_charged || book.used > 0) {
             periods.push(PeriodUsage {
                 period: book.running.period,
                 used: book.used,

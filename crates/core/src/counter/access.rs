@@ -318,8 +318,8 @@ impl<'a, C: Cells> CounterMut<'a, C> {
                 refunds.add(at, &cell, &change);
             }
         }
-        // A subscriber bills a quota's charges even if their period is over.
-        let is_quota = self.cover().stored().is_some();
+        // A quota's steps outlive their cells, in case this is a subscriber: see `held_surplus`.
+        let is_quota = self.is_quota();
         self.hold.push(step, |cell| is_quota || self.cells.get(cell).is_some());
     }
 

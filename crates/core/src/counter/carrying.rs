@@ -62,8 +62,7 @@ impl<C: Cells> CounterMut<'_, C> {
     /// What can be taken back of a segment or of what was carried over, whatever others commit.
     pub(super) fn returnable(&self, fact: &Fact, usage: &PlainUsage) -> i128 {
         let Some(carried) = usage.complete(fact) else { return fact.returnable() };
-        let spent = self.opening().spent_before(carried.period);
-        (carried.amount - carried.surplus + spent - fact.sure_back).max(0)
+        (carried.amount + self.opening().spent_before(carried.period) - fact.sure_back).max(0)
     }
 }
 

@@ -18,6 +18,11 @@ impl<C: Cells> CounterMut<'_, C> {
         }
     }
 
+    /// Whether this is a quota's sum that has been charged. Nothing else has a cover.
+    pub(super) fn is_quota(&self) -> bool {
+        self.cover().stored().is_some()
+    }
+
     pub(super) fn has_debt(&self) -> bool {
         let Some(cover) = self.cover().stored() else { return false };
         let now = cover.time(self.counter.at);

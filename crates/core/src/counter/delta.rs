@@ -341,7 +341,11 @@ impl Replay {
             *cell = sum(*cell, amount);
         }
         for posting in other.lines.into_values() {
-            let line = self.line_for(posting);
+            // What is subtracted is older, and so does not say what the line is of.
+            let line = match self.lines.get_mut(&posting.label) {
+                Some(line) if sign < 0 => line,
+                _ => self.line_for(posting),
+            };
             line.amount = sum(line.amount, posting.amount);
         }
         self.pass_time(now);

@@ -5,10 +5,11 @@ use std::collections::BTreeMap;
 use super::access::CounterMut;
 use super::cells::Cells;
 use super::cover::Cover;
-use super::delta::{Delta, LevelChange};
-use super::state::{KeptLevel, State};
+use super::delta::{Delta, LevelChange, Replay};
+use super::state::{KeptLevel, State, Surplus};
 use crate::calendar::Period;
 use crate::line::{Item, Label, Part, Posting, Section, SurplusTerms};
+use crate::policy::Shape;
 use crate::terms::PeriodKey;
 use crate::time::Instant;
 
@@ -82,18 +83,34 @@ impl State {
             if lines.iter().all(|line| matches!(line.item, Item::Surplus(_))))
     }
 
-    /// Leaves such an account one line for each recent sum, at the time of its first charge.
-    pub fn merge_surplus(&mut self) {
-        let (true, KeptLevel::Tally(lines)) = (self.has_only_surplus(), &mut self.level) else {
-            return;
-        };
+    /// With one line for each recent sum, at the time of its latest charge.
+    fn merged(&self) -> Self {
+        let KeptLevel::Tally(lines) = &self.level else { return self.clone() };
         let mut sums = BTreeMap::new();
-        for line in lines.drain(..).filter(|line| line.item.lasts_until(line.label) > self.at) {
+        for &line in lines.iter().filter(|line| line.item.lasts_until(line.label) > self.at) {
             let Item::Surplus(SurplusTerms { period, clearing, .. }) = line.item else { continue };
             let sum = sums.entry((period, clearing)).or_insert(Posting { amount: 0, ..line });
-            (sum.item, sum.amount) = (line.item, sum.amount + line.amount);
+            *sum = Posting { amount: sum.amount + line.amount, ..line };
         }
-        lines.extend(sums.into_values().rev().take(MOST_PERIODS));
+        let mut lines = Vec::from_iter(sums.into_values().rev().take(MOST_PERIODS));
         lines.sort_by_key(|line| line.label);
+        Self { level: KeptLevel::Tally(lines), ..*self }
+    }
+}
+
+impl Surplus {
+    /// Keeps the row of an account that has yet to start small. That may also have the lines of a
+    /// publisher which was once a subscriber, and those must stay as they are.
+    pub fn merge_lines(&mut self, row: &mut State) {
+        if !row.has_only_surplus() {
+            return;
+        }
+        let (merged, replay) = (self.state.merged(), |it| Replay::new(Shape::Account, Some(it)));
+        let mut sum = replay(row);
+        sum.add(replay(&self.state), -1);
+        sum.add(replay(&merged), 1);
+        if let Some(state) = sum.finish() {
+            (*row, self.state) = (state, merged);
+        }
     }
 }
