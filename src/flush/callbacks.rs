@@ -30,7 +30,8 @@ impl Transactions for Callbacks {
         // The worker saves the charges of a transaction that cannot write. One that was made
         // read-only after it had written must still commit its charges with its rows.
         if session::is_read_only() && !session::has_written() {
-            return surplus_lines::check_commit(&database).map(drop);
+            surplus_lines::commits_as_subscriber(&database)?;
+            return Ok(());
         }
         commit_records::append(&database)?;
         // A worker that is only starting needs no help.

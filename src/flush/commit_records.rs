@@ -26,7 +26,7 @@ pub fn append(database: &Database) -> Result<()> {
         }
         Err(error) => return Err(error),
     };
-    let is_subscriber = surplus_lines::check_commit(database)?;
+    let is_subscriber = surplus_lines::commits_as_subscriber(database)?;
     let partitions = TRANSACTION.with(|open| {
         open.journaled.clone_from(&positions);
         positions.iter().map(|&position| open.held[position].pin.partition()).collect()

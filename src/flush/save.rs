@@ -308,6 +308,7 @@ impl<'a> Saver<'a> {
         let Some(account) = self.future_account(&identity, storage) else { return Ok(()) };
         let has_stripe = self.extra_stripes > 0 && Lock::Stripe(account.partition()).try_acquire();
         self.extra_stripes -= usize::from(has_stripe);
+        // `new` has opened both.
         let tables = self.table(TableName::Journal).zip(self.table(TableName::LoggedCounters));
         let Some((journal, rows)) = tables else { return Ok(()) };
         if let Some(surplus) = surplus {

@@ -72,7 +72,7 @@ impl<'a> FutureAccount<'a> {
 
 /// Whether this transaction commits as a subscriber's. Fails if it has charged a sum as one, and the
 /// key's account has come into use here without that charge.
-pub fn check_commit(database: &Database) -> Result<bool> {
+pub fn commits_as_subscriber(database: &Database) -> Result<bool> {
     if !TRANSACTION.with(|open| open.has_surplus) {
         return Ok(database.schema.is_subscriber());
     }

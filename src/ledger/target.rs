@@ -7,7 +7,7 @@ use rate_limit_core::counter::{Counter, Hold, NO_OWNER, StateChange};
 use rate_limit_core::rule::Storage;
 use rate_limit_core::stored::{Recovery, Sequence, StoredCounter};
 use rate_limit_core::time::MAX_SPAN;
-use rate_limit_core::{Id, Identity, Result, Shape, encoding};
+use rate_limit_core::{ErrorKind, Id, Identity, Result, Shape, encoding};
 use rustc_hash::FxBuildHasher;
 
 use super::database::Database;
@@ -15,7 +15,7 @@ use super::state::{Entries, EntryState, NO_LIMIT, Pending};
 use super::transaction::TRANSACTION;
 use crate::pg::{self, session};
 use crate::shmem::{Entry, Locked, Locking, Pin, Share, commits};
-use crate::store::{SetName, counters, journal};
+use crate::store::{Series, SetName, counters, journal};
 
 /// Where a counter is to be kept.
 #[derive(Clone, Copy)]
@@ -98,15 +98,16 @@ impl Target<'_> {
     pub fn load(&self, database: &Database, pin: &Pin<Entries>) -> Result<()> {
         // A key that cannot be stored must fail its call, rather than whoever saves it.
         pg::check_encodable(self.identity.key);
+        self.check_cutover(database, pin.id())?;
         let revision = database.revision();
         let has_publisher = database.has_publisher();
         // While a change has yet to commit, the entry is kept for the calls that count in it alone.
         let mut saved_commits = None;
-        if has_publisher && !self.is_arriving(database, pin.id())? {
+        if has_publisher && !is_arriving(database, pin.id())? {
             saved_commits = unload_if_superseded(pin);
         }
         // The transaction that brings a publisher's change may have marked the entries already.
-        let is_arriving = has_publisher && self.is_arriving(database, pin.id())?;
+        let is_arriving = has_publisher && is_arriving(database, pin.id())?;
         let Loaded { counter: mut stored, records } = self.read_tables(database, pin.id())?;
         if let Some(stored) = &stored {
             // Every later commit gets a higher number, so one that is near the end would spoil all.
@@ -151,13 +152,20 @@ impl Target<'_> {
         Ok(())
     }
 
-    /// Whether an open transaction may be bringing a publisher's change to the counter, or a surplus
-    /// line. The commit of one can outlast the subscription.
-    fn is_arriving(&self, database: &Database, id: Id) -> Result<bool> {
-        let may_get_line =
-            self.identity.shape == Shape::Account && database.has_surplus_lines.load(SeqCst);
-        Ok(journal::is_being_written(&database.schema, id)?
-            && (may_get_line || database.schema.is_subscriber()))
+    /// Fails while a surplus line is being committed after the cutover. The entry would lack it, and a
+    /// superseded one would lose the account's unsaved charges.
+    fn check_cutover(&self, database: &Database, id: Id) -> Result<()> {
+        let is_overtaken = self.identity.shape == Shape::Account
+            && database.has_surplus_lines.load(SeqCst)
+            && !database.schema.is_subscriber()
+            && journal::is_being_added_by_subscriber(&database.schema, id)?;
+        if is_overtaken {
+            return Err(ErrorKind::ReadOnly
+                .error("a charge of this key from before the cutover is still being committed")
+                .in_rule(Series::parse(self.identity.rule).rule)
+                .hint("Repeat the transaction."));
+        }
+        Ok(())
     }
 
     fn restore(
@@ -235,6 +243,11 @@ impl Target<'_> {
         let rule = (database.key, SetName::of(&self.identity), self.identity.rule);
         share.for_rule(FxBuildHasher.hash_one(rule))
     }
+}
+
+/// Whether an open transaction may be bringing a publisher's change to the counter, or a surplus line.
+fn is_arriving(database: &Database, id: Id) -> Result<bool> {
+    Ok(journal::is_being_written(&database.schema, id)? && database.schema.is_subscriber())
 }
 
 /// Has a superseded entry loaded afresh, unless somebody else is using it. If it stays loaded, this

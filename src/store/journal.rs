@@ -72,6 +72,15 @@ pub fn is_being_written(schema: &Schema, id: Id) -> Result<bool> {
     Ok(false)
 }
 
+/// Whether another open transaction is adding a record with a subscriber's number, which is odd.
+pub fn is_being_added_by_subscriber(schema: &Schema, id: Id) -> Result<bool> {
+    let journal = schema.open(TableName::Journal, Access::Read)?;
+    let numbers =
+        |sees| journal.collect(Range::Equal(Value::Uuid(id)), sees, |it| Ok(sequence(it.row)));
+    let (with_open, committed) = (numbers(Sees::Dirty)?, numbers(Sees::Newest)?);
+    Ok(with_open.iter().any(|number| number % 2 == 1 && committed.binary_search(number).is_err()))
+}
+
 /// The number of a counter's first record.
 pub fn first(journal: &Relation, id: Id) -> Result<Option<Sequence>> {
     journal.fetch(Value::Uuid(id), Sees::Newest, |found| Ok(sequence(found.row)))

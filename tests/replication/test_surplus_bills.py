@@ -309,3 +309,45 @@ def test_a_late_event_brings_back_no_sum_from_before_the_account(link: Link) -> 
     on_day(link, 40)
     new.define().charge(5, "e", day(20))
     assert new.bills() == [(5, 0, 0)]
+
+
+@pytest.mark.parametrize("how", ["clearing", "new period"])
+def test_nor_does_a_new_sum_bring_back_what_was_refunded(link: Link, how: str) -> None:
+    _, new = subscribed(link)
+    new.charge(130)
+    cut_over(link)
+    new.refund(130)
+    on_day(link, 1)
+    if how == "clearing":
+        link.subscriber.one("SELECT rl_clear('r')")
+    new.define(period="month" if how == "clearing" else "day").top_up(50)
+    new.consume(1)
+    assert (new.credit(), new.bills()) == (50, [(1, 0, 0)])
+
+
+@pytest.mark.parametrize("first_commits", [False, True])
+def test_two_transactions_start_the_account_after_the_cutover(
+    link: Link, first_commits: bool
+) -> None:
+    _, new = subscribed(link)
+    new.consume(34)
+    cut_over(link)
+    new.refund(4)
+    new.define()
+    with link.target.connect() as other, other.transaction(force_rollback=not first_commits):
+        new.on(other).consume(1)
+        assert new.consume(2)["remaining"] == 67
+    link.crash_subscriber()
+    assert new.on(link.subscriber).bills() == [(33 if first_commits else 32, 0, 0)]
+
+
+def test_the_top_up_that_started_the_account_is_long_spent(link: Link) -> None:
+    old, new = subscribed(link)
+    new.consume(34)
+    on_day(link, 1)
+    old.define().top_up(50)
+    for number in [40, 70, 100, 130]:
+        on_day(link, number)
+        old.charge(150)
+    cut_over(link)
+    assert [used for used, *_ in new.bills()] == [34, 150, 150, 150, 150]

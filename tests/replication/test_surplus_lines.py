@@ -7,13 +7,14 @@ from contextlib import contextmanager
 import pytest
 
 from harness import Conn, Server, eventually, raises
+from harness.quotas import Customer, day
 from harness.replication import PUBLISHER, SUBSCRIBER, Link
 from harness.storage import journaled, stall, wait_until_saved
 
 from .two_sides import cut_over, on_day, subscribed
 
 CHARGE_KEYS = """SELECT count(rl_consume('r', jsonb_build_object('id', key, 'limit', 100)))
-                 FROM generate_series(1, %s::int) key"""
+                 FROM generate_series(%s::int, %s::int) key"""
 
 
 def configure(conn: Conn, name: str, value: str) -> None:
@@ -49,9 +50,19 @@ def waiting_for_a_standby(link: Link, conn: Conn) -> Iterator[None]:
             configure(link.subscriber, "synchronous_standby_names", "")
 
 
-def test_an_erasure_takes_only_the_earlier_charges(link: Link) -> None:
+@pytest.mark.parametrize("has_entry", [False, True])
+def test_an_erasure_takes_only_the_earlier_charges(link: Link, has_entry: bool) -> None:
     old, new = subscribed(link)
     new.consume(34)
+    if has_entry:
+        # With no subscription, the worker loads the account to fold it.
+        with stall(link.target):
+            new.consume(1)
+            cut_over(link)
+        wait_until_saved(link.subscriber)
+        link.subscriber.execute(f"""
+            CREATE SUBSCRIPTION {link.source.name} CONNECTION '{link.source.dsn}'
+            PUBLICATION everything WITH (copy_data = false)""")
     link.subscriber.one("SELECT rl_forget('r', %s)", new.key)
     with stall(link.target):
         new.consume(3)
@@ -122,8 +133,9 @@ def test_a_commit_that_is_written_but_not_yet_visible_at_the_cutover(link: Link)
     link.send()
     with waiting_for_a_standby(link, other):
         link.cut_over()
-        new.consume(1)
-    assert (new.consume(1)["remaining"], new.bills()) == (64, [(36, 0, 0)])
+        with raises("25006", "still being committed"):
+            new.consume(1)
+    assert (new.consume(2)["remaining"], new.bills()) == (64, [(36, 0, 0)])
     link.crash_subscriber()
     assert new.on(link.subscriber).bills() == [(36, 0, 0)]
 
@@ -132,11 +144,11 @@ def test_a_commit_that_helps_and_waits_for_a_standby_takes_few_stripes(link: Lin
     configure(link.subscriber, "rate_limit.max_workers", "0")
     subscribed(link)
     with stall(link.target):
-        link.subscriber.one(CHARGE_KEYS, 3000)
+        link.subscriber.one(CHARGE_KEYS, 1, 3000)
     other = link.target.connect()
     other.execute("BEGIN")
     # So many changes have their commit help, and give it five stripes for each kind of row.
-    other.one(CHARGE_KEYS, 128)
+    other.one(CHARGE_KEYS, 1, 128)
     with waiting_for_a_standby(link, other):
         stripes = "SELECT count(*) FROM pg_locks WHERE pid = %s AND locktype = 'advisory'"
         assert 1 <= link.subscriber.one(stripes, other.info.backend_pid) <= 30
@@ -144,33 +156,34 @@ def test_a_commit_that_helps_and_waits_for_a_standby_takes_few_stripes(link: Lin
 
 def test_a_fold_that_found_its_stripe_taken_comes_again(link: Link) -> None:
     subscribed(link)
-    link.subscriber.one(CHARGE_KEYS, 10)
+    link.subscriber.one(CHARGE_KEYS, 1, 10)
     wait_until_saved(link.subscriber)
     with link.target.connect() as other, other.transaction():
         for key in range(1, 11):
             other.one("SELECT rl_forget('r', %s)", {"id": key})
-        link.subscriber.one(CHARGE_KEYS, 200)
+        link.subscriber.one(CHARGE_KEYS, 1, 200)
         eventually(lambda: journaled(link.subscriber) < 200)
     eventually(lambda: journaled(link.subscriber) == 0)
 
 
-def test_an_entry_from_before_the_subscription_takes_no_later_charge(link: Link) -> None:
-    old, new = subscribed(link)
-    with stall(link.target):
-        new.consume(34)
-        cut_over(link)
-    # The worker loads the account to fold it.
-    wait_until_saved(link.subscriber)
-    link.subscriber.execute(f"""
-        CREATE SUBSCRIPTION {link.source.name} CONNECTION '{link.source.dsn}'
-        PUBLICATION everything WITH (copy_data = false)""")
-    link.subscriber.one("SELECT rl_forget('r', %s)", new.key)
-    with stall(link.target):
-        new.consume(3)
-    wait_until_saved(link.subscriber)
-    old.define().consume(5)
+def test_a_former_subscriber_loses_no_attempt_to_its_own_cleanup(link: Link) -> None:
+    configure(link.subscriber, "rate_limit.max_workers", "0")
+    _, new = subscribed(link, "attempts")
+    link.subscriber.one(CHARGE_KEYS, 1, 200)
     cut_over(link)
-    assert new.bills() == [(8, 0, 0)]
+    new.define("attempts", keep="1 day")
+    for _ in range(2):
+        link.subscriber.one(CHARGE_KEYS, 1, 200)
+    # Cleanup goes by the real clock.
+    link.subscriber.execute("UPDATE rate_limit.logged_counters SET expires_at = now()")
+    on_day(link, 100)
+    cleaner = link.target.connect()
+    cleaner.at(day(100))
+    cleaner.execute("BEGIN; INSERT INTO orders DEFAULT VALUES")
+    cleaner.one(CHARGE_KEYS, 1001, 1200)
+    with waiting_for_a_standby(link, cleaner):
+        link.subscriber.one(CHARGE_KEYS, 1, 200)
+    assert {Customer(link.subscriber, 100, key).left() for key in range(1, 201)} == {99}
 
 
 def test_the_publisher_was_once_a_subscriber() -> None:

@@ -124,6 +124,7 @@ pub(crate) enum Item {
         rolled_until: Instant,
         /// The first grant and the last expiry of any credit up to there.
         credit_span: Option<(Instant, Instant)>,
+        kept: Option<Kept>,
     },
     /// The terms of the latest charge before it.
     Latest(Terms),
@@ -194,6 +195,13 @@ impl Carried {
     pub fn terms(&self) -> Terms {
         Terms::new(self.period, Some(Amount(self.limit)))
     }
+}
+
+/// Since when an account has had a history, and the latest `keep`. A surplus line knows neither.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Kept {
+    pub since: Instant,
+    pub keep: Span,
 }
 
 /// What a subscriber knows of the terms of its charges.
@@ -293,7 +301,9 @@ impl Item {
                     && is_instant(carried.open_until)
             }
             Self::Surplus(terms) => is_instant(terms.period.end) && is_amount(terms.limit),
-            Self::Horizon { position, .. } => is_instant(position.at),
+            Self::Horizon { position, kept, .. } => {
+                is_instant(position.at) && kept.is_none_or(|kept| is_instant(kept.keep))
+            }
             Self::Latest(terms) => terms.is_sound(),
             Self::Credit { grant, granted, left } => {
                 grant.is_sound() && is_instant(granted.at) && is_amount(left)

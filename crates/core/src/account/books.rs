@@ -10,7 +10,7 @@ use super::facts::Fact;
 use super::wallet::{Credit, Wallet};
 use crate::amount::Amount;
 use crate::calendar::Period;
-use crate::line::{Carried, Item, Position, Running};
+use crate::line::{Carried, Item, Kept, Position, Running};
 use crate::terms::{
     BillingPeriod, CreditSource, CreditTerms, PeriodKey, Standing, Terms, Totals, UNLIMITED,
 };
@@ -78,6 +78,7 @@ pub(crate) struct Books {
     pub spent_before: BTreeMap<Instant, i128>,
     /// What has been carried over, and clearings: whoever relies on one must also commit it.
     pub shared: Vec<Fact>,
+    pub kept: Option<Kept>,
 }
 
 impl Books {
@@ -92,7 +93,6 @@ impl Books {
         match main.item {
             Item::Charges { terms, open_until } => {
                 self.follow_clearing(fact);
-                self.drop_expired_surplus(terms.period);
                 self.note_terms(terms, fact);
                 let running = &mut self.period(terms.period).running;
                 running.open_until = open_until.max(running.open_until);
@@ -104,7 +104,7 @@ impl Books {
                 let (granted, amount) = (fact.position, main.sure);
                 self.wallet.add(Credit { grant, granted, amount, left: amount });
                 self.pay_debts();
-                self.list_running();
+                self.note_keep(grant.keep, granted.at);
             }
             Item::Revocation(credit) if fact.is_sure() => self.wallet.end(credit, fact.position.at),
             // It may be rolled back, so segments must still end at the credit's expiry.
@@ -213,6 +213,7 @@ impl Books {
     }
 
     fn note_terms(&mut self, terms: Terms, fact: &Fact) {
+        self.note_keep((terms.period.kept_until - terms.period.end).max(0), fact.position.at);
         let book = self.period(terms.period);
         let kept_until = terms.period.kept_until.max(book.running.period.kept_until);
         book.running.period = BillingPeriod { kept_until, ..terms.period };
@@ -270,8 +271,6 @@ impl Books {
         self.shared.push(*fact);
         self.note_terms(carried.terms(), fact);
         let spent = self.spent_before.remove(&period.end).unwrap_or(0).max(0);
-        // The sum has less than its surplus after a reset or a refund.
-        let returned = (surplus - amount).max(0) + fact.sure_back;
         // The same sum may be carried over twice, around an undone erasure.
         let amount = (amount - surplus - self.period(period).running.carried).max(0);
         let before = self.standing(period.cycle);
@@ -286,7 +285,7 @@ impl Books {
             book.running.former_excess += (total - limit - before.former_excess).min(amount).max(0);
         }
         self.charge(period, amount, within.unwrap_or(total.max(limit)), true);
-        self.give_back(period.key(), returned);
+        self.give_back(period.key(), fact.sure_back);
     }
 
     /// Lowers a period's usage where the charges are no longer known apart. The last to pay is

@@ -40,6 +40,11 @@ impl Fact {
         }
     }
 
+    /// Whether a surplus line has given way to the sum. A refund of one is on another part.
+    pub fn is_withdrawn(&self) -> bool {
+        self.sure_back > self.refunded
+    }
+
     /// The most that a segment's charges can come to.
     pub fn net(&self) -> i128 {
         (self.main.map_or(0, |main| main.most) - self.sure_back).max(0)

@@ -17,12 +17,12 @@ impl Books {
         for Seen { label, item, sure: amount, .. } in lines {
             let expires_at = label.position.number.min(NEVER as u64) as Instant;
             match item {
-                Item::Horizon { position, clearing, rolled_until, credit_span } => {
+                Item::Horizon { position, clearing, rolled_until, credit_span, kept } => {
                     (books.at, books.clearing) = (position.at, clearing);
                     if let Some(span) = credit_span {
                         books.wallet.widen_span(span);
                     }
-                    books.rolled_until = rolled_until;
+                    (books.rolled_until, books.kept) = (rolled_until, kept);
                 }
                 Item::Latest(terms) => books.latest = Some(terms),
                 Item::Credit { grant, granted, left } => {
@@ -63,10 +63,10 @@ impl Books {
     /// only reports will read of them is left out of later replays: periods that have ended
     /// before `running_from` and are closed by `now`, and credit that is gone.
     pub fn close(&self, horizon: Position, running_from: Instant, now: Instant) -> Vec<Posting> {
-        let Self { clearing, rolled_until, .. } = *self;
+        let Self { clearing, rolled_until, kept, .. } = *self;
         let only = |part, item| Posting { label: Label::only(part), item, amount: 1 };
         let (position, credit_span) = (horizon, self.wallet.span);
-        let item = Item::Horizon { position, clearing, rolled_until, credit_span };
+        let item = Item::Horizon { position, clearing, rolled_until, credit_span, kept };
         let mut lines = vec![only(Part::Horizon, item)];
         lines.extend(self.latest.map(|terms| only(Part::Latest, Item::Latest(terms))));
         // The credit that can still come back.

@@ -5,9 +5,9 @@
 
 use super::books::Books;
 use super::facts::Fact;
-use crate::line::{Carried, Item, Seen, SurplusTerms};
+use crate::line::{Carried, Item, Kept, Seen, SurplusTerms};
 use crate::terms::{BillingPeriod, PeriodKey, Terms};
-use crate::time::{NEVER, Span};
+use crate::time::{Instant, NEVER, Span};
 
 impl Books {
     /// The publisher does not know of the line, so its opening can be past it. Then it counts as of
@@ -17,6 +17,9 @@ impl Books {
         let period = terms.period.around(fact.position.at);
         if clearing > self.clearing {
             self.free_allowance(clearing);
+        }
+        if fact.is_withdrawn() {
+            return;
         }
         let (is_in_sum, is_latest) = (clearing == self.clearing, fact.position.at == self.at);
         let book = self.period(period);
@@ -34,42 +37,29 @@ impl Books {
         self.list(period.key());
     }
 
-    /// Comes after a top-up, which may be what has started the account.
-    pub(super) fn list_running(&mut self) {
-        let with_surplus = self.running().filter(|book| book.running.surplus > 0);
-        for key in Vec::from_iter(with_surplus.map(|book| book.running.period.key())) {
-            self.list(key);
+    /// Notes the rule's `keep` as of a charge or a top-up.
+    pub(super) fn note_keep(&mut self, keep: Span, at: Instant) {
+        if let Some(kept) = &mut self.kept {
+            kept.keep = keep;
+        } else if keep > 0 {
+            self.kept = Some(Kept { since: at, keep });
+            let with_surplus = self.running().filter(|book| book.running.surplus > 0);
+            for key in Vec::from_iter(with_surplus.map(|book| book.running.period.key())) {
+                self.list(key);
+            }
         }
     }
 
     /// Has the history keep a period that only the subscriber has charged.
     fn list(&mut self, key: PeriodKey) {
-        let Some(keep) = self.keep_before(key).filter(|&keep| keep > 0) else { return };
-        let mut earlier_ends = self.periods.range(..key).rev().map(|(&earlier, _)| earlier);
-        let previous = earlier_ends.find(|&earlier| key.follows(earlier));
+        let Some(kept) = self.kept.filter(|it| it.since < key.end && it.keep > 0) else { return };
+        let mut earlier = self.periods.range(..key).rev().map(|(&earlier, _)| earlier);
+        let previous = earlier.find(|&earlier| key.follows(earlier));
         let Some(book) = self.periods.get_mut(&key) else { return };
         let period = &mut book.running.period;
         if !book.running.is_charged && period.kept_until == 0 {
-            period.kept_until = NEVER.min(period.end + keep);
+            period.kept_until = NEVER.min(period.end + kept.keep);
             period.start = previous.map_or(period.start, |previous| previous.end);
-        }
-    }
-
-    /// The rule's `keep` as the account knew it by a period's end. `None` if it had not started.
-    fn keep_before(&self, key: PeriodKey) -> Option<Span> {
-        let mut earlier = self.periods.range(..key).rev().map(|(_, book)| book.running);
-        let of_charge = earlier.find(|it| it.is_charged).map(|it| it.period);
-        let credits = self.wallet.live().chain(self.wallet.ended());
-        let of_credits = credits.filter(|it| it.granted.at < key.end).map(|it| it.grant.keep);
-        of_credits.chain(of_charge.map(|period| period.kept_until - period.end)).max()
-    }
-
-    /// Comes before a segment. If that is a late event from before the account's start, the period's
-    /// sum has expired. The surplus goes as the rest of it has, since it knows of no refund.
-    pub(super) fn drop_expired_surplus(&mut self, period: BillingPeriod) {
-        let is_first_and_late = self.latest.is_none() && self.at == period.end - 1;
-        if is_first_and_late && self.keep_before(period.key()).is_none() {
-            self.periods.retain(|&key, book| key != period.key() || book.running.is_charged);
         }
     }
 

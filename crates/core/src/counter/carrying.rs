@@ -4,19 +4,18 @@
 //! it already had commit or roll back. While there are such, the account reads the sum from there.
 //! The first change after the last of them has ended writes the sum down, on a second line.
 
-use std::collections::BTreeMap;
-
 use super::access::CounterMut;
 use super::cells::Cells;
 use super::cover::Cover;
 use super::estimates::GRACE;
 use super::lines::Lines;
-use super::plain_usage::PlainUsage;
+use super::plain_usage::{PlainUsage, Sum};
 use super::survey::{Situation, Survey};
 use crate::account::{Books, Fact, Facts, Statement};
 use crate::calendar::Period;
 use crate::error::Result;
 use crate::line::{Carried, Item, Label, Line, Part, Position, Posting};
+use crate::terms::BillingPeriod;
 use crate::time::{DAY, Instant, NEVER, Span};
 
 /// For how long what is carried over stays apart if it has estimates. Their `ttl` is not known.
@@ -81,22 +80,18 @@ impl Survey {
         // Version 0.2.0 stored no estimates for a key whose credit paid for all.
         let may_be_reserved = usage.has_estimates || books.spent_before(current) > 0;
         let open_until = NEVER.min(at + if may_be_reserved { ESTIMATES_KEPT } else { GRACE });
-        let mut sums = BTreeMap::new();
-        // A reset or a refund may have left nothing of a surplus.
-        for book in books.running_in(current.cycle).filter(|_| usage.may_carry) {
-            if books.surplus(book.running.period, situation.clearing()) > 0 {
-                sums.insert(book.running.period.end, (0, book.totals.limit));
-            }
-        }
+        let mut sums: Vec<_> = usage.running(at).copied().collect();
         // Credit may have paid for all that version 0.2.0 charged.
-        if current.end > books.at && books.spent_before(current) > 0 {
-            sums.insert(current.end, (0, limit));
+        if let Err(place) = sums.binary_search_by_key(&current.end, |sum| sum.until)
+            && current.end > books.at
+            && books.spent_before(current) > 0
+        {
+            sums.insert(place, Sum { until: current.end, ..Sum::default() });
         }
-        sums.extend(usage.running(at).map(|sum| (sum.until, (sum.kept, limit))));
         let is_provisional = usage.is_held && usage.is_running(at);
-        for (until, (amount, limit)) in sums {
+        for Sum { until, kept: amount, .. } in sums {
             let period = current.ending_at(until);
-            let surplus = books.surplus(period, situation.clearing());
+            let surplus = self.surplus(books, period, situation);
             let carried =
                 Carried { period, limit, amount, within, surplus, is_provisional, open_until };
             self.lacking.push(carried.posting(position, Part::Main));
@@ -118,13 +113,18 @@ impl Survey {
             return;
         }
         if situation.usage.is_retained() {
-            let surplus = books.surplus(carried.period, situation.clearing());
+            let surplus = self.surplus(books, carried.period, situation);
             let carried = Carried { surplus, ..carried };
             return self.read_from_usage(fact.position, carried, &situation.usage);
         }
         // A clearing or a crash has taken the counter of usage, and its holds with it.
         let outcome = Carried { is_provisional: false, ..carried };
         self.lacking.push(outcome.posting(fact.position, Part::Outcome));
+    }
+
+    /// How much of a period's sum the account is going to have as surplus lines.
+    fn surplus(&self, books: &Books, period: BillingPeriod, situation: &Situation<'_>) -> i128 {
+        if self.withdraws_surplus { 0 } else { books.surplus(period, situation.clearing()) }
     }
 
     fn read_from_usage(&mut self, position: Position, carried: Carried, usage: &PlainUsage) {

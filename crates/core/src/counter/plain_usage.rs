@@ -20,8 +20,8 @@ pub struct PlainUsage {
     pub(super) has_estimates: bool,
     pub(super) is_held: bool,
     pub(super) is_held_by_others: bool,
-    /// Otherwise it only tells what earlier carrying has come to.
-    pub(super) may_carry: bool,
+    /// It only tells what earlier carrying has come to.
+    carries_nothing: bool,
 }
 
 /// One period's, in millionths.
@@ -37,7 +37,7 @@ pub(super) struct Sum {
 
 impl PlainUsage {
     pub(super) fn running(&self, at: Instant) -> impl Iterator<Item = &Sum> {
-        self.sums.iter().filter(move |sum| sum.until > at && self.may_carry)
+        self.sums.iter().filter(move |sum| sum.until > at && !self.carries_nothing)
     }
 
     pub(crate) fn is_running(&self, at: Instant) -> bool {
@@ -55,7 +55,7 @@ impl PlainUsage {
     }
 
     pub(crate) fn carry_nothing(&mut self) {
-        self.may_carry = false;
+        self.carries_nothing = true;
     }
 
     /// As if all other transactions had rolled back.
@@ -97,7 +97,6 @@ impl<C: Cells> CounterMut<'_, C> {
             has_estimates: !self.counter.estimates.is_empty(),
             is_held: self.counter.is_held(),
             is_held_by_others: self.counter.holders > u32::from(!self.hold.is_empty()),
-            may_carry: true,
             ..PlainUsage::default()
         };
         let Level::Window(window) = &self.counter.level else { return usage };

@@ -7,6 +7,7 @@ use super::cells::Cells;
 use super::cover::Cover;
 use super::delta::{Delta, LevelChange, Replay};
 use super::state::{KeptLevel, State, Surplus};
+use crate::account::Fact;
 use crate::calendar::Period;
 use crate::line::{Item, Label, Part, Posting, Section, SurplusTerms};
 use crate::policy::Shape;
@@ -34,6 +35,20 @@ impl<C: Cells> CounterMut<'_, C> {
     /// The same for the newest `amount` of what is final.
     pub fn newest_surplus(&self, sum: SumOf, amount: i128) -> Option<Delta> {
         self.surplus_lines(sum, self.newest(amount))
+    }
+
+    /// An account that starts on this server takes all from its sum, which also knows of the resets and
+    /// refunds since the cutover. These lines keep the surplus from counting beside that.
+    pub(super) fn surplus_withdrawals(&self) -> Vec<Posting> {
+        let starts_account = |fact: Fact| fact.is_sure() && fact.surplus().is_none();
+        if self.horizon().is_some() || self.facts().any(starts_account) {
+            return Vec::new();
+        }
+        let withdrawal = |fact: Fact| {
+            let (label, amount) = (Label::fact(fact.position, Part::Returned), fact.net());
+            Some(Posting { label, item: Item::Return(fact.surplus()?.period), amount })
+        };
+        self.facts().filter(|fact| !fact.is_withdrawn()).filter_map(withdrawal).collect()
     }
 
     /// `charges` has the end of each one's period, and its cost.

@@ -47,6 +47,8 @@ pub(crate) struct Survey {
     pub assumed: Vec<Posting>,
     /// One of those lines depends on how the holds on the counter of usage end.
     pub reads_usage: bool,
+    /// `lacking` withdraws the account's surplus lines.
+    pub(super) withdraws_surplus: bool,
 }
 
 impl Survey {
@@ -101,11 +103,10 @@ impl<C: Cells> CounterMut<'_, C> {
         let Item::Memo(memo) = self.cells.lines().line(Label::only(Part::Memo))?.item else {
             return None;
         };
-        let is_unused = memo.standing.used() == 0 && !situation.usage.is_running(at);
         let is_for_situation = memo.period == situation.period.key()
             && memo.clearing >= situation.clearing()
             && usize::from(memo.idle_periods) >= situation.earlier.len()
-            && (memo.is_charged || is_unused);
+            && (memo.is_charged || !situation.usage.is_running(at));
         is_for_situation.then_some(memo)
     }
 
@@ -236,6 +237,9 @@ impl<C: Cells> CounterMut<'_, C> {
         at: Instant,
     ) {
         survey.lacking = self.lacking_periods(books, survey.open_segment.as_ref(), situation, at);
+        let withdrawals = self.surplus_withdrawals();
+        survey.withdraws_surplus = !withdrawals.is_empty();
+        survey.lacking.extend(withdrawals);
         let room = self.room_before_clearing(books, situation, at);
         let is_charged = survey.open_segment.is_some() || books.is_charged(situation.period.cycle);
         let mut carries = room.is_some() || !is_charged;
