@@ -80,7 +80,7 @@ fn append_one(
     let Some((record, surplus)) = changes else { return Ok(()) };
     journal::append(table, pin.id(), sequence, &identity, &record);
     if let Some((account, surplus)) = account.zip(surplus) {
-        account.append(database, table, surplus);
+        account.append(database, table, surplus)?;
     }
     Ok(())
 }

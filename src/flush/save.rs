@@ -312,7 +312,7 @@ impl<'a> Saver<'a> {
         let tables = self.table(TableName::Journal).zip(self.table(TableName::LoggedCounters));
         let Some((journal, rows)) = tables else { return Ok(()) };
         if let Some(surplus) = surplus {
-            account.append(self.database, journal, surplus);
+            account.append(self.database, journal, surplus)?;
         }
         if !(has_stripe && account.fold(self.database, journal, rows)?) {
             // That brings the sum back in a later pass, with nothing unsaved.

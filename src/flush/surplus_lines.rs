@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use rate_limit_core::counter::{Delta, NO_OWNER, SumOf};
 use rate_limit_core::rule::Storage;
 use rate_limit_core::stored::JournalRecord;
-use rate_limit_core::{ErrorKind, Identity, Result, Shape, encoding};
+use rate_limit_core::{Error, ErrorKind, Identity, Result, Shape, encoding};
 
 use super::{replication, surplus};
 use crate::ledger::{Database, Entries, SavedBy, TRANSACTION};
@@ -39,12 +39,30 @@ impl<'a> FutureAccount<'a> {
         Identity { rule: &self.series, shape, first_storage, ..self.usage }
     }
 
-    pub fn append(&self, database: &Database, journal: &Relation, delta: Delta) {
+    /// Fails if a call has taken the account up since a cutover. That call pins the entry before it looks
+    /// for records that are being written, so either it or this gives way.
+    pub fn append(&self, database: &Database, journal: &Relation, delta: Delta) -> Result<()> {
         database.has_surplus_lines.store(true, SeqCst);
         let (account, sequence) = (self.identity(), database.sequencer.take_number(true));
         let record = JournalRecord::new(&account, None, delta);
         journal::append(journal, account.id(), sequence, &account, &record);
-        replication::supersede(database, account.id());
+        let id = account.id();
+        if Entries::lock_for(id).find(id, |entry| entry.is_in(database)).is_none() {
+            return Ok(());
+        }
+        if !is_still_subscriber(database) {
+            return Err(self.overtaken());
+        }
+        replication::supersede(database, id);
+        Ok(())
+    }
+
+    fn overtaken(&self) -> Error {
+        ErrorKind::ReadOnly
+            .error("a charge on a logical subscriber cannot commit after the cutover")
+            .detail("The key's account has come into use in the meantime.".to_owned())
+            .in_rule(Series::parse(&self.series).rule)
+            .hint("Repeat the transaction.")
     }
 
     pub fn partition(&self) -> u32 {
@@ -76,8 +94,7 @@ pub fn commits_as_subscriber(database: &Database) -> Result<bool> {
     if !TRANSACTION.with(|open| open.has_surplus) {
         return Ok(database.schema.is_subscriber());
     }
-    hooks::catch_up();
-    if database.schema.is_subscriber() {
+    if is_still_subscriber(database) {
         return Ok(true);
     }
     for position in 0..TRANSACTION.with(|open| open.held.len()) {
@@ -91,12 +108,13 @@ pub fn commits_as_subscriber(database: &Database) -> Result<bool> {
             held.saved_by == SavedBy::Journal && surplus.is_some()
         });
         if is_charged && account.is_started(database)? {
-            return Err(ErrorKind::ReadOnly
-                .error("a charge on a logical subscriber cannot commit after the cutover")
-                .detail("The key's account has been started in the meantime.".to_owned())
-                .in_rule(Series::parse(&account.series).rule)
-                .hint("Repeat the transaction."));
+            return Err(account.overtaken());
         }
     }
     Ok(false)
+}
+
+fn is_still_subscriber(database: &Database) -> bool {
+    hooks::catch_up();
+    database.schema.is_subscriber()
 }

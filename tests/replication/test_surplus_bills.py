@@ -351,3 +351,19 @@ def test_the_top_up_that_started_the_account_is_long_spent(link: Link) -> None:
         old.charge(150)
     cut_over(link)
     assert [used for used, *_ in new.bills()] == [34, 150, 150, 150, 150]
+
+
+@pytest.mark.parametrize("was_kept", [False, True])
+def test_an_account_that_has_lapsed_starts_afresh(link: Link, was_kept: bool) -> None:
+    old, new = subscribed(link)
+    if was_kept:
+        old.define(keep="1 day").consume(1)
+        old.define(keep=None)
+    else:
+        old.charge(1, "e")
+    link.send()
+    on_day(link, 100)
+    new.consume(34)
+    cut_over(link)
+    new.refund(30)
+    assert (new.define().consume(1)["remaining"], new.bills()) == (95, [(5, 0, 0)])

@@ -24,14 +24,17 @@ def configure(conn: Conn, name: str, value: str) -> None:
     eventually(lambda: conn.one("SELECT current_setting(%s)", name) == value)
 
 
+def await_wait(link: Link, conn: Conn, event: str) -> None:
+    is_waiting = "SELECT wait_event = %s FROM pg_stat_activity WHERE pid = %s"
+    eventually(lambda: link.subscriber.one(is_waiting, event, conn.info.backend_pid))
+
+
 @contextmanager
 def committing(link: Link, conn: Conn, wait_event: str) -> Iterator[None]:
     """The commit waits throughout, and must succeed once the body has let it go on."""
-    is_waiting = "SELECT wait_event = %s FROM pg_stat_activity WHERE pid = %s"
-    pid = conn.info.backend_pid
     with ThreadPoolExecutor() as pool:
         commit = pool.submit(conn.execute, "COMMIT")
-        eventually(lambda: link.subscriber.one(is_waiting, wait_event, pid))
+        await_wait(link, conn, wait_event)
         yield
         commit.result()
 
@@ -122,6 +125,27 @@ def test_nor_if_the_cutover_comes_while_it_waits_to_write(link: Link) -> None:
     with raises("25006", "after the cutover"), committing(link, other, "relation"), locker:
         link.cut_over()
     assert new.bills() == [(30, 0, 0)]
+
+
+def test_nor_if_a_call_takes_up_the_account_in_the_middle_of_the_commit(link: Link) -> None:
+    old, new = subscribed(link)
+    new.consume(2)
+    wait_until_saved(link.subscriber)
+    other, locker, caller = (link.target.connect() for _ in range(3))
+    other.execute("BEGIN")
+    new.on(other).consume(4)
+    old.define("attempts").consume(30)
+    link.send()
+    # The commit waits for this index after its check, and the call with the entry pinned.
+    locker.execute("BEGIN; ALTER INDEX rate_limit.journal_pkey SET TABLESPACE pg_default")
+    with ThreadPoolExecutor() as pool:
+        with raises("25006", "after the cutover"), committing(link, other, "relation"), locker:
+            link.cut_over()
+            call = pool.submit(new.on(caller).consume, 1)
+            await_wait(link, caller, "relation")
+        # The call may have given way too.
+        used = 32 if call.exception() else 33
+    assert (new.consume(1)["remaining"], new.bills()) == (99 - used, [(used + 1, 0, 0)])
 
 
 def test_a_commit_that_is_written_but_not_yet_visible_at_the_cutover(link: Link) -> None:

@@ -12,7 +12,7 @@ use crate::calendar::Period;
 use crate::line::{Item, Label, Part, Posting, Section, SurplusTerms};
 use crate::policy::Shape;
 use crate::terms::PeriodKey;
-use crate::time::Instant;
+use crate::time::{Instant, NEVER};
 
 /// An account that its publisher has yet to start keeps the surplus of so many periods.
 const MOST_PERIODS: usize = 32;
@@ -40,15 +40,22 @@ impl<C: Cells> CounterMut<'_, C> {
     /// An account that starts on this server takes all from its sum, which also knows of the resets and
     /// refunds since the cutover. These lines keep the surplus from counting beside that.
     pub(super) fn surplus_withdrawals(&self) -> Vec<Posting> {
-        let starts_account = |fact: Fact| fact.is_sure() && fact.surplus().is_none();
-        if self.horizon().is_some() || self.facts().any(starts_account) {
-            return Vec::new();
-        }
+        let newest = self.facts_back_from(NEVER);
+        let newest = newest.take_while(|fact| !fact.is_sure() || fact.surplus().is_some());
+        let mut lines = newest.filter(|it| it.surplus().is_some() && !it.is_withdrawn()).peekable();
+        let lapsed_at = lines.peek().map_or(NEVER, |_| self.lapsed_at());
         let withdrawal = |fact: Fact| {
             let (label, amount) = (Label::fact(fact.position, Part::Returned), fact.net());
             Some(Posting { label, item: Item::Return(fact.surplus()?.period), amount })
         };
-        self.facts().filter(|fact| !fact.is_withdrawn()).filter_map(withdrawal).collect()
+        lines.filter(|line| line.position.at >= lapsed_at).filter_map(withdrawal).collect()
+    }
+
+    /// From when on the account has nothing but surplus, so that the next change starts it afresh.
+    fn lapsed_at(&self) -> Instant {
+        let lines = self.seen_from(Label::FIRST);
+        let own = lines.filter(|line| line.sure > 0 && !matches!(line.item, Item::Surplus(_)));
+        own.map(|line| line.item.lasts_until(line.label)).max().unwrap_or(0)
     }
 
     /// `charges` has the end of each one's period, and its cost.
