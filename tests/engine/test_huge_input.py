@@ -117,10 +117,13 @@ INDIRECT = {
     "relayed_resolve": """SELECT rate_limit.relayed_resolve('seats', r),
             rate_limit.relayed_resolve('seats', %(json)s)
         FROM jsonb_build_object(%(text)s::text, 'aborted') AS r""",
+    # The query quotes the document's text, since Postgres cannot cancel the printing of a jsonb.
     "relayed_count": """SELECT rl_untrack('seats', 'tracked');
-        SELECT rate_limit.relayed_count('seats', format('SELECT %%L::jsonb', r),
-            jsonb_build_object('tracked', r), true, %(text)s || random(), '{}')
-        FROM jsonb_build_object('id', %(text)s::text, 'n', %(json)s::jsonb) AS r""",
+        SELECT rate_limit.relayed_count('seats',
+            format($$SELECT jsonb_build_object('id', %%L::text, 'n', %%L::jsonb)$$, id, n),
+            jsonb_build_object('tracked', jsonb_build_object('id', id, 'n', n::jsonb)),
+            true, id || random(), '{}')
+        FROM (VALUES (%(text)s::text, %(json)s::text)) AS given (id, n)""",
     "follow_edit": """SET LOCAL check_function_bodies = off;
         INSERT INTO rate_limit.rules (rule_set, position, name, key, policy, "when")
         VALUES ('plain', 1, 'n', 'k', %(json)s::jsonb, %(text)s); SELECT rl_allow('plain')""",
