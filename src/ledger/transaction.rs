@@ -298,7 +298,7 @@ impl Transaction {
             if !self.arrivals.is_empty() {
                 database.announcements.fetch_add(1, SeqCst);
             }
-            // Nothing but the cutover has some of those records folded.
+            // A subscriber folds only some of those records. The rest wait for the cutover.
             if !self.arrivals.is_empty() || self.has_surplus {
                 database.has_orphans.store(true, SeqCst);
             }
