@@ -141,15 +141,15 @@ def test_one_that_is_saved_while_it_is_open_counts_once(link: Link, commits: boo
 def test_no_record_has_a_number_that_the_other_side_can_take(link: Link) -> None:
     define(link.publisher, quota(LIMIT))
     link.subscribe()
-    for conn, database, parity in [
-        (link.subscriber, link.target, 1),
-        (link.publisher, link.source, 0),
+    # A subscriber's charge has a second record, with its surplus line.
+    for conn, database, parities in [
+        (link.subscriber, link.target, [(1,)] * 40),
+        (link.publisher, link.source, [(0,)] * 20),
     ]:
         stall(database)
         for _ in range(20):
             conn.consume("r")
-        parities = conn.rows("SELECT sequence %% %s FROM rate_limit.journal", 2)
-        assert len(parities) >= 20 and set(parities) == {(parity,)}
+        assert conn.rows("SELECT sequence %% %s FROM rate_limit.journal", 2) == parities
 
 
 def test_they_are_no_debt_if_the_plan_covered_them(link: Link) -> None:
@@ -159,8 +159,7 @@ def test_they_are_no_debt_if_the_plan_covered_them(link: Link) -> None:
     for _ in range(3):
         new.consume(1)
         old.consume(2)
-        wait_until_saved(link.publisher)
-        link.catch_up()
+        link.send()
     link.cut_over()
     new.top_up(8)
     assert (new.left(), new.credit()) == (9, 8)

@@ -7,11 +7,7 @@ from harness.quotas import Customer, day
 from harness.replication import Link
 from harness.storage import stall, wait_until_saved
 
-
-def subscribed(link: Link, limit: int) -> tuple[Customer, Customer]:
-    old = Customer(link.publisher, limit).define(keep=None)
-    link.subscribe()
-    return old, old.on(link.subscriber)
+from .two_sides import subscribed
 
 
 def take_over_after_a_crash(link: Link, customer: Customer) -> Customer:
@@ -21,7 +17,7 @@ def take_over_after_a_crash(link: Link, customer: Customer) -> Customer:
 
 
 def test_sums_of_both_sides_start_no_account(link: Link) -> None:
-    old, new = subscribed(link, 100)
+    old, new = subscribed(link, limit=100)
     for _ in range(2):
         new.consume(4)
         old.consume(30)
@@ -34,7 +30,7 @@ def test_sums_of_both_sides_start_no_account(link: Link) -> None:
 
 
 def test_a_subscriber_forgives_no_debt(link: Link) -> None:
-    old, new = subscribed(link, 10)
+    old, new = subscribed(link, limit=10)
     old.charge(15)
     link.send()
     with raises("25006", "logical subscriber"):
@@ -48,7 +44,7 @@ def test_a_subscriber_forgives_no_debt(link: Link) -> None:
 
 @pytest.mark.parametrize("has_debt", [False, True])
 def test_a_key_that_has_moved_keeps_what_its_plans_covered(link: Link, has_debt: bool) -> None:
-    old, new = subscribed(link, 10)
+    old, new = subscribed(link, limit=10)
     # The publisher's row then arrives after the subscriber's charges.
     with stall(link.source):
         old.consume(1)
@@ -67,7 +63,7 @@ def test_a_key_that_has_moved_keeps_what_its_plans_covered(link: Link, has_debt:
 
 
 def test_an_earlier_period_covers_no_debt(link: Link) -> None:
-    old, new = subscribed(link, 10)
+    old, new = subscribed(link, limit=10)
     old.consume(25, limit=30)
     link.send()
     link.subscriber.at(day(40))
@@ -81,7 +77,7 @@ def test_an_earlier_period_covers_no_debt(link: Link) -> None:
 
 
 def test_what_has_been_given_back_covers_no_debt(link: Link) -> None:
-    old, new = subscribed(link, 10)
+    old, new = subscribed(link, limit=10)
     token = old.reserve(25, limit=30)
     link.send()
     old.cancel(token)

@@ -9,7 +9,7 @@ from harness.calls import left
 from harness.quotas import Customer, day
 from harness.replication import Link
 from harness.rules import Json, fixed, rule
-from harness.storage import durable, wait_until_saved
+from harness.storage import durable
 
 Call = Callable[[Customer], object]
 
@@ -73,8 +73,7 @@ def test_a_plain_quota_only_adds_up(link: Link) -> None:
     old.consume(3)
     new.consume(2)
     assert_refused(new, RESERVATIONS + LOWERINGS + FIRST_ACCOUNTS)
-    wait_until_saved(link.publisher)
-    link.catch_up()
+    link.send()
     assert new.consume(1)["remaining"] == 4
     link.cut_over()
     new.reset()

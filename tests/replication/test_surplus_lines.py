@@ -53,6 +53,22 @@ def waiting_for_a_standby(link: Link, conn: Conn) -> Iterator[None]:
             configure(link.subscriber, "synchronous_standby_names", "")
 
 
+def test_a_plain_quota_keeps_two_small_rows_and_no_history(link: Link) -> None:
+    _, new = subscribed(link)
+    new.define(keep=None, period="day")
+    sizes = []
+    for first in (0, 40):
+        for hour in range(first * 24, (first + 40) * 24, 8):
+            on_day(link, hour / 24)
+            new.consume(1)
+        wait_until_saved(link.subscriber)
+        rows = link.subscriber.rows("SELECT length(state) FROM rate_limit.logged_counters")
+        sizes.append(sum(size for (size,) in rows))
+        assert (len(rows), link.subscriber.one("SELECT count(*) FROM rate_limit.journal")) == (2, 0)
+    assert sizes[0] == pytest.approx(sizes[1], rel=0.05)
+    assert new.bills() == []
+
+
 @pytest.mark.parametrize("has_entry", [False, True])
 def test_an_erasure_takes_only_the_earlier_charges(link: Link, has_entry: bool) -> None:
     old, new = subscribed(link)
@@ -96,22 +112,6 @@ def test_it_cannot_commit_after_the_cutover(link: Link, begin: str) -> None:
         with raises("25006", "after the cutover"):
             other.execute("COMMIT")
         assert (new.on(other).consume(4)["remaining"], new.bills()) == (66, [(34, 0, 0)])
-
-
-def test_a_plain_quota_keeps_two_small_rows_and_no_history(link: Link) -> None:
-    _, new = subscribed(link)
-    new.define(keep=None, period="day")
-    sizes = []
-    for first in (0, 40):
-        for hour in range(first * 24, (first + 40) * 24, 8):
-            on_day(link, hour / 24)
-            new.consume(1)
-        wait_until_saved(link.subscriber)
-        rows = link.subscriber.rows("SELECT length(state) FROM rate_limit.logged_counters")
-        sizes.append(sum(size for (size,) in rows))
-        assert (len(rows), link.subscriber.one("SELECT count(*) FROM rate_limit.journal")) == (2, 0)
-    assert sizes[0] == pytest.approx(sizes[1], rel=0.05)
-    assert new.bills() == []
 
 
 def test_nor_if_the_cutover_comes_while_it_waits_to_write(link: Link) -> None:

@@ -48,8 +48,7 @@ def test_a_block_arrives_where_calls_have_seen_none(link: Link) -> None:
     link.subscribe()
     assert link.subscriber.allow("r")
     link.publisher.one("SELECT rl_block('r', '{}', '1 hour', 'n')")
-    wait_until_saved(link.publisher)
-    link.catch_up()
+    link.send()
     assert not link.subscriber.allow("r")
 
 
@@ -201,8 +200,7 @@ def test_a_subscriber_neither_loses_nor_doubles_usage(link: Link) -> None:
                 link.subscriber.consume(name)
                 reader.consume(name)
             eventually(lambda: reader.one("SELECT unsaved = 0 FROM rate_limit.health"))
-        wait_until_saved(link.publisher)
-        link.catch_up()
+        link.send()
         assert {left(reader, rule_set=name) for name in names} == {1000 - 102 * turn}
     link.cut_over()
     assert {left(reader, rule_set=name) for name in names} == {592}
@@ -218,8 +216,7 @@ def test_what_a_subscriber_has_charged_never_counts_twice(link: Link, policy: Js
         link.publisher.consume("r")
         link.catch_up()
         link.subscriber.consume("r")
-        wait_until_saved(link.publisher)
-        link.catch_up()
+        link.send()
         assert left(link.subscriber) >= 50 - 2 * turn
 
 
@@ -229,8 +226,7 @@ def test_an_estimate_made_on_the_subscriber_does_not_stand_for_good(link: Link) 
     token = link.subscriber.one("SELECT rl_reserve('r', '{}', 100) ->> 'reservation'")
     wait_until_saved(link.subscriber)
     link.publisher.consume("r")
-    wait_until_saved(link.publisher)
-    link.catch_up()
+    link.send()
     link.subscriber.one("SELECT rl_settle(%s, cost => 10)", token)
     assert left(link.subscriber) == 989
 
@@ -246,8 +242,7 @@ def test_what_the_subscriber_saves_beside_an_estimate_stays(link: Link) -> None:
         link.subscriber.one("SELECT rl_settle(%s, cost => 100)", token)
     wait_until_saved(link.subscriber)
     link.publisher.consume("r", cost=400)
-    wait_until_saved(link.publisher)
-    link.catch_up()
+    link.send()
     assert left(link.subscriber) == 450
 
 
@@ -257,8 +252,7 @@ def test_an_event_on_the_subscriber_hides_nothing_of_the_publishers(link: Link) 
     link.subscriber.one("SELECT rl_charge('r', '{}', 4, 'e')")
     wait_until_saved(link.subscriber)
     link.publisher.consume("r", cost=400)
-    wait_until_saved(link.publisher)
-    link.catch_up()
+    link.send()
     assert left(link.subscriber) == 596
     link.subscriber.one("SELECT rl_refund('r', '{}', id => 'e')")
     assert left(link.subscriber) == 600
@@ -275,8 +269,7 @@ def test_a_later_publisher_may_have_the_subscribers_charges_already(link: Link) 
     link.subscriber.execute(f"""CREATE SUBSCRIPTION {link.source.name}
         CONNECTION '{link.source.dsn}' PUBLICATION everything WITH (copy_data = false)""")
     link.publisher.consume("r")
-    wait_until_saved(link.publisher)
-    link.catch_up()
+    link.send()
     assert left(link.subscriber) == 48
 
 
@@ -340,8 +333,7 @@ def test_a_row_that_the_subscriber_has_deleted_comes_back(link: Link) -> None:
     eventually(lambda: link.subscriber.consume("local") and stored(link.subscriber, "logged") == 0)
 
     link.publisher.consume("r", cost=20)
-    wait_until_saved(link.publisher)
-    link.catch_up()
+    link.send()
     assert left(link.subscriber) == 70
 
 
@@ -394,6 +386,5 @@ def test_replication_is_right_after_a_restore_with_disabled_triggers(link: Link)
     link.subscribe()
     link.publisher.consume("r", cost=30)
     define(link.publisher, quota(200))
-    wait_until_saved(link.publisher)
-    link.catch_up()
+    link.send()
     assert 169 <= left(link.subscriber) <= 170

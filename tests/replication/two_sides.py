@@ -1,4 +1,4 @@
-"""One customer whose plain quota of 100 a month both a publisher and its subscriber charge."""
+"""One customer whose plain monthly quota both a publisher and its subscriber charge."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,9 +7,9 @@ from harness.quotas import Customer, day
 from harness.replication import Link
 
 
-def subscribed(link: Link, counts: str = "commits") -> tuple[Customer, Customer]:
+def subscribed(link: Link, counts: str = "commits", limit: int = 100) -> tuple[Customer, Customer]:
     """On the publisher, and on the subscriber."""
-    old = Customer(link.publisher, 100).define(counts, keep=None)
+    old = Customer(link.publisher, limit).define(counts, keep=None)
     link.subscribe()
     return old, old.on(link.subscriber)
 
