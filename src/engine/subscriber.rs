@@ -22,7 +22,7 @@ pub fn current(schema: &Schema) -> Option<Subscriber> {
     Some(Subscriber { system: replication::system_identifier(), subscription })
 }
 
-/// Comes before a counter is changed.
+/// Comes before a counter is changed, and notes a charge that will need a surplus line.
 pub fn check_change(schema: &Schema, counter: &Identity<'_>) -> Result<()> {
     if counter.shape.is_quota() && schema.is_subscriber() {
         TRANSACTION.with(|open| open.has_surplus = true);

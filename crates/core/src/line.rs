@@ -225,8 +225,9 @@ pub(crate) struct Running {
     pub allowance: i128,
     pub debt: i128,
     pub former_excess: i128,
-    /// What the account has of the sum since the latest clearing: carried over, and as surplus.
+    /// What has been carried over of the sum since the latest clearing.
     pub carried: i128,
+    /// What surplus lines have of that sum, which is therefore not carried over.
     pub surplus: i128,
     pub open_until: Instant,
     pub is_charged: bool,
