@@ -6,7 +6,7 @@ import pytest
 
 from .checks import eventually
 from .client import Conn, Database
-from .installation import OLDEST_MAJOR, Installation
+from .installation import MAJOR, OLDEST_MAJOR, Installation
 from .server import Server
 from .storage import wait_until_saved
 
@@ -19,7 +19,8 @@ SUBSCRIBER = {
     "wal_retrieve_retry_interval": "20ms",
     "max_logical_replication_workers": 16,
     "max_sync_workers_per_subscription": 12,
-    "max_replication_slots": 32,
+    # Each of those workers needs an origin, which has had a setting of its own since 18.
+    "max_active_replication_origins" if MAJOR >= 18 else "max_replication_slots": 32,
 }
 
 
