@@ -133,6 +133,8 @@ pub struct Tuple<'t, 'r> {
     pub place: Place<'t>,
     /// Another open transaction that has inserted, changed or deleted this version.
     pub writer: Option<pg_sys::TransactionId>,
+    /// That transaction has inserted it.
+    pub is_uncommitted: bool,
 }
 
 impl Tuple<'_, '_> {
@@ -266,8 +268,9 @@ impl Relation {
                 let writer = [(*snapshot).xmin, (*snapshot).xmax]
                     .into_iter()
                     .find(|&xid| sees == Sees::Dirty && xid != pg_sys::InvalidTransactionId);
-                flow =
-                    scratch.run(|| visit(Tuple { row: Row::new(tuple, columns), place, writer }));
+                let is_uncommitted = writer == Some((*snapshot).xmin);
+                let row = Row::new(tuple, columns);
+                flow = scratch.run(|| visit(Tuple { row, place, writer, is_uncommitted }));
                 scratch.reset();
             }
             match index {

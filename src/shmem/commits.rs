@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicI64, AtomicPtr, AtomicU32, AtomicU64};
 use std::{ptr, slice};
 
 use pgrx::pg_sys::{self, LWLock, LWLockMode, TransactionId};
-use rate_limit_core::stored::Sequence;
+use rate_limit_core::stored::{Sequence, is_subscribers};
 
 use super::declare::Shareable;
 use super::partition::{AtomicPartitions, Partitions};
@@ -103,11 +103,10 @@ impl Sequencer {
         locked(|| self.advance(is_subscriber))
     }
 
-    /// A logical subscriber takes the odd numbers, and so none that its publisher's records have.
     fn advance(&self, is_subscriber: bool) -> Sequence {
         loop {
             let sequence = self.next.fetch_add(1, SeqCst);
-            if (sequence % 2 == 1) == is_subscriber {
+            if is_subscribers(sequence) == is_subscriber {
                 return sequence;
             }
         }

@@ -3,7 +3,7 @@
 use std::ops::ControlFlow;
 
 use rate_limit_core::rule::Storage;
-use rate_limit_core::stored::{JournalRecord, Recovery, Sequence, StoredCounter};
+use rate_limit_core::stored::{JournalRecord, Recovery, Sequence, StoredCounter, is_subscribers};
 use rate_limit_core::{Id, Identity, Result, encoding};
 
 use super::columns::{self, GENERATION, RULE, RULE_SET, STATE, sees};
@@ -72,13 +72,13 @@ pub fn is_being_written(schema: &Schema, id: Id) -> Result<bool> {
     Ok(false)
 }
 
-/// Whether another open transaction is adding a record with a subscriber's number, which is odd.
+/// Whether another open transaction is adding a record with a subscriber's number.
 pub fn is_being_added_by_subscriber(schema: &Schema, id: Id) -> Result<bool> {
     let journal = schema.open(TableName::Journal, Access::Read)?;
-    let numbers =
-        |sees| journal.collect(Range::Equal(Value::Uuid(id)), sees, |it| Ok(sequence(it.row)));
-    let (with_open, committed) = (numbers(Sees::Dirty)?, numbers(Sees::Newest)?);
-    Ok(with_open.iter().any(|number| number % 2 == 1 && committed.binary_search(number).is_err()))
+    let matches = journal.collect(Range::Equal(Value::Uuid(id)), Sees::Dirty, |found| {
+        Ok(found.is_uncommitted && is_subscribers(sequence(found.row)))
+    })?;
+    Ok(matches.contains(&true))
 }
 
 /// The number of a counter's first record.

@@ -8,7 +8,7 @@ use crate::error::Result;
 use crate::identity::Identity;
 use crate::policy::{LatestLimit, Shape};
 use crate::rule::Storage;
-pub use crate::sequence::Sequence;
+pub use crate::sequence::{Sequence, is_subscribers};
 use crate::time::Instant;
 
 /// Far above any that is given out, and far below an overflow.
