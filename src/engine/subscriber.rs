@@ -32,7 +32,8 @@ pub fn check_change(schema: &Schema, counter: &Identity<'_>) -> Result<()> {
     }
     Err(refusal("a quota that keeps accounts cannot be changed")
         .detail(
-            "Accounts are needed for history, credit, overage, rollover, ids and some debts."
+            "Accounts are needed for history, credit, overage, rollover, ids, and some changes of \
+             limit or calendar."
                 .to_owned(),
         )
         .in_rule(Series::parse(counter.rule).rule))

@@ -84,7 +84,7 @@ pub fn needs_account<T>(
     }
     let Some(usage) = rule.quota().lone_sum(counters, now) else { return false };
     counters.with(usage, |counter| {
-        counter.outgrows_sum(policy, *cost, now)
+        counter.outgrows_sum(policy, *cost, policy.expiry(now), now)
             && (act == Act::Charge || *counts_all || counter.fits(policy, *cost, now))
     })
 }
@@ -133,7 +133,7 @@ fn judge<T>(rule: &Applying<T>, counters: &mut impl Counters, call: Call, now: I
         None => Verdict::unlimited(now),
     };
     if let Some(standing) = rule.quota().standing(counters, now) {
-        judge_account(&mut verdict, rule, standing, now);
+        judge_account(&mut verdict, rule, counters, standing, now);
     }
     // What is charged afterwards has already happened.
     if call.act == Act::Charge {
@@ -178,18 +178,26 @@ fn judge_usage(
 }
 
 /// Replaces what the counter of usage has said.
-fn judge_account<T>(verdict: &mut Verdict, rule: &Applying<T>, standing: Standing, now: Instant) {
+fn judge_account<T>(
+    verdict: &mut Verdict,
+    rule: &Applying<T>,
+    counters: &mut impl Counters,
+    standing: Standing,
+    now: Instant,
+) {
     let Claim { policy, cost, .. } = &rule.claim;
-    verdict.read_account(standing, policy, now);
+    verdict.read_account(standing, policy, rule.quota().early_refill(counters, standing, now), now);
     (verdict.reason, verdict.available_at) = (None, now);
     let Some(limit) = policy.limit else { return };
     // Each of the earlier periods but one can have rolled over into a period.
     let earlier = rule.account.periods.as_ref().map_or(0, |periods| periods.earlier.len());
     let most = limit.0 * earlier.max(1) as i128 + standing.credit;
-    if cost.0 > most + policy.overage.0 {
+    let needed = cost.0 - policy.overage.0;
+    if needed > most {
         verdict.deny(Reason::Cost, NEVER);
-    } else if cost.0 > standing.balance(limit.0) + policy.overage.0 {
-        verdict.deny(Reason::Limit, verdict.charged_until.max(standing.until));
+    } else if needed > standing.balance(limit.0) {
+        let at = rule.quota().balance_reaches(counters, standing, limit, Amount(needed), now);
+        verdict.deny(Reason::Limit, at);
     }
 }
 
@@ -329,7 +337,8 @@ fn apply_to_account<T>(
 ) {
     counters.with(account, |counter| counter.post(&posting));
     if let Some(standing) = standing.or_else(|| rule.quota().standing(counters, now)) {
-        rule.verdict.read_account(standing, &rule.claim.policy, now);
+        let early_refill = rule.quota().early_refill(counters, standing, now);
+        rule.verdict.read_account(standing, &rule.claim.policy, early_refill, now);
     }
     if call.reserving.is_some() {
         rule.account.booking = Some(Box::new(booking));
@@ -341,8 +350,15 @@ impl Verdict {
         (self.reason, self.available_at) = (Some(reason), available_at);
     }
 
-    fn read_account(&mut self, standing: Standing, policy: &Policy, now: Instant) {
+    fn read_account(
+        &mut self,
+        standing: Standing,
+        policy: &Policy,
+        early_refill: Option<Instant>,
+        now: Instant,
+    ) {
         self.reading = Reading::of_account(standing, policy, now);
-        (self.credit, self.refill_at) = (Some(Amount(standing.credit)), self.reading.reset_at);
+        self.credit = Some(Amount(standing.credit));
+        self.refill_at = self.reading.reset_at.min(early_refill.unwrap_or(NEVER));
     }
 }

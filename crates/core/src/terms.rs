@@ -185,6 +185,8 @@ pub(crate) struct Standing {
     pub credit: i128,
     /// When all of the usage has expired, or 0 if the period has had no charge.
     pub until: Instant,
+    /// When the first of it expires. That is sooner only after a change of anchor or time zone.
+    pub first_until: Instant,
 }
 
 impl Standing {
@@ -210,12 +212,14 @@ impl Standing {
         let (taken, covered) = self.cover(amount, terms.limit, is_sure);
         let unpaid = self.debt + amount - covered;
         let paid = unpaid.min(self.credit);
-        let used_until = if self.allowance + self.debt > 0 { self.until } else { 0 };
+        let (first_until, until) =
+            if self.used() > 0 { (self.first_until, self.until) } else { (NEVER, 0) };
         Self {
             allowance: self.allowance + taken,
             debt: unpaid - paid,
             credit: self.credit - paid,
-            until: used_until.max(terms.period.end),
+            until: until.max(terms.period.end),
+            first_until: first_until.min(terms.period.end),
             ..self
         }
     }

@@ -110,7 +110,7 @@ impl Books {
             // It may be rolled back, so segments must still end at the credit's expiry.
             Item::Revocation(credit) => self.wallet.freeze(credit),
             Item::Reset { clearing } => self.reset(clearing, fact),
-            Item::Idle { period, lifted } => self.period(period).running.lifted = lifted,
+            Item::Idle { period, lifted } => self.add_idle(period, lifted),
             _ => {}
         }
     }
@@ -145,6 +145,9 @@ impl Books {
     pub fn standing(&self, cycle: Option<Period>) -> Standing {
         let mut standing = Standing { credit: self.wallet.total(), ..Standing::default() };
         for book in self.running_in(cycle).filter(|book| book.running.is_charged || book.used > 0) {
+            if standing.used() == 0 {
+                standing.first_until = book.running.period.end;
+            }
             standing.allowance += book.running.allowance;
             standing.debt += book.running.debt;
             standing.former_excess += book.running.former_excess;
@@ -194,6 +197,11 @@ impl Books {
     pub fn can_return(&self, period: BillingPeriod) -> bool {
         self.can_refund(period)
             && self.periods.get(&period.key()).is_none_or(|book| book.totals.overage == 0)
+    }
+
+    /// Lets a period pass with no charge, as a call after it would. See [`Item::Idle`].
+    pub fn add_idle(&mut self, period: BillingPeriod, lifted: bool) {
+        self.period(period).running.lifted = lifted;
     }
 
     pub fn running_in(&self, cycle: Option<Period>) -> impl Iterator<Item = &PeriodBook> {

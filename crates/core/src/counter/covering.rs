@@ -69,13 +69,24 @@ impl<C: Cells> CounterMut<'_, C> {
         Policy { limit: Some(Amount(self.committed_cover().limit)), ..*reserved }
     }
 
-    /// Whether only an account could tell, after this charge, what a rollback or a cancellation
-    /// leaves of a debt: the charge pays one off with a higher limit, or makes one under a lower.
-    pub fn outgrows_sum(&mut self, policy: &Policy, cost: Amount, now: Instant) -> bool {
-        let (cover, limit) = (self.cover(), policy.limit.map_or(UNLIMITED, |limit| limit.0));
-        let total = self.total(policy, now);
-        let Some(within) = cover.within_of(total, limit) else { return false };
-        cost > Amount::ZERO && (within > limit || within < total.min(limit))
+    /// Whether only an account can take a charge that counts until `until`.
+    pub fn outgrows_sum(
+        &mut self,
+        policy: &Policy,
+        cost: Amount,
+        until: Instant,
+        now: Instant,
+    ) -> bool {
+        let (total, limit) = (self.total(policy, now), policy.limit.map_or(UNLIMITED, |it| it.0));
+        // It pays a debt off with a higher limit, or makes one under a lower. A sum could not tell
+        // what a rollback or a cancellation leaves of that debt.
+        let moves_debt = (self.cover().within_of(total, limit))
+            .is_some_and(|within| within > limit || within < total.min(limit));
+        // After a change of anchor or time zone, it would share the cell of a period that ends later.
+        // Empty cells are pruned first only if nothing is used or held.
+        let ends_sooner = self.cells.last().is_some_and(|(_, last)| last.expires_at > until)
+            && (total > 0 || self.counter.is_held());
+        cost > Amount::ZERO && (moves_debt || ends_sooner)
     }
 
     pub(crate) fn fits(&mut self, policy: &Policy, cost: Amount, now: Instant) -> bool {

@@ -76,6 +76,12 @@ impl<C: Cells> CounterMut<'_, C> {
         Survey { standing: with_segment(before, open_segment.as_ref()), ..survey }
     }
 
+    /// A whole replay, of all that a survey's standing includes.
+    pub(crate) fn books(&mut self, situation: &Situation<'_>, now: Instant) -> Books {
+        let survey = self.survey(situation, now);
+        self.statement_with(survey.added(), self.time(now)).books()
+    }
+
     /// The account's lines, with these in place of any with the same labels.
     pub(super) fn statement_with<'p>(
         &self,

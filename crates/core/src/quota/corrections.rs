@@ -47,7 +47,8 @@ impl Quota<'_> {
         let Some(usage) = usage else { return false };
         counters.with(usage, |counter| {
             let policy = counter.latest_policy(self.policy, now);
-            amendment.until > counter.time(now) && counter.outgrows_sum(&policy, amendment.by, now)
+            let &Amendment { until, by, .. } = amendment;
+            until > counter.time(now) && counter.outgrows_sum(&policy, by, until, now)
         })
     }
 

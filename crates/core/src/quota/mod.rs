@@ -6,6 +6,7 @@
 mod charging;
 mod corrections;
 mod credit;
+mod forecast;
 mod pair;
 
 pub(crate) use charging::AccountCharge;

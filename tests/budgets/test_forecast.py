@@ -1,0 +1,62 @@
+"""When a call that a key's account has denied would pass."""
+
+import random
+from datetime import datetime, timedelta
+from typing import Any
+
+import pytest
+
+from harness import T0, Conn
+from harness.quotas import Customer, day
+
+
+def available_at(customer: Customer, cost: int) -> datetime | None:
+    decision: Any = customer.conn.peek("r", customer.context(), cost)
+    assert not decision["allowed"]
+    return decision["available_at"] and datetime.fromisoformat(decision["available_at"])
+
+
+def test_a_large_cost_waits_until_enough_has_rolled_over(conn: Conn) -> None:
+    ann = Customer(conn).define(period="day", rollover=3)
+    ann.consume(1)
+    waits = [available_at(ann, cost) for cost in (10, 19, 20, 29, 30, 39, 40, 41)]
+    assert waits == [day(1), day(1), day(2), day(2), day(3), day(3), day(4), None]
+
+
+def test_nothing_will_roll_over_for_a_key_that_has_had_no_charge(conn: Conn) -> None:
+    assert available_at(Customer(conn).define(period="day", rollover=3), 11) is None
+
+
+@pytest.mark.parametrize(("expires", "expected"), [(0.5, None), (1, None), (1.5, day(1))])
+def test_credit_helps_only_if_it_outlasts_the_period(
+    conn: Conn, expires: float, expected: datetime | None
+) -> None:
+    ann = Customer(conn).define(period="day")
+    ann.consume(3)
+    ann.top_up(5, expires_at=day(expires))
+    assert available_at(ann, 15) == expected
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_call_passes_when_it_is_said_to_and_no_sooner(conn: Conn, seed: int) -> None:
+    chance = random.Random(seed)
+    for key in range(12):
+        ann = Customer(conn, key=key)
+        policy = {"period": "day", "rollover": chance.randrange(4), "overage": chance.randrange(3)}
+        now = T0
+        for _ in range(chance.randint(1, 6)):
+            anchor = T0 + timedelta(hours=chance.choice([0, 0, 0, 6, 18]))
+            now += timedelta(hours=6 * chance.randrange(6))
+            conn.at(now)
+            ann.define(**policy, anchor=anchor.isoformat()).charge(chance.randint(1, 14))
+            if chance.random() < 0.4:
+                ann.top_up(chance.randint(1, 9), None, now + timedelta(days=chance.randint(1, 3)))
+        cost = chance.choice([8, 13, 16, 24, 33])
+        said: Any = conn.peek("r", ann.context(), cost)["available_at"]
+        passes = None
+        for at in (now + timedelta(hours=6 * step) for step in range(28)):
+            conn.at(at)
+            if conn.peek("r", ann.context(), cost)["allowed"]:
+                passes = at.isoformat()
+                break
+        assert said == passes, key

@@ -1,0 +1,119 @@
+"""After a change of anchor or time zone, each charge counts until its own period ends."""
+
+import random
+from datetime import datetime, timedelta
+from typing import Any
+
+import pytest
+
+from harness import T0, Conn, Database, NewServer
+from harness.quotas import Customer, day
+from harness.storage import durable
+
+LATER, SOONER = "2039-12-21", "2039-12-11"
+
+
+@pytest.mark.parametrize("keep", [None, "1 year"])
+@pytest.mark.parametrize("storage", ["logged", "unlogged", "memory"])
+@pytest.mark.parametrize("counts", ["commits", "attempts"])
+def test_a_new_period_may_end_before_the_old(
+    conn: Conn, counts: str, storage: str, keep: str | None
+) -> None:
+    customer = Customer(conn, 100)
+    customer.define(counts, storage, keep=keep, anchor=LATER).consume(10)
+    customer.define(counts, storage, keep=keep, anchor=SOONER).consume(88)
+    waits = [customer.consume(cost)["available_at"] for cost in (3, 90, 91)]
+    assert waits == [day(10).isoformat(), day(10).isoformat(), day(20).isoformat()]
+    for now, left in [(9.9, 2), (10, 90), (19.9, 90), (20, 100)]:
+        conn.at(day(now))
+        assert customer.left() == left
+
+
+@pytest.mark.parametrize("is_open", [False, True])
+@pytest.mark.parametrize("commits", [False, True])
+def test_another_transactions_period_is_not_this_charges(
+    db: Database, conn: Conn, commits: bool, is_open: bool
+) -> None:
+    customer = Customer(conn, 100).define(keep=None, anchor="$.since")
+    sooner, later = (customer.context() | {"since": since} for since in (SOONER, LATER))
+    conn.consume("r", sooner, 1)
+    other = db.connect()
+    with other.transaction(force_rollback=not commits):
+        other.consume("r", later, 10)
+        if is_open:
+            conn.consume("r", sooner, 80)
+    if not is_open:
+        conn.consume("r", sooner, 80)
+    conn.at(day(10))
+    assert conn.peek("r", sooner, 0)["remaining"] == (90 if commits else 100)
+
+
+def test_an_overrun_stays_in_its_period_after_a_refund_has_emptied_that(conn: Conn) -> None:
+    customer = Customer(conn, 100).define(keep=None, anchor=SOONER)
+    token = customer.reserve(5)
+    customer.refund(5)
+    customer.define(keep=None, anchor=LATER).consume(10)
+    customer.settle(token, 55)
+    assert customer.left() == 40
+    conn.at(day(10))
+    assert customer.left() == 90
+
+
+def test_both_periods_survive_a_crash(new_server: NewServer) -> None:
+    server = new_server()
+    db = server.create_database().freeze()
+    customer = Customer(db.connect(), 100)
+    customer.define(keep=None, anchor=LATER).consume(10)
+    customer.define(keep=None, anchor=SOONER).consume(88)
+    server.kill()
+    server.start()
+    customer = customer.on(db.connect())
+    assert customer.left() == 2
+    customer.conn.at(day(10))
+    assert customer.left() == 90
+
+
+@pytest.mark.parametrize("how", ["moves later", "is reset first"])
+def test_a_sum_does_if_no_period_ends_before_an_older(conn: Conn, how: str) -> None:
+    old, new = (SOONER, LATER) if how == "moves later" else (LATER, SOONER)
+    customer = Customer(conn, 100).define(storage="unlogged", keep=None, anchor=old)
+    customer.consume(10)
+    if how == "is reset first":
+        customer.reset()
+    assert customer.define(storage="unlogged", keep=None, anchor=new).consume(1)["allowed"]
+    assert durable(conn) == [], "an account would be logged"
+
+
+@pytest.mark.parametrize("keep", [None, "1 year"])
+@pytest.mark.parametrize("seed", range(5))
+def test_random_moves_agree_with_a_list_of_charges(conn: Conn, seed: int, keep: str | None) -> None:
+    chance = random.Random(seed)
+    storage = chance.choice(["logged", "unlogged"])
+    Customer(conn).define(storage=storage, keep=keep, period="day", anchor="$.since")
+    for key in range(8):
+        charges: list[tuple[datetime, int]] = []
+        now, anchor = T0, T0
+        for _ in range(25):
+            now += timedelta(hours=chance.choice([0, 1, 3, 7]))
+            if chance.random() < 0.3:
+                anchor = T0 + timedelta(hours=chance.randrange(24))
+            end = now + timedelta(days=1) - (now - anchor) % timedelta(days=1)
+            cost, is_undone = chance.randint(1, 8), chance.random() < 0.2
+            conn.at(now)
+            with conn.transaction(force_rollback=is_undone):
+                context = {"id": key, "limit": 20, "since": anchor.isoformat()}
+                decision: Any = conn.consume("r", context, cost)
+            charges = [charge for charge in charges if charge[0] > now]
+            times = sorted([now, *(until for until, _ in charges)])
+            fits_at = next(at for at in times if used_at(charges, at) + cost <= 20)
+            assert decision["allowed"] == (fits_at == now)
+            assert decision["available_at"] == fits_at.isoformat()
+            after = [*charges, (end, cost)] if decision["allowed"] else charges
+            assert decision["remaining"] == 20 - used_at(after, now)
+            assert decision["rules"][0]["refill_at"] == min(after)[0].isoformat()
+            assert decision["reset_at"] == max(after)[0].isoformat()
+            charges = charges if is_undone else after
+
+
+def used_at(charges: list[tuple[datetime, int]], at: datetime) -> int:
+    return sum(cost for until, cost in charges if until > at)
