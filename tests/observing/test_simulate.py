@@ -1,6 +1,7 @@
 """rl_simulate."""
 
 import json
+import random
 import re
 from datetime import timedelta
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any
 import pytest
 
 from harness import ROOT, T0, Conn, Database, raises
+from harness.quotas import day
 from harness.rules import fixed, per_user, quota, rule, shared
 
 START = f"timestamptz '{T0}'"
@@ -134,3 +136,32 @@ def test_only_live_counters_count_against_max_memory(conn: Conn) -> None:
     assert conn.one(simulate, [rule(fixed(1), key="{id}")], replay) == 20_000
     with raises("54000", "rate_limit.max_memory"):
         conn.one(simulate, [rule(quota(1), key="{id}")], replay)
+
+
+def test_what_is_left_of_a_quota_rolls_over(conn: Conn) -> None:
+    rules = [rule({**quota(2), "period": "day", "rollover": 1})]
+    query = f"""SELECT {START} + n * interval '1 day', jsonb_build_object()
+                FROM unnest(ARRAY[0, 1, 1, 1, 1]) AS n"""
+    assert failed_rules(conn, rules, query) == [None, None, None, None, "n"]
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("more", [{}, {"rollover": 2}, {"overage": 3}, {"keep": "1 year"}])
+def test_it_agrees_with_real_calls_on_a_quota(conn: Conn, more: Any, seed: int) -> None:
+    chance = random.Random(seed)
+    policy = {**quota("$.limit"), "period": "day", "anchor": "$.since", **more}
+    conn.define("real", [rule(policy, key="{id}", cost="$.cost")])
+    conn.at(T0)
+    conn.one("SELECT rl_override('real', %s, factor => 2, until => %s)", {"id": 0}, day(3))
+    conn.execute("CREATE TABLE requests (n serial, at timestamptz, context jsonb)")
+    now, expected = T0, []
+    for _ in range(150):
+        now += timedelta(hours=chance.choice([0, 0, 1, 2, 5]))
+        context = {"id": chance.randrange(3), "cost": chance.randint(1, 9)}
+        context |= {"limit": chance.choice([10, 10, 6]), "since": 3600 * chance.choice([0, 0, 9])}
+        conn.at(now)
+        expected.append(conn.consume("real", context)["failed_rule"])
+        conn.one("INSERT INTO requests VALUES (DEFAULT, %s, %s) RETURNING n", now, context)
+    conn.at(T0)
+    query = "SELECT at, context FROM requests ORDER BY n"
+    assert failed_rules(conn, [{"include": "real"}], query) == expected

@@ -35,7 +35,7 @@ impl LocalCounter {
 
     /// About how much memory it takes.
     pub(crate) fn bytes(&self) -> usize {
-        size_of::<Self>() + self.cells.count() * size_of::<Cell>()
+        size_of::<Self>() + self.cells.count() * size_of::<Cell>() + self.cells.lines().bytes()
     }
 
     pub fn expires_at(&self) -> Instant {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use crate::amount::Amount;
-use crate::decide::{Act, Call, decide};
+use crate::decide::{Act, Call, decide, needs_account};
 use crate::encoding::encode;
 use crate::error::{Error, Result};
 use crate::host::{Context, Host};
@@ -91,10 +91,19 @@ impl<H: Host> Simulation<H> {
             };
             rule.usage = rule.claim.policy.shape.counted().map(&mut take);
             rule.block = member.blocks().then(|| take(Shape::Block));
+            if rule.claim.policy.shape.is_quota() {
+                (rule.account.handle, rule.account.may_start) = (Some(take(Shape::Account)), true);
+                rule.account.is_required = member.needs_accounts()
+                    || needs_account(rule, &mut counters, Act::Consume, now);
+            }
         }
         let decision = decide(&mut rules, &mut counters, Call::booking(Act::Consume), now)?;
-        self.bytes += counters.0.iter().map(LocalCounter::bytes).sum::<usize>();
-        self.counters.extend(ids.into_iter().zip(counters.0));
+        for (id, counter) in ids.into_iter().zip(counters.0) {
+            if counter.expires_at() > now {
+                self.bytes += counter.bytes();
+                self.counters.insert(id, counter);
+            }
+        }
         let failed = decision.failed.map(|failed| rules[failed].resolved.member.name.as_str());
         Ok(failed.map_or(Answer::Allowed, Answer::Denied))
     }

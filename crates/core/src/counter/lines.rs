@@ -32,6 +32,15 @@ pub trait Lines {
 #[derive(Debug, Default)]
 pub struct LineMap(BTreeMap<Label, (Line, u32)>);
 
+impl LineMap {
+    /// About how much memory the lines take. The map allocates whole nodes, and fills half or more.
+    pub(crate) fn bytes(&self) -> usize {
+        const LINES_PER_NODE: usize = 11;
+        let nodes = self.0.len().div_ceil(LINES_PER_NODE.div_ceil(2));
+        nodes * LINES_PER_NODE * size_of::<(Label, Line, u32)>()
+    }
+}
+
 impl Lines for LineMap {
     type Pin = Label;
 
