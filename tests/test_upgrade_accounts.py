@@ -3,7 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-from harness import FROZEN, Conn, Installation, Server, raises
+import pytest
+
+from harness import FROZEN, Conn, Database, Installation, Server, raises
 from harness.quotas import Customer, day
 from harness.releases import RELEASES, Release
 from harness.rules import quota, rule
@@ -150,6 +152,15 @@ def test_in_place_and_from_a_dump(scratch: Path) -> None:
         assert not conn.one(may_credit)
 
 
+def update(db: Database) -> Conn:
+    db.server.stop()
+    db.server.installation.copy_extension_from(Installation.staged())
+    db.server.start()
+    conn = db.connect()
+    conn.execute("ALTER EXTENSION rate_limit UPDATE")
+    return conn
+
+
 def test_after_refunds_and_changes_of_anchor(scratch: Path) -> None:
     installation = Release(RELEASES / "0.2.0").install(scratch)
     with Server(FROZEN, installation=installation) as server:
@@ -170,10 +181,7 @@ def test_after_refunds_and_changes_of_anchor(scratch: Path) -> None:
         tokens.append(moved.define(anchor="2039-12-10").reserve(5))
         moved.define(anchor="2039-12-20")
 
-        server.stop()
-        installation.copy_extension_from(Installation.staged())
-        conn = server.start().database(db.name).connect()
-        conn.execute("ALTER EXTENSION rate_limit UPDATE")
+        conn = update(db)
         refunded, wallet, moved = refunded.on(conn), wallet.on(conn), moved.on(conn)
         refunded.refund(12)
         moved.consume(1)
@@ -208,10 +216,7 @@ def test_a_wiped_estimate_comes_off_its_own_period(scratch: Path) -> None:
         daily.define(period="day").consume(6)
         daily.define()
 
-        server.stop()
-        installation.copy_extension_from(Installation.staged())
-        conn = server.start().database(db.name).connect()
-        conn.execute("ALTER EXTENSION rate_limit UPDATE")
+        conn = update(db)
         conn.at(day(30.6))
         late, daily = late.on(conn), daily.on(conn)
         for token in tokens:
@@ -219,3 +224,21 @@ def test_a_wiped_estimate_comes_off_its_own_period(scratch: Path) -> None:
         conn.at(day(33))
         late.define(keep="2 years").charge(1, at=day(20))
         assert (late.bills(), daily.bills()) == ([(8, 0, 0)], [(7, 0, 0), (6, 0, 0)])
+
+
+@pytest.mark.parametrize("now", [1, 12])
+def test_a_cancellation_finds_a_charge_that_went_into_a_later_period(
+    scratch: Path, now: int
+) -> None:
+    installation = Release(RELEASES / "0.2.0").install(scratch)
+    with Server(FROZEN, installation=installation) as server:
+        db = server.create_database()
+        customer = Customer(db.connect(), 100)
+        customer.define(keep=None, anchor="2039-12-20").consume(8)
+        token = customer.define(keep=None, anchor="2039-12-10").reserve(5)
+
+        customer = customer.on(update(db))
+        customer.define(anchor="2039-12-10").top_up(1)
+        customer.conn.at(day(now))
+        customer.cancel(token)
+        assert (customer.left(), customer.bills()) == (93, [(8, 0, 0)])

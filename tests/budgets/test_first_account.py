@@ -97,17 +97,6 @@ def test_each_running_period_is_carried_by_itself(db: Database, conn: Conn, is_h
     assert (customer.left(), sorted(customer.bills())) == (98, [(2, 0, 0), (8, 0, 0)])
 
 
-@pytest.mark.parametrize("now", [1, 12])
-def test_a_cancellation_finds_a_charge_that_went_into_a_later_period(conn: Conn, now: int) -> None:
-    customer = Customer(conn, 100)
-    customer.define(keep=None, anchor="2039-12-20").consume(8)
-    token = customer.define(keep=None, anchor="2039-12-10").reserve(5)
-    customer.define(anchor="2039-12-10").top_up(1)
-    conn.at(day(now))
-    customer.cancel(token)
-    assert (customer.left(), customer.bills()) == (93, [(8, 0, 0)])
-
-
 def test_a_period_that_is_empty_sets_no_reset_time(conn: Conn) -> None:
     customer = Customer(conn).define(anchor="2039-12-20")
     customer.cancel(customer.reserve(5))

@@ -59,6 +59,16 @@ def test_an_overrun_stays_in_its_period_after_a_refund_has_emptied_that(conn: Co
     assert customer.left() == 90
 
 
+@pytest.mark.parametrize("now", [1, 12])
+def test_a_cancellation_takes_nothing_off_the_old_period(conn: Conn, now: int) -> None:
+    customer = Customer(conn, 100)
+    customer.define(keep=None, anchor=LATER).consume(8)
+    token = customer.define(keep=None, anchor=SOONER).reserve(5)
+    conn.at(day(now))
+    customer.cancel(token)
+    assert customer.left() == 92
+
+
 def test_both_periods_survive_a_crash(new_server: NewServer) -> None:
     server = new_server()
     db = server.create_database().freeze()
