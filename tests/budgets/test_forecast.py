@@ -37,6 +37,31 @@ def test_credit_helps_only_if_it_outlasts_the_period(
     assert available_at(ann, 15) == expected
 
 
+@pytest.mark.parametrize("rollover", [1, None])
+def test_the_old_plan_rolls_over_after_a_downgrade(conn: Conn, rollover: int | None) -> None:
+    ann = Customer(conn, 100).define(period="day", rollover=1)
+    ann.consume(1)
+    ann.limit = 10
+    ann.define(period="day", rollover=rollover)
+    assert (available_at(ann, 109), ann.consume(109)["reason"]) == (day(1), "limit")
+    assert (available_at(ann, 111), ann.consume(111)["reason"]) == (None, "cost")
+
+
+@pytest.mark.parametrize(
+    ("factor", "until", "cost", "passes"), [(2, 1.5, 45, 3), (0.5, 2.5, 19, 3), (0.5, 2.5, 28, 4)]
+)
+def test_idle_periods_roll_over_under_an_override_until_it_ends(
+    conn: Conn, factor: float, until: float, cost: int, passes: int
+) -> None:
+    ann = Customer(conn).define(period="day", rollover=3)
+    conn.one("SELECT rl_override('r', %s, %s::numeric, until => %s)", ann.key, factor, day(until))
+    ann.consume(5)
+    assert available_at(ann, cost) == day(passes)
+    for now in (passes - 0.1, passes):
+        conn.at(day(now))
+        assert conn.peek("r", ann.context(), cost)["allowed"] == (now == passes)
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_a_call_passes_when_it_is_said_to_and_no_sooner(conn: Conn, seed: int) -> None:
     chance = random.Random(seed)
@@ -51,10 +76,12 @@ def test_a_call_passes_when_it_is_said_to_and_no_sooner(conn: Conn, seed: int) -
             ann.define(**policy, anchor=anchor.isoformat()).charge(chance.randint(1, 14))
             if chance.random() < 0.4:
                 ann.top_up(chance.randint(1, 9), None, now + timedelta(days=chance.randint(1, 3)))
+        ann.define(**policy, anchor=(T0 + timedelta(hours=chance.choice([0, 0, 12]))).isoformat())
+        ann.limit = chance.choice([10, 10, 4])
         cost = chance.choice([8, 13, 16, 24, 33])
         said: Any = conn.peek("r", ann.context(), cost)["available_at"]
         passes = None
-        for at in (now + timedelta(hours=6 * step) for step in range(28)):
+        for at in (now + timedelta(hours=6 * step) for step in range(32)):
             conn.at(at)
             if conn.peek("r", ann.context(), cost)["allowed"]:
                 passes = at.isoformat()

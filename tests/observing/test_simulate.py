@@ -138,6 +138,12 @@ def test_only_live_counters_count_against_max_memory(conn: Conn) -> None:
         conn.one(simulate, [rule(quota(1), key="{id}")], replay)
 
 
+def test_history_takes_no_memory(conn: Conn) -> None:
+    conn.execute("SET rate_limit.max_memory = '1MB'")
+    rules = [rule({**quota(1), "period": "day", "keep": "1 year"}, key="{id}")]
+    assert failed_rules(conn, rules, calls(6000, "1 min", user="n")) == [None] * 6000
+
+
 def test_what_is_left_of_a_quota_rolls_over(conn: Conn) -> None:
     rules = [rule({**quota(2), "period": "day", "rollover": 1})]
     query = f"""SELECT {START} + n * interval '1 day', jsonb_build_object()

@@ -186,19 +186,18 @@ fn judge_account<T>(
     now: Instant,
 ) {
     let Claim { policy, cost, .. } = &rule.claim;
-    verdict.read_account(standing, policy, rule.quota().early_refill(counters, standing, now), now);
+    verdict.read_account(standing, policy, now);
     (verdict.reason, verdict.available_at) = (None, now);
     let Some(limit) = policy.limit else { return };
+    let needed = Amount(cost.0 - policy.overage.0);
+    if needed.0 <= standing.balance(limit.0) {
+        return;
+    }
+    let at = rule.quota().balance_reaches(counters, standing, limit, needed, now);
     // Each of the earlier periods but one can have rolled over into a period.
     let earlier = rule.account.periods.as_ref().map_or(0, |periods| periods.earlier.len());
     let most = limit.0 * earlier.max(1) as i128 + standing.credit;
-    let needed = cost.0 - policy.overage.0;
-    if needed > most {
-        verdict.deny(Reason::Cost, NEVER);
-    } else if needed > standing.balance(limit.0) {
-        let at = rule.quota().balance_reaches(counters, standing, limit, Amount(needed), now);
-        verdict.deny(Reason::Limit, at);
-    }
+    verdict.deny(if at == NEVER && needed.0 > most { Reason::Cost } else { Reason::Limit }, at);
 }
 
 /// Sums the verdicts up. Usage only falls as time passes, so the call passes every rule once it
@@ -243,17 +242,16 @@ fn find_refill<T>(
     counters: &mut impl Counters,
     now: Instant,
 ) {
-    let Applying { claim, verdict, .. } = rule;
-    if verdict.blocked_until.is_some() {
+    if rule.verdict.blocked_until.is_some() {
         return;
     }
-    if verdict.credit.is_none() {
-        verdict.refill_at =
-            counters.with(usage, |counter| counter.refill_at(&claim.policy, now, &verdict.reading));
-    }
-    if verdict.reason.is_some() {
-        verdict.refill_at = verdict.refill_at.min(verdict.available_at);
-    }
+    let (quota, verdict) = (rule.quota(), &rule.verdict);
+    let at = match quota.standing(counters, now) {
+        Some(standing) => quota.refill_at(counters, standing, now),
+        None => counters.with(usage, |it| it.refill_at(quota.policy, now, &verdict.reading)),
+    };
+    rule.verdict.refill_at =
+        if verdict.reason.is_some() { at.min(verdict.available_at) } else { at };
 }
 
 /// A rule's charge that can no longer fail.
@@ -337,8 +335,8 @@ fn apply_to_account<T>(
 ) {
     counters.with(account, |counter| counter.post(&posting));
     if let Some(standing) = standing.or_else(|| rule.quota().standing(counters, now)) {
-        let early_refill = rule.quota().early_refill(counters, standing, now);
-        rule.verdict.read_account(standing, &rule.claim.policy, early_refill, now);
+        rule.verdict.read_account(standing, &rule.claim.policy, now);
+        rule.verdict.refill_at = rule.quota().refill_at(counters, standing, now);
     }
     if call.reserving.is_some() {
         rule.account.booking = Some(Box::new(booking));
@@ -350,15 +348,8 @@ impl Verdict {
         (self.reason, self.available_at) = (Some(reason), available_at);
     }
 
-    fn read_account(
-        &mut self,
-        standing: Standing,
-        policy: &Policy,
-        early_refill: Option<Instant>,
-        now: Instant,
-    ) {
+    fn read_account(&mut self, standing: Standing, policy: &Policy, now: Instant) {
         self.reading = Reading::of_account(standing, policy, now);
-        self.credit = Some(Amount(standing.credit));
-        self.refill_at = self.reading.reset_at.min(early_refill.unwrap_or(NEVER));
+        (self.credit, self.refill_at) = (Some(Amount(standing.credit)), self.reading.reset_at);
     }
 }

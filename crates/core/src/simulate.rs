@@ -75,6 +75,8 @@ impl<H: Host> Simulation<H> {
         }
         let (mut ids, mut counters) = (Vec::new(), LocalCounters::default());
         for rule in &mut rules {
+            // Nothing reads the history, which would keep every key's account.
+            rule.resolved.calendar = rule.resolved.calendar.map(|it| it.without_keep());
             rule.set_period(|| now);
             rule.claim.shadow = false;
             // A row does not say how long its call took, so its slots are free for the next.
@@ -93,7 +95,7 @@ impl<H: Host> Simulation<H> {
             rule.block = member.blocks().then(|| take(Shape::Block));
             if rule.claim.policy.shape.is_quota() {
                 (rule.account.handle, rule.account.may_start) = (Some(take(Shape::Account)), true);
-                rule.account.is_required = member.needs_accounts()
+                rule.account.is_required = member.needs_accounts_to_decide()
                     || needs_account(rule, &mut counters, Act::Consume, now);
             }
         }

@@ -187,6 +187,8 @@ pub(crate) struct Standing {
     pub until: Instant,
     /// When the first of it expires. That is sooner only after a change of anchor or time zone.
     pub first_until: Instant,
+    /// More credit may come as periods end.
+    pub rolls_over: bool,
 }
 
 impl Standing {
@@ -220,6 +222,7 @@ impl Standing {
             credit: self.credit - paid,
             until: until.max(terms.period.end),
             first_until: first_until.min(terms.period.end),
+            rolls_over: self.rolls_over || terms.rolls_over(),
             ..self
         }
     }

@@ -58,14 +58,15 @@ fn position(rules: &[ApplyingRule<'_>], wanted: &ApplyingRule<'_>) -> Option<usi
     rules.iter().position(|rule| std::ptr::eq(rule.resolved.member, wanted.resolved.member))
 }
 
-/// The caller makes no call in between. So none starts a block, and a bucket keeps its rate.
+/// The caller makes no call in between. So none starts a block, a bucket keeps its rate, and idle
+/// periods roll over under an override until it ends.
 fn carry_over(rules: &[ApplyingRule<'_>], later: &mut [ApplyingRule<'_>]) {
     for rule in later {
         rule.claim.block_for = None;
+        let Some(now) = position(rules, rule) else { continue };
+        rule.account.scaling = rules[now].account.scaling;
         // A shaper drains at the pace of the clock, whatever its rate.
-        if rule.claim.policy.shape != Shape::Shaper
-            && let Some(now) = position(rules, rule)
-        {
+        if rule.claim.policy.shape != Shape::Shaper {
             rule.claim.policy.rate = rules[now].claim.policy.rate;
         }
     }

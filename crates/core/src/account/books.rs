@@ -143,7 +143,9 @@ impl Books {
     /// The standing in the running periods of one length. There are several only after a change of
     /// anchor or time zone.
     pub fn standing(&self, cycle: Option<Period>) -> Standing {
-        let mut standing = Standing { credit: self.wallet.total(), ..Standing::default() };
+        let rolls_over = self.latest.as_ref().is_some_and(Terms::rolls_over);
+        let mut standing =
+            Standing { credit: self.wallet.total(), rolls_over, ..Standing::default() };
         for book in self.running_in(cycle).filter(|book| book.running.is_charged || book.used > 0) {
             if standing.used() == 0 {
                 standing.first_until = book.running.period.end;

@@ -82,8 +82,8 @@ impl<C: Cells> CounterMut<'_, C> {
         // what a rollback or a cancellation leaves of that debt.
         let moves_debt = (self.cover().within_of(total, limit))
             .is_some_and(|within| within > limit || within < total.min(limit));
-        // After a change of anchor or time zone, it would share the cell of a period that ends later.
-        // Empty cells are pruned first only if nothing is used or held.
+        // After a change of anchor or time zone, it would share the cell of a period that ends
+        // later. That cell is pruned first only if nothing is used or held.
         let ends_sooner = self.cells.last().is_some_and(|(_, last)| last.expires_at > until)
             && (total > 0 || self.counter.is_held());
         cost > Amount::ZERO && (moves_debt || ends_sooner)

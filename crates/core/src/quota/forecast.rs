@@ -2,10 +2,11 @@
 
 use std::iter;
 
-use super::pair::{Opened, Periods, Quota};
+use super::pair::{Opened, Quota};
 use crate::amount::Amount;
+use crate::counter::Reading;
 use crate::counters::Counters;
-use crate::terms::{BillingPeriod, Standing};
+use crate::terms::Standing;
 use crate::time::{Instant, NEVER};
 
 impl Quota<'_> {
@@ -20,14 +21,16 @@ impl Quota<'_> {
         now: Instant,
     ) -> Instant {
         let current = self.account.period(self.policy);
-        // Most denials wait for the next period's allowance, and are spared a replay.
+        // Most denials are spared a replay: they wait for the next period, or for a top-up.
         if needed <= limit && [standing.first_until, standing.until] == [current.end; 2] {
             return current.end;
         }
+        if needed.0 > limit.0 + standing.credit && !standing.rolls_over {
+            return NEVER;
+        }
         let Some(Opened { handle, situation, at }) = self.open(counters, now) else { return NEVER };
         let mut books = counters.with(handle, |counter| counter.books(&situation, at));
-        let later = self.account.periods.iter().flat_map(|periods| periods.later());
-        for period in iter::once(current).chain(later) {
+        for &period in iter::once(&current).chain(&self.account.later) {
             books.add_idle(period, !situation.has_override);
         }
         let ends: Vec<_> =
@@ -39,32 +42,20 @@ impl Quota<'_> {
         ends.into_iter().find(has_enough).unwrap_or(NEVER)
     }
 
-    /// When the next whole unit comes free, if that is before all of the usage has expired.
-    pub(crate) fn early_refill(
+    /// When the next whole unit comes free, or else all of the usage has expired.
+    pub(crate) fn refill_at(
         &self,
         counters: &mut impl Counters,
         standing: Standing,
         now: Instant,
-    ) -> Option<Instant> {
-        let limit = self.policy.limit.filter(|_| standing.first_until < standing.until)?;
+    ) -> Instant {
+        let reset_at = Reading::of_account(standing, self.policy, now).reset_at;
+        let Some(limit) = self.policy.limit.filter(|_| standing.first_until < standing.until)
+        else {
+            return reset_at;
+        };
         let remaining = Amount(standing.balance(limit.0).max(0));
         let needed = Amount(remaining.whole_units().0 + Amount::ONE.0);
-        Some(self.balance_reaches(counters, standing, limit, needed, now))
-    }
-}
-
-impl Periods {
-    /// The periods that the current one rolls over into. Each ends as an earlier one's credit expires.
-    /// Their own credit outlasts them all, so its expiry is left out.
-    fn later(&self) -> impl Iterator<Item = BillingPeriod> {
-        let current = self.current;
-        let expiries = self.earlier.iter().chain([&self.current]).map(|it| it.rolls_until);
-        expiries.filter(move |&end| end > current.end).scan(current.end, move |start, end| {
-            let start = std::mem::replace(start, end);
-            Some(BillingPeriod {
-                rolls_until: NEVER,
-                ..BillingPeriod::new(current.cycle, start, end)
-            })
-        })
+        self.balance_reaches(counters, standing, limit, needed, now).min(reset_at)
     }
 }

@@ -49,6 +49,8 @@ pub struct Account {
     /// When the rule was cleared, oldest first. The counter of usage came after the last.
     pub clearings: Option<Rc<[Instant]>>,
     pub periods: Option<Rc<Periods>>,
+    /// The periods after those, if the cost may have to wait for them to roll over.
+    pub later: Vec<BillingPeriod>,
     pub scaling: Option<Scaling>,
     /// Set if the call charges the period before.
     pub late: Option<Box<PastPeriod>>,

@@ -16,6 +16,11 @@ impl<H: Host> Rule<H> {
         self.policy.values().any(|spec| spec.needs_account())
     }
 
+    /// The same where no history is wanted.
+    pub(crate) fn needs_accounts_to_decide(&self) -> bool {
+        self.policy.values().any(|spec| spec.needs_account_to_decide())
+    }
+
     /// The calendar of a key's quota of this shape, from a context that may be partial. Where that
     /// lacks the anchor, `latest` stands in: a period in which the key has been charged.
     pub fn calendar_of(

@@ -89,9 +89,26 @@ impl<H: Host> Calendar<H> {
         bounds.reverse();
         let ends = iter::successors(Some(current.end), |&end| Some(self.next_end(end)));
         bounds.extend(ends.take(rollover));
-        let earlier =
-            |n: usize| self.billing_period(bounds[n], bounds[n + 1], bounds[n + 1 + rollover]);
-        Periods { current, earlier: (0..count).map(earlier).collect() }
+        Periods { current, earlier: (0..count).map(|n| self.period_in(&bounds, n)).collect() }
+    }
+
+    /// The periods after one that ends at `end`, until an idle key has all that can roll over to it.
+    pub(super) fn periods_after(&self, end: Instant) -> Vec<BillingPeriod> {
+        // A period under another anchor can overlap two of them, which then roll nothing over.
+        let (rollover, count) = (self.rollover as usize, self.rollover as usize + 2);
+        let ends = iter::successors(Some(end), |&end| Some(self.next_end(end)));
+        let bounds: Vec<_> = ends.take(count + rollover + 1).collect();
+        (0..count).map(|n| self.period_in(&bounds, n)).collect()
+    }
+
+    /// The one that starts at the `n`th of consecutive bounds.
+    fn period_in(&self, bounds: &[Instant], n: usize) -> BillingPeriod {
+        self.billing_period(bounds[n], bounds[n + 1], bounds[n + 1 + self.rollover as usize])
+    }
+
+    /// The same calendar with no history.
+    pub(crate) fn without_keep(self) -> Self {
+        Self { keep: None, ..self }
     }
 
     /// Until when the history keeps what ends at `end`, if it does.

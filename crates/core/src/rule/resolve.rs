@@ -33,6 +33,10 @@ impl<H: Host, M: AsRef<Rule<H>>> Applying<Resolved<'_, H, M>> {
         if let Some(calendar) = self.resolved.calendar {
             let periods = self.resolved.member.as_ref().last_period.at(calendar, now());
             self.claim.policy.period = Some((periods.current.start, periods.current.end));
+            let is_large = self.claim.policy.limit.is_some_and(|limit| self.claim.cost > limit);
+            if is_large && calendar.rollover > 0 {
+                self.account.later = calendar.periods_after(periods.current.end);
+            }
             self.account.periods = Some(periods);
         }
     }

@@ -236,8 +236,11 @@ impl<H: Host> Spec<H> {
     }
 
     pub fn needs_account(&self) -> bool {
-        self.keep.is_some()
-            || self.rollover.as_ref().is_some_and(|it| it.fixed() != Some(0))
+        self.keep.is_some() || self.needs_account_to_decide()
+    }
+
+    pub fn needs_account_to_decide(&self) -> bool {
+        self.rollover.as_ref().is_some_and(|it| it.fixed() != Some(0))
             || self.overage.as_ref().is_some_and(|it| it.fixed() != Some(Some(Amount::ZERO)))
     }
 
