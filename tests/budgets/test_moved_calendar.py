@@ -95,11 +95,16 @@ def test_a_sum_does_if_no_period_ends_before_an_older(conn: Conn, how: str) -> N
 
 
 @pytest.mark.parametrize("keep", [None, "1 year"])
-@pytest.mark.parametrize("seed", range(5))
-def test_random_moves_agree_with_a_list_of_charges(conn: Conn, seed: int, keep: str | None) -> None:
+@pytest.mark.parametrize("in_one_transaction", [False, True])
+@pytest.mark.parametrize("seed", range(3))
+def test_random_moves_agree_with_a_list_of_charges(
+    conn: Conn, seed: int, in_one_transaction: bool, keep: str | None
+) -> None:
     chance = random.Random(seed)
     storage = chance.choice(["logged", "unlogged"])
     Customer(conn).define(storage=storage, keep=keep, period="day", anchor="$.since")
+    if in_one_transaction:
+        conn.execute("BEGIN")
     for key in range(8):
         charges: list[tuple[datetime, int]] = []
         now, anchor = T0, T0

@@ -60,7 +60,7 @@ impl PeriodBook {
     }
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 pub(crate) struct Books {
     /// The time that the replay has reached.
     pub at: Instant,

@@ -22,7 +22,7 @@ impl Credit {
     }
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 pub(crate) struct Wallet {
     /// Those that have not expired.
     live: BTreeMap<CreditKey, Credit>,

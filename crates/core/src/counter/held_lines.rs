@@ -76,7 +76,7 @@ struct Undo {
 }
 
 /// A replay that a transaction can go on with, so that each call need only apply what is new.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub(super) struct PartialReplay {
     pub books: Books,
     /// The first label that it has not applied.

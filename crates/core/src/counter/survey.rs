@@ -63,7 +63,8 @@ impl<C: Cells> CounterMut<'_, C> {
         if let Some(survey) = self.recall(situation, at) {
             return survey;
         }
-        let mut replay = self.resume(at);
+        let own = self.hold.lines.as_mut().and_then(|held| held.replay.take());
+        let mut replay = self.resume(own, at);
         let open_segment = self.replay_to_open_segment(&mut replay, situation, at);
         let mut survey = Survey { open_segment, ..Survey::default() };
         self.find_lacking(&mut survey, &replay.books, situation, at);
@@ -78,8 +79,17 @@ impl<C: Cells> CounterMut<'_, C> {
 
     /// A whole replay, of all that a survey's standing includes.
     pub(crate) fn books(&mut self, situation: &Situation<'_>, now: Instant) -> Books {
-        let survey = self.survey(situation, now);
-        self.statement_with(survey.added(), self.time(now)).books()
+        let (survey, at) = (self.survey(situation, now), self.time(now));
+        if survey.added().next().is_some() {
+            return self.statement_with(survey.added(), at).books();
+        }
+        let own = self.hold.lines.as_ref().and_then(|held| held.replay.clone());
+        let PartialReplay { mut books, next, .. } = self.resume(own, at);
+        for fact in Facts::new(self.seen_from(next)) {
+            books.apply(&fact);
+        }
+        books.advance(at);
+        books
     }
 
     /// The account's lines, with these in place of any with the same labels.
@@ -166,9 +176,8 @@ impl<C: Cells> CounterMut<'_, C> {
     }
 
     /// This transaction's own replay if that is still right, and otherwise a new one.
-    fn resume(&mut self, at: Instant) -> PartialReplay {
+    fn resume(&self, own: Option<PartialReplay>, at: Instant) -> PartialReplay {
         let (version, is_for_attempts) = (self.tally().version, self.clearer.is_some());
-        let own = self.hold.lines.as_mut().and_then(|held| held.replay.take());
         let is_right = |own: &PartialReplay| {
             own.version == version && own.is_for_attempts == is_for_attempts && own.books.at <= at
         };
