@@ -1,6 +1,7 @@
 """When a call that a key's account has denied would pass."""
 
 import random
+from collections.abc import Callable
 from datetime import datetime, timedelta
 from typing import Any
 
@@ -45,6 +46,43 @@ def test_the_old_plan_rolls_over_after_a_downgrade(conn: Conn, rollover: int | N
     ann.define(period="day", rollover=rollover)
     assert (available_at(ann, 109), ann.consume(109)["reason"]) == (day(1), "limit")
     assert (available_at(ann, 111), ann.consume(111)["reason"]) == (None, "cost")
+
+
+@pytest.mark.parametrize(("old", "new", "passes"), [("day", "month", 1), ("month", "day", 31)])
+def test_a_period_of_another_length_still_rolls_over(
+    conn: Conn, old: str, new: str, passes: int
+) -> None:
+    ann = Customer(conn).define(period=old, rollover=1)
+    ann.consume(1)
+    assert available_at(ann.define(period=new, rollover=1), 15) == day(passes)
+
+
+def test_rollover_from_a_shorter_period_comes_before_the_next_allowance(conn: Conn) -> None:
+    ann = Customer(conn).define(rollover=1)
+    ann.consume(10)
+    ann.define(period="day", rollover=1).consume(1)
+    assert available_at(ann.define(rollover=1), 5) == day(1)
+
+
+def test_a_period_that_credit_has_paid_for_rolls_over(conn: Conn) -> None:
+    ann = Customer(conn).define(period="day", rollover=1)
+    ann.consume(10)
+    ann.top_up(1)
+    ann.define(period="day", rollover=1, anchor=day(0.5).isoformat()).consume(1)
+    assert available_at(ann.define(period="day", rollover=1), 5) == day(0.5)
+
+
+@pytest.mark.parametrize("change", [Customer.consume, Customer.top_up])
+def test_a_sum_from_before_rollover_was_added_rolls_over_after_the_next_change(
+    conn: Conn, change: Callable[[Customer, int], object]
+) -> None:
+    ann = Customer(conn).define(period="day", keep=None)
+    ann.consume(1)
+    assert available_at(ann.define(period="day", keep=None, rollover=1), 15) is None
+    change(ann, 1)
+    assert available_at(ann, 15) == day(1)
+    conn.at(day(1))
+    assert ann.consume(15)["allowed"]
 
 
 @pytest.mark.parametrize(

@@ -69,6 +69,27 @@ def test_a_cancellation_takes_nothing_off_the_old_period(conn: Conn, now: int) -
     assert customer.left() == 92
 
 
+@pytest.mark.parametrize("keep", [None, "1 year"])
+def test_a_debt_that_an_upgrade_covers_ends_with_its_own_period(
+    conn: Conn, keep: str | None
+) -> None:
+    customer = Customer(conn).define(keep=keep, anchor=SOONER)
+    customer.charge(15)
+    customer.limit = 30
+    assert customer.define(keep=keep, anchor=LATER).consume(1)["remaining"] == 14
+    conn.at(day(10))
+    assert customer.left() == 29
+    assert customer.bills() == ([(15, 0, 0), (1, 0, 0)] if keep else [])
+
+
+@pytest.mark.parametrize("keep", [None, "1 year"])
+def test_a_cancelled_charge_does_not_put_off_the_reset(conn: Conn, keep: str | None) -> None:
+    customer = Customer(conn).define(keep=keep, anchor=SOONER)
+    customer.consume(3)
+    customer.cancel(customer.define(keep=keep, anchor=LATER).reserve(2))
+    assert conn.peek("r", customer.context())["reset_at"] == day(10).isoformat()
+
+
 def test_both_periods_survive_a_crash(new_server: NewServer) -> None:
     server = new_server()
     db = server.create_database().freeze()

@@ -185,8 +185,9 @@ pub(crate) struct Standing {
     pub credit: i128,
     /// When all of the usage has expired, or 0 if the period has had no charge.
     pub until: Instant,
-    /// When the first of it expires. That is sooner only after a change of anchor or time zone.
-    pub first_until: Instant,
+    /// When some of it expires, or a period rolls over. It is sooner only after a change of
+    /// calendar.
+    pub grows_at: Instant,
     /// More credit may come as periods end.
     pub rolls_over: bool,
 }
@@ -214,14 +215,18 @@ impl Standing {
         let (taken, covered) = self.cover(amount, terms.limit, is_sure);
         let unpaid = self.debt + amount - covered;
         let paid = unpaid.min(self.credit);
-        let (first_until, until) =
-            if self.used() > 0 { (self.first_until, self.until) } else { (NEVER, 0) };
+        let (end, adds_usage) = (terms.period.end, amount > 0 && (taken > 0 || unpaid > paid));
+        let (grows_at, until) = if self.used() > 0 {
+            (self.grows_at.min(end), if adds_usage { self.until.max(end) } else { self.until })
+        } else {
+            (end, end)
+        };
         Self {
             allowance: self.allowance + taken,
             debt: unpaid - paid,
             credit: self.credit - paid,
-            until: until.max(terms.period.end),
-            first_until: first_until.min(terms.period.end),
+            until,
+            grows_at,
             rolls_over: self.rolls_over || terms.rolls_over(),
             ..self
         }

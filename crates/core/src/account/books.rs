@@ -143,12 +143,13 @@ impl Books {
     /// The standing in the running periods of one length. There are several only after a change of
     /// anchor or time zone.
     pub fn standing(&self, cycle: Option<Period>) -> Standing {
-        let rolls_over = self.latest.as_ref().is_some_and(Terms::rolls_over);
+        let rolling = self.latest.filter(Terms::rolls_over).map(|latest| latest.period.end);
+        let rolls_over = rolling.is_some();
         let mut standing =
             Standing { credit: self.wallet.total(), rolls_over, ..Standing::default() };
         for book in self.running_in(cycle).filter(|book| book.running.is_charged || book.used > 0) {
             if standing.used() == 0 {
-                standing.first_until = book.running.period.end;
+                standing.grows_at = book.running.period.end;
             }
             standing.allowance += book.running.allowance;
             standing.debt += book.running.debt;
@@ -156,6 +157,9 @@ impl Books {
             if standing.until == 0 || book.running.allowance + book.running.debt > 0 {
                 standing.until = book.running.period.end;
             }
+        }
+        if let Some(end) = rolling.filter(|&end| end > self.at) {
+            standing.grows_at = end.min(standing.grows_at);
         }
         standing
     }
@@ -210,7 +214,7 @@ impl Books {
         self.running().filter(move |book| book.running.period.cycle == cycle)
     }
 
-    pub(super) fn running(&self) -> impl Iterator<Item = &PeriodBook> {
+    pub fn running(&self) -> impl Iterator<Item = &PeriodBook> {
         self.periods.range(ending_after(self.at)).map(|(_, book)| book)
     }
 
@@ -250,12 +254,17 @@ impl Books {
             return self.charge_ended(period, amount, limit, is_sure);
         }
         let (taken, covered) = self.standing(period.cycle).cover(amount, limit, is_sure);
-        let mut covered = covered - self.period(period).add(amount, taken, covered);
+        let for_others = covered - self.period(period).add(amount, taken, covered);
+        // Where periods overlap, a debt that is covered still ends with its own.
+        let mut moved = 0;
         for (key, book) in self.periods.range_mut(ending_after(self.at)) {
             if key.cycle == period.cycle {
-                covered -= book.lower_debt(covered);
+                let lowered = book.lower_debt(for_others - moved);
+                book.running.allowance += lowered;
+                moved += lowered;
             }
         }
+        self.period(period).running.allowance -= moved;
         self.pay_debts();
     }
 

@@ -81,7 +81,9 @@ impl<C: Cells> CounterMut<'_, C> {
     pub(crate) fn books(&mut self, situation: &Situation<'_>, now: Instant) -> Books {
         let (survey, at) = (self.survey(situation, now), self.time(now));
         if survey.added().next().is_some() {
-            return self.statement_with(survey.added(), at).books();
+            // A sum that no change has carried over yet rolls nothing over.
+            let latest = self.statement_with([], at).books().latest;
+            return Books { latest, ..self.statement_with(survey.added(), at).books() };
         }
         let own = self.hold.lines.as_ref().and_then(|held| held.replay.clone());
         let PartialReplay { mut books, next, .. } = self.resume(own, at);

@@ -22,7 +22,7 @@ impl Quota<'_> {
     ) -> Instant {
         let current = self.account.period(self.policy);
         // Most denials are spared a replay: they wait for the next period, or for a top-up.
-        if needed <= limit && [standing.first_until, standing.until] == [current.end; 2] {
+        if needed <= limit && [standing.grows_at, standing.until] == [current.end; 2] {
             return current.end;
         }
         if needed.0 > limit.0 + standing.credit && !standing.rolls_over {
@@ -33,8 +33,7 @@ impl Quota<'_> {
         for &period in iter::once(&current).chain(&self.account.later) {
             books.add_idle(period, !situation.has_override);
         }
-        let ends: Vec<_> =
-            books.running_in(current.cycle).map(|book| book.running.period.end).collect();
+        let ends: Vec<_> = books.running().map(|book| book.running.period.end).collect();
         let has_enough = |&end: &Instant| {
             books.advance(end);
             books.standing(current.cycle).balance(limit.0) >= needed.0
@@ -50,8 +49,7 @@ impl Quota<'_> {
         now: Instant,
     ) -> Instant {
         let reset_at = Reading::of_account(standing, self.policy, now).reset_at;
-        let Some(limit) = self.policy.limit.filter(|_| standing.first_until < standing.until)
-        else {
+        let Some(limit) = self.policy.limit.filter(|_| standing.grows_at < standing.until) else {
             return reset_at;
         };
         let remaining = Amount(standing.balance(limit.0).max(0));
