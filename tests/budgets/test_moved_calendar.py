@@ -6,7 +6,7 @@ from typing import Any
 
 import pytest
 
-from harness import T0, Conn, Database, NewServer
+from harness import T0, Conn, Database, NewServer, raises
 from harness.quotas import Customer, day
 from harness.storage import durable
 
@@ -88,6 +88,38 @@ def test_a_cancelled_charge_does_not_put_off_the_reset(conn: Conn, keep: str | N
     customer.consume(3)
     customer.cancel(customer.define(keep=keep, anchor=LATER).reserve(2))
     assert conn.peek("r", customer.context())["reset_at"] == day(10).isoformat()
+
+
+@pytest.mark.parametrize("commits", [False, True])
+def test_nothing_rolls_over_that_an_open_charge_in_another_period_would_take_away(
+    db: Database, conn: Conn, commits: bool
+) -> None:
+    customer = Customer(conn).define(rollover=1, anchor="$.since")
+    sooner, later = (customer.context() | {"since": since} for since in (SOONER, LATER))
+    conn.consume("r", sooner, 1)
+    other = db.connect()
+    with other.transaction(force_rollback=not commits):
+        other.consume("r", later, 1)
+        conn.at(day(10))
+        assert conn.peek("r", later, 0)["remaining"] == 9
+    assert conn.peek("r", later, 0)["remaining"] == (9 if commits else 19)
+
+
+@pytest.mark.parametrize("segments", [2, 110])
+def test_a_refund_pays_off_the_old_periods_overage_or_is_refused(conn: Conn, segments: int) -> None:
+    customer = Customer(conn).define(anchor=SOONER)
+    customer.charge(15)
+    customer.limit = 30
+    customer.define(anchor=LATER).charge(20)
+    for number in range(segments):
+        customer.limit = 3 + number % 2
+        customer.charge(1)
+    if segments > 100:
+        with raises("54000", "too many changes"):
+            customer.refund(segments + 20)
+    else:
+        customer.refund(segments + 20)
+        assert customer.bills() == [(15, 0, 0)]
 
 
 def test_both_periods_survive_a_crash(new_server: NewServer) -> None:

@@ -193,6 +193,18 @@ impl Books {
 
     /// Whether an opening can tell who paid for the newest of its charges in a period.
     pub fn can_refund(&self, period: BillingPeriod) -> bool {
+        // Periods that overlap share an allowance, so what one gives back may pay for another.
+        let may_gain = |book: &PeriodBook| {
+            let other = book.running.period;
+            let overlaps = other.start < period.end && period.start < other.end;
+            overlaps
+                && other.cycle == period.cycle
+                && other.end != period.end
+                && book.totals.overage + book.totals.credit_used > 0
+        };
+        if self.periods.values().any(may_gain) {
+            return false;
+        }
         self.periods.get(&period.key()).is_none_or(|book| {
             let has_rolled_over = book.running.period.rolls_until > 0 && period.end <= self.at;
             book.totals.credit_used == 0 && !book.running.was_reset && !has_rolled_over
@@ -234,7 +246,9 @@ impl Books {
         book.running.is_charged = true;
         book.totals.limit = terms.limit;
         if !fact.is_sure() {
-            let least = if terms.rolls_over() { terms.limit.min(terms.plan_limit) } else { 0 };
+            // If it commits, the periods that overlap its own roll nothing over.
+            let rolls_over = terms.rolls_over() && self.running().nth(1).is_none();
+            let least = if rolls_over { terms.limit.min(terms.plan_limit) } else { 0 };
             let least = if least == UNLIMITED { 0 } else { least };
             self.unsure_limit = Some(least.min(self.unsure_limit.unwrap_or(least)));
         } else if terms.period.end > self.at {
