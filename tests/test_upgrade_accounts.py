@@ -5,9 +5,9 @@ from typing import Any
 
 import pytest
 
-from harness import FROZEN, Conn, Database, Installation, Server, raises
+from harness import FROZEN, Conn, Installation, Server, raises
 from harness.quotas import Customer, day
-from harness.releases import RELEASES, Release
+from harness.releases import RELEASES, Release, update
 from harness.rules import quota, rule
 
 KEYS = range(1, 9)
@@ -150,15 +150,6 @@ def test_in_place_and_from_a_dump(scratch: Path) -> None:
             go_on(each, tokens)
         may_credit = "SELECT has_function_privilege('pg_monitor', 'rl_credit'::regproc, 'execute')"
         assert not conn.one(may_credit)
-
-
-def update(db: Database) -> Conn:
-    db.server.stop()
-    db.server.installation.copy_extension_from(Installation.staged())
-    db.server.start()
-    conn = db.connect()
-    conn.execute("ALTER EXTENSION rate_limit UPDATE")
-    return conn
 
 
 def test_after_refunds_and_changes_of_anchor(scratch: Path) -> None:

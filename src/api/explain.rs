@@ -192,8 +192,8 @@ fn state(verdict: &Verdict) -> Json {
         "available_at": time(verdict.available_at),
         "blocked_until": time(verdict.blocked_until),
     });
-    if verdict.credit > Some(Amount::ZERO) {
-        object["credit"] = number(verdict.credit);
+    if verdict.credit() > Some(Amount::ZERO) {
+        object["credit"] = number(verdict.credit());
     }
     object
 }

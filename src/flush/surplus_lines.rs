@@ -44,9 +44,8 @@ impl<'a> FutureAccount<'a> {
     pub fn append(&self, database: &Database, journal: &Relation, delta: Delta) -> Result<()> {
         database.has_surplus_lines.store(true, SeqCst);
         let (account, sequence) = (self.identity(), database.sequencer.take_number(true));
-        let record = JournalRecord::new(&account, None, delta);
-        journal::append(journal, account.id(), sequence, &account, &record);
-        let id = account.id();
+        let (id, record) = (account.id(), JournalRecord::new(&account, None, delta));
+        journal::append(journal, id, sequence, &account, &record);
         if Entries::lock_for(id).find(id, |entry| entry.is_in(database)).is_none() {
             return Ok(());
         }

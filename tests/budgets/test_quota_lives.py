@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from harness import FROZEN, T0, Conn, Database, Installation, Server
+from harness import FROZEN, T0, Conn, Database, Server
 from harness.quota_model import Charge, Credit, Fact, Replay, Reset, Revocation
 from harness.quotas import Customer, day
-from harness.releases import RELEASES, Release
+from harness.releases import RELEASES, Release, update
 from harness.replication import Link
 
 #: Before a period's end, and after all else in it.
@@ -304,11 +304,7 @@ def test_also_if_0_2_0_has_written_the_start(scratch: Path) -> None:
             for step in life.chance.choices(steps, k=8):
                 step()
 
-        server.stop()
-        installation.copy_extension_from(Installation.staged())
-        server.start()
-        conn, other = db.connect(), db.connect()
-        conn.execute("ALTER EXTENSION rate_limit UPDATE")
+        conn, other = update(db), db.connect()
         for seed, life in enumerate(lives):
             print("seed", seed)
             life.move_to_server(conn, other)

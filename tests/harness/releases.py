@@ -50,3 +50,13 @@ class Release:
             conn.at(step["at"])
             answer = conn.one(step["query"])
             assert answer == step["answer"], f"got {answer} for {step}"
+
+
+def update(db: Database) -> Conn:
+    """Restarts a released version's server with the staged build, and updates the extension."""
+    db.server.stop()
+    db.server.installation.copy_extension_from(Installation.staged())
+    db.server.start()
+    conn = db.connect()
+    conn.execute("ALTER EXTENSION rate_limit UPDATE")
+    return conn

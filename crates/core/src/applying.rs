@@ -5,6 +5,7 @@ use crate::counter::{Reading, Receipt};
 use crate::counters::Handle;
 use crate::policy::{LatestLimit, Policy};
 use crate::quota::{Account, Quota};
+use crate::terms::Standing;
 use crate::time::{Instant, Span};
 
 /// A call is a list of these, in the order of its rules.
@@ -98,8 +99,8 @@ pub struct Verdict {
     /// Why the rule denies, if it does.
     pub reason: Option<Reason>,
     pub reading: Reading,
-    /// If the key has an account, the credit that is left. The reading's `remaining` includes it.
-    pub credit: Option<Amount>,
+    /// Set if the key has an account. The reading follows from it.
+    pub(crate) standing: Option<Standing>,
     pub available_at: Instant,
     pub blocked_until: Option<Instant>,
     /// Until when this call's charge counts.
@@ -117,13 +118,18 @@ impl Verdict {
         Self {
             reason: None,
             reading,
-            credit: None,
+            standing: None,
             available_at: now,
             blocked_until: None,
             charged_until: now,
             refill_at: now,
             receipt: None,
         }
+    }
+
+    /// If the key has an account, the credit that is left. The reading's `remaining` includes it.
+    pub fn credit(&self) -> Option<Amount> {
+        self.standing.map(|standing| Amount(standing.credit))
     }
 
     pub(crate) fn block(&mut self, until: Instant) {

@@ -246,7 +246,7 @@ fn find_refill<T>(
         return;
     }
     let (quota, verdict) = (rule.quota(), &rule.verdict);
-    let at = match quota.standing(counters, now) {
+    let at = match verdict.standing {
         Some(standing) => quota.refill_at(counters, standing, now),
         None => counters.with(usage, |it| it.refill_at(quota.policy, now, &verdict.reading)),
     };
@@ -350,6 +350,6 @@ impl Verdict {
 
     fn read_account(&mut self, standing: Standing, policy: &Policy, now: Instant) {
         self.reading = Reading::of_account(standing, policy, now);
-        (self.credit, self.refill_at) = (Some(Amount(standing.credit)), self.reading.reset_at);
+        (self.standing, self.refill_at) = (Some(standing), self.reading.reset_at);
     }
 }

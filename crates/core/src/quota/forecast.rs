@@ -11,7 +11,7 @@ use crate::time::{Instant, NEVER};
 
 impl Quota<'_> {
     /// The first instant at which the balance under `limit` is `needed` or more, given that
-    /// `standing` has less. It grows only as periods end.
+    /// `standing` has less. The balance grows only as periods end.
     pub(crate) fn balance_reaches(
         &self,
         counters: &mut impl Counters,

@@ -47,23 +47,23 @@ impl<H: Host> Calendar<H> {
     /// The period that holds `now`.
     pub fn period_at(&self, now: Instant) -> BillingPeriod {
         let (start, end) = self.bounds_at(now);
-        let ends = iter::successors(Some(end), |&end| Some(self.next_end(end)));
         let rolls_until = match self.rollover {
             0 => 0,
-            periods => ends.take(periods as usize + 1).last().unwrap_or(end),
+            periods => self.ends_from(end).take(periods as usize + 1).last().unwrap_or(end),
         };
         self.billing_period(start, end, rolls_until)
     }
 
     /// For how many periods that one's allowance has rolled over.
     pub(super) fn periods_rolled(&self, period: BillingPeriod) -> u32 {
-        let ends = iter::successors(Some(period.end), |&end| Some(self.next_end(end)));
-        let before_expiry = ends.take_while(|&end| end < period.rolls_until);
+        let before_expiry = self.ends_from(period.end).take_while(|&end| end < period.rolls_until);
         before_expiry.take(MAX_ROLLOVER as usize).count() as u32
     }
 
-    fn next_end(&self, end: Instant) -> Instant {
-        if end < NEVER { self.bounds_at(end).1 } else { end }
+    /// One period's end, and those of all after it.
+    fn ends_from(&self, first: Instant) -> impl Iterator<Item = Instant> {
+        let next = |&end: &Instant| Some(if end < NEVER { self.bounds_at(end).1 } else { end });
+        iter::successors(Some(first), next)
     }
 
     fn billing_period(&self, start: Instant, end: Instant, rolls_until: Instant) -> BillingPeriod {
@@ -87,8 +87,7 @@ impl<H: Host> Calendar<H> {
         let mut bounds: Vec<_> = starts.take(rollover + 2).filter(|&start| start >= 0).collect();
         let count = bounds.len().saturating_sub(1);
         bounds.reverse();
-        let ends = iter::successors(Some(current.end), |&end| Some(self.next_end(end)));
-        bounds.extend(ends.take(rollover));
+        bounds.extend(self.ends_from(current.end).take(rollover));
         Periods { current, earlier: (0..count).map(|n| self.period_in(&bounds, n)).collect() }
     }
 
@@ -96,8 +95,7 @@ impl<H: Host> Calendar<H> {
     pub(super) fn periods_after(&self, end: Instant) -> Vec<BillingPeriod> {
         // A period under another anchor can overlap two of them, which then roll nothing over.
         let (rollover, count) = (self.rollover as usize, self.rollover as usize + 2);
-        let ends = iter::successors(Some(end), |&end| Some(self.next_end(end)));
-        let bounds: Vec<_> = ends.take(count + rollover + 1).collect();
+        let bounds: Vec<_> = self.ends_from(end).take(count + rollover + 1).collect();
         (0..count).map(|n| self.period_in(&bounds, n)).collect()
     }
 

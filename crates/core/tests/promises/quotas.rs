@@ -143,7 +143,7 @@ impl Life {
         assert!(remaining <= least.max(0), "{remaining} > {least}");
         if self.is_alone() {
             let replay = self.replay();
-            let found = (remaining, verdict.reading.used.0, verdict.credit.unwrap_or_default().0);
+            let found = (remaining, verdict.reading.used.0, verdict.credit().unwrap_or_default().0);
             assert_eq!(found, (least.max(0), replay.used(), replay.credit()));
         }
     }
